@@ -1,0 +1,1 @@
+//! BuildConfig and Build, in the schema of `build.openshift.io/v1`.

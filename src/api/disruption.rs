@@ -1,0 +1,77 @@
+//! Disruption rules, in the schema of OpenShift's `nodeDisruptionPolicy`, and their verdict.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+/// What to do instead of a reboot when a file, a unit or the SSH keys change.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Policy {
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub files: Vec<FileRule>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub units: Vec<UnitRule>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sshkey: Option<SshKeyRule>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct FileRule {
+    /// A file, or a directory for everything beneath it.
+    pub path: String,
+    pub actions: Vec<Action>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct UnitRule {
+    /// A unit; its drop-ins are covered too.
+    pub name: String,
+    pub actions: Vec<Action>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct SshKeyRule {
+    pub actions: Vec<Action>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Action {
+    #[serde(rename = "type")]
+    pub kind: ActionKind,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reload: Option<Service>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub restart: Option<Service>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum ActionKind {
+    Reboot,
+    Drain,
+    Reload,
+    Restart,
+    DaemonReload,
+    None,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Service {
+    pub service_name: String,
+}
+
+/// How much a change disturbs a node: not at all; files and services only; the same after a
+/// drain; or a drain and a reboot.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+pub enum Disruption {
+    None,
+    Live,
+    Drain,
+    Reboot,
+}
+
+impl Disruption {
+    pub fn needs_drain(self) -> bool {
+        self >= Self::Drain
+    }
+}

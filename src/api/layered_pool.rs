@@ -1,0 +1,172 @@
+//! LayeredPool: a layered pool's settings and detailed status.
+
+use kube::CustomResource;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::condition::Condition;
+use super::disruption::Policy;
+use super::reference::ImageRef;
+use super::rollout::{NodesStatus, RolloutSpec};
+use super::span::Span;
+
+// Condition types, beside the pool's own `Degraded` family.
+/// Work is under way or waiting; the reason says which.
+pub const IN_PROGRESS: &str = "InProgress";
+/// Every node runs the target, and the target reflects the inputs or the pin.
+pub const READY: &str = "Ready";
+
+/// Settings for the MachineConfigPool of the same name.
+#[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[kube(
+    group = "laminate.dev",
+    version = "v1alpha1",
+    kind = "LayeredPool",
+    shortname = "lp",
+    category = "laminate",
+    doc = "Settings and detailed status of the layered MachineConfigPool of the same name.",
+    status = "LayeredPoolStatus",
+    derive = "PartialEq",
+    printcolumn = r#"{"name":"Revision","type":"integer","jsonPath":".status.revision"}"#,
+    printcolumn = r#"{"name":"Nodes","type":"integer","jsonPath":".status.nodes.total"}"#,
+    printcolumn = r#"{"name":"Installed","type":"integer","jsonPath":".status.nodes.counts.installed"}"#,
+    printcolumn = r#"{"name":"Failed","type":"integer","jsonPath":".status.nodes.counts.failedToInstall"}"#,
+    printcolumn = r#"{"name":"Ready","type":"string","jsonPath":".status.conditions[?(@.type==\"Ready\")].status"}"#,
+    printcolumn = r#"{"name":"State","type":"string","jsonPath":".status.conditions[?(@.type==\"InProgress\")].reason"}"#,
+    printcolumn = r#"{"name":"Pinned","type":"integer","jsonPath":".spec.pinnedRevision"}"#,
+    printcolumn = r#"{"name":"Mode","type":"string","jsonPath":".status.mode","priority":1}"#,
+    printcolumn = r#"{"name":"Image","type":"string","jsonPath":".status.image","priority":1}"#,
+    printcolumn = r#"{"name":"Age","type":"date","jsonPath":".metadata.creationTimestamp"}"#
+)]
+#[serde(default, rename_all = "camelCase")]
+pub struct LayeredPoolSpec {
+    /// The pool's own base, instead of the cluster's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub base_image: Option<String>,
+    pub base_updates: BaseUpdates,
+    /// Packages to install, beside the MachineConfigs' extensions.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub packages: Vec<String>,
+    /// Globs of config files that container builds may see, besides repositories and PKI.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub build_inputs: Vec<String>,
+    /// Globs of files to keep out of images, besides known credential files.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub secret_paths: Vec<String>,
+    /// Edits this close together make one revision.
+    pub settle: Span,
+    pub disruption: Policy,
+    pub rollout: RolloutSpec,
+    pub drift: Drift,
+    pub retention: Retention,
+    /// Holds the pool on this revision. Set by `laminate rollback`, cleared by `laminate resume`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pinned_revision: Option<u64>,
+}
+
+impl Default for LayeredPoolSpec {
+    fn default() -> Self {
+        Self {
+            base_image: None,
+            base_updates: BaseUpdates::Automatic,
+            packages: Vec::new(),
+            build_inputs: Vec::new(),
+            secret_paths: Vec::new(),
+            settle: Span::seconds(2),
+            disruption: Policy::default(),
+            rollout: RolloutSpec::default(),
+            drift: Drift::Report,
+            retention: Retention::default(),
+            pinned_revision: None,
+        }
+    }
+}
+
+/// Whether a moved base tag is followed at once, or waits for `laminate approve`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum BaseUpdates {
+    Automatic,
+    Manual,
+}
+
+/// What a node does when a managed file is changed on it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum Drift {
+    Report,
+    Repair,
+}
+
+/// How much history to keep. What is in use is kept whatever these say.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Retention {
+    #[schemars(range(min = 1))]
+    pub revisions: u32,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_age: Option<Span>,
+}
+
+impl Default for Retention {
+    fn default() -> Self {
+        Self { revisions: 20, max_age: None }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct LayeredPoolStatus {
+    pub observed_generation: i64,
+    /// A fingerprint of the inputs that this status reflects, so that a client can tell it is current.
+    pub observed_inputs: String,
+    /// Who changes the nodes: `DaemonSet` for laminate's daemon, `MachineConfig` for the MCO.
+    pub mode: String,
+    pub mode_reason: String,
+    /// The revision that the pool is on or is moving to.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub revision: Option<u64>,
+    /// That revision's image.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub image: Option<ImageRef>,
+    /// The highest revision number given out.
+    pub last_revision: u64,
+    /// The base in use.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub base: Option<ImageRef>,
+    /// A moved base that waits for `laminate approve`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub waiting_base: Option<ImageRef>,
+    /// What the configs ask for that is unknown, looks mistaken or cannot be carried.
+    pub warnings: Vec<String>,
+    pub nodes: NodesStatus,
+    pub conditions: Vec<Condition>,
+}
+
+/// The settings that a node acts on. None of them is in the image.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct NodeSettings {
+    pub disruption: Policy,
+    pub healthy_units: Vec<String>,
+    pub node_timeout: Span,
+    pub drift: Drift,
+}
+
+impl LayeredPoolSpec {
+    pub fn node_settings(&self) -> NodeSettings {
+        NodeSettings {
+            disruption: self.disruption.clone(),
+            healthy_units: self.rollout.healthy_units.clone(),
+            node_timeout: self.rollout.node_timeout,
+            drift: self.drift,
+        }
+    }
+}
+
+impl NodeSettings {
+    /// Lets controller and daemon agree that they decide from the same settings.
+    pub fn fingerprint(&self) -> String {
+        let mut hash = super::sha256_hex(&serde_json::to_vec(self).unwrap_or_default());
+        hash.truncate(12);
+        hash
+    }
+}

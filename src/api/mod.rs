@@ -1,0 +1,62 @@
+//! Resource types, and every label and annotation name.
+
+pub mod build;
+pub mod build_settings;
+pub mod condition;
+pub mod disruption;
+pub mod layered_pool;
+pub mod machine_config;
+pub mod names;
+pub mod node;
+pub mod pool;
+pub mod reference;
+pub mod revision;
+pub mod rollout;
+pub mod settings;
+pub mod span;
+pub mod stream;
+
+use sha2::{Digest, Sha256};
+
+/// The SHA-256 of `bytes` in lower-case hex.
+pub fn sha256_hex(bytes: &[u8]) -> String {
+    hex::encode(Sha256::digest(bytes))
+}
+
+/// The longest prefix of `text` within `limit` bytes, ending in `…` if anything was cut.
+pub fn clip(text: &str, limit: usize) -> String {
+    if text.len() <= limit {
+        return text.to_owned();
+    }
+    let end = text.floor_char_boundary(limit.saturating_sub('…'.len_utf8()));
+    format!("{}…", &text[..end])
+}
+
+/// An error and its causes on one line. Many libraries repeat a cause in their own message;
+/// those repeats are left out, and so is the dump that kube appends to a refusal.
+pub fn describe(error: &anyhow::Error) -> String {
+    let mut line = String::new();
+    for cause in error.chain() {
+        let text = match cause.downcast_ref::<kube::Error>() {
+            Some(kube::Error::Api(status)) => {
+                line.push_str(if line.is_empty() { "" } else { ": " });
+                return line + &status.message;
+            }
+            _ => cause.to_string(),
+        };
+        if !line.contains(&text) {
+            line.push_str(if line.is_empty() { "" } else { ": " });
+            line.push_str(&text);
+        }
+    }
+    line
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn clipping_keeps_whole_characters_within_the_limit() {
+        assert_eq!(super::clip("äöüäöü", 8), "äö…");
+        assert_eq!(super::clip("short", 5), "short");
+    }
+}

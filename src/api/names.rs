@@ -1,0 +1,68 @@
+//! The names that users and other programs rely on. None may change once released.
+
+pub const GROUP: &str = "laminate.dev";
+pub const DEFAULT_NAMESPACE: &str = "laminate";
+/// The field manager of every write, and the value of [`MANAGED_BY`].
+pub const MANAGER: &str = "laminate";
+
+// On everything that laminate creates.
+pub const MANAGED_BY: &str = "app.kubernetes.io/managed-by";
+/// Label on a pool's nodes and on the objects made for it.
+pub const POOL: &str = "laminate.dev/pool";
+
+// On a MachineConfigPool.
+pub const LAYERED: &str = "machineconfiguration.openshift.io/layered";
+pub const SELECTED_IMAGE_STREAM: &str = "machineconfiguration.openshift.io/selected-image-stream";
+pub const NEWEST_IMAGE: &str = "machineconfiguration.openshift.io/newestImage";
+pub const NEWEST_IMAGE_CONFIG: &str = "machineconfiguration.openshift.io/newestImageEquivalentConfig";
+/// Annotation that asks for nodes to return to what they ran before, once the label is gone.
+pub const RESTORE: &str = "laminate.dev/restore";
+/// Holds a pool until its nodes have been let go.
+pub const FINALIZER: &str = "laminate.dev/nodes";
+
+// On a LayeredPool.
+/// Annotation whose every new value lets failed images be tried again.
+pub const RESUME: &str = "laminate.dev/resume";
+
+// On a MachineConfig.
+pub const ROLE: &str = "machineconfiguration.openshift.io/role";
+/// Label on MachineConfigs that laminate wrote. They are never an input.
+pub const GENERATED: &str = "laminate.dev/generated";
+/// Annotation that stops laminate from removing its `osImageURL` MachineConfig.
+pub const KEEP: &str = "laminate.dev/keep";
+
+// On a Node, written by the controller.
+pub const DESIRED_IMAGE: &str = "machineconfiguration.openshift.io/desiredImage";
+pub const STAGE_IMAGE: &str = "laminate.dev/stageImage";
+pub const ORDER: &str = "laminate.dev/order";
+/// Annotation that marks a cordon as laminate's own.
+pub const CORDONED: &str = "laminate.dev/cordoned";
+/// Label with the node's place in the rollout.
+pub const STATE_LABEL: &str = "laminate.dev/state";
+// Removed by the controller once the node is done.
+pub const DESIRED_CONFIG: &str = "machineconfiguration.openshift.io/desiredConfig";
+pub const CURRENT_CONFIG: &str = "machineconfiguration.openshift.io/currentConfig";
+pub const UNCONFIGURED_TAINT: &str = "laminate.dev/unconfigured";
+
+// On a Node, written by its daemon.
+pub const CURRENT_IMAGE: &str = "machineconfiguration.openshift.io/currentImage";
+pub const STAGED_IMAGE: &str = "laminate.dev/stagedImage";
+pub const STATE: &str = "machineconfiguration.openshift.io/state";
+pub const REASON: &str = "machineconfiguration.openshift.io/reason";
+pub const REPORT: &str = "laminate.dev/report";
+
+// On a Node, written by `laminate repair`.
+pub const REPAIR: &str = "laminate.dev/repair";
+
+// On an image.
+pub const IMAGE_CONFIG_LABEL: &str = "machineconfig";
+pub const IMAGE_POOL_LABEL: &str = "io.openshift.machineconfig.pool";
+
+// Objects in laminate's namespace.
+pub const SETTINGS_CONFIG_MAP: &str = "laminate-settings";
+pub const CLUSTER_KEY_SECRET: &str = "laminate-cluster-key";
+pub const LEASE: &str = "laminate-controller";
+pub const CONTROLLER: &str = "laminate-controller";
+pub const DAEMON: &str = "laminate-daemon";
+pub const APISERVER: &str = "laminate-apiserver";
+pub const DEFAULT_BASE_STREAM: &str = "coreos";

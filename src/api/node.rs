@@ -1,0 +1,248 @@
+//! What the controller and a node's daemon tell each other, through the Node's annotations.
+//!
+//! ```text
+//! controller                          daemon
+//! stageImage, order       ───────►    downloads, stages locked
+//!                         ◄───────    stagedImage, report.prepared (how disruptive)
+//! (cordons and drains if that needs it)
+//! desiredImage, order     ───────►    applies or reboots, checks
+//!                         ◄───────    currentImage and Done, or report.failure and Degraded
+//! (uncordons)
+//! ```
+//!
+//! `desiredImage` is the permission to act. Each side writes only its own annotations, and each
+//! ignores fields that it does not know, so the two may be of different releases.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use jiff::Timestamp;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::disruption::Disruption;
+use super::names;
+use super::reference::{BadImageRef, ImageRef};
+
+pub const PROTOCOL_VERSION: u32 = 1;
+
+/// Somewhere a node can be sent.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub enum Goal {
+    Image(ImageRef),
+    /// The image and files that the node had when laminate adopted it.
+    Original,
+}
+
+/// The `laminate.dev/order` annotation. A daemon whose Node has none does nothing.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Order {
+    pub version: u32,
+    pub pool: String,
+    /// The fingerprint of the pool's `NodeSettings`. When it changes, the daemon reads them again.
+    pub settings: String,
+    /// Whether the node was drained for its desired goal. Unless it was, the daemon makes no
+    /// change that needs a drain, and reports that need instead.
+    pub drained: bool,
+    /// When the desired goal was set.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub since: Option<Timestamp>,
+    /// Each new value lets the daemon try again what has failed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub retry: Option<String>,
+    /// Access to the secrets of the image to stage.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub secrets: Option<Grant>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub leave: Option<Leave>,
+}
+
+/// The steps by which a node leaves laminate.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Leave {
+    /// As `stageImage`, for [`Goal::Original`].
+    StageOriginal,
+    /// As `desiredImage`, for [`Goal::Original`].
+    ApplyOriginal,
+    /// Finish what is under way, discard what is only staged, report `released`, then write no more.
+    Release,
+}
+
+/// The key to one ConfigMap of encrypted secrets, itself encrypted for one node.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Grant {
+    pub config_map: String,
+    /// The [`Report::public_key`] that it was made for.
+    pub recipient: String,
+    pub sealed_key: String,
+}
+
+/// The `laminate.dev/report` annotation.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Report {
+    pub version: u32,
+    /// `rpm-ostree`, `bootc`, `ostree` or `unsupported`.
+    pub backend: String,
+    /// What grants are encrypted to.
+    pub public_key: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub prepared: Option<Prepared>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub failure: Option<Failure>,
+    /// The [`Order::retry`] that the daemon has acted on.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub retry: Option<String>,
+    /// Managed paths that differ from the current image, capped.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub drifted: Vec<String>,
+    /// The last value of the repair annotation that was carried out.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub repaired: Option<String>,
+    /// Images besides the current and staged ones that the node has booted or would return to.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub holds: Vec<ImageRef>,
+    /// The node is back on [`Goal::Original`], and checked.
+    pub restored: bool,
+    pub released: bool,
+}
+
+/// A goal that is downloaded and ready to apply.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Prepared {
+    pub goal: Goal,
+    pub disruption: Disruption,
+    /// Which change needs that disruption.
+    pub reason: String,
+    /// The [`Order::settings`] that it was judged by.
+    pub settings: String,
+}
+
+/// Why the node is not on a goal. It stands while that goal is asked for and no retry is.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Failure {
+    pub goal: Goal,
+    pub kind: FailureKind,
+    pub message: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum FailureKind {
+    /// The download failed. Nothing was changed, and the daemon keeps trying.
+    Pull,
+    /// The node cannot or may not take this goal. Nothing was changed.
+    Refused,
+    /// The goal was applied and the node was not healthy on it, so it went back. Only this kind
+    /// counts against a revision.
+    Check,
+    /// The host could not make the change, for a reason of its own such as a full `/boot`.
+    #[serde(other)]
+    Host,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum State {
+    Done,
+    Working,
+    Degraded,
+}
+
+/// All that a Node's annotations say to or from laminate. What cannot be read counts as absent.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Exchange {
+    pub order: Option<Order>,
+    pub stage_image: Option<ImageRef>,
+    pub desired_image: Option<ImageRef>,
+    pub report: Option<Report>,
+    pub staged_image: Option<ImageRef>,
+    pub current_image: Option<ImageRef>,
+    pub state: Option<State>,
+    pub reason: String,
+    pub repair: Option<String>,
+}
+
+impl Exchange {
+    pub fn read(annotations: &BTreeMap<String, String>) -> Self {
+        fn json<T: DeserializeOwned>(text: Option<&String>) -> Option<T> {
+            serde_json::from_str(text?).ok()
+        }
+        let image = |key: &str| annotations.get(key)?.parse().ok();
+        Self {
+            order: json(annotations.get(names::ORDER)),
+            stage_image: image(names::STAGE_IMAGE),
+            desired_image: image(names::DESIRED_IMAGE),
+            report: json(annotations.get(names::REPORT)),
+            staged_image: image(names::STAGED_IMAGE),
+            current_image: image(names::CURRENT_IMAGE),
+            state: annotations.get(names::STATE).and_then(|text| State::parse(text)),
+            reason: annotations.get(names::REASON).cloned().unwrap_or_default(),
+            repair: annotations.get(names::REPAIR).cloned(),
+        }
+    }
+
+    /// What the node is asked to download.
+    pub fn goal_to_stage(&self) -> Option<Goal> {
+        match self.order.as_ref()?.leave {
+            Some(Leave::StageOriginal | Leave::ApplyOriginal) => Some(Goal::Original),
+            Some(Leave::Release) => None,
+            None => self.stage_image.clone().map(Goal::Image),
+        }
+    }
+
+    /// What the node is allowed to run.
+    pub fn desired_goal(&self) -> Option<Goal> {
+        match self.order.as_ref()?.leave {
+            Some(Leave::ApplyOriginal) => Some(Goal::Original),
+            Some(Leave::Release) => None,
+            Some(Leave::StageOriginal) | None => self.desired_image.clone().map(Goal::Image),
+        }
+    }
+
+    /// What the node was last checked to run.
+    pub fn current_goal(&self) -> Option<Goal> {
+        if self.report.as_ref().is_some_and(|report| report.restored) {
+            return Some(Goal::Original);
+        }
+        self.current_image.clone().map(Goal::Image)
+    }
+}
+
+impl State {
+    fn parse(text: &str) -> Option<Self> {
+        [Self::Done, Self::Working, Self::Degraded].into_iter().find(|state| state.as_str() == text)
+    }
+
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Done => "Done",
+            Self::Working => "Working",
+            Self::Degraded => "Degraded",
+        }
+    }
+}
+
+impl TryFrom<String> for Goal {
+    type Error = BadImageRef;
+
+    fn try_from(text: String) -> Result<Self, BadImageRef> {
+        if text == "original" { Ok(Self::Original) } else { text.parse().map(Self::Image) }
+    }
+}
+
+impl From<Goal> for String {
+    fn from(goal: Goal) -> String {
+        goal.to_string()
+    }
+}
+
+impl fmt::Display for Goal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Image(image) => image.fmt(f),
+            Self::Original => f.write_str("original"),
+        }
+    }
+}

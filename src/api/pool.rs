@@ -1,0 +1,89 @@
+//! The MachineConfigPool kind of `machineconfiguration.openshift.io/v1`: the fields laminate uses.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
+use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
+use kube::core::{Selector, SelectorExt};
+use kube::{CustomResource, ResourceExt};
+use serde::{Deserialize, Serialize};
+
+use super::condition::Condition;
+use super::names;
+
+// Condition types.
+pub const UPDATED: &str = "Updated";
+pub const UPDATING: &str = "Updating";
+pub const DEGRADED: &str = "Degraded";
+pub const NODE_DEGRADED: &str = "NodeDegraded";
+pub const RENDER_DEGRADED: &str = "RenderDegraded";
+pub const IMAGE_BUILD_DEGRADED: &str = "ImageBuildDegraded";
+
+#[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[kube(
+    group = "machineconfiguration.openshift.io",
+    version = "v1",
+    kind = "MachineConfigPool",
+    status = "PoolStatus",
+    schema = "disabled",
+    derive = "PartialEq",
+    derive = "Default"
+)]
+#[serde(default, rename_all = "camelCase")]
+pub struct PoolSpec {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub machine_config_selector: Option<LabelSelector>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub node_selector: Option<LabelSelector>,
+    pub paused: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_unavailable: Option<IntOrString>,
+    pub configuration: Configuration,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub os_image_stream: Option<ObjectName>,
+}
+
+/// What a pool runs: kind `Image` and a digest reference when layered, else a rendered config.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Configuration {
+    pub kind: String,
+    pub name: String,
+    pub source: Vec<ObjectName>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ObjectName {
+    pub api_version: String,
+    pub kind: String,
+    pub name: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct PoolStatus {
+    pub observed_generation: i64,
+    pub configuration: Configuration,
+    pub machine_count: u32,
+    pub updated_machine_count: u32,
+    pub ready_machine_count: u32,
+    pub unavailable_machine_count: u32,
+    pub degraded_machine_count: u32,
+    pub conditions: Vec<Condition>,
+}
+
+impl MachineConfigPool {
+    /// Whether the administrator has handed this pool to laminate.
+    pub fn is_layered(&self) -> bool {
+        self.metadata.deletion_timestamp.is_none()
+            && self.labels().get(names::LAYERED).is_some_and(|value| value != "false")
+    }
+}
+
+/// Whether a pool's selector picks these labels. As in the MCO, an absent or empty one picks nothing.
+pub fn selects(selector: Option<&LabelSelector>, labels: &BTreeMap<String, String>) -> bool {
+    selector
+        .and_then(|selector| Selector::try_from(selector.clone()).ok())
+        .is_some_and(|selector| !selector.selects_all() && selector.matches(labels))
+}

@@ -1,0 +1,1 @@
+//! ImageStream, in the schema of `image.openshift.io/v1`.

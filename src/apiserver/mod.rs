@@ -1,0 +1,1 @@
+//! The role that offers streams and builds to `oc` where OpenShift does not.

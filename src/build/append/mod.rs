@@ -1,0 +1,1 @@
+//! Appends the config layer in-process.

@@ -1,0 +1,1 @@
+//! The container builds beneath the config layer, and their streams.

@@ -1,0 +1,1 @@
+//! Fetches the remote sources that MachineConfigs name.

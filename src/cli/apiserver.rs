@@ -1,0 +1,8 @@
+//! `laminate apiserver`
+
+#[derive(clap::Args)]
+pub struct Args {}
+
+pub async fn run(_: Args, _: &crate::cluster::ClusterArgs) -> anyhow::Result<std::process::ExitCode> {
+    anyhow::bail!("`apiserver` is not implemented")
+}

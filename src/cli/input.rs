@@ -1,0 +1,1 @@
+//! Reads MachineConfigs from files, directories and standard input.

@@ -1,0 +1,8 @@
+//! `laminate install`
+
+#[derive(clap::Args)]
+pub struct Args {}
+
+pub async fn run(_: Args, _: &crate::cluster::ClusterArgs) -> anyhow::Result<std::process::ExitCode> {
+    anyhow::bail!("`install` is not implemented")
+}

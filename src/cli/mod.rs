@@ -1,0 +1,123 @@
+//! Commands and their output.
+
+mod apiserver;
+mod approve;
+mod blame;
+mod build;
+mod completions;
+mod controller;
+mod daemon;
+mod diff;
+mod disable;
+mod doctor;
+mod enable;
+mod history;
+mod input;
+mod install;
+mod logs;
+mod output;
+mod plan;
+mod rebuild;
+mod render;
+mod repair;
+mod resume;
+mod rollback;
+mod runtime;
+mod status;
+mod uninstall;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{CommandFactory, Parser, Subcommand};
+
+use crate::cluster::ClusterArgs;
+
+const EXAMPLES: &str = "\
+Examples:
+  laminate enable worker                 Hand a pool to laminate
+  laminate plan worker -f chrony.yaml    See what an edit would do
+  laminate status worker --wait          Follow it to the nodes
+  laminate rollback worker               Undo it";
+
+/// Build bootable OS images from MachineConfigs, and roll them out to nodes.
+#[derive(Parser)]
+#[command(name = "laminate", version, after_help = EXAMPLES)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    cluster: ClusterArgs,
+}
+
+/// Each command's help is on its `Args`.
+#[derive(Subcommand)]
+enum Command {
+    Install(Box<install::Args>),
+    Uninstall(uninstall::Args),
+    Doctor(doctor::Args),
+    Enable(enable::Args),
+    Disable(disable::Args),
+    Status(status::Args),
+    History(history::Args),
+    Diff(diff::Args),
+    Blame(blame::Args),
+    Plan(plan::Args),
+    Rollback(rollback::Args),
+    Resume(resume::Args),
+    Rebuild(rebuild::Args),
+    Logs(logs::Args),
+    Approve(approve::Args),
+    Repair(repair::Args),
+    Render(render::Args),
+    Build(build::Args),
+    Completions(completions::Args),
+    Controller(controller::Args),
+    Daemon(daemon::Args),
+    Apiserver(apiserver::Args),
+}
+
+/// Runs the command that this process's arguments name.
+pub fn run() -> ExitCode {
+    clap_complete::CompleteEnv::with_factory(Cli::command).complete();
+    let Cli { command, cluster } = Cli::parse();
+    let is_role = matches!(command, Command::Controller(_) | Command::Daemon(_) | Command::Apiserver(_));
+    runtime::run(is_role, dispatch(command, &cluster))
+}
+
+async fn dispatch(command: Command, cluster: &ClusterArgs) -> Result<ExitCode> {
+    match command {
+        Command::Install(args) => install::run(*args, cluster).await,
+        Command::Uninstall(args) => uninstall::run(args, cluster).await,
+        Command::Doctor(args) => doctor::run(args, cluster).await,
+        Command::Enable(args) => enable::run(args, cluster).await,
+        Command::Disable(args) => disable::run(args, cluster).await,
+        Command::Status(args) => status::run(args, cluster).await,
+        Command::History(args) => history::run(args, cluster).await,
+        Command::Diff(args) => diff::run(args, cluster).await,
+        Command::Blame(args) => blame::run(args, cluster).await,
+        Command::Plan(args) => plan::run(args, cluster).await,
+        Command::Rollback(args) => rollback::run(args, cluster).await,
+        Command::Resume(args) => resume::run(args, cluster).await,
+        Command::Rebuild(args) => rebuild::run(args, cluster).await,
+        Command::Logs(args) => logs::run(args, cluster).await,
+        Command::Approve(args) => approve::run(args, cluster).await,
+        Command::Repair(args) => repair::run(args, cluster).await,
+        Command::Render(args) => render::run(args).await,
+        Command::Build(args) => build::run(args).await,
+        Command::Completions(args) => completions::run(args).await,
+        Command::Controller(args) => controller::run(args, cluster).await,
+        Command::Daemon(args) => daemon::run(args, cluster).await,
+        Command::Apiserver(args) => apiserver::run(args, cluster).await,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_command_line_is_consistent() {
+        Cli::command().debug_assert();
+    }
+}

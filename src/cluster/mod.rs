@@ -1,0 +1,99 @@
+//! A connection to a cluster, and the objects in laminate's namespace that every role reads.
+
+pub mod events;
+pub mod registry;
+pub mod sealing;
+pub mod server;
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, bail};
+use k8s_openapi::NamespaceResourceScope;
+use k8s_openapi::api::core::v1::ConfigMap;
+use kube::config::{KubeConfigOptions, Kubeconfig};
+use kube::{Api, Client, Config, Resource};
+
+use crate::api::names;
+use crate::api::settings::{self, Settings};
+
+/// kubectl's flags for choosing a cluster.
+#[derive(Clone, Debug, clap::Args)]
+#[command(next_help_heading = "Cluster options")]
+pub struct ClusterArgs {
+    /// The kubeconfig file to use
+    #[arg(long, global = true, value_name = "FILE")]
+    pub kubeconfig: Option<PathBuf>,
+    /// The kubeconfig context to use
+    #[arg(long, global = true, value_name = "NAME")]
+    pub context: Option<String>,
+    /// The namespace that laminate is installed in
+    #[arg(short, long, global = true, value_name = "NAME", default_value = names::DEFAULT_NAMESPACE)]
+    pub namespace: String,
+}
+
+#[derive(Clone)]
+pub struct Cluster {
+    /// Never retries by itself: a refused eviction would block for minutes, and every caller
+    /// either observes again or tells the user.
+    pub client: Client,
+    pub namespace: String,
+}
+
+impl ClusterArgs {
+    pub async fn connect(&self) -> Result<Cluster> {
+        let options = KubeConfigOptions { context: self.context.clone(), ..KubeConfigOptions::default() };
+        let mut config = match &self.kubeconfig {
+            Some(path) => {
+                let file = Kubeconfig::read_from(path).with_context(|| format!("reading {}", path.display()))?;
+                Config::from_custom_kubeconfig(file, &options).await?
+            }
+            None if self.context.is_some() => Config::from_kubeconfig(&options).await?,
+            None => Config::infer().await.map_err(|error| {
+                anyhow::anyhow!("no cluster to talk to; set KUBECONFIG or pass --kubeconfig ({error})")
+            })?,
+        };
+        config.default_retry = false;
+        Ok(Cluster { client: Client::try_from(config)?, namespace: self.namespace.clone() })
+    }
+}
+
+impl Cluster {
+    /// Objects of a kind in laminate's namespace.
+    pub fn own<K>(&self) -> Api<K>
+    where
+        K: Resource<Scope = NamespaceResourceScope, DynamicType = ()>,
+    {
+        Api::namespaced(self.client.clone(), &self.namespace)
+    }
+
+    /// Objects of a kind in the whole cluster.
+    pub fn all<K: Resource<DynamicType = ()>>(&self) -> Api<K> {
+        Api::all(self.client.clone())
+    }
+
+    pub async fn settings(&self) -> Result<Settings> {
+        let (namespace, name) = (&self.namespace, names::SETTINGS_CONFIG_MAP);
+        let found = self.own::<ConfigMap>().get_opt(name).await;
+        let Some(config_map) = found.with_context(|| format!("reading ConfigMap {namespace}/{name}"))? else {
+            bail!("ConfigMap {namespace}/{name} does not exist; run `laminate install`, or pass the right -n");
+        };
+        parse_settings(&config_map).with_context(|| format!("ConfigMap {namespace}/{name}, key {}", settings::KEY))
+    }
+}
+
+pub fn parse_settings(config_map: &ConfigMap) -> Result<Settings> {
+    let text = config_map.data.as_ref().and_then(|data| data.get(settings::KEY)).context("the key is missing")?;
+    let parsed: Settings = serde_saphyr::from_str(text)?;
+    if parsed.version != settings::VERSION {
+        bail!("version is {}, and this laminate reads {}; upgrade laminate", parsed.version, settings::VERSION);
+    }
+    Ok(parsed)
+}
+
+/// The HTTP status with which the API server refused a request, if it did.
+pub fn refusal(error: &kube::Error) -> Option<u16> {
+    match error {
+        kube::Error::Api(status) => Some(status.code),
+        _ => None,
+    }
+}

@@ -1,0 +1,1 @@
+//! The registry client and the signing keys that the settings describe.

@@ -1,0 +1,1 @@
+//! Carries secrets to the nodes of one pool, and to no others.

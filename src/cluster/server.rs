@@ -1,0 +1,1 @@
+//! What every long-running role has: probes, metrics and a clean stop.

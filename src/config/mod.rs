@@ -1,0 +1,3 @@
+//! MachineConfigs → one checked, merged, rendered config.
+
+pub mod rendered;

@@ -1,0 +1,1 @@
+//! The role that turns MachineConfigs into images and moves pools onto them.

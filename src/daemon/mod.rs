@@ -1,0 +1,1 @@
+//! The role that runs on each node.

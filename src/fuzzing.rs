@@ -1,0 +1,1 @@
+//! Entry points for the fuzz targets in `fuzz/`. Not part of the public interface.

@@ -1,0 +1,85 @@
+//! The record that a config layer carries of itself.
+//!
+//! Diff, drift and the daemon read this, and never need the MachineConfigs that it came from.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+pub const VERSION: u32 = 1;
+/// Where the record is in the image.
+pub const PATH: &str = "/usr/lib/laminate/record.json";
+/// `/var/x` rides in the image as `/usr/lib/laminate/var/x`, since an update leaves `/var` alone.
+pub const VAR_STASH: &str = "/usr/lib/laminate/var";
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Record {
+    pub version: u32,
+    /// Identifies the file tree beneath the config layer. Between records that agree on it,
+    /// nothing differs but what they list.
+    pub lower: String,
+    /// By the path on the host, with the base's symlinks followed. Unit links and SSH key files
+    /// are here too. Parent directories that were only implied are not.
+    pub entries: BTreeMap<String, Entry>,
+    /// For each user, the secret that is their password hash.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub passwords: BTreeMap<String, String>,
+    /// One argument each, in order, repeats kept.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub kernel_arguments: Vec<String>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub fips: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Entry {
+    #[serde(flatten)]
+    pub kind: Kind,
+    pub mode: u32,
+    pub uid: u32,
+    pub gid: u32,
+    /// The path as the config spelt it, where that differs. Disruption rules match either.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub declared: Option<String>,
+    /// The unit that this is the file, drop-in, mask or enablement link of.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub unit: Option<String>,
+    /// Whether this holds a user's SSH keys.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub ssh_keys: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "camelCase")]
+pub enum Kind {
+    File {
+        sha256: String,
+    },
+    /// A file whose bytes are in no layer.
+    Secret {
+        id: String,
+    },
+    Directory,
+    Link {
+        target: String,
+    },
+    /// Must not exist, whatever the base has.
+    Absent,
+}
+
+impl Record {
+    pub fn parse(bytes: &[u8]) -> anyhow::Result<Self> {
+        #[derive(Deserialize)]
+        struct Versioned {
+            version: u32,
+        }
+        let Versioned { version } = serde_json::from_slice(bytes)?;
+        anyhow::ensure!(
+            version == VERSION,
+            "the image's record has format {version} and this laminate reads {VERSION}; upgrade laminate"
+        );
+        Ok(serde_json::from_slice(bytes)?)
+    }
+}

@@ -1,0 +1,1 @@
+//! Two revisions → what differs between them, for people.

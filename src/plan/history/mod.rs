@@ -1,0 +1,1 @@
+//! A history and the newest image → the next entry, and the target.

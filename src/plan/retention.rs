@@ -1,0 +1,1 @@
+//! A history and what is in use → what to collect.

@@ -1,0 +1,1 @@
+//! A pool, its nodes and the time → what to do next.

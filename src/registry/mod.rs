@@ -1,0 +1,1 @@
+//! Pull, mount, push, credentials and retries.
