@@ -1,0 +1,1 @@
+//! A lab node's machine: its sysroot, its systemd and its reboots.

@@ -1,0 +1,118 @@
+//! A real distribution registry, and the record of what was asked of it.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Result, ensure};
+use serde_json::{Value, json};
+
+use crate::base::{Base, Layer};
+use crate::{Process, Run, Sandbox};
+
+pub struct Registry {
+    /// `address:port`
+    pub host: String,
+    pub process: Process,
+    pub sandbox: Sandbox,
+    storage: PathBuf,
+}
+
+/// One line of the access log.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Request {
+    pub method: String,
+    /// With its query.
+    pub path: String,
+    pub status: u16,
+    /// The size of the response's body.
+    pub bytes: u64,
+}
+
+impl Registry {
+    /// An empty, open registry in a sandbox of its own.
+    pub fn start() -> Result<Self> {
+        Self::start_in(&Sandbox::new()?, &json!({}))
+    }
+
+    /// `overrides` is merged into the registry's configuration, to add `auth` or `http.tls` for example.
+    pub fn start_in(sandbox: &Sandbox, overrides: &Value) -> Result<Self> {
+        let port = sandbox.port()?;
+        let (host, name) = (format!("{}:{port}", sandbox.address()), format!("registry-{port}"));
+        let storage = sandbox.subdir(&name)?;
+        let mut config = json!({
+            "version": "0.1",
+            "log": {"level": "info"},
+            "storage": {"filesystem": {"rootdirectory": storage}, "delete": {"enabled": true}},
+            "http": {"addr": host, "secret": "lab"},
+        });
+        crate::merge(&mut config, overrides);
+        let mut command = sandbox.command("docker-registry");
+        command.arg("serve").arg(sandbox.write(&format!("{name}.json"), config.to_string())?);
+        let registry =
+            Self { host, process: Process::new(sandbox, &name, command)?, sandbox: sandbox.clone(), storage };
+        registry.resume()?;
+        Ok(registry)
+    }
+
+    /// Starts the process, as after `process.kill()`, and waits until it listens.
+    pub fn resume(&self) -> Result<()> {
+        self.process.start()?;
+        self.process.wait_for("the registry listens", || {
+            let listened = self.process.log().matches("listening on").count();
+            ensure!(listened >= self.process.starts() as usize, "it has not said so");
+            Ok(())
+        })
+    }
+
+    /// The directory that holds its blobs.
+    pub fn storage(&self) -> &Path {
+        &self.storage
+    }
+
+    /// `host/name`, where `name` is a repository with or without a tag.
+    pub fn reference(&self, name: &str) -> String {
+        format!("{}/{name}", self.host)
+    }
+
+    pub fn crane(&self, args: &[&str]) -> Command {
+        let mut command = self.sandbox.command("crane");
+        command.args(args);
+        command
+    }
+
+    /// `repository@sha256:…` for a full reference.
+    pub fn pin(&self, reference: &str) -> Result<String> {
+        self.crane(&["digest", "--full-ref", reference]).run()
+    }
+
+    /// Pushes the CoreOS-shaped base as `os/coreos:stable`.
+    pub fn push_base(&self) -> Result<Base> {
+        Base::push(self)
+    }
+
+    /// Pushes the image `lower` plus a layer as the full reference `tag`, and returns `repository@sha256:…`.
+    pub fn push_layer(&self, lower: &str, layer: &Layer, tag: &str) -> Result<String> {
+        let scratch = tempfile::tempdir_in(self.sandbox.dir())?;
+        let archive = layer.archive(&scratch.path().join("tree"))?;
+        self.crane(&["append", "--base", lower, "--new_tag", tag, "--new_layer"]).arg(archive).run()
+    }
+
+    /// Every request answered so far, oldest first. To see what a step did, skip as many as there were before it.
+    pub fn requests(&self) -> Vec<Request> {
+        self.process.log().lines().filter_map(Request::parse).collect()
+    }
+}
+
+impl Request {
+    /// Reads `ADDRESS - USER [TIME] "METHOD PATH PROTOCOL" STATUS BYTES …`.
+    fn parse(line: &str) -> Option<Self> {
+        let (_, rest) = line.split_once("] \"").filter(|_| !line.starts_with("time="))?;
+        let mut words = rest.split(' ');
+        Some(Self {
+            method: words.next()?.to_owned(),
+            path: words.next()?.to_owned(),
+            status: words.nth(1)?.parse().ok()?,
+            bytes: words.next()?.parse().ok()?,
+        })
+    }
+}
