@@ -118,6 +118,8 @@ pub struct LayeredPoolStatus {
     pub observed_generation: i64,
     /// A fingerprint of the inputs that this status reflects, so that a client can tell it is current.
     pub observed_inputs: String,
+    /// The same for the pool's BuildConfigs, streams and Builds.
+    pub observed_build_inputs: String,
     /// Who changes the nodes: `DaemonSet` for laminate's daemon, `MachineConfig` for the MCO.
     pub mode: String,
     pub mode_reason: String,

@@ -18,6 +18,10 @@ pub const DEGRADED: &str = "Degraded";
 pub const NODE_DEGRADED: &str = "NodeDegraded";
 pub const RENDER_DEGRADED: &str = "RenderDegraded";
 pub const IMAGE_BUILD_DEGRADED: &str = "ImageBuildDegraded";
+/// A revision failed on nodes, or a pinned one cannot be found.
+pub const REVISION_DEGRADED: &str = "RevisionDegraded";
+/// The configs ask for something that is unknown, looks mistaken or cannot be carried.
+pub const CONFIG_WARNINGS: &str = "ConfigWarnings";
 
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[kube(

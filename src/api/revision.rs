@@ -48,9 +48,9 @@ pub struct RevisionSpec {
     /// Which change needs that.
     #[serde(default)]
     pub disruption_reason: String,
-    /// The value of the LayeredPool's resume annotation when the revision was made.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub resume: Option<String>,
+    /// Built while the pool was pinned, and so never rolled out under this number.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub held: bool,
     #[serde(flatten)]
     pub product: Product,
 }
@@ -113,6 +113,11 @@ pub struct RevisionStatus {
     pub message: String,
     /// Whether any node has passed its check on this revision.
     pub proven: bool,
+    /// Whether more than half of the pool has run it.
+    pub widespread: bool,
+    /// The LayeredPool's resume annotation when the revision failed. Another value allows a new try.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub failed_under: Option<String>,
     /// When the canaries had all passed, and the soak began.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub soaking_since: Option<Timestamp>,
@@ -131,12 +136,31 @@ pub enum Outcome {
     Held,
 }
 
+impl Trigger {
+    /// Whether the entry only points the pool at an image that an earlier entry made.
+    pub fn is_move(self) -> bool {
+        matches!(self, Self::Rollback | Self::AutomaticRollback | Self::Resume)
+    }
+}
+
 impl PoolRevision {
     pub fn name_for(pool: &str, revision: u64) -> String {
         format!("{pool}-{revision}")
     }
 
     pub fn outcome(&self) -> Outcome {
-        self.status.as_ref().map(|status| status.outcome).unwrap_or_default()
+        match &self.status {
+            _ if self.spec.held => Outcome::Held,
+            Some(status) => status.outcome,
+            None => Outcome::RollingOut,
+        }
+    }
+
+    pub fn number(&self) -> u64 {
+        self.spec.revision
+    }
+
+    pub fn image(&self) -> &ImageRef {
+        &self.spec.product.image
     }
 }

@@ -1,0 +1,4 @@
+//! Living beside a Machine Config Operator: finding it, and handing it images.
+
+pub mod detect;
+pub mod handover;
