@@ -71,7 +71,7 @@ impl Leadership {
                 lease.spec = Some(LeaseSpec { holder_identity: None, ..lease.spec.unwrap_or_default() });
                 self.leases.replace(names::LEASE, &PostParams::default(), &lease).await?;
             }
-            kube::Result::Ok(())
+            anyhow::Ok(())
         };
         if !matches!(timeout(PERIOD, release).await, Ok(Ok(()))) {
             tracing::warn!("the Lease was not released, and will run out by itself");
