@@ -6,6 +6,7 @@ pub mod sealing;
 pub mod server;
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
 use k8s_openapi::NamespaceResourceScope;
@@ -15,6 +16,9 @@ use kube::{Api, Client, Config, Resource};
 
 use crate::api::names;
 use crate::api::settings::{self, Settings};
+
+/// Tells the controller that the named pool needs another look.
+pub type Wake = Arc<dyn Fn(&str) + Send + Sync>;
 
 /// kubectl's flags for choosing a cluster.
 #[derive(Clone, Debug, clap::Args)]
