@@ -172,3 +172,13 @@ impl NodeSettings {
         hash
     }
 }
+
+/// Refuses what a package manager would read as an option, a file or more than one package.
+pub fn check_package(name: &str) -> anyhow::Result<()> {
+    let allowed = |c: char| c.is_ascii_alphanumeric() || "._+-:~^".contains(c);
+    anyhow::ensure!(
+        name.starts_with(|c: char| c.is_ascii_alphanumeric()) && name.len() <= 255 && name.chars().all(allowed),
+        "{name:?} is not a package name; give one name for each entry, such as tcpdump"
+    );
+    Ok(())
+}

@@ -23,6 +23,30 @@ pub fn sha256_hex(bytes: &[u8]) -> String {
     hex::encode(Sha256::digest(bytes))
 }
 
+/// Reads a stored JSON document, after checking that its `version` is one that this release knows.
+pub fn versioned<T: serde::de::DeserializeOwned>(what: &str, known: u32, bytes: &[u8]) -> anyhow::Result<T> {
+    use anyhow::Context;
+    #[derive(serde::Deserialize)]
+    struct Header {
+        version: u32,
+    }
+    let malformed = || format!("{what} is malformed");
+    let Header { version } = serde_json::from_slice(bytes).with_context(malformed)?;
+    anyhow::ensure!(version == known, "{what} has format {version} and this laminate reads {known}; upgrade laminate");
+    serde_json::from_slice(bytes).with_context(malformed)
+}
+
+/// `1 file`, `2 files`.
+pub fn count(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
+/// The first few names, and how many more there are.
+pub fn some_of(names: &[impl AsRef<str>], shown: usize) -> String {
+    let listed = names.iter().take(shown).map(AsRef::as_ref).collect::<Vec<_>>().join(", ");
+    if names.len() > shown { format!("{listed} and {} more", names.len() - shown) } else { listed }
+}
+
 /// The longest prefix of `text` within `limit` bytes, ending in `…` if anything was cut.
 pub fn clip(text: &str, limit: usize) -> String {
     if text.len() <= limit {

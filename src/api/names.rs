@@ -57,6 +57,8 @@ pub const REPAIR: &str = "laminate.dev/repair";
 // On an image.
 pub const IMAGE_CONFIG_LABEL: &str = "machineconfig";
 pub const IMAGE_POOL_LABEL: &str = "io.openshift.machineconfig.pool";
+/// The diff ID of the config layer.
+pub const IMAGE_LAYER_LABEL: &str = "laminate.dev/config-layer";
 
 // Objects in laminate's namespace.
 pub const SETTINGS_CONFIG_MAP: &str = "laminate-settings";

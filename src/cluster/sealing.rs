@@ -13,7 +13,6 @@ use aws_lc_rs::agreement::{self, PrivateKey, UnparsedPublicKey, X25519};
 use aws_lc_rs::{hmac, rand};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
-use bytes::Bytes;
 use k8s_openapi::ByteString;
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use kube::api::{ObjectMeta, PostParams};
@@ -22,6 +21,7 @@ use super::{Cluster, refusal};
 use crate::api::names;
 use crate::api::node::Grant;
 use crate::config::rendered::SecretId;
+use crate::config::secrets::Secrets;
 
 const KEY_LEN: usize = 32;
 /// The entry of the cluster key's Secret, and of a sealed ConfigMap. The suffix is the format's version.
@@ -33,7 +33,6 @@ const SEALED_LIMIT: usize = 1_000_000;
 pub const SEALED_LABEL: &str = "laminate.dev/sealed";
 
 type Key = [u8; KEY_LEN];
-pub type Secrets = BTreeMap<SecretId, Bytes>;
 
 /// The installation's one random key. Every other key and keyed name derives from it.
 #[derive(Clone)]
@@ -236,7 +235,7 @@ mod tests {
     use super::*;
 
     fn secrets() -> Secrets {
-        [("id".to_owned(), Bytes::from_static(b"hunter2"))].into()
+        [("id".to_owned(), bytes::Bytes::from_static(b"hunter2"))].into()
     }
 
     #[test]

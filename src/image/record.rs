@@ -62,6 +62,8 @@ pub enum Kind {
         id: String,
     },
     Directory,
+    /// A directory that is made if it is missing, and is otherwise left as it is.
+    Parent,
     Link {
         target: String,
     },
@@ -69,17 +71,32 @@ pub enum Kind {
     Absent,
 }
 
+/// Where the image holds what belongs at `path` on the host.
+pub fn carried_at(path: &str) -> String {
+    path.strip_prefix("/var/").map_or_else(|| path.to_owned(), |rest| format!("{VAR_STASH}/{rest}"))
+}
+
+/// Whether a running host can be written at this path.
+pub fn is_writable(path: &str) -> bool {
+    path.starts_with("/etc/") || path.starts_with("/var/")
+}
+
+impl Entry {
+    pub fn new(kind: Kind, mode: u32, (uid, gid): (u32, u32)) -> Self {
+        Self { kind, mode, uid, gid, declared: None, unit: None, ssh_keys: false }
+    }
+}
+
 impl Record {
+    pub fn secret_ids(&self) -> impl Iterator<Item = &String> {
+        let files = self.entries.values().filter_map(|entry| match &entry.kind {
+            Kind::Secret { id } => Some(id),
+            _ => None,
+        });
+        files.chain(self.passwords.values())
+    }
+
     pub fn parse(bytes: &[u8]) -> anyhow::Result<Self> {
-        #[derive(Deserialize)]
-        struct Versioned {
-            version: u32,
-        }
-        let Versioned { version } = serde_json::from_slice(bytes)?;
-        anyhow::ensure!(
-            version == VERSION,
-            "the image's record has format {version} and this laminate reads {VERSION}; upgrade laminate"
-        );
-        Ok(serde_json::from_slice(bytes)?)
+        crate::api::versioned("the image's record", VERSION, bytes)
     }
 }

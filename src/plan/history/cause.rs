@@ -58,10 +58,7 @@ fn edits(old: &Product, new: &Product) -> String {
     let words: Vec<String> = groups
         .iter()
         .filter(|(_, names)| !names.is_empty())
-        .map(|(verb, names)| match names.split_at_checked(NAMED) {
-            Some((named, rest)) if !rest.is_empty() => format!("{verb} {} and {} more", named.join(", "), rest.len()),
-            _ => format!("{verb} {}", names.join(", ")),
-        })
+        .map(|(verb, names)| format!("{verb} {}", crate::api::some_of(names, NAMED)))
         .collect();
     if words.is_empty() { "secret paths, merge order or remote contents changed".to_owned() } else { words.join("; ") }
 }

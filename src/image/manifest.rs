@@ -1,0 +1,195 @@
+//! Manifests and image configs. They are edited as plain JSON, so that unknown fields survive.
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::archive::{Blob, Packed};
+use crate::api::names;
+
+pub const OCI_MANIFEST: &str = "application/vnd.oci.image.manifest.v1+json";
+pub const OCI_INDEX: &str = "application/vnd.oci.image.index.v1+json";
+pub const DOCKER_MANIFEST: &str = "application/vnd.docker.distribution.manifest.v2+json";
+pub const DOCKER_LIST: &str = "application/vnd.docker.distribution.manifest.list.v2+json";
+pub const OCI_CONFIG: &str = "application/vnd.oci.image.config.v1+json";
+const OCI_LAYER: &str = "application/vnd.oci.image.layer.v1.tar+gzip";
+const DOCKER_LAYER: &str = "application/vnd.docker.image.rootfs.diff.tar.gzip";
+
+/// A manifest or an index, with the bytes that its digest is of.
+#[derive(Clone, Debug)]
+pub struct Manifest {
+    pub blob: Blob,
+    pub json: Value,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Descriptor {
+    #[serde(default)]
+    pub media_type: String,
+    pub digest: String,
+    pub size: u64,
+    #[serde(default, skip_serializing_if = "Value::is_null")]
+    pub platform: Value,
+    #[serde(default, skip_serializing_if = "Value::is_null")]
+    pub annotations: Value,
+}
+
+/// The image of one platform.
+#[derive(Clone, Debug)]
+pub struct Image {
+    pub manifest: Manifest,
+    pub config: Blob,
+}
+
+impl Descriptor {
+    pub fn of(media_type: &str, blob: &Blob) -> Self {
+        let (digest, size) = (blob.digest.clone(), blob.bytes.len() as u64);
+        Self { media_type: media_type.to_owned(), digest, size, platform: Value::Null, annotations: Value::Null }
+    }
+
+    /// A digest ends up in URLs and file names, so it is checked before anything sees it.
+    fn read(value: &Value) -> Result<Self> {
+        let descriptor = Self::deserialize(value).context("the manifest is malformed")?;
+        let digest: oci_spec::image::Digest =
+            descriptor.digest.parse().context("the manifest has a malformed digest")?;
+        ensure!(*digest.algorithm() == oci_spec::image::DigestAlgorithm::Sha256, "only sha256 digests are supported");
+        Ok(descriptor)
+    }
+
+    pub fn architecture(&self) -> &str {
+        self.platform["architecture"].as_str().unwrap_or_default()
+    }
+}
+
+impl Manifest {
+    pub fn parse(blob: Blob) -> Result<Self> {
+        let json: Value = serde_json::from_slice(&blob.bytes).context("the manifest is not JSON")?;
+        ensure!(
+            json["schemaVersion"] == 2,
+            "the manifest is not of schema 2; push the image again with a current tool"
+        );
+        Ok(Self { blob, json })
+    }
+
+    pub fn new(json: Value) -> Self {
+        Self { blob: canonical(json.clone()), json }
+    }
+
+    /// An index of `(platform, manifest)` pairs.
+    pub fn index(images: &[(Value, &Self)]) -> Self {
+        let is_docker = images.iter().all(|(_, manifest)| manifest.media_type() == DOCKER_MANIFEST);
+        let entries = images.iter().map(|(platform, manifest)| Descriptor {
+            platform: platform.clone(),
+            ..Descriptor::of(manifest.media_type(), &manifest.blob)
+        });
+        let media_type = if is_docker { DOCKER_LIST } else { OCI_INDEX };
+        Self::new(json!({"schemaVersion": 2, "mediaType": media_type, "manifests": entries.collect::<Vec<_>>()}))
+    }
+
+    pub fn media_type(&self) -> &str {
+        self.json["mediaType"].as_str().unwrap_or(if self.is_index() { OCI_INDEX } else { OCI_MANIFEST })
+    }
+
+    pub fn is_index(&self) -> bool {
+        self.json["manifests"].is_array()
+    }
+
+    /// An index's Linux images, without the attestations that build tools add.
+    pub fn platforms(&self) -> Result<Vec<Descriptor>> {
+        let mut all = self.list("manifests")?;
+        all.retain(|entry| entry.platform["os"].as_str().is_none_or(|os| os == "linux"));
+        ensure!(!all.is_empty(), "the index has no Linux image");
+        Ok(all)
+    }
+
+    pub fn layers(&self) -> Result<Vec<Descriptor>> {
+        self.list("layers")
+    }
+
+    pub fn config(&self) -> Result<Descriptor> {
+        Descriptor::read(&self.json["config"])
+    }
+
+    fn list(&self, field: &str) -> Result<Vec<Descriptor>> {
+        self.json[field].as_array().into_iter().flatten().map(Descriptor::read).collect()
+    }
+}
+
+impl Image {
+    /// An image of one layer, for data that only laminate reads.
+    pub fn of_layer(layer: &Packed) -> Self {
+        let rootfs = json!({"type": "layers", "diff_ids": [layer.diff_id]});
+        let config = canonical(json!({"architecture": "amd64", "os": "linux", "config": {}, "rootfs": rootfs}));
+        Self::of_parts(config, &[Descriptor::of(OCI_LAYER, &layer.gzip)])
+    }
+
+    pub fn of_parts(config: Blob, layers: &[Descriptor]) -> Self {
+        let described = Descriptor::of(OCI_CONFIG, &config);
+        let json = json!({"schemaVersion": 2, "mediaType": OCI_MANIFEST, "config": described, "layers": layers});
+        Self { manifest: Manifest::new(json), config }
+    }
+
+    pub fn config_json(&self) -> Result<Value> {
+        let config: Value = serde_json::from_slice(&self.config.bytes).context("the image's config is not JSON")?;
+        ensure!(config.is_object(), "the image's config is not an object");
+        Ok(config)
+    }
+
+    /// This image with the config layer on top, and its provenance stamped.
+    pub fn append(&self, layer: &Packed, pool: &str, rendered_name: &str) -> Result<Self> {
+        let mut config = self.config_json()?;
+        let Some(diff_ids) = config.pointer_mut("/rootfs/diff_ids").and_then(Value::as_array_mut) else {
+            bail!("the image's config lists no layers, so it is not a container image");
+        };
+        diff_ids.push(json!(layer.diff_id));
+        if let Some(history) = config["history"].as_array_mut().filter(|history| !history.is_empty()) {
+            history.push(json!({"created": "1970-01-01T00:00:00Z", "created_by": format!("laminate {rendered_name}")}));
+        } else if let Some(fields) = config.as_object_mut() {
+            fields.remove("history");
+        }
+        let labels = object_at(object_at(&mut config, "config"), "Labels");
+        labels[names::IMAGE_CONFIG_LABEL] = json!(rendered_name);
+        labels[names::IMAGE_POOL_LABEL] = json!(pool);
+        labels[names::IMAGE_LAYER_LABEL] = json!(layer.diff_id);
+        let config = canonical(config);
+
+        let mut json = self.manifest.json.clone();
+        json["mediaType"] = json!(self.manifest.media_type());
+        json["config"] = json!(Descriptor::of(&self.manifest.config()?.media_type, &config));
+        let media_type = if self.manifest.media_type() == DOCKER_MANIFEST { DOCKER_LAYER } else { OCI_LAYER };
+        let layers = json["layers"].as_array_mut().context("the manifest lists no layers")?;
+        layers.push(json!(Descriptor::of(media_type, &layer.gzip)));
+        Ok(Self { manifest: Manifest::new(json), config })
+    }
+
+    /// The config layer, if it is on top. An image built further on one of laminate's has the label too.
+    pub fn config_layer(&self) -> Result<Option<Descriptor>> {
+        let config = self.config_json()?;
+        let top = config["rootfs"]["diff_ids"].as_array().and_then(|ids| ids.last());
+        let is_ours = top == Some(&config["config"]["Labels"][names::IMAGE_LAYER_LABEL]);
+        Ok(self.manifest.layers()?.pop().filter(|_| is_ours))
+    }
+}
+
+/// This machine's architecture, as images name it.
+pub fn own_architecture() -> &'static str {
+    match std::env::consts::ARCH {
+        "x86_64" => "amd64",
+        "aarch64" => "arm64",
+        "powerpc64" => "ppc64le",
+        other => other,
+    }
+}
+
+pub fn canonical(mut json: Value) -> Blob {
+    json.sort_all_objects();
+    Blob::new(json.to_string())
+}
+
+fn object_at<'a>(parent: &'a mut Value, field: &str) -> &'a mut Value {
+    if !parent[field].is_object() {
+        parent[field] = json!({});
+    }
+    &mut parent[field]
+}
