@@ -36,6 +36,11 @@ pub fn versioned<T: serde::de::DeserializeOwned>(what: &str, known: u32, bytes: 
     serde_json::from_slice(bytes).with_context(malformed)
 }
 
+/// Locks even after a panic elsewhere: no lock here guards data that a panic could leave half changed.
+pub fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}
+
 /// `1 file`, `2 files`.
 pub fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })

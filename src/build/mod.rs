@@ -1,5 +1,5 @@
-//! From a base and a rendered config to a pushed image.
+//! Everything that makes an image: rendering, the ladder of container builds, and the config layer on top.
 
 pub mod append;
 pub mod ladder;
-pub mod remote;
+pub mod render;

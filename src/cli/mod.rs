@@ -24,6 +24,7 @@ mod resume;
 mod rollback;
 mod runtime;
 mod status;
+mod transfers;
 mod uninstall;
 
 use std::process::ExitCode;

@@ -5,6 +5,7 @@ pub mod registry;
 pub mod sealing;
 pub mod server;
 
+use std::fmt::Debug;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -13,6 +14,7 @@ use k8s_openapi::NamespaceResourceScope;
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Api, Client, Config, Resource};
+use serde::de::DeserializeOwned;
 
 use crate::api::names;
 use crate::api::settings::{self, Settings};
@@ -75,6 +77,16 @@ impl Cluster {
         Api::all(self.client.clone())
     }
 
+    /// An object in laminate's namespace that a setting or a BuildConfig names.
+    pub async fn named<K>(&self, name: &str) -> Result<K>
+    where
+        K: Resource<Scope = NamespaceResourceScope, DynamicType = ()> + Clone + DeserializeOwned + Debug,
+    {
+        let object = format!("{} {}/{name}", K::kind(&()), self.namespace);
+        let found = self.own::<K>().get_opt(name).await.with_context(|| format!("reading {object}"))?;
+        found.with_context(|| format!("{object} does not exist; create it, or correct the name"))
+    }
+
     pub async fn settings(&self) -> Result<Settings> {
         let (namespace, name) = (&self.namespace, names::SETTINGS_CONFIG_MAP);
         let found = self.own::<ConfigMap>().get_opt(name).await;
@@ -99,5 +111,13 @@ pub fn refusal(error: &kube::Error) -> Option<u16> {
     match error {
         kube::Error::Api(status) => Some(status.code),
         _ => None,
+    }
+}
+
+/// Turns the answer with this status into `None`.
+pub fn unless<T>(status: u16, answer: kube::Result<T>) -> kube::Result<Option<T>> {
+    match answer {
+        Err(error) if refusal(&error) == Some(status) => Ok(None),
+        other => other.map(Some),
     }
 }

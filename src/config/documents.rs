@@ -26,11 +26,8 @@ pub fn parse(bytes: &[u8]) -> Result<Vec<Value>> {
     Ok(objects)
 }
 
-/// `object` as an input, if it is a MachineConfig. One without a name gets `fallback`.
-pub fn input(mut object: Value, origin: &str, fallback: &str) -> Result<Option<Input>> {
-    if kind(&object) != "MachineConfig" {
-        return Ok(None);
-    }
+/// A MachineConfig as an input. One without a name gets `fallback`.
+pub fn input(mut object: Value, origin: &str, fallback: &str) -> Result<Input> {
     let name = match object.pointer("/metadata/name") {
         None | Some(Value::Null) => fallback,
         Some(Value::String(name)) => {
@@ -52,7 +49,7 @@ pub fn input(mut object: Value, origin: &str, fallback: &str) -> Result<Option<I
     {
         bail!("MachineConfig {name}: {stray} is not a top-level field; check its spelling, or indent it under spec");
     }
-    Ok(Some(Input { name, origin: Some(origin.to_owned()), labels, spec: object["spec"].take() }))
+    Ok(Input { name, origin: Some(origin.to_owned()), labels, spec: object["spec"].take() })
 }
 
 pub fn kind(object: &Value) -> &str {

@@ -7,6 +7,7 @@ mod export;
 pub mod kernel_arguments;
 mod merge;
 pub mod paths;
+pub mod registries_conf;
 pub mod rendered;
 pub mod secrets;
 pub mod source;

@@ -1,1 +1,0 @@
-//! Fetches the remote sources that MachineConfigs name.

@@ -1,0 +1,166 @@
+//! MachineConfigs → a rendered config, with remote sources fetched and secrets taken out.
+
+use std::collections::BTreeMap;
+use std::sync::Mutex;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use bytes::Bytes;
+use kube::ResourceExt;
+use reqwest::Url;
+use reqwest::redirect::Policy;
+
+use crate::api::layered_pool::LayeredPoolSpec;
+use crate::api::machine_config::MachineConfig;
+use crate::api::revision::Source;
+use crate::api::{describe, lock};
+use crate::cluster::sealing::ClusterKey;
+use crate::config::rendered::Rendered;
+use crate::config::secrets::{self, Patterns, Secrets};
+use crate::config::source::{Budget, Fetched, MAX_FILE_BYTES, Remote};
+use crate::config::{self, Input, Rendering, paths};
+use crate::registry::transport::{body, http_client};
+
+const FETCH_TIMEOUT: Duration = Duration::from_secs(30);
+const MAX_REDIRECTS: usize = 5;
+
+/// Renders one pool. A remote source is fetched once, and again only after its entry changes.
+#[derive(Default)]
+pub struct Renderer {
+    allowed: Vec<String>,
+    fetched: Mutex<Fetched>,
+}
+
+/// A rendered config that is safe to push.
+#[derive(Clone, Debug)]
+pub struct Prepared {
+    pub name: String,
+    pub rendered: Rendered,
+    pub secrets: Secrets,
+    pub sources: Vec<Source>,
+    pub suppliers: BTreeMap<String, Vec<String>>,
+    pub warnings: Vec<String>,
+}
+
+/// A remote source could not be had. Unlike the other faults of a config, this may pass.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Unfetched(String);
+
+pub fn input_of(config: &MachineConfig) -> Input {
+    Input { name: config.name_any(), origin: None, labels: config.labels().clone(), spec: config.data["spec"].clone() }
+}
+
+impl Renderer {
+    /// `allowed` are the URL prefixes that may be fetched.
+    pub fn new(allowed: Vec<String>) -> Self {
+        Self { allowed, fetched: Mutex::default() }
+    }
+
+    pub async fn render(&self, inputs: &[Input]) -> Result<Rendering> {
+        let checked = tokio::task::block_in_place(|| config::check(inputs))?;
+        let (mut fetched, mut warnings, mut budget) = (Fetched::new(), Vec::new(), Budget::default());
+        for remote in checked.remotes() {
+            let known = lock(&self.fetched).get(remote).cloned();
+            let bytes = match known {
+                Some(bytes) => bytes,
+                None => self.fetch(remote).await.with_context(|| remote.place.clone())?,
+            };
+            budget.spend(bytes.len()).with_context(|| remote.place.clone())?;
+            if remote.packing.hash.is_none() {
+                warnings.push(format!(
+                    "{}: has no verification.hash, so a change at the server changes the image",
+                    remote.place
+                ));
+            }
+            fetched.insert(remote.clone(), bytes);
+        }
+        let mut rendering = tokio::task::block_in_place(|| checked.merge(&fetched))?;
+        *lock(&self.fetched) = fetched;
+        rendering.warnings.extend(warnings);
+        Ok(rendering)
+    }
+
+    pub async fn prepare(
+        &self,
+        pool: &str,
+        spec: &LayeredPoolSpec,
+        inputs: &[Input],
+        key: &ClusterKey,
+    ) -> Result<Prepared> {
+        let extra =
+            Patterns::new(&spec.secret_paths).with_context(|| format!("LayeredPool {pool}: spec.secretPaths"))?;
+        let Rendering { mut rendered, order, suppliers, warnings, .. } = self.render(inputs).await?;
+        let secrets = secrets::take(&mut rendered, &extra, &key.naming_key())?;
+        let specs: BTreeMap<&str, &Input> = inputs.iter().map(|input| (input.name.as_str(), input)).collect();
+        let source = |name: String| {
+            let spec = specs.get(name.as_str()).map(|input| input.spec.to_string()).unwrap_or_default();
+            Source { fingerprint: key.fingerprint(spec.as_bytes()), name }
+        };
+        let sources = order.into_iter().map(source).collect();
+        Ok(Prepared { name: rendered.name(pool), rendered, secrets, sources, suppliers, warnings })
+    }
+
+    async fn fetch(&self, remote: &Remote) -> Result<Bytes> {
+        let url = Url::parse(&remote.url).context("it is not a URL")?;
+        // Without the login and the query, which may be secret.
+        let shown = format!("{}{}", url.origin().ascii_serialization(), url.path());
+        ensure!(
+            is_allowed(&url, &self.allowed),
+            "the remote source {shown} is not allowed; put the contents in a data: URL, or allow its prefix \
+             with --allow-remote (the setting remoteSources)"
+        );
+        let (allowed, origin, has_headers) = (self.allowed.clone(), url.origin(), !remote.headers.is_empty());
+        let redirects = Policy::custom(move |attempt| {
+            // Headers may hold a token, which another server must not see.
+            let is_safe = is_allowed(attempt.url(), &allowed) && (!has_headers || attempt.url().origin() == origin);
+            if is_safe && attempt.previous().len() <= MAX_REDIRECTS { attempt.follow() } else { attempt.stop() }
+        });
+        let mut request = http_client().timeout(FETCH_TIMEOUT).redirect(redirects).build()?.get(url);
+        for (name, value) in &remote.headers {
+            request = request.header(name, value);
+        }
+        let fetched = async {
+            let response = request.send().await.map_err(reqwest::Error::without_url)?;
+            match response.status() {
+                status if status.is_redirection() => {
+                    bail!("it redirects to a URL that is not allowed; use the final URL")
+                }
+                status if !status.is_success() => bail!("the server answered {status}"),
+                _ => body(response, MAX_FILE_BYTES).await,
+            }
+        };
+        fetched.await.map_err(|error| Unfetched(format!("fetching {shown}: {}", describe(&error))).into())
+    }
+}
+
+/// Compares parsed URLs, so that neither `host.evil` nor `/allowed/../` passes for a prefix.
+fn is_allowed(url: &Url, prefixes: &[String]) -> bool {
+    let hides_a_slash = ["%2f", "%5c"].iter().any(|escape| url.path().to_lowercase().contains(escape));
+    let mut prefixes = prefixes.iter().filter_map(|prefix| Url::parse(prefix).ok());
+    prefixes.any(|prefix| {
+        prefix.origin() == url.origin()
+            && (prefix.path() == "/" || (paths::within(url.path(), prefix.path()) && !hides_a_slash))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_prefix_covers_only_its_own_server_and_directory() {
+        let allowed = |url| is_allowed(&Url::parse(url).unwrap(), &["https://files.example/os".to_owned()]);
+        assert!(allowed("https://files.example:443/os/a?b"));
+        for url in [
+            "http://files.example/os/a",
+            "https://files.example.org/os/a",
+            "https://files.example@other.example/os/a",
+            "https://files.example/os/../a",
+            "https://files.example/os/..%2Fa",
+            "https://files.example/osx",
+        ] {
+            assert!(!allowed(url), "{url}");
+        }
+    }
+}

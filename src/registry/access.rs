@@ -1,0 +1,71 @@
+//! All that is needed to reach registries.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+
+use super::credentials::Credentials;
+use super::mirrors::Mirrors;
+
+#[derive(Clone, Default, PartialEq)]
+pub struct Access {
+    pub credentials: Credentials,
+    /// PEM certificates to trust, besides the system's.
+    pub authorities: Vec<String>,
+    /// Hosts that may be plain HTTP, besides those on loopback.
+    pub insecure: Vec<String>,
+    pub mirrors: Mirrors,
+}
+
+/// For commands that a person runs. Without flags, podman's and docker's files are used.
+#[derive(Clone, Debug, Default, clap::Args)]
+#[command(next_help_heading = "Registry options")]
+pub struct AccessArgs {
+    /// A docker or podman auth file
+    #[arg(long, value_name = "FILE", env = "REGISTRY_AUTH_FILE")]
+    pub authfile: Option<PathBuf>,
+    /// PEM certificates to trust, besides the system's
+    #[arg(long, value_name = "FILE")]
+    pub ca_file: Vec<PathBuf>,
+    /// A registry that may be plain HTTP, besides those on loopback
+    #[arg(long, value_name = "HOST")]
+    pub insecure_registry: Vec<String>,
+    /// A registries.conf that names mirrors
+    #[arg(long, value_name = "FILE", env = "CONTAINERS_REGISTRIES_CONF")]
+    pub registries_conf: Option<PathBuf>,
+}
+
+impl AccessArgs {
+    /// Adds these settings to `access`, whose own credentials and mirrors come first.
+    pub fn add_to(&self, access: &mut Access) -> Result<()> {
+        let from = |variable: &str, rest: &str| Some(PathBuf::from(std::env::var_os(variable)?).join(rest));
+        let usual = [
+            from("XDG_RUNTIME_DIR", "containers/auth.json"),
+            from("XDG_CONFIG_HOME", "containers/auth.json").or_else(|| from("HOME", ".config/containers/auth.json")),
+            from("DOCKER_CONFIG", "config.json").or_else(|| from("HOME", ".docker/config.json")),
+        ];
+        for path in given_or(&self.authfile, usual) {
+            let parsed = Credentials::parse(read(&path)?.as_bytes()).with_context(|| path.display().to_string())?;
+            access.credentials.fall_back_on(parsed.with_helpers());
+        }
+        let usual =
+            [from("HOME", ".config/containers/registries.conf"), Some("/etc/containers/registries.conf".into())];
+        if let Some(path) = given_or(&self.registries_conf, usual).first() {
+            access.mirrors.extend(Mirrors::parse(&read(path)?).with_context(|| path.display().to_string())?);
+        }
+        access.authorities.extend(self.ca_file.iter().map(|path| read(path)).collect::<Result<Vec<_>>>()?);
+        access.insecure.extend_from_slice(&self.insecure_registry);
+        Ok(())
+    }
+}
+
+fn given_or(given: &Option<PathBuf>, usual: impl IntoIterator<Item = Option<PathBuf>>) -> Vec<PathBuf> {
+    match given {
+        Some(path) => vec![path.clone()],
+        None => usual.into_iter().flatten().filter(|path| path.is_file()).collect(),
+    }
+}
+
+fn read(path: &Path) -> Result<String> {
+    std::fs::read_to_string(path).with_context(|| format!("reading {}", path.display()))
+}
