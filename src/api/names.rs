@@ -54,6 +54,10 @@ pub const REPORT: &str = "laminate.dev/report";
 // On a Node, written by `laminate repair`.
 pub const REPAIR: &str = "laminate.dev/repair";
 
+// On a Node, written by an administrator.
+/// Annotation that lets the daemon take a host that the MCO once managed.
+pub const ADOPT: &str = "laminate.dev/adopt";
+
 // On an image.
 pub const IMAGE_CONFIG_LABEL: &str = "machineconfig";
 pub const IMAGE_POOL_LABEL: &str = "io.openshift.machineconfig.pool";

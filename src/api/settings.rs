@@ -73,6 +73,15 @@ pub struct RegistrySettings {
 }
 
 impl RegistrySettings {
+    /// Whether nodes take images from this repository.
+    pub fn accepts(&self, repository: &str) -> bool {
+        let beneath = |prefix: &String| {
+            let rest = repository.strip_prefix(prefix.trim_end_matches('/'));
+            !prefix.is_empty() && rest.is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+        };
+        beneath(&self.repository) || self.trusted.iter().any(beneath)
+    }
+
     /// The repository behind an image stream.
     pub fn repository_of(&self, stream: &str) -> String {
         format!("{}/{stream}", self.repository.trim_end_matches('/'))

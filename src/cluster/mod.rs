@@ -1,5 +1,6 @@
 //! A connection to a cluster, and the objects in laminate's namespace that every role reads.
 
+pub mod backoff;
 pub mod events;
 pub mod registry;
 pub mod sealing;
@@ -59,6 +60,7 @@ impl ClusterArgs {
             })?,
         };
         config.default_retry = false;
+        config.connect_timeout = Some(std::time::Duration::from_secs(10));
         Ok(Cluster { client: Client::try_from(config)?, namespace: self.namespace.clone() })
     }
 }
@@ -120,4 +122,9 @@ pub fn unless<T>(status: u16, answer: kube::Result<T>) -> kube::Result<Option<T>
         Err(error) if refusal(&error) == Some(status) => Ok(None),
         other => other.map(Some),
     }
+}
+
+/// Whether the API server was out of reach, or out of order.
+pub fn is_outage(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<kube::Error>().is_some_and(|error| refusal(error).is_none_or(|status| status >= 429))
 }

@@ -1,1 +1,217 @@
-//! The role that runs on each node.
+//! The role that runs on each node: it stages, applies, checks and reports.
+
+mod adoption;
+mod attempt;
+mod drift;
+pub mod guard;
+mod health;
+mod journal;
+mod metrics;
+mod pass;
+mod report;
+mod rest;
+mod staging;
+mod supplies;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use futures::StreamExt;
+use k8s_openapi::api::core::v1::Node;
+use kube::api::{Patch, PatchParams};
+use kube::runtime::{WatchStreamExt, watcher};
+use kube::{Resource, ResourceExt};
+use serde_json::json;
+use tokio::sync::Notify;
+
+use self::journal::Journal;
+use self::metrics::Metrics;
+use self::pass::Seen;
+use self::report::Findings;
+use crate::api::describe;
+use crate::api::layered_pool::{LayeredPool, LayeredPoolSpec, NodeSettings};
+use crate::api::node::{Exchange, Failure, FailureKind, Goal, Grant, Order, PROTOCOL_VERSION};
+use crate::cluster::backoff::Backoff;
+use crate::cluster::events::Events;
+use crate::cluster::sealing::NodeKey;
+use crate::cluster::server::Probes;
+use crate::cluster::{Cluster, refusal};
+use crate::host::Host;
+use crate::host::backend::{self, Backend};
+
+/// Catches what a file watch can miss.
+const RESCAN: Duration = Duration::from_secs(300);
+const AFTER_ERROR: Duration = Duration::from_secs(2);
+/// How long to wait for a shutdown before asking for it again.
+const REBOOT_PATIENCE: Duration = Duration::from_secs(300);
+/// After a slow boot or an API outage, a node still gets this long to turn Ready.
+const LEAST_CHECK: Duration = Duration::from_secs(120);
+
+/// What follows a step.
+enum Pause {
+    None,
+    For(Duration),
+    Idle,
+    Reboot,
+}
+
+struct Daemon {
+    cluster: Cluster,
+    host: Host,
+    name: String,
+    key: Option<NodeKey>,
+    events: Events,
+    metrics: Metrics,
+    watcher: drift::Watcher,
+    settings: NodeSettings,
+    findings: Findings,
+    /// Of staging, by all that could make another try go differently.
+    backoff: Backoff<(Goal, Option<Grant>, bool)>,
+    waiting_for: Option<String>,
+    /// Whether what boots next is known to be the current revision.
+    is_settled: bool,
+    mismatch: Option<String>,
+    repaired: Option<Instant>,
+    /// Since when the API server has answered.
+    connected: Instant,
+}
+
+/// Runs until the future is dropped.
+pub async fn run(cluster: Cluster, host: Host, name: String, probes: Probes) -> Result<()> {
+    let wake = Arc::new(Notify::new());
+    let backend = backend::detect(&host);
+    // A host that is not supported is left untouched.
+    let key = backend.as_ref().map(|_| supplies::node_key(&host)).transpose()?;
+    let findings = Findings {
+        backend: backend.as_ref().map_or("unsupported", |backend| backend.name()).to_owned(),
+        public_key: key.as_ref().map(NodeKey::public).unwrap_or_default(),
+        ..Findings::default()
+    };
+    let mut daemon = Daemon {
+        events: Events::new(&cluster, "laminate-daemon"),
+        metrics: Metrics::register(&probes).await,
+        watcher: drift::Watcher::start(Arc::clone(&wake))?,
+        settings: LayeredPoolSpec::default().node_settings(),
+        backoff: Backoff::new(Duration::from_secs(1), Duration::from_secs(120)),
+        waiting_for: None,
+        is_settled: false,
+        mismatch: None,
+        repaired: None,
+        connected: Instant::now(),
+        cluster,
+        host,
+        name,
+        key,
+        findings,
+    };
+    tokio::spawn(follow_node(daemon.cluster.clone(), daemon.name.clone(), Arc::clone(&wake)));
+    loop {
+        let pause = daemon.pass(backend.as_deref()).await.unwrap_or_else(|error| {
+            tracing::warn!("{}", describe(&error));
+            daemon.connected = if crate::cluster::is_outage(&error) { Instant::now() } else { daemon.connected };
+            AFTER_ERROR
+        });
+        probes.set_ready(true);
+        let _ = tokio::time::timeout(pause, wake.notified()).await;
+    }
+}
+
+/// Watches this Node alone, and wakes the daemon when what it is asked changes. Heartbeats do not.
+async fn follow_node(cluster: Cluster, name: String, wake: Arc<Notify>) {
+    let only_ours = watcher::Config::default().fields(&format!("metadata.name={name}"));
+    let mut nodes = watcher(cluster.all::<Node>(), only_ours).default_backoff().applied_objects().boxed();
+    let mut last = None;
+    while let Some(node) = nodes.next().await {
+        let now = node
+            .inspect_err(|error| tracing::warn!("watching the Node: {error}"))
+            .ok()
+            .map(|node| node.metadata.annotations);
+        if now.is_some() && now != last {
+            wake.notify_one();
+        }
+        last = now;
+    }
+}
+
+impl Daemon {
+    /// Returns how long the next pass can wait. The Node is read afresh before each step, so that
+    /// no step is taken on a permission that has been withdrawn.
+    async fn pass(&mut self, backend: Option<&dyn Backend>) -> Result<Duration> {
+        loop {
+            let node = self.cluster.all::<Node>().get(&self.name).await.context("reading the Node")?;
+            let exchange = Exchange::read(node.annotations());
+            let (Some(order), Some(backend)) =
+                (exchange.order.as_ref().filter(|order| order.version <= PROTOCOL_VERSION), backend)
+            else {
+                return self.stand_by(&node, &exchange).await.map(|()| RESCAN);
+            };
+            let pause = self.step(&Seen { node: &node, exchange: &exchange, order, backend }).await;
+            if matches!(pause, Ok(Pause::None)) {
+                continue;
+            } else if let Some(error) = pause.as_ref().err().filter(|error| !crate::cluster::is_outage(error)) {
+                self.findings.activity = Some(crate::api::clip(&describe(error), 1000));
+            }
+            let published = self.publish(&node, &exchange, &Journal::read(&self.host)?).await;
+            return match pause? {
+                // The reboot does not wait for the API server: it may be the way back to it.
+                Pause::Reboot => {
+                    tokio::task::block_in_place(|| self.host.reboot())?;
+                    tokio::time::sleep(REBOOT_PATIENCE).await;
+                    Ok(Duration::ZERO)
+                }
+                Pause::For(wait) => published.map(|()| wait),
+                Pause::Idle | Pause::None => published.map(|()| RESCAN),
+            };
+        }
+    }
+
+    /// Without an order the daemon writes nothing. On an unsupported host it only says so.
+    async fn stand_by(&mut self, node: &Node, exchange: &Exchange) -> Result<()> {
+        let Some(order) = &exchange.order else { return Ok(()) };
+        let message = match order.version > PROTOCOL_VERSION {
+            true => "the controller is newer than this daemon; run `laminate install` to upgrade it",
+            false => {
+                "unsupported host: it has not booted with rpm-ostree, bootc or ostree; reinstall it, or take it out of the pool"
+            }
+        };
+        let refused = |goal: Goal| Failure { goal, kind: FailureKind::Refused, message: message.to_owned() };
+        self.findings.obstacle = exchange.goal_to_stage().map(refused);
+        self.findings.released = order.leave == Some(crate::api::node::Leave::Release);
+        self.publish(node, exchange, &Journal { retry: order.retry.clone(), ..Journal::read(&self.host)? }).await
+    }
+
+    async fn publish(&self, node: &Node, exchange: &Exchange, journal: &Journal) -> Result<()> {
+        let mut changes = report::annotations(exchange, journal, &self.findings);
+        changes.retain(|name, value| node.annotations().get(*name) != value.as_ref());
+        // Once it is released, the controller removes the annotations, and they must stay away.
+        let was_released = self.findings.released && exchange.report.as_ref().is_some_and(|report| report.released);
+        if changes.is_empty() || was_released {
+            return Ok(());
+        }
+        let patch = Patch::Merge(json!({"metadata": {"annotations": changes}}));
+        self.cluster
+            .all::<Node>()
+            .patch(&self.name, &PatchParams::default(), &patch)
+            .await
+            .context("writing the Node")
+            .map(drop)
+    }
+
+    async fn load_settings(&mut self, order: &Order) -> Result<()> {
+        if order.settings != self.settings.fingerprint() {
+            match self.cluster.all::<LayeredPool>().get(&order.pool).await {
+                Err(error) if refusal(&error) == Some(404) => {}
+                pool => {
+                    self.settings =
+                        pool.with_context(|| format!("reading LayeredPool {}", order.pool))?.spec.node_settings()
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn event(&self, node: &Node, reason: &str, message: &str) {
+        self.events.warning(&node.object_ref(&()), reason, message);
+    }
+}

@@ -15,6 +15,7 @@ use crate::api::{describe, sha256_hex};
 use crate::config::paths;
 use crate::config::rendered::{self, DIRECTORY_MODE, FILE_MODE, Password, Rendered};
 
+const BOOTC_ARGUMENTS: &str = "/usr/lib/bootc/kargs.d/laminate.toml";
 const TMPFILES: &str = "/usr/lib/tmpfiles.d/laminate.conf";
 
 /// A record, and the bytes of the files in it.
@@ -61,6 +62,11 @@ pub fn make(rendered: &Rendered, base: &Facts, fetched: &BTreeMap<String, Bytes>
     let first_boot = tmpfiles(&record);
     if !first_boot.is_empty() || base.get(TMPFILES).is_some() {
         members.insert(TMPFILES.to_owned(), Member::file(first_boot));
+    }
+    // Even when empty: bootc removes no argument if an image lacks the directory.
+    if base.get("/usr/bin/bootc").is_some() {
+        let arguments = toml::to_string(&BTreeMap::from([("kargs", &record.kernel_arguments)]))?;
+        members.insert(BOOTC_ARGUMENTS.to_owned(), Member::file(arguments));
     }
     add_parents(&mut members, base);
     Ok(Made { layer: ConfigLayer { record, contents }, packed: archive::pack(&members)?, warnings })

@@ -49,6 +49,9 @@ pub struct Entry {
     /// Whether this holds a user's SSH keys.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub ssh_keys: bool,
+    /// Whether the base has just this, so that declaring it changes nothing.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub as_in_base: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -83,7 +86,7 @@ pub fn is_writable(path: &str) -> bool {
 
 impl Entry {
     pub fn new(kind: Kind, mode: u32, (uid, gid): (u32, u32)) -> Self {
-        Self { kind, mode, uid, gid, declared: None, unit: None, ssh_keys: false }
+        Self { kind, mode, uid, gid, declared: None, unit: None, ssh_keys: false, as_in_base: false }
     }
 }
 

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::{Result, bail};
 use bytes::Bytes;
 
-use super::facts::{Facts, Shape};
+use super::facts::{Fact, Facts, Shape};
 use super::record::{Entry, Kind};
 use crate::api::sha256_hex;
 use crate::config::paths;
@@ -91,6 +91,7 @@ impl View<'_> {
             _ => {}
         }
         entry.unit = entry.unit.or_else(|| paths::unit_of(&path).map(str::to_owned));
+        entry.as_in_base = !path.starts_with("/var/") && is_same(self.base.get(&path), &entry);
         self.entries.insert(path, entry);
         Ok(())
     }
@@ -99,4 +100,15 @@ impl View<'_> {
         !self.entries.contains_key(link)
             && (paths::split(link).0.is_empty() || ["/usr/local", "/var/run"].contains(&link))
     }
+}
+
+fn is_same(fact: Option<Fact>, entry: &Entry) -> bool {
+    let Some(fact) = fact else { return entry.kind == Kind::Absent };
+    let kind = match fact.shape {
+        Shape::File => Kind::File { sha256: fact.detail },
+        Shape::Link => Kind::Link { target: fact.detail },
+        Shape::Directory => Kind::Directory,
+        _ => return false,
+    };
+    (&kind, fact.mode, fact.owner) == (&entry.kind, entry.mode, (entry.uid, entry.gid))
 }

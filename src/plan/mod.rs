@@ -1,6 +1,6 @@
 //! Decisions, as pure functions of what was observed.
 
-pub mod compare;
+pub mod changes;
 pub mod disruption;
 pub mod history;
 pub mod retention;

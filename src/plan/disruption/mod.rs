@@ -1,1 +1,199 @@
-//! Two image records and a policy → what a node must do to get from one to the other.
+//! What a node runs and what it is to run → the least disruption that is safe.
+//!
+//! The daemon, the history and `laminate plan` all ask here, and so agree.
+
+mod rules;
+
+use std::collections::BTreeSet;
+
+use self::rules::Rule;
+pub use self::rules::{REGISTRIES_CONF, Rules, Step};
+use super::changes::{self, Change};
+use crate::api::disruption::Disruption;
+use crate::config::registries_conf::RegistriesConf;
+use crate::image::record::{self, Record};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Verdict {
+    pub disruption: Disruption,
+    /// Which change needs that.
+    pub reason: String,
+    pub steps: Vec<Step>,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Side<'a> {
+    /// `None` for an image that laminate did not make.
+    pub record: Option<&'a Record>,
+    /// The bytes of [`REGISTRIES_CONF`], managed or not.
+    pub registries: &'a [u8],
+}
+
+impl Verdict {
+    pub fn reboot(reason: impl Into<String>) -> Self {
+        Self { disruption: Disruption::Reboot, reason: reason.into(), steps: Vec::new() }
+    }
+
+    fn nothing() -> Self {
+        Self { disruption: Disruption::None, reason: "nothing on the host changes".to_owned(), steps: Vec::new() }
+    }
+
+    fn raise(&mut self, disruption: Disruption, reason: impl FnOnce() -> String) {
+        if disruption > self.disruption {
+            (self.disruption, self.reason) = (disruption, reason());
+        }
+    }
+
+    /// A step that two rules share runs once, at its later place, so that it still follows what either puts first.
+    fn add_steps(&mut self, steps: &[Step]) {
+        self.steps.retain(|step| !steps.contains(step));
+        self.steps.extend_from_slice(steps);
+    }
+}
+
+/// `altered` are paths where the node differs from its image, so that even a formal change moves them.
+pub fn decide(old: Side<'_>, new: Side<'_>, rules: &Rules, altered: &BTreeSet<&str>) -> Verdict {
+    let Some(to) = new.record else { return Verdict::reboot("the image was not made by laminate") };
+    let Some(from) = old.record else { return Verdict::reboot("the node is not yet on an image that laminate made") };
+    if from.lower != to.lower {
+        return Verdict::reboot("the base or its packages change");
+    } else if from.kernel_arguments != to.kernel_arguments {
+        return Verdict::reboot("the kernel arguments change");
+    }
+    let mut verdict = Verdict::nothing();
+    let mut changed = changes::paths(from, to);
+    changed.retain(|change| !change.is_formal() || altered.contains(change.path));
+    // Files, then units, then SSH keys, as in the MCO.
+    changed.sort_by_key(|change| change.entries().map(|entry| (entry.ssh_keys, entry.unit.is_some())).max());
+    for change in &changed {
+        let path = change.declared();
+        match rule_for(change, rules) {
+            _ if !record::is_writable(change.path) => {
+                return Verdict::reboot(format!("{path} is outside /etc and /var"));
+            }
+            None => return Verdict::reboot(format!("{path} changes, and no disruption rule covers it")),
+            Some(rule) if rule.disruption == Disruption::Reboot => {
+                return Verdict::reboot(format!("the rule for {path} says to reboot"));
+            }
+            Some(rule) => {
+                if rule.is_special && !is_safe(old.registries, new.registries) {
+                    verdict.raise(Disruption::Drain, || {
+                        format!("the change to {path} could redirect the images of running pods")
+                    });
+                }
+                verdict.raise(rule.disruption, || format!("{path} changes"));
+                verdict.add_steps(&rule.steps);
+            }
+        }
+    }
+    if !changes::passwords(from, to).is_empty() {
+        verdict.raise(Disruption::Live, || "a password changes".to_owned());
+    }
+    verdict.steps = with_reload(verdict.steps, &changed);
+    verdict
+}
+
+/// What to run after putting these paths back as `record` has them. A repair never drains or reboots.
+pub fn repair_steps(record: &Record, paths: &[String], rules: &Rules) -> Vec<Step> {
+    let changed: Vec<Change<'_>> =
+        paths.iter().map(|path| Change { path, old: None, new: record.entries.get(path) }).collect();
+    let mut verdict = Verdict::nothing();
+    for rule in
+        changed.iter().filter_map(|change| rule_for(change, rules)).filter(|rule| rule.disruption == Disruption::Live)
+    {
+        verdict.add_steps(&rule.steps);
+    }
+    with_reload(verdict.steps, &changed)
+}
+
+/// systemd must know a changed unit before anything restarts it.
+fn with_reload(mut steps: Vec<Step>, changed: &[Change<'_>]) -> Vec<Step> {
+    if changed.iter().any(|change| change.entries().any(|entry| entry.unit.is_some())) {
+        steps.retain(|step| *step != Step::DaemonReload);
+        steps.insert(0, Step::DaemonReload);
+    }
+    steps
+}
+
+fn rule_for<'a>(change: &Change<'_>, rules: &'a Rules) -> Option<&'a Rule> {
+    if change.entries().any(|entry| entry.ssh_keys) {
+        return Some(&rules.ssh);
+    }
+    let of_unit = change.entries().find_map(|entry| rules.units.get(entry.unit.as_ref()?));
+    of_unit.or_else(|| rules.for_file(&[change.path, change.declared()]))
+}
+
+fn is_safe(old: &[u8], new: &[u8]) -> bool {
+    let parse = |bytes: &[u8]| RegistriesConf::parse(std::str::from_utf8(bytes).ok()?).ok();
+    parse(old).zip(parse(new)).is_some_and(|(old, new)| old.is_safe_change_to(&new))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::config::Input;
+    use crate::config::tests::{file, files, ignition, input, units};
+    use crate::image::tests::made;
+
+    fn verdict(to: Input, policy: Value) -> Verdict {
+        let (old, new) = (made(&[]).unwrap().layer, made(&[to]).unwrap().layer);
+        let base = b"unqualified-search-registries = ['a']";
+        let registries = new.content(REGISTRIES_CONF).map_or(&base[..], |bytes| bytes);
+        let rules = Rules::new(&serde_json::from_value(policy).unwrap()).unwrap();
+        let old = Side { record: Some(&old.record), registries: base };
+        decide(old, Side { record: Some(&new.record), registries }, &rules, &BTreeSet::new())
+    }
+
+    fn rule(path: &str, kind: &str) -> Value {
+        json!({"path": path, "actions": [{"type": kind, "restart": {"serviceName": "a.service"}}]})
+    }
+
+    #[test]
+    fn the_longest_rule_decides_and_an_uncovered_path_reboots() {
+        let policy = json!({"files": [rule("/", "None"), rule("/etc/a", "Reboot"), rule("/etc/a/b/", "Restart"), rule("/usr/local/bin", "Drain")]});
+        for (path, expected) in [
+            ("/etc/a/b/c", Disruption::Live),
+            ("/etc/a/bc", Disruption::Reboot),
+            ("/usr/local/bin/x", Disruption::Drain),
+            ("/usr/share/x", Disruption::Reboot),
+        ] {
+            assert_eq!(verdict(files("a", json!([file(path, "x")])), policy.clone()).disruption, expected, "{path}");
+        }
+        let uncovered = verdict(files("a", json!([file("/etc/x", "")])), json!({}));
+        assert_eq!(uncovered, Verdict::reboot("/etc/x changes, and no disruption rule covers it"));
+    }
+
+    #[test]
+    fn a_unit_rule_covers_drop_ins_and_reloads_systemd_first() {
+        let policy = json!({"units": [{"name": "old.service", "actions": rule("", "Restart")["actions"]}]});
+        let dropin = units("a", json!([{"name": "old.service", "dropins": [{"name": "a.conf", "contents": "x"}]}]));
+        assert_eq!(verdict(dropin, policy).steps, [Step::DaemonReload, Step::Restart("a.service".into())]);
+    }
+
+    #[test]
+    fn defaults_need_no_rule() {
+        let keys = json!({"passwd": {"users": [{"name": "core", "sshAuthorizedKeys": ["k"]}]}});
+        let registries = |search: &str| {
+            files("a", json!([file(REGISTRIES_CONF, &format!("unqualified-search-registries = {search}"))]))
+        };
+        for (to, expected) in [
+            (ignition("a", keys), Disruption::Live),
+            (registries("['a', 'b']"), Disruption::Live),
+            (registries("['b']"), Disruption::Drain),
+            (files("a", json!([file("/etc/chrony.conf", "pool a\n")])), Disruption::None),
+            (units("a", json!([{"name": "old.service", "enabled": true}])), Disruption::None),
+            (input("a", json!({"kernelArguments": ["a"]})), Disruption::Reboot),
+        ] {
+            assert_eq!(verdict(to.clone(), json!({})).disruption, expected, "{to:?}");
+        }
+    }
+
+    #[test]
+    fn a_malformed_rule_is_named() {
+        let policy = json!({"files": [{"path": "/etc/a", "actions": [{"type": "Reload"}]}]});
+        let error = format!("{:#}", Rules::new(&serde_json::from_value(policy).unwrap()).err().unwrap());
+        assert!(error.starts_with("spec.disruption.files[0].actions: reload.serviceName is missing"), "{error}");
+    }
+}

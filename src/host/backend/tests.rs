@@ -1,0 +1,38 @@
+//! The parsers, held to real output: upstream's samples, and what `make e2e-vm` recorded.
+
+use super::*;
+use crate::config::kernel_arguments::split;
+
+fn upstream(name: &str) -> Option<String> {
+    let path = format!("{}/../shared/recordings/hosts/{name}", env!("CARGO_MANIFEST_DIR"));
+    std::fs::read_to_string(&path).inspect_err(|_| eprintln!("skipped: {path} does not exist")).ok()
+}
+
+#[test]
+fn reads_upstreams_rpm_ostree_status() {
+    let status = |name| upstream(name).map(|json| rpm_ostree::parse(&json).unwrap());
+    let Some(container) = status("rpm-ostree-container.json") else { return };
+    assert!(matches!(container.source, Some(Source::Image(_))) && container.staged.is_none() && !container.is_busy);
+    let staged = status("rpm-ostree-staged-locked.json").unwrap();
+    assert!(staged.staged.is_some_and(|other| other != staged.booted) && !staged.is_displaced);
+    assert!(matches!(staged.source, Some(Source::Commit { origin: Some(_), .. })));
+    assert!(!status("rpm-ostree-layered-packages.json").unwrap().local_changes.is_empty());
+}
+
+#[test]
+fn reads_upstreams_bootc_status() {
+    let status = |name| upstream(name).map(|yaml| bootc::parse(&serde_saphyr::from_str(&yaml).unwrap()).unwrap());
+    let Some(staged) = status("bootc-staged-download-only.yaml") else { return };
+    assert!(staged.staged.unwrap().checksum.starts_with("3c6dad"));
+    assert!(matches!(staged.source, Some(Source::Image(image)) if image.repository() == "quay.io/example/someimage"));
+    assert_eq!(status("bootc-only-booted.yaml").unwrap().staged, None);
+}
+
+#[test]
+fn kernel_arguments_take_the_fewest_calls() {
+    let calls =
+        |line, old, new| rpm_ostree::argument_calls(&split(line), Arguments { old: &split(old), new: &split(new) });
+    assert_eq!(calls("rw a=1", "", "a=1").len(), 0);
+    assert_eq!(calls("rw a=1", "a=1", "a=1 b=\"x y\""), [["--append=b=\"x y\""]]);
+    assert_eq!(calls("rw a b", "a b", "b a"), [["--delete-if-present=a"], ["--append=a"]]);
+}

@@ -1,0 +1,99 @@
+//! Running the host's programs. Arguments are never joined into a shell line.
+
+use std::ffi::{OsStr, OsString};
+use std::io::{Read, Seek};
+use std::os::fd::AsFd;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
+use std::sync::mpsc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::process::{Pid, Signal};
+use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
+
+use super::Host;
+
+/// As the first argument, makes this program [`enter_and_run`] the rest.
+pub const ENTER: &str = "--run-on-host";
+/// Longer than systemd gives a unit to stop and to start.
+const TIMEOUT: Duration = Duration::from_secs(240);
+/// For a whole image over a slow link.
+pub const DOWNLOAD_TIMEOUT: Duration = Duration::from_secs(2 * 3600);
+const QUOTED_BYTES: usize = 1000;
+
+/// A program ran, and failed.
+#[derive(Debug, thiserror::Error)]
+#[error("`{command}` failed: {said}")]
+pub struct Failed {
+    command: String,
+    pub said: String,
+}
+
+impl Host {
+    /// Returns the program's standard output.
+    pub fn run(&self, program: &str, args: &[impl AsRef<OsStr>]) -> Result<String> {
+        self.run_within(TIMEOUT, program, args)
+    }
+
+    pub fn run_within(&self, limit: Duration, program: &str, args: &[impl AsRef<OsStr>]) -> Result<String> {
+        let words: Vec<_> = args.iter().map(|arg| arg.as_ref().to_string_lossy()).collect();
+        let shown = crate::api::clip(&format!("{program} {}", words.join(" ")), 300);
+        tracing::debug!("running {shown}");
+        let mut command = Command::new(if self.enter { "/proc/self/exe" } else { program });
+        if self.enter {
+            command.args([ENTER, program]).env_clear().env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin");
+        }
+        // Files, not pipes: a service that the program starts may hold them open.
+        let capture = || memfd_create("output", MemfdFlags::CLOEXEC).map(std::fs::File::from);
+        let (stdout, stderr) = (capture()?, capture()?);
+        command
+            .args(args)
+            .env("LC_ALL", "C.UTF-8")
+            .stdin(Stdio::null())
+            .stdout(stdout.try_clone()?)
+            .stderr(stderr.try_clone()?);
+        let mut child = command.spawn().with_context(|| format!("starting {program}"))?;
+        let (pid, (finished, waiting)) = (Pid::from_child(&child), mpsc::channel());
+        std::thread::spawn(move || finished.send(child.wait()));
+        let Ok(status) = waiting.recv_timeout(limit) else {
+            rustix::process::kill_process(pid, Signal::KILL)?;
+            bail!("`{shown}` did not finish within {} s", limit.as_secs());
+        };
+        if status?.success() {
+            return contents(stdout);
+        }
+        let said = contents(stderr)?;
+        let said = said.trim();
+        let tail = &said[said.ceil_char_boundary(said.len().saturating_sub(QUOTED_BYTES))..];
+        Err(Failed { command: shown, said: tail.replace('\n', "; ") }.into())
+    }
+
+    pub fn has_program(&self, name: &str) -> bool {
+        ["/usr/bin", "/usr/sbin"]
+            .iter()
+            .any(|directory| self.root.join(&format!("{directory}/{name}")).symlink_metadata().is_ok())
+    }
+}
+
+/// Whether a program failed with these words.
+pub fn said(error: &anyhow::Error, words: &str) -> bool {
+    error.downcast_ref::<Failed>().is_some_and(|failed| failed.said.contains(words))
+}
+
+/// Joins the mount namespace of process 1 and becomes the program. The kernel allows that only
+/// before a second thread exists. Returns only on failure.
+pub fn enter_and_run(mut argv: impl Iterator<Item = OsString>) -> Result<std::convert::Infallible> {
+    let namespace = std::fs::File::open("/proc/1/ns/mnt").context("opening the host's mount namespace")?;
+    move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Mount))
+        .context("entering the host's mount namespace, which needs a privileged pod with hostPID")?;
+    let program = argv.next().context("no program is named")?;
+    Err(Command::new(&program).args(argv).exec()).with_context(|| format!("starting {}", program.display()))
+}
+
+fn contents(mut file: std::fs::File) -> Result<String> {
+    let mut bytes = Vec::new();
+    file.rewind().and_then(|()| file.read_to_end(&mut bytes))?;
+    Ok(String::from_utf8_lossy(&bytes).into_owned())
+}

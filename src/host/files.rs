@@ -1,0 +1,235 @@
+//! What a set of paths should be, and bringing a host there by touching only those that differ.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::{Read, Seek};
+
+use anyhow::{Context, Result, bail};
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+use super::root::{Found, Meta, Root, UNLABELLED};
+use super::{Host, STATE};
+use crate::api::sha256_hex;
+
+/// With a user's name after it, this key stands for their password.
+pub const PASSWORD: &str = "password of ";
+
+/// By path. The bytes of its files are in the host's store, so it can be applied with no network.
+pub type Files = BTreeMap<String, Node>;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "camelCase")]
+pub enum Node {
+    Absent,
+    File {
+        sha256: String,
+        meta: Meta,
+    },
+    Link {
+        target: String,
+        meta: Meta,
+    },
+    Directory {
+        meta: Meta,
+    },
+    /// Any directory will do; one that must be made is made so.
+    Parent {
+        meta: Meta,
+    },
+    Password {
+        sha256: String,
+    },
+    /// What laminate can neither keep nor make.
+    Special,
+}
+
+impl Host {
+    /// What is at `path` in `tree`. With `keep`, a file's bytes go into the store.
+    pub fn node_in(&self, tree: &Root, path: &str, keep: bool) -> Result<Node> {
+        Ok(match tree.find(path)? {
+            None => Node::Absent,
+            Some(Found::Special) => Node::Special,
+            Some(Found::Directory(meta)) => Node::Directory { meta },
+            Some(Found::Link(target, meta)) => Node::Link { target, meta },
+            Some(Found::File(mut file, meta)) => {
+                let sha256 = hash(&mut file).with_context(|| format!("reading {path}"))?;
+                if keep {
+                    file.rewind()?;
+                    self.store(&sha256, file)?;
+                }
+                Node::File { sha256, meta }
+            }
+        })
+    }
+
+    /// What the host has under a key of [`Files`].
+    pub fn node(&self, key: &str, keep: bool) -> Result<Node> {
+        let Some(user) = key.strip_prefix(PASSWORD) else { return self.node_in(&self.root, key, keep) };
+        let hash = self.password(user)?;
+        Ok(Node::Password { sha256: if keep { self.keep(hash.as_bytes())? } else { sha256_hex(hash.as_bytes()) } })
+    }
+
+    /// Puts bytes in the store, and returns their name there.
+    pub fn keep(&self, bytes: &[u8]) -> Result<String> {
+        let sha256 = sha256_hex(bytes);
+        self.store(&sha256, bytes).map(|()| sha256)
+    }
+
+    pub fn has(&self, key: &str, wanted: &Node) -> Result<bool> {
+        Ok(match (wanted, self.node(key, false)?) {
+            (Node::Special, _) | (Node::Parent { .. }, Node::Directory { .. }) => true,
+            // What others have put in a directory is theirs.
+            (Node::Absent, Node::Directory { .. }) => !self.root.list(key)?.is_empty(),
+            (wanted, found) => *wanted == found,
+        })
+    }
+
+    pub fn differing(&self, files: &Files) -> Result<Vec<String>> {
+        let differs =
+            |(key, wanted): (&String, &Node)| self.has(key, wanted).map(|has| (!has).then(|| key.clone())).transpose();
+        files.iter().filter_map(differs).collect()
+    }
+
+    /// Returns the keys that it changed. It may be stopped at any point and run again.
+    pub fn converge(&self, files: &Files) -> Result<Vec<String>> {
+        // Removals go first and from the inside out, since they may make room for another type of file.
+        let removals = files.iter().rev().filter(|(_, node)| **node == Node::Absent);
+        let mut changed = Vec::new();
+        for (key, node) in removals.chain(files.iter().filter(|(_, node)| **node != Node::Absent)) {
+            if !self.has(key, node)? {
+                self.put(key, node)?;
+                changed.push(key.clone());
+            }
+        }
+        Ok(changed)
+    }
+
+    /// Removes from the store what none of `needed` refers to.
+    pub fn sweep<'a>(&self, needed: impl Iterator<Item = &'a Node>) -> Result<()> {
+        let names = needed.filter_map(|node| match node {
+            Node::File { sha256, .. } | Node::Password { sha256 } => Some(sha256),
+            _ => None,
+        });
+        let needed: BTreeSet<&String> = names.collect();
+        let stored = self.root.list(&object(""))?;
+        stored
+            .iter()
+            .filter(|name| !needed.contains(name))
+            .try_for_each(|name| self.root.remove(&object(name)).map(drop))
+    }
+
+    pub fn stored(&self, sha256: &str) -> Result<std::fs::File> {
+        match self.root.find(&object(sha256))? {
+            Some(Found::File(file, _)) => Ok(file),
+            _ => bail!("{} is missing, so a file cannot be put in place", object(sha256)),
+        }
+    }
+
+    /// Closed to all but root, since it holds secrets.
+    pub fn make_state_directory(&self) -> Result<()> {
+        let label = |path: &str, kind: &str| self.label(path, kind);
+        if self.root.find(STATE)?.is_none() {
+            self.root.make_directory(STATE, Meta::root(0o700), &label)
+        } else {
+            Ok(())
+        }
+    }
+
+    pub fn write(&self, path: &str, contents: impl Read, meta: Meta) -> Result<()> {
+        self.root.write(path, contents, meta, &|path, kind| self.label(path, kind))
+    }
+
+    fn put(&self, key: &str, node: &Node) -> Result<()> {
+        let label = |path: &str, kind: &str| self.label(path, kind);
+        match node {
+            Node::Absent => self.root.remove(key).map(drop),
+            Node::File { sha256, meta } => self.write(key, self.stored(sha256)?, *meta),
+            Node::Link { target, meta } => self.root.link(key, target, *meta, &label),
+            Node::Directory { meta } | Node::Parent { meta } => self.root.make_directory(key, *meta, &label),
+            Node::Password { sha256 } => {
+                self.set_password(key.trim_start_matches(PASSWORD), &std::io::read_to_string(self.stored(sha256)?)?)
+            }
+            Node::Special => Ok(()),
+        }
+    }
+
+    fn store(&self, sha256: &str, contents: impl Read) -> Result<()> {
+        if self.root.find(&object(sha256))?.is_none() {
+            self.make_state_directory()?;
+            self.root.write(&object(sha256), contents, Meta::root(0o600), UNLABELLED)?;
+        }
+        Ok(())
+    }
+}
+
+fn object(sha256: &str) -> String {
+    format!("{STATE}/objects/{sha256}")
+}
+
+fn hash(file: &mut impl Read) -> std::io::Result<String> {
+    let (mut hasher, mut buffer) = (Sha256::new(), [0; 16 << 10]);
+    loop {
+        match file.read(&mut buffer)? {
+            0 => return Ok(hex::encode(hasher.finalize())),
+            read => hasher.update(&buffer[..read]),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::{MetadataExt, symlink};
+
+    use super::*;
+
+    fn host() -> (tempfile::TempDir, Host) {
+        let directory = tempfile::tempdir().unwrap();
+        let host = Host::open(directory.path(), false).unwrap();
+        (directory, host)
+    }
+
+    fn file(host: &Host, text: &str, mode: u32) -> Node {
+        Node::File { sha256: host.keep(text.as_bytes()).unwrap(), meta: Meta { mode, uid: 7, gid: 8 } }
+    }
+
+    #[test]
+    fn only_what_differs_is_touched_and_types_may_change() {
+        let (_directory, host) = host();
+        let link = Node::Link { target: "/etc/keep".into(), meta: Meta::root(0o777) };
+        let steps: [Vec<(&str, Node)>; 3] = [
+            vec![("/etc/a/deep/b", file(&host, "1", 0o4755))],
+            vec![("/etc/a", link), ("/etc/a/deep/b", Node::Absent)],
+            vec![("/etc/a", Node::Absent), ("/etc/a/b", file(&host, "2", 0o600))],
+        ];
+        let mut inode = None;
+        for step in steps {
+            let mut files: Files = step.into_iter().map(|(path, node)| (path.to_owned(), node)).collect();
+            files.insert("/etc/keep/deep/b".into(), file(&host, "kept", 0o644));
+            assert!(!host.converge(&files).unwrap().is_empty());
+            assert_eq!(host.converge(&files).unwrap(), [""; 0]);
+            let now = host.root.join("/etc/keep/deep/b").metadata().unwrap().ino();
+            assert_eq!(*inode.get_or_insert(now), now);
+        }
+    }
+
+    #[test]
+    fn a_users_link_does_not_steer_a_write() {
+        let (_directory, host) = host();
+        std::fs::create_dir_all(host.root.join("/var/home/core")).unwrap();
+        std::fs::create_dir(host.root.join("/etc")).unwrap();
+        symlink("../../../etc", host.root.join("/var/home/core/.ssh")).unwrap();
+        let error = host.converge(&[("/var/home/core/.ssh/keys".into(), file(&host, "k", 0o600))].into()).unwrap_err();
+        assert!(format!("{error:#}").contains("is a link or a file on this node"));
+        assert_eq!(host.root.list("/etc").unwrap(), [""; 0]);
+    }
+
+    #[test]
+    fn a_password_changes_one_field_of_one_line() {
+        let (_directory, host) = host();
+        host.write("/etc/shadow", &b"root:*:1::::::\ncore:old:2::::::\n"[..], Meta::root(0)).unwrap();
+        let password = Node::Password { sha256: host.keep(b"$6$new").unwrap() };
+        host.converge(&[(format!("{PASSWORD}core"), password)].into()).unwrap();
+        assert_eq!(host.root.text("/etc/shadow").unwrap().unwrap(), "root:*:1::::::\ncore:$6$new:2::::::\n");
+        assert_eq!(host.root.join("/etc/shadow").metadata().unwrap().mode() & 0o777, 0);
+    }
+}

@@ -1,0 +1,68 @@
+//! Lends the host a registry login for the length of a pull.
+//!
+//! rpm-ostree and bootc read only the first auth file that exists, so ours must repeat the host's own.
+
+use anyhow::{Context, Result};
+
+use super::Host;
+use super::root::Meta;
+use crate::registry::credentials::Credentials;
+
+const LENT: &str = "/run/ostree/auth.json";
+const HOSTS_OWN: [&str; 3] = [LENT, "/etc/ostree/auth.json", "/usr/lib/ostree/auth.json"];
+/// Exists while [`LENT`] is ours, with what was there before, or empty.
+const SAVED: &str = "/run/laminate/auth.json.saved";
+
+impl Host {
+    /// `ours`, and then what the host has.
+    pub fn logins(&self, ours: &Credentials) -> Result<Credentials> {
+        self.take_back_login()?;
+        let mut merged = ours.clone();
+        for path in HOSTS_OWN {
+            // Often a link to the kubelet's file.
+            let link_at =
+                |path: &str| std::fs::read_link(self.root.join(path)).ok().map(|target| target.display().to_string());
+            if let Some(bytes) = self.root.read(&crate::config::paths::resolve(path, true, link_at)?)? {
+                merged.fall_back_on(Credentials::parse(&bytes).with_context(|| format!("the host's {path}"))?);
+                break;
+            }
+        }
+        Ok(merged)
+    }
+
+    pub fn with_login<T>(&self, ours: &Credentials, pull: impl FnOnce() -> Result<T>) -> Result<T> {
+        if ours.is_empty() {
+            return pull();
+        }
+        let merged = self.logins(ours)?.to_json();
+        self.write(SAVED, &self.root.read(LENT)?.unwrap_or_default()[..], Meta::root(0o600))?;
+        let pulled = self.write(LENT, merged.as_bytes(), Meta::root(0o600)).and_then(|()| pull());
+        self.take_back_login().and(pulled)
+    }
+
+    fn take_back_login(&self) -> Result<()> {
+        match self.root.read(SAVED)? {
+            None => return Ok(()),
+            Some(saved) if saved.is_empty() => drop(self.root.remove(LENT)?),
+            Some(saved) => self.write(LENT, &saved[..], Meta::root(0o600))?,
+        }
+        self.root.remove(SAVED).map(drop)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_hosts_logins_stay_visible_and_ours_does_not_outlast_the_pull() {
+        let directory = tempfile::tempdir().unwrap();
+        let host = Host::open(directory.path(), false).unwrap();
+        let file = |registry: &str| format!(r#"{{"auths": {{"{registry}": {{"username": "u", "password": "p"}}}}}}"#);
+        host.write("/etc/ostree/auth.json", file("theirs.example").as_bytes(), Meta::root(0o600)).unwrap();
+        let ours = Credentials::parse(file("ours.example").as_bytes()).unwrap();
+        let during = host.with_login(&ours, || host.root.text(LENT)).unwrap().unwrap();
+        assert!(during.contains("ours.example") && during.contains("theirs.example"));
+        assert_eq!(host.root.text(LENT).unwrap(), None);
+    }
+}

@@ -1,0 +1,226 @@
+//! Files beneath a root, reached without following any symbolic link.
+//!
+//! Paths in a record are already resolved against the image. A link on the way is therefore not the
+//! image's, and following it would let whoever owns a home directory steer root's writes.
+
+use std::fs::File;
+use std::io::{Read, Write};
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+use rustix::fs::{self, AtFlags, FileType, Gid, Mode, OFlags, Uid};
+use rustix::io::Errno;
+
+use crate::config::paths;
+
+/// One name for all, so that what a crash leaves behind is replaced by the next write.
+const TEMPORARY: &str = ".laminate-new";
+const DIRECTORY: OFlags = OFlags::RDONLY.union(OFlags::DIRECTORY).union(OFlags::CLOEXEC);
+
+pub struct Root {
+    path: PathBuf,
+    fd: OwnedFd,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub struct Meta {
+    pub mode: u32,
+    pub uid: u32,
+    pub gid: u32,
+}
+
+pub enum Found {
+    File(File, Meta),
+    Directory(Meta),
+    Link(String, Meta),
+    /// A socket, a pipe or a device.
+    Special,
+}
+
+/// The SELinux label for a path of a kind (`file`, `dir` or `link`), if any.
+pub type Labeller<'a> = &'a dyn Fn(&str, &str) -> Result<Option<String>>;
+pub const UNLABELLED: Labeller<'static> = &|_, _| Ok(None);
+
+impl Meta {
+    pub const fn root(mode: u32) -> Self {
+        Self { mode, uid: 0, gid: 0 }
+    }
+}
+
+impl Root {
+    pub fn open(path: &Path) -> Result<Self> {
+        let fd = fs::open(path, DIRECTORY, Mode::empty()).with_context(|| format!("opening {}", path.display()))?;
+        Ok(Self { path: path.to_owned(), fd })
+    }
+
+    /// For paths that only root can influence: links on this one are followed.
+    pub fn join(&self, path: &str) -> PathBuf {
+        self.path.join(path.trim_start_matches('/'))
+    }
+
+    pub fn find(&self, path: &str) -> Result<Option<Found>> {
+        let (directory, name) = paths::split(path);
+        let found = || {
+            let Some(parent) = self.directory(directory)? else { return Ok(None) };
+            let stat = match fs::statat(&parent, name, AtFlags::SYMLINK_NOFOLLOW) {
+                Err(Errno::NOENT) => return Ok(None),
+                stat => stat?,
+            };
+            let meta = Meta { mode: stat.st_mode & 0o7777, uid: stat.st_uid, gid: stat.st_gid };
+            anyhow::Ok(Some(match FileType::from_raw_mode(stat.st_mode) {
+                FileType::Directory => Found::Directory(meta),
+                FileType::Symlink => {
+                    Found::Link(fs::readlinkat(&parent, name, [])?.to_string_lossy().into_owned(), meta)
+                }
+                FileType::RegularFile => {
+                    let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
+                    Found::File(fs::openat(&parent, name, flags, Mode::empty())?.into(), meta)
+                }
+                _ => Found::Special,
+            }))
+        };
+        found().with_context(|| format!("reading {path}"))
+    }
+
+    pub fn read(&self, path: &str) -> Result<Option<Vec<u8>>> {
+        let Some(Found::File(mut file, _)) = self.find(path)? else { return Ok(None) };
+        let mut bytes = Vec::new();
+        file.read_to_end(&mut bytes).with_context(|| format!("reading {path}"))?;
+        Ok(Some(bytes))
+    }
+
+    pub fn text(&self, path: &str) -> Result<Option<String>> {
+        Ok(self.read(path)?.map(|bytes| String::from_utf8_lossy(&bytes).into_owned()))
+    }
+
+    /// The names in a directory; none if there is no such directory.
+    pub fn list(&self, path: &str) -> Result<Vec<String>> {
+        let Some(directory) = self.directory(path)? else { return Ok(Vec::new()) };
+        let names = fs::Dir::new(directory)?.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned()));
+        Ok(names.collect::<Result<Vec<String>>>()?.into_iter().filter(|name| name != "." && name != "..").collect())
+    }
+
+    /// Replaces the path in one step, and returns once that is on disk.
+    pub fn write(&self, path: &str, mut contents: impl Read, meta: Meta, label: Labeller<'_>) -> Result<()> {
+        self.replace(path, "file", meta, label, |parent| {
+            let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+            let mut file = File::from(fs::openat(parent, TEMPORARY, flags, Mode::from_raw_mode(0o600))?);
+            std::io::copy(&mut contents, &mut file).and_then(|_| file.flush())?;
+            set_meta(&file, meta)?;
+            Ok(file.sync_all()?)
+        })
+    }
+
+    pub fn link(&self, path: &str, target: &str, meta: Meta, label: Labeller<'_>) -> Result<()> {
+        self.replace(path, "link", meta, label, |parent| Ok(fs::symlinkat(target, parent, TEMPORARY)?))
+    }
+
+    /// Makes a directory, or sets the mode and owner of the one that is there.
+    pub fn make_directory(&self, path: &str, meta: Meta, label: Labeller<'_>) -> Result<()> {
+        if let Some(existing) = self.directory(path)? {
+            return set_meta(&existing, meta)
+                .and_then(|()| Ok(fs::fsync(&existing)?))
+                .with_context(|| format!("writing {path}"));
+        }
+        self.remove(path)?;
+        self.replace(path, "dir", meta, label, |parent| {
+            fs::mkdirat(parent, TEMPORARY, Mode::from_raw_mode(0o700))?;
+            set_meta(&fs::openat(parent, TEMPORARY, DIRECTORY | OFlags::NOFOLLOW, Mode::empty())?, meta)
+        })
+    }
+
+    /// A directory goes only if it is empty. Says whether the path is gone.
+    pub fn remove(&self, path: &str) -> Result<bool> {
+        let (directory, name) = paths::split(path);
+        let Some(parent) = self.directory(directory)? else { return Ok(true) };
+        match unlink(&parent, name) {
+            Err(Errno::NOTEMPTY | Errno::EXIST) => Ok(false),
+            removed => {
+                removed.and_then(|()| fs::fsync(&parent)).map(|()| true).with_context(|| format!("removing {path}"))
+            }
+        }
+    }
+
+    fn replace(
+        &self,
+        path: &str,
+        kind: &str,
+        meta: Meta,
+        label: Labeller<'_>,
+        make: impl FnOnce(&OwnedFd) -> Result<()>,
+    ) -> Result<()> {
+        let (directory, name) = paths::split(path);
+        let parent = self.parent(directory, label).with_context(|| format!("writing {path}"))?;
+        let replace = || {
+            if matches!(self.find(path)?, Some(Found::Directory(_))) && !self.remove_if_hollow(path)? {
+                bail!("it is a directory with files that laminate does not manage; move them away");
+            }
+            unlink(&parent, TEMPORARY)?;
+            make(&parent)?;
+            if kind == "link" {
+                let (uid, gid) = (Uid::from_raw(meta.uid), Gid::from_raw(meta.gid));
+                fs::chownat(&parent, TEMPORARY, Some(uid), Some(gid), AtFlags::SYMLINK_NOFOLLOW)?;
+            }
+            if let Some(label) = label(path, kind)? {
+                let temporary = format!("/proc/self/fd/{}/{TEMPORARY}", parent.as_raw_fd());
+                fs::lsetxattr(temporary, "security.selinux", label.as_bytes(), fs::XattrFlags::empty())?;
+            }
+            fs::renameat(&parent, TEMPORARY, &parent, name)?;
+            Ok(fs::fsync(&parent)?)
+        };
+        replace().inspect_err(|_| drop(unlink(&parent, TEMPORARY).ok())).with_context(|| format!("writing {path}"))
+    }
+
+    /// Removes a directory that holds nothing but directories.
+    fn remove_if_hollow(&self, path: &str) -> Result<bool> {
+        for name in self.list(path)? {
+            let inner = format!("{path}/{name}");
+            if !matches!(self.find(&inner)?, Some(Found::Directory(_))) || !self.remove_if_hollow(&inner)? {
+                return Ok(false);
+            }
+        }
+        self.remove(path)
+    }
+
+    /// Opens a directory, making it and those above it as needed.
+    fn parent(&self, path: &str, label: Labeller<'_>) -> Result<OwnedFd> {
+        if let Some(existing) = self.directory(path)? {
+            return Ok(existing);
+        }
+        if self.find(path)?.is_some() {
+            bail!(
+                "{path} is a link or a file on this node, and a directory in the image; remove it, or declare the path that it leads to"
+            );
+        }
+        self.make_directory(path, Meta::root(0o755), label)?;
+        self.directory(path)?.with_context(|| format!("{path} was removed as it was made"))
+    }
+
+    /// `None` unless every part of the path is a real directory.
+    fn directory(&self, path: &str) -> Result<Option<OwnedFd>> {
+        let mut current = fs::openat(&self.fd, ".", DIRECTORY, Mode::empty())?;
+        for name in path.split('/').filter(|name| !name.is_empty()) {
+            anyhow::ensure!(name != "..", "{path} climbs out of its directory");
+            current = match fs::openat(&current, name, DIRECTORY | OFlags::NOFOLLOW, Mode::empty()) {
+                Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP) => return Ok(None),
+                next => next.with_context(|| format!("opening {path}"))?,
+            };
+        }
+        Ok(Some(current))
+    }
+}
+
+/// The owner first, since changing it clears the setuid bit.
+fn set_meta(file: &impl std::os::fd::AsFd, meta: Meta) -> Result<()> {
+    fs::fchown(file, Some(Uid::from_raw(meta.uid)), Some(Gid::from_raw(meta.gid)))?;
+    Ok(fs::fchmod(file, Mode::from_raw_mode(meta.mode))?)
+}
+
+fn unlink(parent: &OwnedFd, name: &str) -> Result<(), Errno> {
+    match fs::unlinkat(parent, name, AtFlags::empty()) {
+        Err(Errno::NOENT) => Ok(()),
+        Err(Errno::ISDIR) => fs::unlinkat(parent, name, AtFlags::REMOVEDIR),
+        other => other,
+    }
+}

@@ -1,0 +1,36 @@
+//! Passwords in `/etc/shadow`. The file is edited here, since `usermod -p` shows the hash to every process.
+
+use std::os::unix::fs::OpenOptionsExt;
+
+use anyhow::{Context, Result, bail};
+use rustix::fs::{FlockOperation, fcntl_lock};
+
+use super::Host;
+use super::root::Found;
+
+const SHADOW: &str = "/etc/shadow";
+
+impl Host {
+    /// Locked, and matching no password once it is unlocked. An empty field would let anyone in.
+    pub const NO_PASSWORD: &str = "!*";
+
+    pub(super) fn password(&self, user: &str) -> Result<String> {
+        let text = self.root.text(SHADOW)?.unwrap_or_default();
+        let hash = text.lines().find_map(|line| line.strip_prefix(user)?.strip_prefix(':')?.split(':').next());
+        Ok(hash.unwrap_or(Self::NO_PASSWORD).to_owned())
+    }
+
+    pub(super) fn set_password(&self, user: &str, hash: &str) -> Result<()> {
+        // The lock that the shadow tools take.
+        let lock =
+            std::fs::File::options().create(true).append(true).mode(0o600).open(self.root.join("/etc/.pwd.lock"))?;
+        fcntl_lock(&lock, FlockOperation::LockExclusive).context("locking the password files")?;
+        let Some(Found::File(file, meta)) = self.root.find(SHADOW)? else { bail!("the host has no {SHADOW}") };
+        let mut lines: Vec<String> = std::io::read_to_string(file)?.lines().map(str::to_owned).collect();
+        match lines.iter_mut().find(|line| line.split(':').next() == Some(user)) {
+            Some(line) => *line = format!("{user}:{hash}:{}", line.splitn(3, ':').nth(2).unwrap_or("::::::")),
+            None => lines.push(format!("{user}:{hash}:::::::")),
+        }
+        self.write(SHADOW, (lines.join("\n") + "\n").as_bytes(), meta)
+    }
+}

@@ -1,1 +1,0 @@
-//! Two revisions → what differs between them, for people.

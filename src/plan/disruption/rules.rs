@@ -1,0 +1,144 @@
+//! The rules for live changes: the MCO's defaults, with a pool's own laid over them.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::{Deserialize, Serialize};
+
+use crate::api::disruption::{Action, ActionKind, Disruption, Policy, Service};
+use crate::config::paths;
+
+pub const REGISTRIES_CONF: &str = "/etc/containers/registries.conf";
+
+/// Something to do once the files are written.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Step {
+    DaemonReload,
+    Reload(String),
+    Restart(String),
+    /// The defaults name crio and other units that not every host has.
+    ReloadIfPresent(String),
+    RestartIfPresent(String),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Rule {
+    pub disruption: Disruption,
+    pub steps: Vec<Step>,
+    /// Drains too, unless the change to `registries.conf` is safe.
+    pub is_special: bool,
+}
+
+pub struct Rules {
+    pub files: BTreeMap<String, Rule>,
+    pub units: BTreeMap<String, Rule>,
+    pub ssh: Rule,
+}
+
+impl Rules {
+    pub fn new(policy: &Policy) -> Result<Self> {
+        let mut rules = Self::defaults();
+        for (index, file) in policy.files.iter().enumerate() {
+            let place = |field: &str| format!("spec.disruption.files[{index}].{field}");
+            let path = if file.path == "/" {
+                String::new()
+            } else {
+                paths::clean(&file.path).with_context(|| place("path"))?
+            };
+            rules.files.insert(path, rule(&file.actions).with_context(|| place("actions"))?);
+        }
+        for (index, unit) in policy.units.iter().enumerate() {
+            let place = |field: &str| format!("spec.disruption.units[{index}].{field}");
+            paths::check_unit_name(&unit.name).with_context(|| place("name"))?;
+            rules.units.insert(unit.name.clone(), rule(&unit.actions).with_context(|| place("actions"))?);
+        }
+        if let Some(ssh) = &policy.sshkey {
+            rules.ssh = rule(&ssh.actions).context("spec.disruption.sshkey.actions")?;
+        }
+        Ok(rules)
+    }
+
+    /// Malformed rules, which the controller reports, cover nothing.
+    pub fn or_defaults(policy: &Policy) -> Self {
+        Self::new(policy).unwrap_or_else(|_| Self::defaults())
+    }
+
+    /// The rule with the longest path that is one of `names`, or a directory above it.
+    pub fn for_file(&self, names: &[&str]) -> Option<&Rule> {
+        let distance = |path: &String| {
+            names.iter().filter(|name| paths::within(name, path)).map(|name| name.len() - path.len()).min()
+        };
+        self.files
+            .iter()
+            .filter_map(|(path, rule)| Some((distance(path)?, rule)))
+            .min_by_key(|(distance, _)| *distance)
+            .map(|(_, rule)| rule)
+    }
+
+    fn defaults() -> Self {
+        let live = |steps: &[Step]| Rule { disruption: Disruption::Live, steps: steps.to_vec(), is_special: false };
+        let restart = |unit: &str| Step::RestartIfPresent(format!("{unit}.service"));
+        let reload_crio = live(&[Step::ReloadIfPresent("crio.service".to_owned())]);
+        let files = [
+            ("/var/lib/kubelet/config.json", live(&[])),
+            ("/etc/nmstate/openshift", live(&[])),
+            ("/etc/containers/policy.json", reload_crio.clone()),
+            ("/etc/containers/registries.d", reload_crio.clone()),
+            ("/etc/crio/policies", reload_crio.clone()),
+            ("/etc/machine-config-daemon/no-reboot/containers-gpg.pub", reload_crio.clone()),
+            (REGISTRIES_CONF, Rule { is_special: true, ..reload_crio }),
+            (
+                "/etc/pki/ca-trust/source/anchors/openshift-config-user-ca-bundle.crt",
+                live(&[restart("coreos-update-ca-trust"), restart("crio")]),
+            ),
+            ("/etc/kubernetes/credential-providers", live(&[restart("kubelet")])),
+            (
+                "/etc/systemd/system/kubelet.service.d/40-kubelet-crio-image-credential-provider.conf",
+                live(&[restart("kubelet")]),
+            ),
+            ("/etc/iri-registry", live(&[restart("iri-registry")])),
+            ("/usr/local/bin/load-registry-image.sh", live(&[restart("iri-registry")])),
+            ("/etc/pki/ca-trust/source/anchors/iri-root-ca.crt", live(&[restart("coreos-update-ca-trust")])),
+        ];
+        Self {
+            files: files.map(|(path, rule)| (path.to_owned(), rule)).into(),
+            units: [("iri-registry.service".to_owned(), live(&[restart("iri-registry")]))].into(),
+            ssh: live(&[]),
+        }
+    }
+}
+
+fn rule(actions: &[Action]) -> Result<Rule> {
+    ensure!(!actions.is_empty(), "the list is empty; write `type: None` for no action");
+    let mut rule = Rule { disruption: Disruption::Live, steps: Vec::new(), is_special: false };
+    let unit = |service: &Option<Service>, field: &str| {
+        let name =
+            &service.as_ref().with_context(|| format!("{field}.serviceName is missing; name the unit"))?.service_name;
+        paths::check_unit_name(name).with_context(|| format!("{field}.serviceName")).map(|()| name.clone())
+    };
+    for action in actions {
+        match action.kind {
+            ActionKind::Reboot | ActionKind::None if actions.len() > 1 => {
+                bail!("{:?} must stand alone; remove the others", action.kind)
+            }
+            ActionKind::Reboot => rule.disruption = Disruption::Reboot,
+            ActionKind::Drain => rule.disruption = Disruption::Drain,
+            ActionKind::Reload => rule.steps.push(Step::Reload(unit(&action.reload, "reload")?)),
+            ActionKind::Restart => rule.steps.push(Step::Restart(unit(&action.restart, "restart")?)),
+            ActionKind::DaemonReload => rule.steps.push(Step::DaemonReload),
+            ActionKind::None => {}
+        }
+    }
+    Ok(rule)
+}
+
+impl std::fmt::Display for Step {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::DaemonReload => f.write_str("daemon-reload"),
+            Self::Reload(unit) | Self::ReloadIfPresent(unit) => write!(f, "reload {unit}"),
+            Self::Restart(unit) | Self::RestartIfPresent(unit) => write!(f, "restart {unit}"),
+        }
+    }
+}
