@@ -24,6 +24,9 @@ pub const FINALIZER: &str = "laminate.dev/nodes";
 /// Annotation whose every new value lets failed images be tried again.
 pub const RESUME: &str = "laminate.dev/resume";
 
+/// Annotation with the digest of a moved base that may be used.
+pub const APPROVED_BASE: &str = "laminate.dev/approved-base";
+
 // On a MachineConfig.
 pub const ROLE: &str = "machineconfiguration.openshift.io/role";
 /// Label on MachineConfigs that laminate wrote. They are never an input.
@@ -35,7 +38,7 @@ pub const KEEP: &str = "laminate.dev/keep";
 pub const DESIRED_IMAGE: &str = "machineconfiguration.openshift.io/desiredImage";
 pub const STAGE_IMAGE: &str = "laminate.dev/stageImage";
 pub const ORDER: &str = "laminate.dev/order";
-/// Annotation that marks a cordon as laminate's own.
+/// Annotation on a node whose turn it is: `true` if laminate cordoned it, `kept` if someone else had.
 pub const CORDONED: &str = "laminate.dev/cordoned";
 /// Label with the node's place in the rollout.
 pub const STATE_LABEL: &str = "laminate.dev/state";

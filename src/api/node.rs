@@ -46,7 +46,7 @@ pub struct Order {
     /// Whether the node was drained for its desired goal. Unless it was, the daemon makes no
     /// change that needs a drain, and reports that need instead.
     pub drained: bool,
-    /// When the desired goal was set.
+    /// When the node was last asked to stage, apply or leave, while it has not finished that.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub since: Option<Timestamp>,
     /// Each new value lets the daemon try again what has failed.
@@ -93,6 +93,13 @@ pub struct Report {
     pub prepared: Option<Prepared>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub failure: Option<Failure>,
+    /// The goal to stage that the daemon last saw while it was applying nothing. Once this is the
+    /// one asked for, no permission for another goal will be used.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub at_rest_for: Option<Goal>,
+    /// Whether the last revision that the node tried failed on it.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub has_failed: bool,
     /// The [`Order::retry`] that the daemon has acted on.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub retry: Option<String>,

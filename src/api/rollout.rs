@@ -1,6 +1,9 @@
 //! The rollout's part of a LayeredPool: its settings and its status.
 
+use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use schemars::JsonSchema;
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
 use super::span::Span;
@@ -8,6 +11,17 @@ use super::span::Span;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct RolloutSpec {
+    /// The nodes that go first, and how long they must stay healthy before the rest follow.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub canary: Option<Canary>,
+    /// When nodes may be disturbed. With none, at any time.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub windows: Vec<Window>,
+    /// How many nodes may download at once: a number or a percentage.
+    pub max_staging: IntOrString,
+    /// How many nodes may take a change that needs no drain at once: a number or a percentage.
+    pub max_live: IntOrString,
+    pub drain: DrainSpec,
     /// Units that must be active for a node to pass its check.
     pub healthy_units: Vec<String>,
     /// How long a node has to pass its check, from the end of its drain.
@@ -21,6 +35,11 @@ pub struct RolloutSpec {
 impl Default for RolloutSpec {
     fn default() -> Self {
         Self {
+            canary: None,
+            windows: Vec::new(),
+            max_staging: IntOrString::Int(10),
+            max_live: IntOrString::String("25%".to_owned()),
+            drain: DrainSpec::default(),
             healthy_units: vec!["kubelet.service".to_owned()],
             node_timeout: Span::seconds(15 * 60),
             failure_threshold: 2,
@@ -36,9 +55,128 @@ pub enum OnFailure {
     Halt,
 }
 
-/// Where the pool's nodes stand.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Canary {
+    pub nodes: u32,
+    pub soak: Span,
+}
+
+impl Default for Canary {
+    fn default() -> Self {
+        Self { nodes: 1, soak: Span::default() }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Window {
+    /// The days on which the window opens, such as `Sat`. With none, every day.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub days: Vec<String>,
+    /// `HH:MM`
+    pub start: String,
+    /// `HH:MM`. If it is not after the start, it is on the next day.
+    pub end: String,
+    /// An IANA name, such as `Europe/Berlin`. The default is UTC.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub time_zone: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct DrainSpec {
+    /// Also evict pods that no controller would make again.
+    pub force: bool,
+}
+
+/// Where the pool's nodes stand. Each list is capped; `counts` has the full numbers.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct NodesStatus {
     pub total: u32,
+    pub counts: BTreeMap<String, u32>,
+    pub installed: Vec<String>,
+    pub installing: Vec<String>,
+    pub waiting_to_install: Vec<String>,
+    pub failed_to_install: Vec<String>,
+    pub uninstalling: Vec<String>,
+    pub waiting_to_uninstall: Vec<String>,
+    pub failed_to_uninstall: Vec<String>,
+    /// What each listed node is doing or waiting for.
+    pub messages: BTreeMap<String, String>,
+}
+
+/// A node's place in a rollout: the list that it is in, and the value of its state label.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Place {
+    Installed,
+    Installing,
+    WaitingToInstall,
+    FailedToInstall,
+    Uninstalling,
+    WaitingToUninstall,
+    FailedToUninstall,
+}
+
+impl Place {
+    pub const ALL: [Self; 7] = [
+        Self::Installed,
+        Self::Installing,
+        Self::WaitingToInstall,
+        Self::FailedToInstall,
+        Self::Uninstalling,
+        Self::WaitingToUninstall,
+        Self::FailedToUninstall,
+    ];
+
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Installed => "installed",
+            Self::Installing => "installing",
+            Self::WaitingToInstall => "waitingToInstall",
+            Self::FailedToInstall => "failedToInstall",
+            Self::Uninstalling => "uninstalling",
+            Self::WaitingToUninstall => "waitingToUninstall",
+            Self::FailedToUninstall => "failedToUninstall",
+        }
+    }
+
+    pub fn is_failed(self) -> bool {
+        matches!(self, Self::FailedToInstall | Self::FailedToUninstall)
+    }
+}
+
+impl NodesStatus {
+    const LISTED: usize = 50;
+    const MESSAGE_LIMIT: usize = 600;
+
+    pub fn new<'a>(nodes: impl Iterator<Item = (&'a str, Place, &'a str)>) -> Self {
+        let mut status =
+            Self { counts: Place::ALL.map(|place| (place.as_str().to_owned(), 0)).into(), ..Self::default() };
+        for (name, place, message) in nodes {
+            status.total += 1;
+            status.counts.entry(place.as_str().to_owned()).and_modify(|count| *count += 1);
+            let list = match place {
+                Place::Installed => &mut status.installed,
+                Place::Installing => &mut status.installing,
+                Place::WaitingToInstall => &mut status.waiting_to_install,
+                Place::FailedToInstall => &mut status.failed_to_install,
+                Place::Uninstalling => &mut status.uninstalling,
+                Place::WaitingToUninstall => &mut status.waiting_to_uninstall,
+                Place::FailedToUninstall => &mut status.failed_to_uninstall,
+            };
+            if list.len() < Self::LISTED {
+                list.push(name.to_owned());
+                if !message.is_empty() {
+                    status.messages.insert(name.to_owned(), super::clip(message, Self::MESSAGE_LIMIT));
+                }
+            }
+        }
+        status
+    }
+
+    pub fn count(&self, place: Place) -> u32 {
+        self.counts.get(place.as_str()).copied().unwrap_or(0)
+    }
 }

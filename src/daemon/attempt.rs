@@ -108,7 +108,7 @@ pub fn confirm(open: &mut Open<'_>) -> Result<()> {
         journal.holds.truncate(usize::from(steps.is_some()));
         journal.holds.push(previous);
     }
-    journal.interrupted = None;
+    (journal.interrupted, journal.has_failed) = (None, false);
     open.save()?;
     open.sweep()
 }
@@ -259,6 +259,7 @@ fn give_up(open: &mut Open<'_>, ended: Option<Setback>) -> Result<()> {
     if let Some(doubt) = ended.as_mut().and_then(|setback| setback.doubtful_after.as_mut()) {
         *doubt = attempt.timeout.after(Timestamp::now());
     }
+    open.journal.has_failed |= ended.is_some();
     let failures = &mut open.journal.failures;
     failures.extend(ended);
     failures.drain(..failures.len().saturating_sub(REMEMBERED_FAILURES));

@@ -31,6 +31,7 @@ pub struct Journal {
     pub attempt: Option<Attempt>,
     /// Goals that are not tried again until asked, oldest first.
     pub failures: Vec<Setback>,
+    pub has_failed: bool,
     /// The goal whose attempts were cut short without a verdict, and how many.
     pub interrupted: Option<(Goal, u32)>,
     /// The last values of the order's `retry` and of the repair annotation that were acted on.

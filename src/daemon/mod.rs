@@ -45,8 +45,6 @@ const RESCAN: Duration = Duration::from_secs(300);
 const AFTER_ERROR: Duration = Duration::from_secs(2);
 /// How long to wait for a shutdown before asking for it again.
 const REBOOT_PATIENCE: Duration = Duration::from_secs(300);
-/// After a slow boot or an API outage, a node still gets this long to turn Ready.
-const LEAST_CHECK: Duration = Duration::from_secs(120);
 
 /// What follows a step.
 enum Pause {
@@ -73,7 +71,7 @@ struct Daemon {
     is_settled: bool,
     mismatch: Option<String>,
     repaired: Option<Instant>,
-    /// Since when the API server has answered.
+    /// Since when the API server has answered, within this attempt.
     connected: Instant,
 }
 

@@ -17,6 +17,9 @@ use crate::host::backend::{Backend, Busy, Refused};
 use crate::plan::disruption::Rules;
 
 const MCO_STATE: &str = "/etc/machine-config-daemon/currentconfig";
+/// After a slow boot or an API outage, a node still gets this long to turn Ready.
+const LEAST_CHECK: Duration = Duration::from_secs(120);
+const LEAST_UNWANTED_CHECK: Duration = Duration::from_secs(20);
 const HEALTH_POLL: Duration = Duration::from_millis(500);
 
 /// What one pass works from.
@@ -54,6 +57,10 @@ impl Daemon {
         let goal = seen.exchange.goal_to_stage().or(seen.exchange.desired_goal()).filter(is_open);
         match (goal, staged) {
             (Some(goal), Some(staged)) if staged.revision.goal == goal => self.offer(seen, &journal, staged).await,
+            // It is cordoned for another goal, and is uncordoned once it has reported.
+            (Some(goal), _) if seen.order.drained && seen.exchange.desired_goal().as_ref() != Some(&goal) => {
+                Ok(Pause::Idle)
+            }
             (Some(goal), _) => self.download(seen, goal).await,
             (None, _) => self.rest(seen, &journal).await,
         }
@@ -164,6 +171,7 @@ impl Daemon {
             );
         }
         self.findings.drifted.clear();
+        self.connected = std::time::Instant::now();
         Ok(Pause::None)
     }
 
@@ -183,8 +191,10 @@ impl Daemon {
         };
         let node = self.cluster.all::<Node>().get(&self.name).await.context("reading the Node")?;
         let fault = block_in_place(|| health::fault(&self.host, &attempt, &node))?;
-        let is_late = Timestamp::now() > attempt.deadline
-            && self.connected.elapsed() > attempt.timeout.duration().min(super::LEAST_CHECK);
+        // Once something else is asked for, an unhealthy node does not sit out its whole deadline.
+        let is_unwanted = seen.exchange.goal_to_stage().is_some_and(|asked| asked != attempt.to.goal);
+        let least = attempt.timeout.duration().min(if is_unwanted { LEAST_UNWANTED_CHECK } else { LEAST_CHECK });
+        let is_late = (is_unwanted || Timestamp::now() > attempt.deadline) && self.connected.elapsed() > least;
         if let Some(fault) = fault.as_ref().filter(|fault| !fault.is_final && !is_late) {
             self.findings.activity = Some(format!("checking: {}", fault.message));
             return Ok(Pause::For(HEALTH_POLL));

@@ -55,6 +55,8 @@ pub fn annotations(
         public_key: findings.public_key.clone(),
         prepared: findings.prepared.clone(),
         failure: failure.filter(|_| journal.attempt.is_none()),
+        at_rest_for: asked.clone().filter(|_| journal.attempt.is_none()),
+        has_failed: journal.has_failed,
         retry: journal.retry.clone(),
         drifted: findings.drifted.iter().take(LISTED_PATHS).map(|path| clip(path, 200)).collect(),
         repaired: journal.repaired.clone(),

@@ -1,0 +1,66 @@
+//! Where one node stands towards a goal, from its annotations alone.
+
+use jiff::Timestamp;
+
+use super::Situation;
+use super::node::{Health, NodeView};
+use crate::api::disruption::Disruption;
+use crate::api::node::{Failure, FailureKind, Goal, Report};
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Standing<'a> {
+    Done,
+    /// It has a permission, for this goal or an earlier one, that it may be using.
+    Applying,
+    Failed(&'a Failure),
+    /// It has downloaded the goal.
+    Ready(Disruption),
+    Staging,
+    Unasked,
+}
+
+impl Standing<'_> {
+    /// A failed pull or a refusal has left the node as it was, and costs the pool nothing.
+    pub fn is_setback(&self) -> bool {
+        matches!(self, Self::Failed(failure) if matches!(failure.kind, FailureKind::Check | FailureKind::Host))
+    }
+}
+
+pub fn of<'a>(node: &'a NodeView, goal: &Goal, situation: &Situation<'_>) -> Standing<'a> {
+    let exchange = &node.exchange;
+    let (written, current) = (node.written(), exchange.current_goal());
+    // A report from before the last retry tells of failures that have been forgiven.
+    let report: Option<&Report> = exchange.report.as_ref().filter(|report| report.retry == situation.order.retry);
+    let at_rest = report.filter(|report| report.at_rest_for.is_some() && report.at_rest_for == written.stage);
+    let failure = at_rest.and_then(|report| report.failure.as_ref());
+    let prepared = at_rest.and_then(|report| report.prepared.as_ref());
+    if written.desired.is_some() && written.desired != current {
+        let lacks_drain = prepared.is_some_and(|prepared| prepared.disruption.needs_drain() && !written.is_drained);
+        let has_stopped = at_rest.is_some() && (written.desired != written.stage || failure.is_some() || lacks_drain);
+        if !has_stopped {
+            return Standing::Applying;
+        }
+    }
+    match (failure, prepared) {
+        _ if current.as_ref() == Some(goal) => Standing::Done,
+        _ if written.stage.as_ref() != Some(goal) => Standing::Unasked,
+        (Some(failure), _) => Standing::Failed(failure),
+        (_, Some(prepared)) if prepared.settings == situation.order.settings => Standing::Ready(prepared.disruption),
+        _ => Standing::Staging,
+    }
+}
+
+/// When what the node was last asked to do has taken too long.
+pub fn due(node: &NodeView, situation: &Situation<'_>) -> Option<Timestamp> {
+    // The node's own deadline comes first, and it needs time to come back and say so.
+    let timeout = situation.spec.node_timeout;
+    Some(
+        crate::api::span::Span::seconds(timeout.duration().as_secs().min(60))
+            .after(timeout.after(node.exchange.order.as_ref()?.since?)),
+    )
+}
+
+/// Whether the rest of the pool should stop waiting for this node.
+pub fn is_absent(node: &NodeView, situation: &Situation<'_>) -> bool {
+    node.health == Health::Silent || due(node, situation).is_some_and(|due| due < situation.now)
+}
