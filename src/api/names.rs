@@ -7,6 +7,7 @@ pub const MANAGER: &str = "laminate";
 
 // On everything that laminate creates.
 pub const MANAGED_BY: &str = "app.kubernetes.io/managed-by";
+pub const COMPONENT: &str = "app.kubernetes.io/component";
 /// Label on a pool's nodes and on the objects made for it.
 pub const POOL: &str = "laminate.dev/pool";
 
@@ -75,3 +76,10 @@ pub const CONTROLLER: &str = "laminate-controller";
 pub const DAEMON: &str = "laminate-daemon";
 pub const APISERVER: &str = "laminate-apiserver";
 pub const DEFAULT_BASE_STREAM: &str = "coreos";
+pub const BUILDER: &str = "laminate-builder";
+pub const REGISTRY: &str = "laminate-registry";
+
+/// Whether laminate created the object.
+pub fn is_ours(metadata: &kube::api::ObjectMeta) -> bool {
+    metadata.labels.as_ref().and_then(|labels| labels.get(MANAGED_BY)).is_some_and(|manager| manager == MANAGER)
+}

@@ -1,5 +1,7 @@
 //! The installation's settings: `settings.yaml` in the ConfigMap `laminate-settings`.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
 use super::build_settings::BuildSettings;
@@ -20,6 +22,10 @@ pub struct Settings {
     pub signing: SigningSettings,
     /// URL prefixes that MachineConfigs may fetch file contents from.
     pub remote_sources: Vec<String>,
+    /// `HTTPS_PROXY`, `HTTP_PROXY` and `NO_PROXY`, for builds and for laminate's own pods.
+    pub proxy: BTreeMap<String, String>,
+    /// Whether the aggregated server offers streams and builds to `oc`.
+    pub oc_api: bool,
 }
 
 impl Default for Settings {
@@ -32,6 +38,8 @@ impl Default for Settings {
             builds: BuildSettings::default(),
             signing: SigningSettings::default(),
             remote_sources: Vec::new(),
+            proxy: BTreeMap::new(),
+            oc_api: false,
         }
     }
 }

@@ -57,6 +57,10 @@ impl Descriptor {
         Ok(descriptor)
     }
 
+    fn is_linux(&self) -> bool {
+        self.platform["os"].as_str().is_none_or(|os| os == "linux")
+    }
+
     pub fn architecture(&self) -> &str {
         self.platform["architecture"].as_str().unwrap_or_default()
     }
@@ -98,9 +102,14 @@ impl Manifest {
     /// An index's Linux images, without the attestations that build tools add.
     pub fn platforms(&self) -> Result<Vec<Descriptor>> {
         let mut all = self.list("manifests")?;
-        all.retain(|entry| entry.platform["os"].as_str().is_none_or(|os| os == "linux"));
+        all.retain(Descriptor::is_linux);
         ensure!(!all.is_empty(), "the index has no Linux image");
         Ok(all)
+    }
+
+    /// What an index lists beside its [`Self::platforms`].
+    pub fn others(&self) -> Result<Vec<Descriptor>> {
+        Ok(self.list("manifests")?.into_iter().filter(|entry| !entry.is_linux()).collect())
     }
 
     pub fn layers(&self) -> Result<Vec<Descriptor>> {

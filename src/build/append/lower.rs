@@ -114,7 +114,7 @@ impl Appender {
         Ok(self.by_digest(&format!("sha256:{}", needs.sha256), search).await?.bytes)
     }
 
-    async fn manifest(&self, name: &Name) -> Result<Manifest> {
+    pub async fn manifest(&self, name: &Name) -> Result<Manifest> {
         Manifest::parse(self.by_digest(&name.reference, async { Ok(self.registry.manifest(name).await?.blob) }).await?)
     }
 

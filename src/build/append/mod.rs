@@ -73,6 +73,13 @@ impl Appender {
         Self { shared: Some(repository), may_share, ..self }
     }
 
+    /// Keeps an image's own parts at hand, so that it can be compared and rebuilt without the registry.
+    pub fn remember(&self, assembled: &Assembled) {
+        let parts =
+            assembled.images.iter().flat_map(|(image, layer)| [&image.manifest.blob, &image.config, &layer.gzip]);
+        parts.chain([&assembled.top.blob]).for_each(|blob| self.cache.put(&blob.digest, &blob.bytes));
+    }
+
     /// Writes nothing to any registry.
     pub async fn assemble(&self, recipe: Recipe<'_>) -> Result<Assembled> {
         let lower = self.lower(recipe.lower).await?;
@@ -120,6 +127,26 @@ impl Appender {
             pushed.push(to.pinned(&assembled.top.blob.digest)?);
         }
         Ok(pushed)
+    }
+
+    /// Makes `image` available under the tag of `to`, with its digest unchanged.
+    pub async fn copy(&self, image: &ImageRef, to: &Name) -> Result<ImageRef> {
+        let from = Name::from(image);
+        let top = self.manifest(&from).await?;
+        let (_, mut images) = self.images(image).await?;
+        // An index is accepted only with all that it lists, attestations included.
+        for other in top.others()? {
+            let manifest = self.manifest(&from.at(&other.digest)).await?;
+            images.push((Value::Null, Image { config: self.blob(&from, &manifest.config()?).await?, manifest }));
+        }
+        for (_, one) in &images {
+            self.registry.put_blobs(to, one, &[], &from).await?;
+            if top.is_index() {
+                self.registry.put_manifest(&to.at(&one.manifest.blob.digest), &one.manifest).await?;
+            }
+        }
+        self.registry.put_manifest(to, &top).await?;
+        to.pinned(image.digest())
     }
 
     /// The config layer of an image, or `None` for one that was built elsewhere.

@@ -1,1 +1,233 @@
-//! The container builds beneath the config layer, and their streams.
+//! The ladder beneath the config layer: the base, the packages build, and the custom build.
+
+mod base;
+mod builds;
+mod objects;
+pub mod recipe;
+mod rung;
+mod tags;
+#[cfg(test)]
+mod tests;
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use kube::ResourceExt;
+
+use self::rung::{Reached, Rung};
+use super::append::Appender;
+use super::catalog::Catalog;
+use super::runner::Runner;
+use crate::api::build::{self, Build};
+use crate::api::layered_pool::LayeredPool;
+use crate::api::pool::MachineConfigPool;
+use crate::api::reference::ImageRef;
+use crate::api::settings::Settings;
+use crate::api::stream::{self, BUILT, CONTENT, CUSTOM, EXTERNAL, LATEST};
+use crate::api::{lock, names};
+use crate::config::rendered::Rendered;
+use crate::registry::name::Name;
+
+pub type Finished = Box<dyn Fn(&Build) + Send + Sync>;
+
+pub struct Ladder {
+    pub catalog: Catalog,
+    pub appender: Arc<Appender>,
+    pub settings: Settings,
+    runner: Runner,
+    on_finished: Finished,
+    lookups: tags::Lookups,
+    /// By the tag that holds it: what a set of inputs has built.
+    results: Mutex<HashMap<String, ImageRef>>,
+    /// By stream: the inputs that its `from` tag is for.
+    prepared: Mutex<HashMap<String, String>>,
+    /// By Build: how much of its log has been kept.
+    logged: Mutex<HashMap<String, usize>>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Ask<'a> {
+    pub pool: &'a MachineConfigPool,
+    pub layered: &'a LayeredPool,
+    pub rendered: &'a Rendered,
+    /// The OS image of the release, where there is an MCO.
+    pub release_base: Option<&'a str>,
+    pub previous_base: Option<&'a ImageRef>,
+}
+
+#[derive(Default)]
+pub struct Climb {
+    pub base: Option<ImageRef>,
+    pub waiting_base: Option<ImageRef>,
+    pub packages: Vec<String>,
+    /// A build that failed.
+    pub fault: Option<String>,
+    /// Whether the last build was started by hand.
+    pub retriggered: bool,
+    /// When to climb again, even if nothing is seen to change.
+    pub poll: Option<Duration>,
+    pub top: Top,
+}
+
+#[derive(Default)]
+pub enum Top {
+    /// For the reason in [`Climb::fault`].
+    #[default]
+    Stuck,
+    Waiting(String),
+    Building(String),
+    /// `rendered` goes on `image`, and the result into `stream`.
+    Lower {
+        image: ImageRef,
+        stream: String,
+        rendered: Box<Rendered>,
+    },
+    External(ImageRef),
+}
+
+impl Ladder {
+    /// `storage` is for the local runner.
+    pub fn new(
+        catalog: Catalog,
+        appender: Arc<Appender>,
+        settings: Settings,
+        storage: PathBuf,
+        on_finished: Finished,
+    ) -> Self {
+        let runner = Runner::new(settings.builds.runner, storage);
+        let (lookups, results, prepared, logged) = Default::default();
+        Self { catalog, appender, settings, runner, on_finished, lookups, results, prepared, logged }
+    }
+
+    pub fn repository(&self, stream: &str) -> Result<Name> {
+        self.settings
+            .registry
+            .repository_of(stream)
+            .parse()
+            .context("the setting registry.repository; set it with `laminate install --registry`")
+    }
+
+    /// Stops believing what the registry was seen to hold.
+    pub fn forget(&self) {
+        lock(&self.results).clear();
+        lock(&self.prepared).clear();
+        self.appender.registry.forget();
+    }
+
+    /// Starts, follows and cancels the builds that the pool needs.
+    pub async fn climb(&self, ask: Ask<'_>) -> Result<Climb> {
+        let pool = ask.pool.name_any();
+        self.feed(&stream::name(&pool, stream::EXTERNAL_BASE), ask.layered.spec.base_image.as_deref()).await?;
+        let climb = self.walk(ask, true).await?;
+        match (&climb.top, &climb.fault) {
+            (Top::Waiting(why), _) | (Top::Stuck, Some(why)) => self.turn_away(&pool, why).await?,
+            (Top::External(_), _) => {
+                self.turn_away(&pool, "the pool follows an image that was built elsewhere").await?
+            }
+            _ => {}
+        }
+        for suffix in [CONTENT, CUSTOM] {
+            self.prune(&build::config_name(&pool, suffix)).await?;
+        }
+        Ok(climb)
+    }
+
+    /// As [`Self::climb`], but writes nothing. It stops with [`Top::Building`] where a build would run.
+    pub async fn preview(&self, ask: Ask<'_>) -> Result<Climb> {
+        self.walk(ask, false).await
+    }
+
+    async fn walk(&self, ask: Ask<'_>, is_real: bool) -> Result<Climb> {
+        let (pool, mut climb) = (ask.pool.name_any(), Climb::default());
+        let selected = selected_stream(ask.pool)?;
+        if selected.is_none_or(|suffix| suffix == EXTERNAL) {
+            let external = stream::name(&pool, EXTERNAL);
+            match self.follow(&external, LATEST).await? {
+                Some(image) => return Ok(Climb { top: Top::External(image), ..climb }),
+                None if selected.is_some() => {
+                    return Ok(Climb {
+                        top: Top::Waiting(format!("{external}:latest is not set; tag an image into it")),
+                        ..climb
+                    });
+                }
+                None => {}
+            }
+        }
+        let Some(base) = self.base(&ask).await? else {
+            let why = format!(
+                "there is no base image; run `laminate install --base IMAGE`, or set spec.baseImage on LayeredPool {pool}"
+            );
+            return Ok(Climb { top: Top::Waiting(why), ..climb });
+        };
+        if is_real {
+            self.pin_base(&pool, &base).await?;
+        }
+        (climb.base, climb.waiting_base) = (Some(base.image.clone()), base.waiting);
+        let in_pool = || format!("LayeredPool {pool}");
+        climb.packages = recipe::packages(&ask.layered.spec, ask.rendered).with_context(in_pool)?;
+        let custom_name = build::config_name(&pool, CUSTOM);
+        let custom = self
+            .catalog
+            .configs
+            .get(&custom_name)
+            .filter(|_| selected != Some(CONTENT))
+            .map(|config| recipe::custom_dockerfile(config.dockerfile()));
+        let custom =
+            custom.transpose().with_context(|| format!("BuildConfig {custom_name}: spec.source.dockerfile"))?.flatten();
+        let packages = recipe::packages_dockerfile(&climb.packages, self.settings.builds.extensions_image.as_deref())?;
+
+        let last = if custom.is_some() || selected == Some(CUSTOM) { CUSTOM } else { CONTENT };
+        let (mut unseen, mut seen) =
+            (recipe::visible(&ask.layered.spec, ask.rendered).with_context(in_pool)?, Rendered::default());
+        let mut image = base.image;
+        for (suffix, dockerfile) in [(CONTENT, packages), (CUSTOM, custom)] {
+            let (config, stream) = (build::config_name(&pool, suffix), stream::name(&pool, suffix));
+            let rung = Rung { pool: &pool, config, stream, dockerfile, below: image, visible: &unseen };
+            let reached = if is_real { self.reach(&rung, &mut climb).await? } else { self.look_ahead(&rung).await? };
+            image = match reached {
+                Reached::Image(image) => image,
+                Reached::Building(what) => return Ok(Climb { top: Top::Building(what), ..climb }),
+                Reached::Stuck => return Ok(climb),
+            };
+            if is_real && (suffix == CONTENT || last == CUSTOM) {
+                self.catalog.tag(&rung.stream, &[(BUILT, &image)]).await?;
+            }
+            if rung.dockerfile.is_some() && seen.entries.is_empty() {
+                seen = std::mem::take(&mut unseen);
+            }
+        }
+        let rendered = Box::new(recipe::on_top(ask.rendered, &seen));
+        Ok(Climb { top: Top::Lower { image, stream: stream::name(&pool, last), rendered }, ..climb })
+    }
+
+    async fn look_ahead(&self, rung: &Rung<'_>) -> Result<Reached> {
+        if rung.dockerfile.is_none() {
+            return Ok(Reached::Image(rung.below.clone()));
+        }
+        Ok(self
+            .result(rung, &self.inputs(rung))
+            .await?
+            .map_or_else(|| Reached::Building(rung.config.clone()), Reached::Image))
+    }
+}
+
+/// The suffix of the stream that the pool's label names, with or without the pool's name before it.
+fn selected_stream(pool: &MachineConfigPool) -> Result<Option<&'static str>> {
+    let Some(label) = pool.labels().get(names::SELECTED_IMAGE_STREAM).filter(|label| !label.is_empty()) else {
+        return Ok(None);
+    };
+    let name = pool.name_any();
+    match [CONTENT, CUSTOM, EXTERNAL]
+        .into_iter()
+        .find(|suffix| label == suffix || *label == stream::name(&name, suffix))
+    {
+        None => bail!(
+            "MachineConfigPool {name}: the label {} is {label:?}; use {name}-{CONTENT}, {name}-{CUSTOM} or {name}-{EXTERNAL}",
+            names::SELECTED_IMAGE_STREAM
+        ),
+        found => Ok(found),
+    }
+}

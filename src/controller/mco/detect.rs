@@ -1,8 +1,6 @@
 //! Whether a Machine Config Operator runs here, and so who changes nodes.
 
 use futures::future::join_all;
-use kube::Api;
-use kube::api::{ApiResource, DynamicObject, GroupVersionKind};
 use serde_json::Value;
 
 use crate::api::describe;
@@ -56,6 +54,8 @@ pub enum Driver {
     Mco,
     /// It is not safe for anyone to.
     Nobody,
+    /// The API server has not said whether there is an MCO.
+    Undecided,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -72,6 +72,7 @@ impl Driver {
             Self::Daemon => "DaemonSet",
             Self::Mco => "MachineConfig",
             Self::Nobody => "Refused",
+            Self::Undecided => "Undecided",
         }
     }
 }
@@ -95,7 +96,7 @@ pub fn choose(mode: Mode, mco: &Mco) -> Choice {
             ),
         ),
         (_, Mco::Unknown(error)) => (
-            Driver::Nobody,
+            Driver::Undecided,
             format!("laminate cannot tell yet whether a Machine Config Operator (MCO) runs here: {error}"),
         ),
     };
@@ -138,12 +139,7 @@ fn release_base(stream: Option<Value>, controller_config: Option<Value>) -> Opti
 
 impl Marker {
     async fn get(&self, cluster: &Cluster) -> kube::Result<Option<Value>> {
-        let resource = ApiResource::from_gvk(&GroupVersionKind::gvk(self.group, "v1", self.kind));
-        let client = cluster.client.clone();
-        let api: Api<DynamicObject> = match self.namespace {
-            Some(namespace) => Api::namespaced_with(client, namespace, &resource),
-            None => Api::all_with(client, &resource),
-        };
+        let api = cluster.dynamic(&format!("{}/v1", self.group), self.kind, self.namespace);
         // Not `get_opt`: a group that is not served answers 404 without the reason that it expects.
         match api.get(self.name).await {
             Ok(object) => Ok(Some(object.data)),
@@ -170,8 +166,8 @@ mod tests {
     fn the_daemon_drives_only_where_the_mco_is_known_to_be_absent() {
         let present = Mco::Present { evidence: String::new(), base: None };
         let drivers = |mode| [&Mco::Absent, &present, &Mco::Unknown(String::new())].map(|mco| choose(mode, mco).driver);
-        assert_eq!(drivers(Mode::DaemonSet), [Driver::Daemon, Driver::Nobody, Driver::Nobody]);
-        assert_eq!(drivers(Mode::DaemonSetFallback), [Driver::Daemon, Driver::Mco, Driver::Nobody]);
+        assert_eq!(drivers(Mode::DaemonSet), [Driver::Daemon, Driver::Nobody, Driver::Undecided]);
+        assert_eq!(drivers(Mode::DaemonSetFallback), [Driver::Daemon, Driver::Mco, Driver::Undecided]);
         assert_eq!(drivers(Mode::MachineConfig), [Driver::Mco; 3]);
     }
 

@@ -1,0 +1,299 @@
+//! The life of a Build object. OpenShift runs its own; the CRD's are run from here.
+
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+use jiff::Timestamp;
+use serde_json::{Value, json};
+
+use super::objects::{BUILDING, FROM};
+use super::rung::Rung;
+use super::{Ladder, recipe};
+use crate::api::build::{self, Build};
+use crate::api::reference::ImageRef;
+use crate::api::stream::{self, text};
+use crate::api::{clip, describe, lock};
+use crate::build::append::Recipe;
+use crate::build::logs;
+use crate::build::runner::{self, Progress, Work};
+use crate::image::Unfit;
+use crate::image::manifest::Manifest;
+use crate::registry::access::Access;
+
+const SNIPPET_LINES: usize = 5;
+
+impl Ladder {
+    pub(super) async fn instantiate(&self, rung: &Rung<'_>, inputs: &str) -> Result<Arc<Build>> {
+        let mut request = json!({"metadata": {"annotations": {build::AUTOMATIC: "true"}}, "triggeredBy": [{"message": "Its inputs changed"}]});
+        let kinds = &self.catalog.kinds;
+        if kinds.is_native {
+            request["metadata"]["annotations"][build::INPUTS] = json!(inputs);
+        }
+        // OpenShift builds a BuildConfig's text as it is, so bare instructions need a Build made here.
+        match self
+            .catalog
+            .configs
+            .get(&rung.config)
+            .filter(|config| kinds.is_native && rung.dockerfile.as_deref() != Some(config.dockerfile()))
+        {
+            Some(config) => {
+                let mut build = config.instantiate(config.last_version(), &request);
+                build["metadata"]["name"] = json!(format!("{}-{:x}", rung.config, Timestamp::now().as_second()));
+                build["spec"]["source"]["dockerfile"] = json!(rung.dockerfile);
+                self.catalog.builds.create(&build).await
+            }
+            None => self.catalog.builds.refresh(&kinds.instantiate(&rung.config, &request).await?.name()).await,
+        }
+    }
+
+    /// Takes an unfinished Build one step further.
+    pub(super) async fn run(&self, rung: &Rung<'_>, inputs: &str, build: &Arc<Build>) -> Result<Arc<Build>> {
+        let is_new = build.annotation(build::INPUTS).is_none();
+        let stamp = json!({"metadata": {"annotations": {build::INPUTS: inputs}}});
+        match (self.catalog.kinds.is_native, is_new) {
+            (true, true) => self.catalog.builds.patch(&build.name(), &stamp).await,
+            (true, false) => Ok(Arc::clone(build)),
+            (false, true) => {
+                // Someone who edits the Dockerfile and starts a build at once means the new text.
+                let watched = self.catalog.configs.get(&rung.config).map(|config| config.0.data["spec"].clone());
+                let is_current =
+                    watched.as_ref() == Some(&self.catalog.configs.refresh(&rung.config).await?.0.data["spec"]);
+                if is_current { self.start(rung, stamp, build).await } else { Ok(Arc::clone(build)) }
+            }
+            (false, false) => self.poll(build).await,
+        }
+    }
+
+    /// A manual start on OpenShift takes the `from` tag as it finds it, so that is kept current.
+    pub(super) async fn prepare_native(&self, rung: &Rung<'_>, inputs: &str) -> Result<()> {
+        if self.catalog.kinds.is_native && lock(&self.prepared).get(&rung.stream).is_none_or(|last| last != inputs) {
+            let (_, architectures) = self.push_from(rung).await?;
+            ensure!(
+                architectures.len() == 1 || rung.dockerfile.is_none(),
+                Unfit(
+                    "OpenShift builds one architecture, and the base has several; name one's digest in spec.baseImage"
+                        .to_owned()
+                )
+            );
+            lock(&self.prepared).insert(rung.stream.clone(), inputs.to_owned());
+        }
+        Ok(())
+    }
+
+    pub(super) async fn cancel(&self, build: &Build, superseded: Option<&str>) -> Result<()> {
+        let mut patch = json!({"status": {"cancelled": true}});
+        if superseded.is_some() {
+            patch["metadata"] = json!({"annotations": {build::VERDICT: "superseded"}});
+        }
+        if !self.catalog.kinds.is_native {
+            let message = superseded.unwrap_or("it was cancelled; start it again with `laminate rebuild`");
+            return self.finish(build, patch, "Cancelled", ("CancelledBuild", message), None).await.map(drop);
+        } else if *build.status("cancelled") != true {
+            self.catalog.builds.patch(&build.name(), &patch).await?;
+        }
+        Ok(())
+    }
+
+    /// Ends a Build that has nothing to do, with no pod.
+    pub(super) async fn skip(&self, build: &Build) -> Result<()> {
+        let log = "Nothing to build: this step has no packages or instructions, or the pool follows another stream.\n";
+        if self.catalog.kinds.is_native {
+            Ok(())
+        } else {
+            self.finish(build, json!({}), "Complete", ("", ""), Some(log)).await.map(drop)
+        }
+    }
+
+    /// Ends the Builds that wait for a rung which the pool cannot get to, so that nobody waits for them.
+    pub async fn turn_away(&self, pool: &str, why: &str) -> Result<()> {
+        let all =
+            [stream::CONTENT, stream::CUSTOM].map(|suffix| self.catalog.builds_of(&build::config_name(pool, suffix)));
+        for build in all.iter().flatten().filter(|build| !build.is_finished() && !self.catalog.kinds.is_native) {
+            let patch = json!({"metadata": {"annotations": {build::VERDICT: "superseded"}}});
+            self.finish(
+                build,
+                patch,
+                "Error",
+                ("CannotStart", why),
+                Some(&format!("{why}\n")).filter(|_| build.phase() == "New").map(String::as_str),
+            )
+            .await?;
+        }
+        Ok(())
+    }
+
+    /// Deletes the oldest finished Builds. Their logs go with them.
+    pub(super) async fn prune(&self, config: &str) -> Result<()> {
+        let finished: Vec<Arc<Build>> =
+            self.catalog.builds_of(config).into_iter().filter(|build| build.is_finished()).collect();
+        for build in &finished[..finished.len().saturating_sub(self.settings.builds.history.max(1))] {
+            self.catalog.builds.delete(&build.name()).await?;
+        }
+        Ok(())
+    }
+
+    /// Writes into the Build all that a runner needs, so that any controller can see it through.
+    async fn start(&self, rung: &Rung<'_>, mut patch: Value, build: &Build) -> Result<Arc<Build>> {
+        let mut volumes = build.volumes();
+        let defaults = self
+            .settings
+            .builds
+            .volumes()
+            .into_iter()
+            .filter(|default| build.volumes().iter().all(|own| own.path != default.path));
+        volumes.extend(defaults);
+        for volume in &volumes {
+            match runner::contents(&self.catalog.kinds.cluster, volume).await {
+                Err(error) if !crate::cluster::is_outage(&error) => {
+                    return self.finish(build, patch, "Error", ("MissingInput", &describe(&error)), None).await;
+                }
+                other => drop(other?),
+            }
+        }
+        let (from, architectures) = self.push_from(rung).await?;
+        let output = self.repository(&rung.stream)?.at(BUILDING).to_string();
+        patch["metadata"]["annotations"][build::ARCHITECTURES] = json!(architectures.join(","));
+        patch["spec"] = json!({
+            "source": {"dockerfile": recipe::pinned(rung.dockerfile.as_deref().unwrap_or_default(), &from), "images": null},
+            "strategy": {"dockerStrategy": {"from": {"kind": "DockerImage", "name": from}, "volumes": volumes.iter().map(build::Volume::to_json).collect::<Vec<_>>()}},
+            "output": {"to": {"kind": "DockerImage", "name": output}},
+        });
+        patch["status"] = json!({"phase": "Pending", "startTimestamp": format!("{:.0}", Timestamp::now()), "outputDockerImageReference": output});
+        let started = self.catalog.builds.patch(&build.name(), &patch).await?;
+        self.poll(&started).await
+    }
+
+    /// Puts the image below, with the files that builds may see, into the rung's own repository.
+    /// The builder then needs no login but laminate's, and finds the base's layers there when it pushes.
+    async fn push_from(&self, rung: &Rung<'_>) -> Result<(ImageRef, Vec<String>)> {
+        let tag = self.repository(&rung.stream)?.at(FROM);
+        let from = if rung.visible.entries.is_empty() {
+            self.appender.copy(&rung.below, &tag).await?
+        } else {
+            let assembled = self
+                .appender
+                .assemble(Recipe { lower: &rung.below, rendered: rung.visible, pool: rung.pool, rendered_name: "" })
+                .await?;
+            self.appender.push(&assembled, &tag).await?;
+            tag.pinned(&assembled.top.blob.digest)?
+        };
+        let mut architectures = Vec::new();
+        for (_, image) in self.appender.images(&from).await?.1 {
+            let architecture =
+                text(&image.config_json()?["architecture"]).replace(|c: char| !c.is_ascii_alphanumeric(), "");
+            architectures.extend(Some(architecture).filter(|architecture| !architectures.contains(architecture)));
+        }
+        Ok((from, architectures))
+    }
+
+    async fn poll(&self, build: &Arc<Build>) -> Result<Arc<Build>> {
+        let (access, mut log, mut states) = (self.appender.registry.access(), String::new(), Vec::new());
+        let works = self.works(build, &access);
+        for work in &works {
+            let (progress, own_log) = self.runner.poll(work).await?;
+            // One after another, so that the log only ever grows at its end.
+            if matches!(progress, Progress::Failed(..))
+                || states.iter().all(|state| matches!(state, Progress::Pushed(_)))
+            {
+                log += &own_log;
+            }
+            states.push(progress);
+        }
+        let (phase, message) = match states
+            .iter()
+            .max_by_key(|state| (matches!(state, Progress::Failed(..)), !matches!(state, Progress::Pushed(_))))
+        {
+            Some(Progress::Failed(reason, message)) => {
+                return self.finish(build, json!({}), "Failed", (reason, message), Some(&log)).await;
+            }
+            Some(Progress::Pending(message)) => ("Pending", Some(message)),
+            Some(Progress::Running) => ("Running", None),
+            Some(Progress::Pushed(_)) | None => {
+                let output =
+                    json!({"status": {"output": {"to": {"imageDigest": self.join(build, &works, &states).await?}}}});
+                return self.finish(build, output, "Complete", ("", ""), Some(&log)).await;
+            }
+        };
+        self.save_log(build, &log).await?;
+        if build.phase() == phase && build.status("message").as_str() == message.map(String::as_str) {
+            return Ok(Arc::clone(build));
+        }
+        self.catalog.builds.patch(&build.name(), &json!({"status": {"phase": phase, "message": message}})).await
+    }
+
+    /// The digest of the one image, or of an index of them all.
+    async fn join(&self, build: &Build, works: &[Work<'_>], states: &[Progress]) -> Result<String> {
+        let output: crate::registry::name::Name = text(&build.spec()["output"]["to"]["name"]).parse()?;
+        let mut manifests = Vec::new();
+        for (work, state) in works.iter().zip(states) {
+            let Progress::Pushed(digest) = state else { continue };
+            let manifest = self.appender.manifest(&(&output.pinned(digest)?).into()).await?;
+            manifests.push((json!({"os": "linux", "architecture": work.architecture}), manifest));
+        }
+        if let [(_, only)] = &manifests[..] {
+            return Ok(only.blob.digest.clone());
+        }
+        let index = Manifest::index(
+            &manifests.iter().map(|(platform, manifest)| (platform.clone(), manifest)).collect::<Vec<_>>(),
+        );
+        self.appender.registry.put_manifest(&output, &index).await.map(|()| index.blob.digest)
+    }
+
+    async fn finish(
+        &self,
+        build: &Build,
+        mut patch: Value,
+        phase: &str,
+        (reason, message): (&str, &str),
+        log: Option<&str>,
+    ) -> Result<Arc<Build>> {
+        let now = Timestamp::now();
+        let started = build.time("startTimestamp").unwrap_or(now);
+        let lines: Vec<&str> = log.unwrap_or_default().lines().filter(|_| phase == "Failed").collect();
+        let tail: Vec<String> =
+            lines[lines.len().saturating_sub(SNIPPET_LINES)..].iter().map(|line| clip(line, 300)).collect();
+        let filled = |text: &str| Some(text.to_owned()).filter(|text| !text.is_empty());
+        let status = json!({"status": {
+            "phase": phase,
+            "reason": filled(reason),
+            "message": filled(message),
+            "logSnippet": filled(&tail.join("\n")),
+            "startTimestamp": format!("{started:.0}"),
+            "completionTimestamp": format!("{now:.0}"),
+            "duration": now.duration_since(started).as_secs() * 1_000_000_000,
+        }});
+        for (field, value) in status["status"].as_object().into_iter().flatten() {
+            patch["status"][field] = value.clone();
+        }
+        self.save_log(build, log.unwrap_or_default()).await?;
+        let finished = self.catalog.builds.patch(&build.name(), &patch).await?;
+        (self.on_finished)(&finished);
+        lock(&self.logged).remove(&build.name());
+        for work in self.works(build, &self.appender.registry.access()) {
+            self.runner.clean_up(&work).await?;
+        }
+        Ok(finished)
+    }
+
+    /// A pod that is gone has an empty log, which must not replace the one that was kept.
+    async fn save_log(&self, build: &Build, log: &str) -> Result<()> {
+        if log.len() > lock(&self.logged).get(&build.name()).copied().unwrap_or(0) {
+            logs::save(&self.catalog.kinds.cluster, build, log).await?;
+            lock(&self.logged).insert(build.name(), log.len());
+        }
+        Ok(())
+    }
+
+    fn works<'a>(&'a self, build: &'a Build, access: &'a Access) -> Vec<Work<'a>> {
+        let architectures = build.annotation(build::ARCHITECTURES).into_iter().flat_map(|all| all.split(','));
+        architectures
+            .map(|architecture| Work {
+                cluster: &self.catalog.kinds.cluster,
+                settings: &self.settings,
+                access,
+                build,
+                architecture,
+            })
+            .collect()
+    }
+}

@@ -1,0 +1,172 @@
+//! What a pool asks for → the Containerfiles of its builds, and the files that they may see.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Context, Result, bail, ensure};
+use parse_dockerfile::Instruction;
+use serde_json::json;
+
+use crate::api::layered_pool::{LayeredPoolSpec, check_package};
+use crate::api::reference::ImageRef;
+use crate::config::rendered::{Kind, Rendered};
+use crate::config::secrets::Patterns;
+use crate::registry::name::Name;
+
+pub const EMPTY_DOCKERFILE: &str = include_str!("../../../templates/build/custom.Containerfile");
+const INSTALL: &str = include_str!("../../../templates/build/install-packages.sh");
+/// The name under which a Dockerfile finds the image below.
+pub const BELOW: &str = "configs";
+/// OpenShift's limit, held everywhere so that a Dockerfile can move.
+const MAX_DOCKERFILE_BYTES: usize = 60_000;
+const ALWAYS_VISIBLE: [&str; 3] = ["/etc/yum.repos.d", "/etc/dnf", "/etc/pki"];
+
+/// The MCO's names. Any other extension is a package.
+const EXTENSIONS: [(&str, &[&str]); 5] = [
+    ("ipsec", &["NetworkManager-libreswan", "libreswan"]),
+    ("kerberos", &["krb5-workstation", "libkadm5"]),
+    ("kernel-devel", &["kernel-devel", "kernel-headers"]),
+    ("sandboxed-containers", &["kata-containers"]),
+    ("two-node-ha", &["pacemaker", "pcs", "fence-agents-all"]),
+];
+const DEFAULT_KERNEL: [&str; 5] =
+    ["kernel", "kernel-core", "kernel-modules", "kernel-modules-core", "kernel-modules-extra"];
+const KERNELS: [(&str, &[&str]); 2] = [
+    ("realtime", &["kernel-rt-core", "kernel-rt-modules", "kernel-rt-modules-extra"]),
+    ("64k-pages", &["kernel-64k-core", "kernel-64k-modules", "kernel-64k-modules-core", "kernel-64k-modules-extra"]),
+];
+
+/// In order. One with a dash before it is to be removed.
+pub fn packages(spec: &LayeredPoolSpec, rendered: &Rendered) -> Result<Vec<String>> {
+    spec.packages.iter().try_for_each(|name| check_package(name)).context("spec.packages")?;
+    let mut all: BTreeSet<String> = spec.packages.iter().cloned().collect();
+    for extension in &rendered.extensions {
+        match EXTENSIONS.iter().find(|(name, _)| name == extension) {
+            Some((_, packages)) => all.extend(packages.iter().map(|name| (*name).to_owned())),
+            None => drop(all.insert(extension.clone())),
+        }
+    }
+    if let Some((_, packages)) = KERNELS.iter().find(|(name, _)| Some(*name) == rendered.kernel_type.as_deref()) {
+        all.extend(packages.iter().map(|name| (*name).to_owned()).chain(DEFAULT_KERNEL.map(|name| format!("-{name}"))));
+    }
+    Ok(all.into_iter().collect())
+}
+
+/// `None` if there is nothing to install. The names are arguments, and never part of the script.
+pub fn packages_dockerfile(packages: &[String], extensions_image: Option<&str>) -> Result<Option<String>> {
+    let image = extensions_image.map(str::parse::<Name>).transpose().context("the setting builds.extensionsImage")?;
+    let mount = image.map(|image| {
+        format!("--mount=type=bind,from={image},source=/usr/share/rpm-ostree/extensions,target=/run/extensions ")
+    });
+    let argv: Vec<&str> =
+        ["/bin/sh", "-c", INSTALL, "install-packages"].into_iter().chain(packages.iter().map(String::as_str)).collect();
+    Ok((!packages.is_empty()).then(|| format!("FROM {BELOW}\nRUN {}{}\n", mount.unwrap_or_default(), json!(argv))))
+}
+
+/// The user's text as a whole file, or `None` if it has no instruction.
+pub fn custom_dockerfile(text: &str) -> Result<Option<String>> {
+    ensure!(
+        text.len() <= MAX_DOCKERFILE_BYTES,
+        "it has {} bytes, and the limit is {MAX_DOCKERFILE_BYTES}; shorten it",
+        text.len()
+    );
+    let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
+    // The parser takes no file without a FROM, and a FROM inside a heredoc is none.
+    let prefixed = format!("FROM {BELOW}\n{text}");
+    let has_from = match parse_dockerfile::parse(&prefixed) {
+        Ok(parsed) => parsed.stages().len() > 1,
+        // buildah will say what is wrong with it, in the Build's log.
+        Err(_) => text.lines().any(|line| line.trim_start().to_uppercase().starts_with("FROM ")),
+    };
+    let whole = if has_from { text } else { prefixed };
+    let Ok(parsed) = parse_dockerfile::parse(&whole) else { return Ok(Some(whole)) };
+    let mut ours: BTreeSet<String> = [BELOW.to_owned()].into();
+    let mut is_on_ours = false;
+    for stage in parsed.stages() {
+        let image = &stage.from.image.value;
+        is_on_ours = ours.contains(&image.to_lowercase()) || image.contains('$');
+        ours.extend(stage.from.as_.as_ref().filter(|_| is_on_ours).map(|(_, name)| name.value.to_lowercase()));
+    }
+    if !is_on_ours {
+        bail!(
+            "its last stage does not start from {BELOW}, so the pool's base would be lost; write `FROM {BELOW}` there"
+        );
+    }
+    let does_work = parsed
+        .instructions
+        .iter()
+        .any(|instruction| !matches!(instruction, Instruction::From(_) | Instruction::Arg(_)));
+    Ok(does_work.then(|| whole.clone()))
+}
+
+/// Adds the stage that gives [`BELOW`] its meaning, after any directives and global arguments.
+pub fn pinned(dockerfile: &str, below: &ImageRef) -> String {
+    let is_from = |line: &&str| line.trim_start().to_uppercase().starts_with("FROM ");
+    let start: usize = dockerfile.split_inclusive('\n').take_while(|line| !is_from(line)).map(str::len).sum();
+    format!("{}FROM {below} AS {BELOW}\n{}", &dockerfile[..start], &dockerfile[start..])
+}
+
+/// The part of a config that builds may see. Never a secret.
+pub fn visible(spec: &LayeredPoolSpec, rendered: &Rendered) -> Result<Rendered> {
+    let all: Vec<&str> = ALWAYS_VISIBLE.into_iter().chain(spec.build_inputs.iter().map(String::as_str)).collect();
+    let patterns = Patterns::new(&all).context("spec.buildInputs")?;
+    let entries = rendered
+        .entries
+        .iter()
+        .filter(|(path, entry)| patterns.matches(path) && !matches!(entry.kind, Kind::Secret(_)));
+    Ok(Rendered {
+        entries: entries.map(|(path, entry)| (path.clone(), entry.clone())).collect(),
+        ..Rendered::default()
+    })
+}
+
+/// The config to append to a build that has seen `visible`. What was appended there is not appended twice.
+pub fn on_top(rendered: &Rendered, visible: &Rendered) -> Rendered {
+    let mut top = rendered.clone();
+    for (_, entry) in
+        top.entries.iter_mut().filter(|(path, _)| visible.entries.contains_key(*path) && path.starts_with("/etc/"))
+    {
+        if let Kind::Appended(bytes) = &mut entry.kind {
+            bytes.clear();
+        }
+    }
+    top
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_dockerfile_may_be_bare_whole_or_empty() {
+        let staged = "ARG V=1\nFROM golang AS tool\nRUN make\nFROM configs AS final\nCOPY --from=tool /a /a\n";
+        for (text, expected) in [
+            (EMPTY_DOCKERFILE, None),
+            ("", None),
+            ("\u{feff}RUN a\r\n", Some("FROM configs\nRUN a\n")),
+            ("RUN <<EOF\nFROM x\nEOF\n", Some("FROM configs\nRUN <<EOF\nFROM x\nEOF\n")),
+            ("FROM configs\nRNU a", Some("FROM configs\nRNU a")),
+            (staged, Some(staged)),
+        ] {
+            assert_eq!(custom_dockerfile(text).unwrap().as_deref(), expected, "{text:?}");
+        }
+        assert!(custom_dockerfile("FROM fedora\nRUN a").unwrap_err().to_string().contains("FROM configs"));
+        assert!(pinned(staged, &ImageRef::numbered(1)).starts_with("ARG V=1\nFROM registry.example/os@sha256:"));
+    }
+
+    #[test]
+    fn extensions_and_kernels_become_packages() {
+        let rendered = Rendered {
+            extensions: ["kerberos".into(), "htop".into()].into(),
+            kernel_type: Some("realtime".into()),
+            ..Default::default()
+        };
+        let all = packages(&LayeredPoolSpec::default(), &rendered).unwrap();
+        assert!(
+            ["htop", "libkadm5", "kernel-rt-core", "-kernel-core"].iter().all(|name| all.contains(&name.to_string()))
+        );
+        assert!(
+            packages(&LayeredPoolSpec { packages: vec!["a\"]\nRUN b".into()], ..Default::default() }, &rendered)
+                .is_err()
+        );
+    }
+}

@@ -1,0 +1,185 @@
+//! One container build of the ladder: reuse what was built, or see a Build through.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use jiff::Timestamp;
+use serde_json::json;
+
+use super::objects::BUILDING;
+use super::{Climb, Ladder};
+use crate::api::build::{self, Build};
+use crate::api::reference::ImageRef;
+use crate::api::span::Span;
+use crate::api::{lock, sha256_hex, stream};
+use crate::config::rendered::Rendered;
+use crate::registry::name::Name;
+
+const FIRST_RETRY_SECONDS: u64 = 10;
+
+pub struct Rung<'a> {
+    pub pool: &'a str,
+    pub config: String,
+    pub stream: String,
+    /// A whole file that starts from `configs`. `None` if there is nothing to do.
+    pub dockerfile: Option<String>,
+    pub below: ImageRef,
+    /// The config files to add to `below` first.
+    pub visible: &'a Rendered,
+}
+
+pub enum Reached {
+    Image(ImageRef),
+    /// With the Build's name and what it is doing.
+    Building(String),
+    /// The reason is in [`Climb::fault`].
+    Stuck,
+}
+
+impl Ladder {
+    /// A hash of all that decides what the rung builds.
+    pub(super) fn inputs(&self, rung: &Rung<'_>) -> String {
+        let config = self.catalog.configs.get(&rung.config);
+        let options = ["buildArgs", "volumes"].map(|field| {
+            config.iter().flat_map(|config| stream::items(&config.strategy()[field]).cloned()).collect::<Vec<_>>()
+        });
+        let volumes: Vec<_> = self.settings.builds.volumes().iter().map(build::Volume::to_json).collect();
+        let all = json!([rung.below.digest(), rung.dockerfile, sha256_hex(&rung.visible.to_bytes()), options, volumes]);
+        format!("{:.32}", sha256_hex(all.to_string().as_bytes()))
+    }
+
+    /// What these inputs have built. The registry remembers that, under a tag.
+    pub(super) async fn result(&self, rung: &Rung<'_>, inputs: &str) -> Result<Option<ImageRef>> {
+        let tag = self.result_tag(rung, inputs)?;
+        if let Some(known) = lock(&self.results).get(&tag.to_string()) {
+            return Ok(Some(known.clone()));
+        } else if !self.appender.registry.exists(&tag).await? {
+            return Ok(None);
+        }
+        let image = self.appender.registry.resolve(&tag).await?;
+        lock(&self.results).insert(tag.to_string(), image.clone());
+        Ok(Some(image))
+    }
+
+    pub(super) async fn reach(&self, rung: &Rung<'_>, climb: &mut Climb) -> Result<Reached> {
+        let inputs = self.inputs(rung);
+        let is_for_these =
+            |build: &Build| rung.dockerfile.is_some() && build.annotation(build::INPUTS) == Some(&inputs);
+        self.show_dockerfile(rung).await?;
+        self.prepare_native(rung, &inputs).await?;
+        let builds = self.catalog.builds_of(&rung.config);
+        let is_asked_for =
+            builds.iter().any(|build| !build.is_finished() && build.annotation(build::AUTOMATIC).is_none());
+        let mut active: Option<Arc<Build>> = None;
+        for build in builds.iter().filter(|build| !build.is_finished()) {
+            let is_stale = build.annotation(build::INPUTS).is_some() && !is_for_these(build);
+            if is_stale || (is_asked_for && build.annotation(build::AUTOMATIC).is_some()) {
+                self.cancel(build, Some("a newer build took its place")).await?;
+            } else if *build.status("cancelled") == true {
+                self.cancel(build, None).await?;
+            } else if rung.dockerfile.is_none() {
+                self.skip(build).await?;
+            } else if active.is_none() {
+                active = Some(self.run(rung, &inputs, build).await?).filter(|build| !build.is_finished());
+            }
+        }
+        if rung.dockerfile.is_none() {
+            return Ok(Reached::Image(rung.below.clone()));
+        }
+        let mut tried = self.catalog.builds_of(&rung.config);
+        tried.retain(|build| {
+            build.is_finished() && is_for_these(build) && build.annotation(build::VERDICT) != Some("superseded")
+        });
+        for build in
+            tried.iter().filter(|build| build.phase() == "Complete" && build.annotation(build::VERDICT).is_none())
+        {
+            self.accept(rung, &inputs, build).await?;
+        }
+        if let Some(build) = active {
+            return Ok(self.building(&build, climb));
+        }
+        let (result, last) = (self.result(rung, &inputs).await?, tried.last());
+        climb.retriggered |=
+            last.is_some_and(|build| build.phase() == "Complete" && build.annotation(build::AUTOMATIC).is_none());
+        // A retrigger that was called off leaves all as it was. One that failed is reported, and holds up nothing.
+        let failed =
+            last.filter(|build| build.phase() != "Complete" && (result.is_none() || build.phase() != "Cancelled"));
+        climb.fault = failed.map(|build| build.failure()).or(climb.fault.take());
+        let retry_in = failed.map(|build| {
+            retry_at(build, tried.len())
+                .map(|time| Duration::try_from(time.duration_since(Timestamp::now())).unwrap_or_default())
+        });
+        match (result, retry_in) {
+            (Some(image), _) => Ok(Reached::Image(image)),
+            (None, None | Some(Some(Duration::ZERO))) => {
+                let build = self.instantiate(rung, &inputs).await?;
+                Ok(self.building(&build, climb))
+            }
+            (None, Some(wait)) => {
+                climb.poll = wait;
+                Ok(Reached::Stuck)
+            }
+        }
+    }
+
+    fn building(&self, build: &Build, climb: &mut Climb) -> Reached {
+        // Quick builds are seen quickly, and long ones cost little.
+        let age = build
+            .time("startTimestamp")
+            .map_or(0, |start| Timestamp::now().duration_since(start).as_secs().unsigned_abs());
+        climb.poll = Some(Duration::from_millis((age * 50).clamp(250, 5000)));
+        let said =
+            Some(stream::text(build.status("message"))).filter(|said| !said.is_empty()).map(|said| format!(": {said}"));
+        Reached::Building(format!("Build {} is {}{}", build.name(), build.phase(), said.unwrap_or_default()))
+    }
+
+    /// Makes a finished Build's image the result of its inputs, unless its files are those of the result so far.
+    async fn accept(&self, rung: &Rung<'_>, inputs: &str, build: &Build) -> Result<()> {
+        let tag = self.result_tag(rung, inputs)?;
+        let built = self.appender.registry.resolve(&tag.at(build.digest().unwrap_or(BUILDING))).await?;
+        let is_same = match self.result(rung, inputs).await? {
+            Some(before) => {
+                before != built
+                    && self.appender.lower(&before).await?.trees() == self.appender.lower(&built).await?.trees()
+            }
+            None => false,
+        };
+        if !is_same {
+            let manifest = self
+                .appender
+                .manifest(&(&built).into())
+                .await
+                .with_context(|| format!("the image of Build {}", build.name()))?;
+            self.appender.registry.put_manifest(&tag, &manifest).await?;
+            lock(&self.results).insert(tag.to_string(), built);
+        }
+        let verdict = if is_same { "unchanged" } else { "accepted" };
+        self.catalog
+            .builds
+            .patch(&build.name(), &json!({"metadata": {"annotations": {build::VERDICT: verdict}}}))
+            .await
+            .map(drop)
+    }
+
+    fn result_tag(&self, rung: &Rung<'_>, inputs: &str) -> Result<Name> {
+        Ok(self.repository(&rung.stream)?.at(&format!("built-{inputs}")))
+    }
+
+    /// Keeps laminate's own BuildConfig saying what it builds.
+    async fn show_dockerfile(&self, rung: &Rung<'_>) -> Result<()> {
+        let wanted = rung.dockerfile.as_deref().unwrap_or("FROM configs\n");
+        let is_ours = rung.config == build::config_name(rung.pool, stream::CONTENT);
+        if is_ours && self.catalog.configs.get(&rung.config).is_some_and(|config| config.dockerfile() != wanted) {
+            // A merge patch: a whole-object write would erase OpenShift's record of its triggers.
+            self.catalog.configs.patch(&rung.config, &json!({"spec": {"source": {"dockerfile": wanted}}})).await?;
+        }
+        Ok(())
+    }
+}
+
+/// `None` for a failure that only an edit or a retrigger can cure.
+fn retry_at(build: &Build, tries: usize) -> Option<Timestamp> {
+    let wait = Span::seconds(FIRST_RETRY_SECONDS << tries.saturating_sub(1).min(6));
+    build.may_pass().then(|| wait.after(build.time("completionTimestamp").unwrap_or_default()))
+}
