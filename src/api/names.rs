@@ -58,6 +58,10 @@ pub const REPORT: &str = "laminate.dev/report";
 // On a Node, written by `laminate repair`.
 pub const REPAIR: &str = "laminate.dev/repair";
 
+/// What goes from a node when laminate lets it go, besides [`CORDONED`].
+pub const NODE_ANNOTATIONS: [&str; 9] =
+    [DESIRED_IMAGE, STAGE_IMAGE, ORDER, CURRENT_IMAGE, STAGED_IMAGE, STATE, REASON, REPORT, REPAIR];
+
 // On a Node, written by an administrator.
 /// Annotation that lets the daemon take a host that the MCO once managed.
 pub const ADOPT: &str = "laminate.dev/adopt";

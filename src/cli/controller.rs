@@ -1,8 +1,35 @@
 //! `laminate controller`
 
-#[derive(clap::Args)]
-pub struct Args {}
+use std::process::ExitCode;
 
-pub async fn run(_: Args, _: &crate::cluster::ClusterArgs) -> anyhow::Result<std::process::ExitCode> {
-    anyhow::bail!("`controller` is not implemented")
+use anyhow::Result;
+
+use crate::build::append::cache::CacheArgs;
+use crate::cluster::ClusterArgs;
+use crate::cluster::server::ServerArgs;
+use crate::controller::{self, Options};
+
+/// Run the role that builds images and rolls them out
+#[derive(clap::Args)]
+pub struct Args {
+    /// This process's name in the leader election [default: a random one]
+    #[arg(long, value_name = "NAME", env = "POD_NAME")]
+    identity: Option<String>,
+    /// The Node that this process runs on, which is updated last
+    #[arg(long, value_name = "NAME", env = "NODE_NAME")]
+    node: Option<String>,
+    /// Keep the DaemonSet and its admission policy, with this image, as under OLM
+    #[arg(long, value_name = "IMAGE")]
+    daemon_image: Option<String>,
+    #[command(flatten)]
+    cache: CacheArgs,
+    #[command(flatten)]
+    server: ServerArgs,
+}
+
+pub async fn run(args: Args, cluster: &ClusterArgs) -> Result<ExitCode> {
+    let identity = args.identity.unwrap_or_else(super::token);
+    let options = Options { identity, own_node: args.node, cache: args.cache, daemon_image: args.daemon_image };
+    controller::run(cluster.connect().await?, options, args.server.start(Default::default()).await?).await?;
+    Ok(ExitCode::SUCCESS)
 }

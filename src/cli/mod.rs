@@ -120,6 +120,11 @@ async fn dispatch(command: Command, cluster: &ClusterArgs) -> Result<ExitCode> {
     }
 }
 
+/// A value that differs from every earlier one.
+fn token() -> String {
+    format!("{}-{}", jiff::Timestamp::now(), std::process::id())
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 
 use super::Cluster;
-use crate::api::settings::{RegistrySettings, Settings};
+use crate::api::settings::Settings;
 use crate::registry::access::Access;
 use crate::registry::credentials::Credentials;
 use crate::registry::mirrors::Mirrors;
@@ -14,9 +14,11 @@ use crate::registry::signing::Signer;
 
 impl Cluster {
     /// Access with the logins of these Secrets, the first winning.
-    pub async fn access(&self, settings: &RegistrySettings, secrets: &[&Option<String>]) -> Result<Access> {
-        let mut access = Access { insecure: settings.insecure.clone(), ..Access::default() };
-        for name in secrets.iter().copied().flatten() {
+    pub async fn access(&self, settings: &Settings, secrets: &[&Option<String>]) -> Result<Access> {
+        let (proxy, settings) = (settings.proxy.clone(), &settings.registry);
+        let mut access = Access { insecure: settings.insecure.clone(), proxy, ..Access::default() };
+        let names: Vec<&String> = secrets.iter().copied().flatten().collect();
+        for name in names {
             access.credentials.fall_back_on(self.credentials(name).await?);
         }
         if let Some(name) = &settings.ca_config_map {

@@ -29,6 +29,15 @@ pub struct Mirror {
     pub pull_from_mirror: String,
 }
 
+/// A `registries.conf` under which these hosts need no TLS.
+pub fn allowing_plain_http(hosts: &[String]) -> String {
+    let hosts: std::collections::BTreeSet<&String> = hosts.iter().collect();
+    hosts
+        .into_iter()
+        .map(|host| format!("[[registry]]\nlocation = {}\ninsecure = true\n", serde_json::json!(host)))
+        .collect()
+}
+
 impl RegistriesConf {
     pub fn parse(text: &str) -> Result<Self> {
         toml::from_str(text).context("it is not a registries.conf")

@@ -11,18 +11,19 @@ use crate::api::pool::{MachineConfigPool, selects};
 use crate::api::{names, sha256_hex};
 
 /// The value of `status.observedInputs` once the controller has seen all of these.
-/// `configs` may include MachineConfigs that the pool does not select.
-pub fn fingerprint(pool: &MachineConfigPool, layered: &LayeredPool, configs: &[impl Borrow<MachineConfig>]) -> String {
+/// `configs` comes from [`of_configs`].
+pub fn fingerprint(pool: &MachineConfigPool, layered: &LayeredPool, configs: &str) -> String {
     // Not the pool's generation, which the controller's own writes move.
     let spec = &pool.spec;
     let inputs = json!([
-        [pool.uid(), layered.uid(), layered.annotations().get(names::RESUME).cloned()],
-        [pool.labels()],
+        [pool.uid(), layered.uid()],
+        ([names::RESUME, names::APPROVED_BASE].map(|name| layered.annotations().get(name))),
+        ([names::LAYERED, names::SELECTED_IMAGE_STREAM].map(|name| pool.labels().get(name))),
         [spec.paused],
         [&spec.max_unavailable],
         [&spec.node_selector],
         [layered.metadata.generation],
-        [of_configs(pool, configs)],
+        [configs],
     ]);
     short_hash(inputs.to_string().as_bytes())
 }
@@ -64,7 +65,7 @@ mod tests {
         let pool = json!({"metadata": {}, "spec": {"machineConfigSelector": {"matchLabels": {"role": "worker"}}}});
         let pool: MachineConfigPool = serde_json::from_value(pool).unwrap();
         let layered = LayeredPool::new("worker", Default::default());
-        let of = |configs: &[MachineConfig]| fingerprint(&pool, &layered, configs);
+        let of = |configs: &[MachineConfig]| fingerprint(&pool, &layered, &of_configs(&pool, configs));
         let ours = config("a", 1, json!({"role": "worker"}));
         let others = config("b", 1, json!({"role": "master"}));
         let generated = config("c", 1, json!({"role": "worker", names::GENERATED: "true"}));

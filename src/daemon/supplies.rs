@@ -17,7 +17,7 @@ use crate::registry::{Registry, logged_progress};
 /// The settings are read each time, so that rotated keys and logins need no restart.
 pub async fn access(cluster: &Cluster, host: &Host, goal: &Goal) -> Result<Access> {
     let settings = cluster.settings().await?;
-    let access = cluster.access(&settings.registry, &[&settings.registry.pull_secret]).await?;
+    let access = cluster.access(&settings, &[&settings.registry.pull_secret]).await?;
     let Goal::Image(image) = goal else { return Ok(access) };
     ensure!(
         settings.registry.accepts(image.repository()),

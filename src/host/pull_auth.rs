@@ -6,8 +6,11 @@ use anyhow::{Context, Result};
 
 use super::Host;
 use super::root::Meta;
+use crate::config::registries_conf;
+use crate::registry::access::Access;
 use crate::registry::credentials::Credentials;
 
+const PLAIN_HTTP: &str = "/etc/containers/registries.conf.d/laminate-pull.conf";
 const LENT: &str = "/run/ostree/auth.json";
 const HOSTS_OWN: [&str; 3] = [LENT, "/etc/ostree/auth.json", "/usr/lib/ostree/auth.json"];
 /// Exists while [`LENT`] is ours, with what was there before, or empty.
@@ -30,7 +33,20 @@ impl Host {
         Ok(merged)
     }
 
-    pub fn with_login<T>(&self, ours: &Credentials, pull: impl FnOnce() -> Result<T>) -> Result<T> {
+    /// Also lets the host reach the registries that may be plain HTTP.
+    pub fn with_access<T>(&self, access: &Access, pull: impl FnOnce() -> Result<T>) -> Result<T> {
+        if !access.insecure.is_empty() {
+            self.write(
+                PLAIN_HTTP,
+                registries_conf::allowing_plain_http(&access.insecure).as_bytes(),
+                Meta::root(0o644),
+            )?;
+        }
+        let pulled = self.with_login(&access.credentials, pull);
+        self.root.remove(PLAIN_HTTP).and(pulled)
+    }
+
+    fn with_login<T>(&self, ours: &Credentials, pull: impl FnOnce() -> Result<T>) -> Result<T> {
         if ours.is_empty() {
             return pull();
         }

@@ -15,6 +15,8 @@ pub struct Access {
     /// Hosts that may be plain HTTP, besides those on loopback.
     pub insecure: Vec<String>,
     pub mirrors: Mirrors,
+    /// `HTTPS_PROXY`, `HTTP_PROXY` and `NO_PROXY`. With none, the environment's are used.
+    pub proxy: std::collections::BTreeMap<String, String>,
 }
 
 /// For commands that a person runs. Without flags, podman's and docker's files are used.

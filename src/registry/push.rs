@@ -4,8 +4,8 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use futures::future::try_join_all;
-use futures::{StreamExt, TryStreamExt, stream};
+use futures::future::BoxFuture;
+use futures::{FutureExt, StreamExt, TryStreamExt, stream};
 use reqwest::header::{CONTENT_LENGTH, CONTENT_TYPE, LOCATION};
 use reqwest::{Body, Method, RequestBuilder, Response, StatusCode};
 
@@ -17,7 +17,7 @@ use crate::api::lock;
 use crate::image::archive::Blob;
 use crate::image::manifest::{Descriptor, Image, Manifest};
 
-const PARALLEL_BLOBS: usize = 8;
+const PARALLEL_BLOBS: usize = 12;
 /// A registry may take this long over a large blob once it has all of it.
 const COMMIT_TIMEOUT: Duration = Duration::from_secs(120);
 /// Bounds the memory of what is known to be present.
@@ -28,13 +28,21 @@ impl Registry {
     pub async fn put_blobs(&self, to: &Name, image: &Image, own: &[&Blob], from: &Name) -> Result<()> {
         let mut foreign = image.manifest.layers()?;
         foreign.retain(|layer| own.iter().all(|blob| blob.digest != layer.digest));
-        let uploads = try_join_all(own.iter().copied().chain([&image.config]).map(|blob| self.put_blob(to, blob)));
-        let copies =
-            stream::iter(foreign).map(Ok).try_for_each_concurrent(PARALLEL_BLOBS, |layer: Descriptor| async move {
-                let copied = self.bring_blob(to, &layer, from).await;
-                copied.with_context(|| format!("copying layer {} from {}", layer.digest, from.repository()))
-            });
-        tokio::try_join!(uploads, copies).map(drop).with_context(|| format!("pushing to {}", to.repository()))
+        let mut transfers: Vec<BoxFuture<'_, Result<()>>> = vec![self.put_blob(to, &image.config).boxed()];
+        for blob in own {
+            transfers.push(self.put_blob(to, blob).boxed());
+        }
+        for layer in foreign {
+            let copy = async move {
+                self.bring_blob(to, &layer, from)
+                    .await
+                    .with_context(|| format!("copying layer {} from {}", layer.digest, from.repository()))
+            };
+            transfers.push(copy.boxed());
+        }
+        let done: BoxFuture<'_, Result<()>> =
+            stream::iter(transfers).buffer_unordered(PARALLEL_BLOBS).try_collect().boxed();
+        done.await.with_context(|| format!("pushing to {}", to.repository()))
     }
 
     /// Pushes an image whose blobs are all in memory, under the tag or digest of `to`.

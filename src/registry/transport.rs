@@ -149,6 +149,11 @@ impl Transport {
         let mut builder = http_client();
         if is_loopback(host) {
             builder = builder.no_proxy();
+        } else if let Some(url) = self.access.proxy.get(&format!("{}_PROXY", scheme.to_uppercase())) {
+            let proxy = reqwest::Proxy::all(url).ok().context("the setting proxy holds something that is not a URL")?;
+            builder = builder.proxy(
+                proxy.no_proxy(self.access.proxy.get("NO_PROXY").and_then(|list| reqwest::NoProxy::from_string(list))),
+            );
         }
         if is_loopback(host) && scheme == "http" {
             return Ok(builder.tls_certs_only([]).build()?);

@@ -22,10 +22,15 @@ pub struct CacheArgs {
 pub struct Cache(Option<PathBuf>);
 
 impl CacheArgs {
-    pub fn open(&self) -> Cache {
+    pub fn directory(&self) -> Option<PathBuf> {
         let from = |variable: &str| std::env::var_os(variable).filter(|value| !value.is_empty()).map(PathBuf::from);
-        let usual = || Some(from("XDG_CACHE_HOME").or_else(|| Some(from("HOME")?.join(".cache")))?.join("laminate"));
-        Cache(self.cache_dir.clone().or_else(usual).map(|directory| directory.join("images")))
+        self.cache_dir
+            .clone()
+            .or_else(|| Some(from("XDG_CACHE_HOME").or_else(|| Some(from("HOME")?.join(".cache")))?.join("laminate")))
+    }
+
+    pub fn open(&self) -> Cache {
+        Cache(self.directory().map(|directory| directory.join("images")))
     }
 }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use bytes::Bytes;
-use futures::{StreamExt, TryStreamExt, stream};
+use futures::{FutureExt, StreamExt, TryStreamExt, stream};
 use serde_json::Value;
 
 use super::Appender;
@@ -144,8 +144,11 @@ impl Appender {
             .cloned()
             .enumerate()
             .map(|(index, layer)| async move { anyhow::Ok((index, self.layer_facts(name, &layer).await?)) });
-        let mut each: Vec<(usize, Facts)> =
-            stream::iter(reads.collect::<Vec<_>>()).buffer_unordered(parallel).try_collect().await?;
+        let mut each: Vec<(usize, Facts)> = stream::iter(reads.map(FutureExt::boxed).collect::<Vec<_>>())
+            .buffer_unordered(parallel)
+            .try_collect()
+            .boxed()
+            .await?;
         each.sort_by_key(|(index, _)| *index);
         let each: Vec<Facts> = each.into_iter().map(|(_, facts)| facts).collect();
         let flat = tokio::task::spawn_blocking(move || Facts::flatten(&each)).await?;

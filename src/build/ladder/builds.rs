@@ -106,9 +106,18 @@ impl Ladder {
 
     /// Ends the Builds that wait for a rung which the pool cannot get to, so that nobody waits for them.
     pub async fn turn_away(&self, pool: &str, why: &str) -> Result<()> {
+        self.end_builds(pool, why, |build| !build.is_finished()).await
+    }
+
+    /// As [`Self::turn_away`], after a fault that may pass, and so sparing those that run.
+    pub async fn turn_away_new(&self, pool: &str, why: &str) -> Result<()> {
+        self.end_builds(pool, why, |build| build.phase() == "New").await
+    }
+
+    async fn end_builds(&self, pool: &str, why: &str, is_meant: fn(&Build) -> bool) -> Result<()> {
         let all =
             [stream::CONTENT, stream::CUSTOM].map(|suffix| self.catalog.builds_of(&build::config_name(pool, suffix)));
-        for build in all.iter().flatten().filter(|build| !build.is_finished() && !self.catalog.kinds.is_native) {
+        for build in all.iter().flatten().filter(|build| is_meant(build) && !self.catalog.kinds.is_native) {
             let patch = json!({"metadata": {"annotations": {build::VERDICT: "superseded"}}});
             self.finish(
                 build,

@@ -16,7 +16,7 @@ use crate::api::build_settings;
 use crate::api::settings::Settings;
 use crate::api::stream::text;
 use crate::cluster::Cluster;
-use crate::config::paths;
+use crate::config::{paths, registries_conf};
 use crate::registry::access::Access;
 use crate::registry::name::is_loopback;
 
@@ -110,13 +110,10 @@ impl Work<'_> {
     /// The Containerfile, and the settings that buildah reads from files.
     fn files(&self) -> BTreeMap<String, String> {
         let own = self.settings.registry.repository.split('/').next().filter(|host| is_loopback(host));
-        let plain: std::collections::BTreeSet<&str> =
-            self.access.insecure.iter().map(String::as_str).chain(own).collect();
-        let registries =
-            plain.iter().map(|host| format!("[[registry]]\nlocation = {}\ninsecure = true\n", json!(host)));
+        let plain: Vec<String> = self.access.insecure.iter().cloned().chain(own.map(str::to_owned)).collect();
         let mut files = BTreeMap::from([
             ("Containerfile".to_owned(), text(&self.build.spec()["source"]["dockerfile"]).to_owned()),
-            ("registries.conf".to_owned(), registries.collect()),
+            ("registries.conf".to_owned(), registries_conf::allowing_plain_http(&plain)),
             ("policy.json".to_owned(), json!({"default": [{"type": "insecureAcceptAnything"}]}).to_string()),
         ]);
         files.extend(

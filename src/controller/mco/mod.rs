@@ -2,3 +2,4 @@
 
 pub mod detect;
 pub mod handover;
+pub(super) mod steer;

@@ -53,7 +53,7 @@ impl Backend for Bootc {
         };
         self.discard(host)?;
         let switch = || host.run_within(command::DOWNLOAD_TIMEOUT, NAME, &["switch", "--quiet", image.as_str()]);
-        host.with_login(&stage.access.credentials, switch).with_context(|| pulled_by(NAME))?;
+        host.with_access(stage.access, switch).with_context(|| pulled_by(NAME))?;
         // bootc cannot stage locked. A clean shutdown before the next line would apply the image.
         if self.status(host)?.staged.is_some()
             && let Err(error) = host.admin(&["lock-finalization"])

@@ -106,7 +106,7 @@ impl Backend for RpmOstree {
             .into_iter()
             .chain(target.iter().map(String::as_str))
             .collect();
-        match host.with_login(&stage.access.credentials, || run(host, &args)) {
+        match host.with_access(stage.access, || run(host, &args)) {
             Err(error) if command::said(&error, "Old and new refs are equal") => Ok(()),
             Err(error) if error.is::<Busy>() => Err(error),
             rebased => rebased.map(drop).with_context(|| pulled_by("rpm-ostreed.service")),
