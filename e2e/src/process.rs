@@ -175,5 +175,5 @@ impl Drop for Process {
 
 /// Signals a process, or a group if `target` is negative. The shell has `kill` even where procps is absent.
 pub fn send(signal: &str, target: &str) -> Result<()> {
-    Command::new("sh").args(["-c", r#"kill -s "$1" -- "$2""#, "sh", signal, target]).run().map(drop)
+    crate::tools::command("sh").args(["-c", r#"kill -s "$1" -- "$2""#, "sh", signal, target]).run().map(drop)
 }

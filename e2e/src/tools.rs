@@ -8,6 +8,9 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 
+/// The variable that holds `PATH` for a lab node's stand-ins, whose own has nothing but them.
+pub const REAL_PATH: &str = "LAB_REAL_PATH";
+
 /// The root of this checkout.
 pub fn repository() -> &'static Path {
     let e2e = Path::new(env!("CARGO_MANIFEST_DIR"));
@@ -28,7 +31,7 @@ pub fn shared(relative: &str) -> Option<PathBuf> {
 pub fn path() -> OsString {
     let mut path = repository().join("target/tools/bin").into_os_string();
     path.push(":");
-    path.push(std::env::var_os("PATH").unwrap_or_default());
+    path.push(std::env::var_os(REAL_PATH).or_else(|| std::env::var_os("PATH")).unwrap_or_default());
     path
 }
 

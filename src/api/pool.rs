@@ -78,6 +78,16 @@ pub struct PoolStatus {
 }
 
 impl MachineConfigPool {
+    /// Whether laminate has marked the pool's nodes, and not yet let them all go.
+    pub fn has_finalizer(&self) -> bool {
+        self.finalizers().iter().any(|finalizer| finalizer == names::FINALIZER)
+    }
+
+    /// Whether it is layered, or still leaving.
+    pub fn is_held(&self) -> bool {
+        self.is_layered() || self.has_finalizer()
+    }
+
     /// Whether the administrator has handed this pool to laminate.
     pub fn is_layered(&self) -> bool {
         self.metadata.deletion_timestamp.is_none()

@@ -6,6 +6,6 @@ pub mod ladder;
 pub mod logs;
 pub mod render;
 mod runner;
-pub mod snapshot;
+mod snapshot;
 
 pub use self::runner::contents as volume_contents;

@@ -1,8 +1,33 @@
 //! `laminate enable`
 
-#[derive(clap::Args)]
-pub struct Args {}
+use std::process::ExitCode;
 
-pub async fn run(_: Args, _: &crate::cluster::ClusterArgs) -> anyhow::Result<std::process::ExitCode> {
-    anyhow::bail!("`enable` is not implemented")
+use anyhow::Result;
+use serde_json::json;
+
+use super::output;
+use super::pools::PoolArg;
+use super::wait::WaitArgs;
+use crate::api::names;
+use crate::cluster::ClusterArgs;
+
+/// Hand a pool to laminate
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  laminate plan worker && laminate enable worker --wait")]
+pub struct Args {
+    #[command(flatten)]
+    pool: PoolArg,
+    #[command(flatten)]
+    wait: WaitArgs,
+}
+
+pub async fn run(args: Args, cluster: &ClusterArgs) -> Result<ExitCode> {
+    let pool = args.pool.open(cluster).await?;
+    pool.cluster.settings().await?;
+    if !pool.object.is_layered() {
+        pool.patch(&json!({"metadata": {"labels": {names::LAYERED: ""}, "annotations": {names::RESTORE: null}}}))
+            .await?;
+    }
+    output::print(&format!("pool {} is layered\n", pool.name))?;
+    args.wait.follow(&pool.cluster, &pool.name).await.map(|()| ExitCode::SUCCESS)
 }

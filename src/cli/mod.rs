@@ -14,9 +14,12 @@ mod enable;
 mod history;
 mod input;
 mod install;
+mod install_flags;
 mod logs;
 mod output;
 mod plan;
+mod pools;
+mod preview;
 mod rebuild;
 mod render;
 mod repair;
@@ -26,6 +29,7 @@ mod runtime;
 mod status;
 mod transfers;
 mod uninstall;
+mod wait;
 
 use std::process::ExitCode;
 
@@ -113,7 +117,7 @@ async fn dispatch(command: Command, cluster: &ClusterArgs) -> Result<ExitCode> {
         Command::Repair(args) => repair::run(args, cluster).await,
         Command::Render(args) => render::run(args).await,
         Command::Build(args) => build::run(args).await,
-        Command::Completions(args) => completions::run(args).await,
+        Command::Completions(args) => completions::run(&args),
         Command::Controller(args) => controller::run(args, cluster).await,
         Command::Daemon(args) => daemon::run(args, cluster).await,
         Command::Apiserver(args) => apiserver::run(args, cluster).await,

@@ -1,8 +1,67 @@
 //! `laminate rebuild`
 
-#[derive(clap::Args)]
-pub struct Args {}
+use std::process::ExitCode;
 
-pub async fn run(_: Args, _: &crate::cluster::ClusterArgs) -> anyhow::Result<std::process::ExitCode> {
-    anyhow::bail!("`rebuild` is not implemented")
+use anyhow::{Context, Result, ensure};
+use serde_json::json;
+
+use super::pools::PoolArg;
+use super::wait::WaitArgs;
+use super::{logs, output};
+use crate::api::build::{self, Build, BuildConfig};
+use crate::api::stream::{CONTENT, CUSTOM};
+use crate::build::catalog::Kinds;
+use crate::build::ladder::recipe;
+use crate::cluster::ClusterArgs;
+
+/// Run a pool's container builds again, without the layer cache
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  laminate rebuild worker --follow --wait")]
+pub struct Args {
+    #[command(flatten)]
+    pool: PoolArg,
+    /// Print the log, and fail if the build does
+    #[arg(short, long)]
+    follow: bool,
+    /// A value for an ARG of the Dockerfile
+    #[arg(long, value_name = "NAME=VALUE")]
+    build_arg: Vec<String>,
+    #[command(flatten)]
+    wait: WaitArgs,
+}
+
+pub async fn run(args: Args, cluster: &ClusterArgs) -> Result<ExitCode> {
+    let pool = args.pool.open(cluster).await?;
+    pool.layered().await?;
+    let argument = |pair: &String| {
+        let (name, value) =
+            pair.split_once('=').with_context(|| format!("--build-arg {pair:?} has no value; write NAME=VALUE"))?;
+        Ok(json!({"name": name, "value": value}))
+    };
+    let options =
+        json!({"noCache": true, "buildArgs": args.build_arg.iter().map(argument).collect::<Result<Vec<_>>>()?});
+    let request = json!({"dockerStrategyOptions": options, "triggeredBy": [{"message": "Manually triggered"}]});
+    let kinds = Kinds::detect(&pool.cluster).await?;
+    let mut configs = Vec::new();
+    for name in [CONTENT, CUSTOM].map(|suffix| build::config_name(&pool.name, suffix)) {
+        let config = BuildConfig(
+            kinds.api("BuildConfig").get(&name).await.with_context(|| format!("reading BuildConfig {name}"))?,
+        );
+        configs.extend(Some(name).filter(|_| !matches!(recipe::custom_dockerfile(config.dockerfile()), Ok(None))));
+    }
+    if configs.is_empty() {
+        output::progress("the pool has no packages and no Dockerfile steps, so the build has nothing to do");
+        configs.push(build::config_name(&pool.name, CONTENT));
+    }
+    let mut builds = Vec::new();
+    for config in configs {
+        builds.push(kinds.instantiate(&config, &request).await?.name());
+        output::print(&format!("build {} started\n", builds[builds.len() - 1]))?;
+    }
+    for name in builds.iter().filter(|_| args.follow) {
+        logs::print(&kinds, name, true).await?;
+        let build = Build(kinds.api("Build").get(name).await?);
+        ensure!(build.phase() == "Complete" || !build.is_finished(), "{}", build.failure());
+    }
+    args.wait.follow(&pool.cluster, &pool.name).await.map(|()| ExitCode::SUCCESS)
 }

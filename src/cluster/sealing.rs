@@ -48,11 +48,15 @@ impl ClusterKey {
         Ok(Some(Self(key.with_context(context)?)))
     }
 
+    pub fn generate() -> Result<Self> {
+        random().map(Self)
+    }
+
     pub async fn read_or_create(cluster: &Cluster) -> Result<Self> {
         if let Some(key) = Self::read(cluster).await? {
             return Ok(key);
         }
-        Self(random()?).store(cluster).await?;
+        Self::generate()?.store(cluster).await?;
         Self::read(cluster).await?.context("the cluster key was deleted as it was made")
     }
 

@@ -83,6 +83,9 @@ impl Merged {
             overlay_unit(self.units.entry(unit.name.clone()).or_default(), unit);
         }
         for user in spec.users {
+            if !user.ssh_keys.is_empty() {
+                name(super::SSH_KEYS.to_owned());
+            }
             let merged = self.rendered.users.entry(user.name).or_default();
             merged.ssh_keys.extend(user.ssh_keys);
             if let Some(hash) = user.password_hash {

@@ -23,10 +23,12 @@ use serde_json::Value;
 use self::rendered::Rendered;
 use self::source::{Budget, Fetched, Remote};
 
+/// The key, among a rendering's suppliers, of the configs that give SSH keys. Their paths depend on the base.
+pub const SSH_KEYS: &str = "sshAuthorizedKeys";
 const MAX_CONFIGS: usize = 20_000;
 
 /// One MachineConfig, unchecked.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Input {
     pub name: String,
     /// The file that it was read from, if any.

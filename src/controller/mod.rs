@@ -91,9 +91,7 @@ async fn supervise(shared: Arc<Shared>) -> Result<()> {
     loop {
         let pools: Vec<_> = shared.pools.all().into_iter().filter_map(|pool| pool.as_ref().clone().ok()).collect();
         let is_active = |pool: &&Arc<crate::api::pool::MachineConfigPool>| {
-            pool.is_layered()
-                || pool.finalizers().iter().any(|finalizer| finalizer == names::FINALIZER)
-                || shared.has_override(&pool.name_any())
+            pool.is_held() || pool.annotations().contains_key(names::RESTORE) || shared.has_override(&pool.name_any())
         };
         let active: Vec<(String, Option<String>)> =
             pools.iter().filter(is_active).map(|pool| (pool.name_any(), pool.uid())).collect();

@@ -217,7 +217,7 @@ impl Pipeline {
         let release_base = seen.choice.release_base.as_deref();
         let climb = shared
             .ladder
-            .climb(Ask { pool, layered, rendered: &prepared.rendered, release_base, previous_base })
+            .climb(Ask { pool, layered, rendered: &prepared.rendered, release_base, previous_base, dockerfile: None })
             .await?;
         let made = &mut self.made;
         (made.render_fault, made.build_fault, made.busy) = (None, climb.fault.clone(), None);

@@ -12,9 +12,9 @@ use crate::api::layered_pool::LayeredPool;
 use crate::api::names;
 use crate::api::pool::MachineConfigPool;
 use crate::api::revision::{Outcome, PoolRevision, RevisionSpec, RevisionStatus};
-use crate::build::snapshot::Snapshot;
 use crate::plan::changes;
-use crate::plan::disruption::{Rules, Verdict};
+use crate::plan::diff::Snapshot;
+use crate::plan::disruption::{self, Rules, Verdict};
 use crate::plan::history::{Entry, History, Newest, Steering};
 
 /// A pool's history as stored.
@@ -133,15 +133,15 @@ async fn describe(
     let appender = &shared.ladder.appender;
     let old = async {
         match history.target() {
-            Some(target) => Snapshot::of(appender, &target.spec.product).await,
+            Some(target) => appender.snapshot(&target.spec.product).await,
             None => Ok(Snapshot::default()),
         }
     };
     // The description is for people. Each node decides for itself, so an unreadable image holds nothing up.
-    let (summary, verdict) = match tokio::try_join!(old, Snapshot::of(appender, &entry.product)) {
+    let (summary, verdict) = match tokio::try_join!(old, appender.snapshot(&entry.product)) {
         Ok((old, new)) => (
             changes::summary(old.record(), new.record()),
-            old.verdict(&new, &Rules::or_defaults(&layered.spec.disruption)),
+            disruption::between(&old, &new, &Rules::or_defaults(&layered.spec.disruption)),
         ),
         Err(error) => (
             "unknown".to_owned(),

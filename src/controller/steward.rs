@@ -141,7 +141,7 @@ impl Steward {
     async fn stand_aside(&mut self, pool: &MachineConfigPool, history: &History, summary: &mut Summary) -> Result<()> {
         if !pool.is_layered() {
             steer::leave(&self.shared, pool).await?;
-            return if has_finalizer(pool) { self.edit_pool(pool, false, json!({})).await } else { Ok(()) };
+            return if pool.has_finalizer() { self.edit_pool(pool, false, json!({})).await } else { Ok(()) };
         }
         let Some(target) = history.target().filter(|_| summary.choice.driver == Driver::Mco) else { return Ok(()) };
         let has_arrived = steer::hand_over(&self.shared, pool, target.image(), summary).await?;
@@ -336,11 +336,11 @@ impl Steward {
         {
             patch["spec"] = json!({"configuration": configuration});
         }
-        if patch == json!({}) && has_finalizer(pool) { Ok(()) } else { self.edit_pool(pool, true, patch).await }
+        if patch == json!({}) && pool.has_finalizer() { Ok(()) } else { self.edit_pool(pool, true, patch).await }
     }
 
     async fn let_go(&self, pool: &MachineConfigPool) -> Result<()> {
-        if !has_finalizer(pool) {
+        if !pool.has_finalizer() && !pool.annotations().contains_key(names::RESTORE) {
             return Ok(());
         }
         self.shared.events.normal(&pool.object_ref(&()), "Released", "laminate no longer manages this pool");
@@ -348,7 +348,7 @@ impl Steward {
     }
 
     async fn edit_pool(&self, pool: &MachineConfigPool, with_finalizer: bool, mut patch: Value) -> Result<()> {
-        if with_finalizer != has_finalizer(pool) {
+        if with_finalizer != pool.has_finalizer() {
             let others =
                 pool.finalizers().iter().map(String::as_str).filter(|finalizer| *finalizer != names::FINALIZER);
             patch["metadata"]["finalizers"] = others.chain(with_finalizer.then_some(names::FINALIZER)).collect();
@@ -356,10 +356,6 @@ impl Steward {
         }
         self.shared.pools.patch(&self.name, &patch).await.map(drop)
     }
-}
-
-fn has_finalizer(pool: &MachineConfigPool) -> bool {
-    pool.finalizers().iter().any(|finalizer| finalizer == names::FINALIZER)
 }
 
 fn target_of(revision: &PoolRevision) -> Target {

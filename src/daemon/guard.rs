@@ -14,7 +14,7 @@ use crate::host::Host;
 use crate::host::backend::{self, Backend};
 use crate::host::files::{Files, Node};
 
-const POLL: Duration = Duration::from_millis(500);
+const POLL: Duration = Duration::from_secs(1);
 /// A daemon that is alive gives its own verdict first, and it knows more.
 const GRACE: Duration = Duration::from_secs(5);
 /// However late the node comes back, or however wrong its clock, it gets this long.
@@ -66,7 +66,10 @@ pub fn deadline(host: &Host) -> Result<()> {
         watched = Some((seen.deadline, since));
         let (waited, timeout) = (since.elapsed().saturating_sub(GRACE), seen.timeout.duration());
         let is_due = waited > timeout || (waited > LEAST_TIME && Timestamp::now() > seen.deadline);
-        if is_due || matches!(seen.phase, Phase::Undoing(_)) {
+        let is_hopeless = !waited.is_zero()
+            && seen.phase == Phase::Checking
+            && health::unit_fault(host, &seen.healthy_units)?.is_some_and(|fault| fault.is_final);
+        if is_due || is_hopeless || matches!(seen.phase, Phase::Undoing(_)) {
             let mut open = Open::new(host)?;
             if open.journal.attempt.as_ref().is_some_and(|attempt| attempt.deadline == seen.deadline) {
                 if attempt::advance(&mut open, &backend)? == Next::Check {

@@ -87,7 +87,7 @@ pub async fn run(cluster: Cluster, host: Host, name: String, probes: Probes) -> 
         ..Findings::default()
     };
     let mut daemon = Daemon {
-        events: Events::new(&cluster, "laminate-daemon"),
+        events: Events::new(&cluster, crate::api::names::DAEMON),
         metrics: Metrics::register(&probes).await,
         watcher: drift::Watcher::start(Arc::clone(&wake))?,
         settings: LayeredPoolSpec::default().node_settings(),

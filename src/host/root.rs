@@ -169,7 +169,9 @@ impl Root {
             fs::renameat(&parent, TEMPORARY, &parent, name)?;
             Ok(fs::fsync(&parent)?)
         };
-        replace().inspect_err(|_| drop(unlink(&parent, TEMPORARY).ok())).with_context(|| format!("writing {path}"))
+        replace()
+            .inspect_err(|_| unlink(&parent, TEMPORARY).unwrap_or_default())
+            .with_context(|| format!("writing {path}"))
     }
 
     /// Removes a directory that holds nothing but directories.

@@ -63,3 +63,11 @@ pub async fn registry(cluster: &Cluster, settings: &Settings) -> Result<String> 
     }
     Ok(format!("{repository} accepts a push"))
 }
+
+/// Whether images go to the registry of `--with-registry`, which only the cluster can reach.
+pub async fn is_trial_registry(cluster: &Cluster, settings: &Settings) -> Result<bool> {
+    let service = cluster.own::<k8s_openapi::api::core::v1::Service>().get_opt(names::REGISTRY).await?;
+    Ok(service
+        .and_then(|service| service.spec?.cluster_ip)
+        .is_some_and(|address| settings.registry.repository.trim_start_matches('[').starts_with(&address)))
+}

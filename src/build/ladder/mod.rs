@@ -56,6 +56,8 @@ pub struct Ask<'a> {
     /// The OS image of the release, where there is an MCO.
     pub release_base: Option<&'a str>,
     pub previous_base: Option<&'a ImageRef>,
+    /// For a preview: a custom Dockerfile to use instead of the BuildConfig's.
+    pub dockerfile: Option<&'a str>,
 }
 
 #[derive(Default)]
@@ -169,12 +171,10 @@ impl Ladder {
         let in_pool = || format!("LayeredPool {pool}");
         climb.packages = recipe::packages(&ask.layered.spec, ask.rendered).with_context(in_pool)?;
         let custom_name = build::config_name(&pool, CUSTOM);
-        let custom = self
-            .catalog
-            .configs
-            .get(&custom_name)
-            .filter(|_| selected != Some(CONTENT))
-            .map(|config| recipe::custom_dockerfile(config.dockerfile()));
+        let config = self.catalog.configs.get(&custom_name);
+        let text =
+            ask.dockerfile.or(config.as_ref().map(|config| config.dockerfile())).filter(|_| selected != Some(CONTENT));
+        let custom = text.map(recipe::custom_dockerfile);
         let custom =
             custom.transpose().with_context(|| format!("BuildConfig {custom_name}: spec.source.dockerfile"))?.flatten();
         let packages = recipe::packages_dockerfile(&climb.packages, self.settings.builds.extensions_image.as_deref())?;

@@ -104,7 +104,7 @@ fn place(entry: &mut tar::Entry<'_, impl Read>, tree: &Path, path: &Path) -> Res
     match kind {
         EntryType::Directory => fs::create_dir_all(path)?,
         EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
-            drop(std::io::copy(entry, &mut fs::File::create_new(path)?)?)
+            std::io::copy(entry, &mut fs::File::create_new(path)?)?;
         }
         EntryType::Symlink => symlink(<std::ffi::OsStr as std::os::unix::ffi::OsStrExt>::from_bytes(&target), path)?,
         EntryType::Link => {

@@ -9,6 +9,7 @@ use std::collections::BTreeSet;
 use self::rules::Rule;
 pub use self::rules::{REGISTRIES_CONF, Rules, Step};
 use super::changes::{self, Change};
+use super::diff::Snapshot;
 use crate::api::disruption::Disruption;
 use crate::config::registries_conf::RegistriesConf;
 use crate::image::record::{self, Record};
@@ -34,7 +35,7 @@ impl Verdict {
         Self { disruption: Disruption::Reboot, reason: reason.into(), steps: Vec::new() }
     }
 
-    fn nothing() -> Self {
+    pub fn nothing() -> Self {
         Self { disruption: Disruption::None, reason: "nothing on the host changes".to_owned(), steps: Vec::new() }
     }
 
@@ -91,6 +92,17 @@ pub fn decide(old: Side<'_>, new: Side<'_>, rules: &Rules, altered: &BTreeSet<&s
     }
     verdict.steps = with_reload(verdict.steps, &changed);
     verdict
+}
+
+/// [`decide`], for a node that is just as its image says.
+pub fn between(old: &Snapshot, new: &Snapshot, rules: &Rules) -> Verdict {
+    let [from, to] = [old, new].map(|snapshot| snapshot.bytes(REGISTRIES_CONF).unwrap_or_default());
+    decide(
+        Side { record: old.record(), registries: &from },
+        Side { record: new.record(), registries: &to },
+        rules,
+        &BTreeSet::new(),
+    )
 }
 
 /// What to run after putting these paths back as `record` has them. A repair never drains or reboots.

@@ -1,0 +1,171 @@
+//! What the controller and the daemons would do with other inputs, from the functions that they call.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use kube::ResourceExt;
+use serde::Serialize;
+
+use super::diff::Changes;
+use crate::api::disruption::Disruption;
+use crate::api::layered_pool::LayeredPool;
+use crate::api::pool::MachineConfigPool;
+use crate::api::reference::ImageRef;
+use crate::build::append::Recipe;
+use crate::build::ladder::{Ask, Ladder, Top};
+use crate::build::render::Renderer;
+use crate::cluster::sealing::ClusterKey;
+use crate::config::Input;
+use crate::controller::mco::detect::{Choice, Driver};
+use crate::plan::diff::{self, Snapshot};
+use crate::plan::disruption::{self, Rules, Verdict};
+use crate::plan::history::History;
+use crate::plan::rollout::node::NodeView;
+
+/// One pool as it would be.
+pub struct Proposal<'a> {
+    pub pool: &'a MachineConfigPool,
+    pub layered: LayeredPool,
+    pub inputs: Vec<Input>,
+    pub dockerfile: Option<&'a str>,
+    pub nodes: Vec<&'a NodeView>,
+    pub history: History,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Preview {
+    pub pool: String,
+    /// Whether the pool would get a new revision.
+    pub changed: bool,
+    pub take_over: bool,
+    /// The BuildConfig of the first container build that would run.
+    pub build: Option<String>,
+    /// Unknown until that build has run.
+    pub image: Option<ImageRef>,
+    pub disruption: Disruption,
+    pub reason: String,
+    pub actions: Vec<String>,
+    pub nodes: NodeCounts,
+    pub notes: Vec<String>,
+    pub warnings: Vec<String>,
+    #[serde(flatten)]
+    pub changes: Changes,
+}
+
+#[derive(Default, Serialize)]
+pub struct NodeCounts {
+    pub unchanged: usize,
+    pub live: usize,
+    pub drain: usize,
+    pub reboot: usize,
+}
+
+pub async fn preview(ladder: &Ladder, key: &ClusterKey, choice: &Choice, proposal: Proposal<'_>) -> Result<Preview> {
+    let Proposal { pool, layered, mut inputs, dockerfile, nodes, history } = proposal;
+    let (name, appender, is_mcos) = (pool.name_any(), &ladder.appender, choice.driver == Driver::Mco);
+    let rules = Rules::new(&layered.spec.disruption).map_err(|error| error.context(format!("LayeredPool {name}")))?;
+    inputs.retain(|_| !is_mcos);
+    let mut prepared =
+        Renderer::new(ladder.settings.remote_sources.clone()).prepare(&name, &layered.spec, &inputs, key).await?;
+    let built = history.latest_built().map(|built| &built.spec.product).filter(|_| pool.is_layered());
+    let (release_base, previous_base) = (choice.release_base.as_deref(), built.and_then(|built| built.base.as_ref()));
+    let climb = ladder
+        .preview(Ask { pool, layered: &layered, rendered: &prepared.rendered, release_base, previous_base, dockerfile })
+        .await?;
+    let old = match built {
+        Some(built) => appender.snapshot(built).await?,
+        None => Snapshot::default(),
+    };
+    let mut assemble = async |lower: &ImageRef, rendered| {
+        let assembled =
+            appender.assemble(Recipe { lower, rendered, pool: &name, rendered_name: &prepared.name }).await?;
+        prepared.warnings.extend(assembled.warnings);
+        anyhow::Ok((assembled.top.blob.digest, appender.snapshot_over(Some(assembled.layer), Some(lower)).await?))
+    };
+    let (mut build, mut notes) = (None, Vec::new());
+    let (image, new) = match &climb.top {
+        Top::Lower { image, stream, rendered } => {
+            let (digest, new) = assemble(image, rendered).await?;
+            (Some(ladder.repository(stream)?.pinned(&digest)?), new)
+        }
+        Top::External(image) => {
+            notes.push("the pool follows an image built elsewhere, so its MachineConfigs are not applied".to_owned());
+            (Some(image.clone()), appender.snapshot_over(appender.layer_of(image).await?, None).await?)
+        }
+        // The files are shown over the image that is there, since the one to come is not.
+        Top::Building(config) => {
+            build = Some(config.clone());
+            let lower = built.and_then(|built| built.lower.as_ref()).or(climb.base.as_ref());
+            (
+                None,
+                match lower {
+                    Some(lower) => assemble(lower, &prepared.rendered).await?.1,
+                    None => Snapshot::default(),
+                },
+            )
+        }
+        Top::Waiting(why) => anyhow::bail!("pool {name} would wait: {why}"),
+        Top::Stuck => anyhow::bail!("pool {name} cannot be built"),
+    };
+    let is_new = |other: Option<&ImageRef>| {
+        image.is_none() || image.as_ref().map(ImageRef::digest) != other.map(ImageRef::digest)
+    };
+    let verdict = |from: &Snapshot, runs: Option<&ImageRef>| match &build {
+        _ if !is_new(runs) => Verdict::nothing(),
+        Some(_) => Verdict::reboot("a container build changes the system"),
+        None if is_mcos => Verdict::reboot("the MCO reboots for every new image"),
+        None => disruption::between(from, &new, &rules),
+    };
+    // Nodes in mid-rollout, or held by a pin, start from another image than the newest.
+    let mut groups: BTreeMap<Option<&ImageRef>, usize> = BTreeMap::new();
+    for node in nodes {
+        *groups
+            .entry(if is_mcos { built.map(|built| &built.image) } else { node.exchange.current_image.as_ref() })
+            .or_default() += 1;
+    }
+    let (mut counts, mut worst) = (NodeCounts::default(), verdict(&old, built.map(|built| &built.image)));
+    for (runs, count) in groups {
+        let from = match history.newest_first().find(|revision| Some(revision.image()) == runs) {
+            Some(revision) => appender.snapshot(&revision.spec.product).await?,
+            None => Snapshot::default(),
+        };
+        let theirs = verdict(&from, runs);
+        *match theirs.disruption {
+            Disruption::None => &mut counts.unchanged,
+            Disruption::Live => &mut counts.live,
+            Disruption::Drain => &mut counts.drain,
+            Disruption::Reboot => &mut counts.reboot,
+        } += count;
+        if theirs.disruption > worst.disruption {
+            worst = theirs;
+        }
+    }
+    notes.extend(
+        layered.spec.pinned_revision.map(|pin| {
+            format!("the pool is pinned to revision {pin}, so nodes move only after `laminate resume {name}`")
+        }),
+    );
+    notes.extend(pool.spec.paused.then(|| "the pool is paused".to_owned()));
+    notes.extend(
+        is_mcos.then(|| {
+            "the MCO applies MachineConfigs here; this shows only the base, packages and Dockerfile".to_owned()
+        }),
+    );
+    notes
+        .extend(climb.waiting_base.as_ref().map(|base| format!("the base {base} waits for `laminate approve {name}`")));
+    Ok(Preview {
+        changed: is_new(built.map(|built| &built.image)),
+        take_over: !pool.is_layered(),
+        disruption: worst.disruption,
+        reason: worst.reason,
+        actions: worst.steps.iter().map(ToString::to_string).collect(),
+        changes: Changes::new(built, climb.base.as_ref(), &climb.packages, diff::between(&old, &new)),
+        pool: name,
+        warnings: prepared.warnings,
+        nodes: counts,
+        build,
+        image,
+        notes,
+    })
+}
