@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, bail, ensure};
-use laminate_e2e::{Lab, Options, Sandbox, process, story, tools, wait_for, wait_until};
+use laminate_e2e::{Lab, Options, Sandbox, chaos, process, story, tools, wait_for, wait_until};
 
 fn main() -> Result<()> {
     let args: Vec<String> = std::env::args().skip(1).collect();
@@ -20,7 +20,8 @@ fn main() -> Result<()> {
             println!("Starting etcd, kube-apiserver, a registry, the controller and three nodes.");
             story::tell(&Lab::with_nodes(3)?, &|line| println!("{line}"))
         }
-        _ => bail!("usage: lab up | down | demo"),
+        ["chaos", seed, faults] => chaos::run(seed.parse()?, faults.parse()?, &|line| println!("{line}")).map(drop),
+        _ => bail!("usage: lab up | down | demo | chaos SEED FAULTS"),
     }
 }
 
