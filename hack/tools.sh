@@ -19,7 +19,7 @@ lab=(
 test=(shellcheck:shellcheck:shellcheck htpasswd:apache2-utils: skopeo:skopeo: helm::kubernetes-helm promtool:prometheus:)
 cluster=(
     containerd:containerd: runc:runc: ip:iproute2: nft:nftables: mmdebstrap:mmdebstrap: rpmbuild:rpm: createrepo_c:createrepo-c:
-    cni:containernetworking-plugins: kubelet::kubernetes-node kube-proxy::kubernetes-node
+    cni:containernetworking-plugins: kubelet::kubernetes-node
 )
 vm=(qemu-system-x86_64:qemu-system-x86: mmdebstrap:mmdebstrap: cpio:cpio: xz:xz-utils: mkfs.ext4:e2fsprogs:)
 

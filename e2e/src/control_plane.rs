@@ -71,6 +71,11 @@ impl ControlPlane {
         Ok(plane)
     }
 
+    /// The API server's `address:port`.
+    pub fn address(&self) -> &str {
+        self.url.trim_start_matches("https://")
+    }
+
     pub fn wait_until_ready(&self) -> Result<()> {
         self.apiserver.wait_for("the API server is ready", || {
             self.api.expect("GET", "/readyz", None)?;

@@ -90,7 +90,7 @@ impl Lab {
     }
 
     pub fn add_node(&self, node: &Value) -> Result<Arc<Machine>> {
-        let (machine, api) = (Arc::new(Machine::start(&self.plane, node, &self.base.tree)?), self.api.clone());
+        let (machine, api) = (Arc::new(Machine::start(&self.plane, node, &self.base.tree, None)?), self.api.clone());
         let mut beat: Option<Instant> = None;
         keep(&machine, move |machine| {
             if machine.is_up() && beat.is_none_or(|last| last.elapsed() > Duration::from_secs(8)) {
@@ -226,7 +226,10 @@ fn start_oc_server(plane: &ControlPlane) -> Result<Arc<Process>> {
 }
 
 /// Calls `tend` again and again, for as long as anyone else holds `subject`. A failure is tried again.
-fn keep<T: Send + Sync + 'static>(subject: &Arc<T>, mut tend: impl FnMut(&T) -> Result<()> + Send + 'static) {
+pub(crate) fn keep<T: Send + Sync + 'static>(
+    subject: &Arc<T>,
+    mut tend: impl FnMut(&T) -> Result<()> + Send + 'static,
+) {
     let subject: Weak<T> = Arc::downgrade(subject);
     std::thread::spawn(move || {
         while let Some(outcome) = subject.upgrade().map(|subject| tend(&subject)) {

@@ -3,6 +3,7 @@
 pub mod api;
 pub mod base;
 pub mod chaos;
+pub mod cluster;
 pub mod control_plane;
 pub mod kubelet;
 mod lab;

@@ -3,7 +3,7 @@
 #
 #   root.sh OUT [TOOLS]    writes OUT/root, and the bootloader's disk OUT/grub.img
 #
-# TOOLS is a directory whose `usr` is laid over the tree. Its file `packages` may list Debian packages to add.
+# The file TOOLS/packages, if there is one, lists Debian packages to add.
 #
 # Every file costs time under software emulation, so whatever a node can boot without is left out.
 set -euo pipefail
@@ -71,16 +71,13 @@ make_bootloader() {
 
 configure() {
   cp -r "$here/overlay/." "$root"
-  if [ -n "$tools" ]; then
-    cp -a --remove-destination "$tools/usr" "$root"
-    chroot "$root" ldconfig
-  fi
   chroot "$root" useradd --uid 1000 --home-dir /var/home/core --no-create-home --shell /bin/bash core
-  systemctl --quiet --root="$root" enable systemd-networkd.service
+  systemctl --quiet --root="$root" enable systemd-networkd.service kubelet.service lab-shell.socket
   systemctl --quiet --root="$root" mask getty.target systemd-firstboot.service ldconfig.service \
     systemd-journal-catalog-update.service
   rm -rf "$root"/etc/systemd/system/timers.target.wants
   # What the packages' installer copied from this machine.
+  echo '10.0.2.2 localhost' >"$root/etc/hosts"
   echo guest >"$root/etc/hostname"
   echo 'nameserver 10.0.2.3' >"$root/etc/resolv.conf"
 }

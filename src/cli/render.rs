@@ -129,7 +129,7 @@ fn for_people(shown: &Shown) -> String {
             (true, _) => "masked",
             (false, Some(true)) => "enabled",
             (false, Some(false)) => "disabled",
-            (false, None) => "unmasked",
+            (false, None) => "as in the base",
         };
         row("unit", name, state.to_owned());
     }

@@ -189,9 +189,7 @@ fn add_unit(unit: Unit, rendered: &mut Rendered, written: &mut Written) {
     if let Some(enabled) = unit.enabled.filter(|enabled| !(*enabled && unit.mask == Some(true))) {
         rendered.enabled.insert(unit.name.clone(), enabled);
     }
-    if unit.enabled.is_some() || unit.mask.is_some() {
-        written.units.insert(unit.name, UnitSwitches { enabled: unit.enabled, mask: unit.mask == Some(true) });
-    }
+    written.units.insert(unit.name, UnitSwitches { enabled: unit.enabled, mask: unit.mask == Some(true) });
 }
 
 /// What can be told without the base: nothing lies beneath a file, and no declared link leads to itself.

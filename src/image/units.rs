@@ -154,7 +154,7 @@ fn existing_links(view: &View<'_>, names: &BTreeSet<String>) -> Vec<String> {
         .collect()
 }
 
-pub(crate) fn read_install(text: &str, install: &mut BTreeMap<String, Vec<String>>) {
+fn read_install(text: &str, install: &mut BTreeMap<String, Vec<String>>) {
     let (mut inside, mut line) = (false, String::new());
     let parts = text.trim_start_matches('\u{feff}').lines().map(str::trim).filter(|part| !part.starts_with(['#', ';']));
     for part in parts.chain([""]) {

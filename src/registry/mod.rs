@@ -1,7 +1,7 @@
 //! Pull, mount, push, credentials and retries.
 
 pub mod access;
-mod auth;
+pub mod auth;
 pub mod credentials;
 pub mod mirrors;
 pub mod name;

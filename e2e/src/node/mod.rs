@@ -5,6 +5,7 @@ pub mod sysroot;
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
@@ -27,18 +28,26 @@ pub struct Machine {
     /// Whether its kubelet runs, and whether the API server has been told so.
     is_up: AtomicBool,
     is_reported: AtomicBool,
+    is_imitated: bool,
     power: Mutex<()>,
 }
 
 impl Machine {
-    /// Installs `tree` and boots it. `node` is the Node to register.
-    pub fn start(plane: &ControlPlane, node: &Value, tree: &Path) -> Result<Self> {
+    /// Installs `tree` and boots it. `node` is the Node to register. `kubelet` starts a real one, which then runs the daemon.
+    pub fn start(plane: &ControlPlane, node: &Value, tree: &Path, kubelet: Option<Command>) -> Result<Self> {
         let (sandbox, name) = (&plane.sandbox, crate::objects::name(node));
         let sysroot = Sysroot(sandbox.subdir(&format!("nodes/{name}"))?);
-        sysroot.install(tree, &["root=LABEL=root", "rw"])?;
+        sysroot.install(tree, "none", &["root=LABEL=root", "rw"])?;
         plane.api.create("nodes", node)?;
-        let mut daemon = host_command(sandbox, &sysroot, &["--node", name])?;
-        daemon.env("KUBECONFIG", plane.account_kubeconfig("laminate-daemon", Some(name))?);
+        let is_imitated = kubelet.is_none();
+        let daemon = match kubelet {
+            Some(kubelet) => kubelet,
+            None => {
+                let mut daemon = host_command(sandbox, &sysroot, &["--node", name])?;
+                daemon.env("KUBECONFIG", plane.account_kubeconfig("laminate-daemon", Some(name))?);
+                daemon
+            }
+        };
         let machine = Self {
             name: name.to_owned(),
             root: sysroot.0.join("root"),
@@ -53,6 +62,7 @@ impl Machine {
             boots: AtomicU32::new(0),
             is_up: AtomicBool::new(false),
             is_reported: AtomicBool::new(false),
+            is_imitated,
             power: Mutex::default(),
             sysroot,
         };
@@ -107,7 +117,7 @@ impl Machine {
         } else if is_asked(self.path("/run/start-guard")) {
             self.deadline_guard.start()?;
         }
-        if !self.is_reported.load(Ordering::SeqCst) {
+        if self.is_imitated && !self.is_reported.load(Ordering::SeqCst) {
             kubelet::report(
                 &self.api,
                 &self.name,
@@ -152,14 +162,17 @@ impl Machine {
 }
 
 /// `laminate daemon` on the node's root, finding only the stand-ins for the host's programs.
-fn host_command(sandbox: &Sandbox, sysroot: &Sysroot, args: &[&str]) -> Result<std::process::Command> {
+fn host_command(sandbox: &Sandbox, sysroot: &Sysroot, args: &[&str]) -> Result<Command> {
     let programs = sandbox.subdir("stand-ins")?;
     for name in ["ostree", "systemctl"].into_iter().filter(|name| !programs.join(name).exists()) {
         std::os::unix::fs::symlink(tools::sibling("stand-in")?, programs.join(name)).unwrap_or_default();
     }
-    let mut command = sandbox.laminate(&["daemon"])?;
+    // With that signal ignored, a limit on the size of files makes writes fail as a full disk does.
+    let mut command = sandbox.command(tools::find("env")?);
     command
-        .arg("--root")
+        .arg("--ignore-signal=XFSZ")
+        .arg(tools::laminate()?)
+        .args(["daemon", "--root"])
         .arg(sysroot.0.join("root"))
         .args(args)
         .env(stand_in::NODE, &sysroot.0)

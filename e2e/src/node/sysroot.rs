@@ -30,11 +30,11 @@ pub fn ostree() -> Command {
 
 impl Sysroot {
     /// With `tree`, an unpacked image, as its one deployment.
-    pub fn install(&self, tree: &Path, arguments: &[&str]) -> Result<()> {
+    pub fn install(&self, tree: &Path, bootloader: &str, arguments: &[&str]) -> Result<()> {
         let (sysroot, copy) = (self.0.join("sysroot"), self.0.join("tree"));
         fs::create_dir_all(&sysroot)?;
         ostree().args(["admin", "init-fs", "--modern"]).arg(&sysroot).run()?;
-        for (key, value) in [("core.fsync", "false"), ("sysroot.bootloader", "none")] {
+        for (key, value) in [("core.fsync", "false"), ("sysroot.bootloader", bootloader)] {
             self.repository(&["config", "set", key, value]).run()?;
         }
         self.admin(&["os-init", STATEROOT]).run()?;

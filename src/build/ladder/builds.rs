@@ -258,15 +258,13 @@ impl Ladder {
     ) -> Result<Arc<Build>> {
         let now = Timestamp::now();
         let started = build.time("startTimestamp").unwrap_or(now);
-        let lines: Vec<&str> = log.unwrap_or_default().lines().filter(|_| phase == "Failed").collect();
-        let tail: Vec<String> =
-            lines[lines.len().saturating_sub(SNIPPET_LINES)..].iter().map(|line| clip(line, 300)).collect();
+        let tail = log.filter(|_| phase == "Failed").map(snippet).unwrap_or_default();
         let filled = |text: &str| Some(text.to_owned()).filter(|text| !text.is_empty());
         let status = json!({"status": {
             "phase": phase,
             "reason": filled(reason),
             "message": filled(message),
-            "logSnippet": filled(&tail.join("\n")),
+            "logSnippet": filled(&tail),
             "startTimestamp": format!("{started:.0}"),
             "completionTimestamp": format!("{now:.0}"),
             "duration": now.duration_since(started).as_secs() * 1_000_000_000,
@@ -305,4 +303,12 @@ impl Ladder {
             })
             .collect()
     }
+}
+
+/// The end of a log. buildah's last words quote the whole step, so only their first line is kept.
+fn snippet(log: &str) -> String {
+    let (before, last_words) =
+        log.rsplit_once("\nError: ").map_or((log, None), |(before, error)| (before, error.lines().next()));
+    let lines: Vec<&str> = before.lines().chain(last_words).collect();
+    lines[lines.len().saturating_sub(SNIPPET_LINES)..].iter().map(|line| clip(line, 300)).collect::<Vec<_>>().join("\n")
 }

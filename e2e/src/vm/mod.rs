@@ -1,1 +1,0 @@
-//! Virtual machines that boot for real.
