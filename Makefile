@@ -12,6 +12,7 @@ SEED ?= 1
 FAULTS ?= 204
 FUZZ_SECONDS ?= 600
 TOOLS ?=
+GROUPS ?=
 
 .PHONY: demo test check lab lab-down debug release dist image manifests e2e-cluster e2e-vm bench chaos fuzz
 
@@ -71,7 +72,8 @@ else
 endif
 
 bench: release
-	$(RELEASE) $(LAB) bench $(ROWS)
+	cargo build --locked --release --package laminate-e2e
+	$(RELEASE) target/release/lab bench $(GROUPS)
 
 chaos: release
 	$(RELEASE) $(LAB) chaos $(SEED) $(FAULTS)

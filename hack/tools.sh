@@ -16,7 +16,7 @@ lab=(
     kube-apiserver::kubernetes-server kube-controller-manager::kubernetes-server kube-scheduler::kubernetes-server
     kubectl::kubernetes-client oc::openshift-cli crane::crane buildah::buildah
 )
-test=(shellcheck:shellcheck:shellcheck htpasswd:apache2-utils: skopeo:skopeo: helm::kubernetes-helm promtool:prometheus:)
+test=(shellcheck:shellcheck:shellcheck htpasswd:apache2-utils: skopeo:skopeo: cosign::cosign helm::kubernetes-helm promtool:prometheus:)
 cluster=(
     containerd:containerd: runc:runc: ip:iproute2: nft:nftables: mmdebstrap:mmdebstrap: rpmbuild:rpm: createrepo_c:createrepo-c:
     cni:containernetworking-plugins: kubelet::kubernetes-node

@@ -135,10 +135,8 @@ impl Chaos {
                 let kind = kinds[self.random.below(kinds.len())];
                 // What only the running controller remembers is not taken while none runs.
                 wait_for("a leader", || {
-                    Ok(ensure!(
-                        lab.api.get("layeredpools", "worker")?["status"]["observedInputs"].is_string()
-                            && self.is_leading()?
-                    ))
+                    let is_observed = lab.api.get("layeredpools", "worker")?["status"]["observedInputs"].is_string();
+                    crate::require(is_observed && self.is_leading()?, "no controller leads")
                 })?;
                 let all = lab.api.list(kind)?;
                 lab.api.delete(kind, crate::objects::name(&all[self.random.below(all.len())]))?;

@@ -54,7 +54,7 @@ fn network(sandbox: &Sandbox, name: &str) -> Result<(PathBuf, Process)> {
         "ip link set lo up && echo 1 >/proc/sys/net/ipv4/ip_forward && echo ready && exec sleep infinity",
     ]);
     let holder = sandbox.spawn(name, holder)?;
-    holder.wait_for("its network is up", || Ok(ensure!(holder.log().contains("ready"))))?;
+    holder.wait_for("its network is up", || crate::require(holder.log().contains("ready"), "not yet"))?;
     Ok((format!("/proc/{}/ns/net", holder.pid().context("it ended")?).into(), holder))
 }
 
@@ -232,7 +232,10 @@ impl Cluster {
         let (api, watch) = (&self.plane.api, NodeWatch::start(&self.plane.api));
         let settle = || self.laminate(&["status", "worker", "--wait", "--timeout", "10m"])?.run();
         let all_have = |path: &str, text: &str| {
-            Ok(ensure!(self.machines.iter().all(|node| node.text(path).as_deref() == Some(text)), "{path} is wrong"))
+            crate::require(
+                self.machines.iter().all(|node| node.text(path).as_deref() == Some(text)),
+                &format!("{path} is wrong"),
+            )
         };
         let oc = |args: &[&str]| self.plane.command("oc", args);
         let edit = |text: &str| api.patch("buildconfigs", CUSTOM, &json!({"spec": {"source": {"dockerfile": text}}}));

@@ -14,6 +14,8 @@ pub struct Options {
     pub nodes: usize,
     /// Whether to run the aggregated server for `oc`.
     pub oc_api: bool,
+    /// Whether to run the controller manager and the scheduler.
+    pub has_controllers: bool,
     /// Laid over the lab's own settings.
     pub settings: Value,
     /// By default, a temporary one.
@@ -35,7 +37,7 @@ pub struct Lab {
 
 impl Default for Options {
     fn default() -> Self {
-        Self { nodes: 3, oc_api: false, settings: json!({}), sandbox: None }
+        Self { nodes: 3, oc_api: false, has_controllers: true, settings: json!({}), sandbox: None }
     }
 }
 
@@ -49,7 +51,9 @@ impl Lab {
         let sandbox = options.sandbox.map_or_else(Sandbox::new, Ok)?;
         let registry = Registry::start_in(&sandbox, &json!({}))?;
         let (mut plane, base) = (ControlPlane::start(&sandbox)?, registry.push_base()?);
-        plane.start_controllers()?;
+        if options.has_controllers {
+            plane.start_controllers()?;
+        }
         let mut settings = json!({
             "base": base.reference,
             "ocApi": options.oc_api,
@@ -85,7 +89,9 @@ impl Lab {
                 .try_for_each(|thread| thread.join().map_err(|_| anyhow::anyhow!("a node's start panicked"))?.map(drop))
         })?;
         lab.tend_pods();
-        lab.wait_until_ready()?;
+        if options.has_controllers {
+            lab.wait_until_ready()?;
+        }
         Ok(lab)
     }
 
@@ -182,6 +188,9 @@ impl Lab {
             let up: Vec<String> =
                 lock(machines).iter().filter(|machine| machine.is_up()).map(|machine| machine.name.clone()).collect();
             std::thread::sleep(Duration::from_millis(150));
+            if up.is_empty() {
+                return Ok(());
+            }
             let pods = api.expect("GET", "/api/v1/pods?resourceVersion=0", None)?;
             let mut ours = pods["items"]
                 .as_array()

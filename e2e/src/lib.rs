@@ -2,6 +2,7 @@
 
 pub mod api;
 pub mod base;
+pub mod bench;
 pub mod chaos;
 pub mod cluster;
 pub mod control_plane;
@@ -31,7 +32,7 @@ pub use process::Process;
 pub use registry::Registry;
 pub use sandbox::Sandbox;
 pub use tools::Run;
-pub use wait::{PATIENCE, wait_for, wait_until, wait_within};
+pub use wait::{PATIENCE, require, wait_for, wait_until, wait_within};
 
 /// Where the lab installs laminate.
 pub const NAMESPACE: &str = "laminate";

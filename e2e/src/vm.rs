@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 use crate::lab::keep;
 use crate::node::sysroot::Sysroot;
-use crate::{Lab, Options, Process, Registry, Run, Sandbox, kubelet, machine_config, tools, wait_within};
+use crate::{Lab, Options, Process, Registry, Run, Sandbox, kubelet, machine_config, require, tools, wait_within};
 
 /// Software emulation is some twenty times slower than a machine.
 const PATIENCE: Duration = Duration::from_secs(1200);
@@ -187,7 +187,7 @@ fn scenario(lab: &Lab, vm: &Vm, recordings: &Path, say: &dyn Fn(&str)) -> Result
     let passed = |what: &str| say(&format!("{:>4} s  {what}", started.elapsed().as_secs()));
     let settle = || lab.laminate(&["status", "worker", "--wait", "--timeout", "20m"]).run();
     let has = |path: &str, text: &str| {
-        vm.run(&format!("cat {path}")).and_then(|found| Ok(ensure!(found == text, "{path} is {found:?}")))
+        vm.run(&format!("cat {path}")).and_then(|found| require(found == text, &format!("{path} is {found:?}")))
     };
     let record = |state: &str| {
         fs::create_dir_all(recordings)?;
@@ -236,10 +236,8 @@ fn scenario(lab: &Lab, vm: &Vm, recordings: &Path, say: &dyn Fn(&str)) -> Result
         ),
     )?;
     let is_staged = || {
-        Ok(ensure!(
-            lab.history()?.len() == 3
-                && lab.annotation("guest", "laminate.dev/stagedImage")? == lab.history()?[0]["image"]
-        ))
+        let (history, staged) = (lab.history()?, lab.annotation("guest", "laminate.dev/stagedImage")?);
+        require(history.len() == 3 && staged == history[0]["image"], "nothing is staged")
     };
     wait_within(PATIENCE, "staging", is_staged)?;
     record("staged")?;
@@ -252,7 +250,7 @@ fn scenario(lab: &Lab, vm: &Vm, recordings: &Path, say: &dyn Fn(&str)) -> Result
     lab.configure(json!({"rollout": {"nodeTimeout": "45s"}}))?;
     pause(false)?;
     wait_within(PATIENCE, "the rollback", || {
-        Ok(ensure!(lab.history()?.len() == 4 && lab.history()?[0]["outcome"] == "Succeeded"))
+        require(lab.history()?.len() == 4 && lab.history()?[0]["outcome"] == "Succeeded", "it is not back")
     })?;
     has("/etc/live", "two").and(has("/usr/local/bin/live", "two"))?;
     record("returned")?;

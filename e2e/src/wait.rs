@@ -35,3 +35,9 @@ pub fn wait_within<T>(limit: Duration, what: &str, mut probe: impl FnMut() -> Re
 
 const SHORTEST_PAUSE: Duration = Duration::from_millis(20);
 const LONGEST_PAUSE: Duration = Duration::from_millis(400);
+
+/// A condition as a `Result`, for closures that end in one.
+pub fn require(holds: bool, otherwise: &str) -> Result<()> {
+    anyhow::ensure!(holds, "{otherwise}");
+    Ok(())
+}

@@ -9,7 +9,7 @@
 set -euo pipefail
 
 here=$(cd "$(dirname "$0")" && pwd)
-out=$1
+out=$(realpath --canonicalize-missing "$1")
 root=$out/root
 
 packages=(systemd systemd-sysv udev dbus kmod mount ostree ostree-boot passwd busybox grub-pc-bin)

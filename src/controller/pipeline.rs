@@ -233,8 +233,11 @@ impl Pipeline {
                 made.warnings.extend(warnings);
                 (made.newest, made.retriggered) = (Some(product.clone()), climb.retriggered);
                 // The steward starts on the nodes while the streams are brought up to date.
-                made.busy = Some(("Publishing", "tagging the image".to_owned())).filter(|_| !self.published.is_listed);
-                self.tell();
+                let is_new = history.latest_built().is_none_or(|built| built.spec.product.image != product.image);
+                if is_new && !self.published.is_listed {
+                    made.busy = Some(("Publishing", "tagging the image".to_owned()));
+                    self.tell();
+                }
                 publish::list(&shared, pool, &prepared, &product, &mut self.published).await?;
                 self.made.busy = None;
             }

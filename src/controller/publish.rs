@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
+use futures::FutureExt;
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::api::PostParams;
 use kube::{Resource, ResourceExt};
@@ -96,7 +97,7 @@ async fn appended(shared: &Shared, pool: &str, prepared: &Prepared, climb: &Clim
         }
     };
     // An MCO that has just come is found before its pool is written to.
-    let look = async { anyhow::Ok(shared.look_for_mco().await) };
+    let look = shared.look_for_mco().map(anyhow::Ok);
     let (_, rendered_image, secrets, ()) = tokio::try_join!(push, store, seal(shared, pool, prepared), look)?;
     appender.remember(&assembled);
     let product = Product {

@@ -169,7 +169,7 @@ impl Steward {
                 summary.add_unplanned(&nodes);
                 return Ok(());
             }
-            None => pool.annotations().contains_key(names::RESTORE).then(|| Target {
+            None => pool.annotations().contains_key(names::RESTORE).then_some(Target {
                 goal: Goal::Original,
                 has_secrets: false,
                 is_proven: true,

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, bail, ensure};
-use laminate_e2e::{Lab, Options, Sandbox, chaos, cluster, process, story, tools, vm, wait_for, wait_until};
+use laminate_e2e::{Lab, Options, Sandbox, bench, chaos, cluster, process, story, tools, vm, wait_for, wait_until};
 
 fn main() -> Result<()> {
     let args: Vec<String> = std::env::args().skip(1).collect();
@@ -21,13 +21,14 @@ fn main() -> Result<()> {
             story::tell(&Lab::with_nodes(3)?, &|line| println!("{line}"))
         }
         ["chaos", seed, faults] => chaos::run(seed.parse()?, faults.parse()?, &|line| println!("{line}")).map(drop),
+        ["bench", ref groups @ ..] => bench::run(groups),
         ["cluster", trees] => cluster::run(&std::path::absolute(trees)?, &|line| println!("{line}")),
         ["vm", directory, ref extra @ ..] => {
             in_vm(vm::Guest::Assembled { directory: directory.into(), tools: extra.first().map(PathBuf::from) })
         }
         ["coreos", disk, base] => in_vm(vm::Guest::CoreOs { disk: disk.into(), base: base.to_owned() }),
         _ => bail!(
-            "usage: lab up | down | demo | chaos SEED FAULTS | cluster TREES | vm DIRECTORY [TOOLS] | coreos DISK BASE"
+            "usage: lab up | down | demo | bench [GROUP…] | chaos SEED FAULTS | cluster TREES | vm DIRECTORY [TOOLS] | coreos DISK BASE"
         ),
     }
 }

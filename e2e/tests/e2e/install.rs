@@ -41,7 +41,7 @@ fn install_checks_first_repeats_harmlessly_and_uninstall_leaves_what_is_the_user
     lab.api.patch("leases", "laminate-controller", &json!({"spec": {"holderIdentity": "other"}}))?;
     wait_until("the leader to stop", || Ok(lab.controller.starts() > starts))?;
     let standby = laminate_e2e::role(&lab.plane, "standby", "controller", &["--identity", "other"])?;
-    standby.wait_for("the standby leads", || Ok(anyhow::ensure!(standby.log().contains("leading"))))?;
+    standby.wait_for("the standby leads", || laminate_e2e::require(standby.log().contains("leading"), "not yet"))?;
     assert!(standby.stop()?.success());
     wait_until("the first to lead again", || {
         Ok(lab.api.get("leases", "laminate-controller")?["spec"]["holderIdentity"] == "lab")

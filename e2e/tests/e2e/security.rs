@@ -90,20 +90,15 @@ fn nodes_take_only_signed_images_from_the_configured_repositories() -> Result<()
         )
     };
     let verify = |key: &std::path::Path| {
-        let policy = sandbox
-            .write("policy.json", json!({"default": [{"type": "sigstoreSigned", "keyPath": key}]}).to_string())?;
-        sandbox.write("registries.d/a.yaml", "default-docker:\n  use-sigstore-attachments: true\n")?;
-        let mut skopeo = sandbox.command("skopeo");
-        skopeo
-            .arg("--policy")
-            .arg(policy)
-            .arg("--registries.d")
-            .arg(sandbox.dir().join("registries.d"))
-            .args(["copy", "--src-tls-verify=false"]);
-        skopeo
-            .arg(format!("docker://{}", lab.annotation("node-1", "mco/currentImage")?))
-            .arg(format!("dir:{}", sandbox.dir().join("copy").display()))
-            .run()
+        let mut cosign = sandbox.command("cosign");
+        cosign.args([
+            "verify",
+            "--insecure-ignore-tlog",
+            "--allow-http-registry",
+            "--new-bundle-format=false",
+            "--key",
+        ]);
+        cosign.arg(key).arg(lab.annotation("node-1", "mco/currentImage")?).run()
     };
     let first = use_key("first", true)?;
     lab.take_over(json!({}))?;

@@ -134,7 +134,7 @@ impl World {
     fn plan(&self) -> Plan {
         let target = Target {
             goal: goal(self.image),
-            has_secrets: self.image % 2 == 0,
+            has_secrets: self.image.is_multiple_of(2),
             is_proven: false,
             is_return: false,
             soaking_since: self.soaking_since,
