@@ -27,7 +27,7 @@ pub fn unit_file(text: &str) {
     let (name, contents) = text.split_once('\n').unwrap_or_default();
     let units = serde_json::json!([{"name": name, "enabled": true, "contents": contents}]);
     let spec = serde_json::json!({"config": {"ignition": {"version": "3.4.0"}, "systemd": {"units": units}}});
-    to_layer(&[Input { name: "name".to_owned(), origin: None, labels: BTreeMap::new(), spec }]);
+    to_layer(&[Input { name: "name".to_owned(), origin: None, labels: BTreeMap::new(), spec, strays: Vec::new() }]);
 }
 
 /// As a layer's tar, and as stored facts.

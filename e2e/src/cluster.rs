@@ -36,12 +36,12 @@ struct Cluster {
 pub fn run(trees: &Path, say: &dyn Fn(&str)) -> Result<()> {
     let (mut cluster, base) = Cluster::start(trees)?;
     say("Two kubelets are Ready.");
-    cluster.install(trees, &base)?;
-    say("laminate is installed from its image.");
-    cluster.story(say).map_err(|error| {
+    let installed = cluster.install(trees, &base).inspect(|()| say("laminate is installed from its image."));
+    let outcome = installed.and_then(|()| cluster.story(say)).map_err(|error| {
         let pods = cluster.plane.kubectl(&["get", "pods,builds.laminate.dev,lp", "-A", "-o", "wide"]).outcome();
         error.context(pods.map(|outcome| outcome.stdout).unwrap_or_default())
-    })
+    });
+    cluster.plane.sandbox.hold_if_failed(outcome)
 }
 
 /// A new network namespace, and the process that holds it.

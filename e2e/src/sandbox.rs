@@ -149,3 +149,16 @@ impl Drop for Inner {
         let _ = self.janitor.wait();
     }
 }
+
+impl Sandbox {
+    /// With `LAB_HOLD` set, a failure keeps everything running, for a look, until this process is ended.
+    pub fn hold_if_failed<T>(&self, outcome: Result<T>) -> Result<T> {
+        if let Some(error) = outcome.as_ref().err().filter(|_| std::env::var_os("LAB_HOLD").is_some()) {
+            eprintln!("{error:?}\nHolding {}; end process {}.", self.dir().display(), std::process::id());
+            loop {
+                std::thread::park();
+            }
+        }
+        outcome
+    }
+}

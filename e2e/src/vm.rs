@@ -178,8 +178,8 @@ fn start(guest: &Guest) -> Result<(Lab, Arc<Vm>)> {
 pub fn run(guest: &Guest, recordings: &Path, say: &dyn Fn(&str)) -> Result<()> {
     let (lab, vm) = start(guest)?;
     say(&format!("The guest is up; its shell is on port {}.", vm.shell));
-    scenario(&lab, &vm, recordings, say)
-        .map_err(|error| error.context(vm.run("journalctl --no-pager -n 60").unwrap_or_else(|_| vm.qemu.log_tail(40))))
+    let journal = || vm.run("journalctl --no-pager -n 60").unwrap_or_else(|_| vm.qemu.log_tail(40));
+    lab.sandbox.hold_if_failed(scenario(&lab, &vm, recordings, say).with_context(journal))
 }
 
 fn scenario(lab: &Lab, vm: &Vm, recordings: &Path, say: &dyn Fn(&str)) -> Result<()> {

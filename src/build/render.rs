@@ -48,7 +48,13 @@ pub struct Prepared {
 pub struct Unfetched(String);
 
 pub fn input_of(config: &MachineConfig) -> Input {
-    Input { name: config.name_any(), origin: None, labels: config.labels().clone(), spec: config.data["spec"].clone() }
+    Input {
+        name: config.name_any(),
+        origin: None,
+        labels: config.labels().clone(),
+        spec: config.data["spec"].clone(),
+        strays: Vec::new(),
+    }
 }
 
 impl Renderer {

@@ -43,13 +43,19 @@ pub fn input(mut object: Value, origin: &str, fallback: &str) -> Result<Input> {
     let labels = object.pointer("/metadata/labels").and_then(Value::as_object).into_iter().flatten();
     let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
     let labels = labels.map(|(key, value)| (key.clone(), text(value))).collect();
-    // Indentation that slipped puts the spec's fields at the top, where they would mean nothing.
     let known = ["apiVersion", "kind", "metadata", "spec", "status"];
-    if let Some(stray) = object.as_object().and_then(|fields| fields.keys().find(|key| !known.contains(&key.as_str())))
-    {
+    let fields = object.as_object().into_iter().flat_map(|fields| fields.keys());
+    let strays: Vec<String> = fields.filter(|key| !known.contains(&key.as_str())).cloned().collect();
+    let spec = object["spec"].take();
+    // Indentation that slipped puts the spec's fields at the top, and the config would mean less than it says.
+    let is_misplaced = |key: &&String| {
+        let of_spec = ["spec", "config", "kernelArguments", "extensions", "kernelType", "fips", "osImageURL"];
+        of_spec.iter().any(|field| field.eq_ignore_ascii_case(key)) || (spec.is_null() && !key.starts_with('$'))
+    };
+    if let Some(stray) = strays.iter().find(is_misplaced) {
         bail!("MachineConfig {name}: {stray} is not a top-level field; check its spelling, or indent it under spec");
     }
-    Ok(Input { name, origin: Some(origin.to_owned()), labels, spec: object["spec"].take() })
+    Ok(Input { name, origin: Some(origin.to_owned()), labels, spec, strays })
 }
 
 pub fn kind(object: &Value) -> &str {

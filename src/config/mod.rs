@@ -35,6 +35,8 @@ pub struct Input {
     pub origin: Option<String>,
     pub labels: BTreeMap<String, String>,
     pub spec: Value,
+    /// Top-level fields that a MachineConfig does not have, such as Kustomize's `$patch`.
+    pub strays: Vec<String>,
 }
 
 /// MachineConfigs that are each valid, in merge order.

@@ -12,7 +12,7 @@ pub fn seeded(cases: u32) -> Config {
 }
 
 pub fn input(name: &str, spec: Value) -> Input {
-    Input { name: name.into(), origin: None, labels: BTreeMap::new(), spec }
+    Input { name: name.into(), origin: None, labels: BTreeMap::new(), spec, strays: Vec::new() }
 }
 
 pub fn versioned(name: &str, version: &str, mut config: Value) -> Input {

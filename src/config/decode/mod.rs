@@ -60,7 +60,8 @@ pub fn spec(input: &Input, budget: &mut Budget) -> Result<Spec> {
         fields.object("config", |config| ignition(config, &mut spec, budget))?;
         machine(fields, &mut spec)
     })?;
-    spec.warnings = warnings.into_inner().into_iter().map(|warning| format!("{}: {warning}", spec.title)).collect();
+    let strays = input.strays.iter().map(|key| format!("{key}: a MachineConfig has no such field, so it is ignored"));
+    spec.warnings = strays.chain(warnings.into_inner()).map(|warning| format!("{}: {warning}", spec.title)).collect();
     Ok(spec)
 }
 
