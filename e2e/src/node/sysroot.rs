@@ -37,6 +37,13 @@ impl Sysroot {
         for (key, value) in [("core.fsync", "false"), ("sysroot.bootloader", bootloader)] {
             self.repository(&["config", "set", key, value]).run()?;
         }
+        if bootloader == "syslinux" {
+            // ostree rewrites this file, and does not make the first one.
+            let boot = sysroot.join("boot");
+            fs::create_dir(boot.join("loader.0")).and(fs::create_dir(boot.join("syslinux")))?;
+            symlink("loader.0", boot.join("loader")).and_then(|()| fs::write(boot.join("loader/syslinux.cfg"), ""))?;
+            symlink("../loader/syslinux.cfg", boot.join("syslinux/syslinux.cfg"))?;
+        }
         self.admin(&["os-init", STATEROOT]).run()?;
         tools::command("cp").arg("-a").arg(tree).arg(&copy).run()?;
         fs::rename(copy.join("etc"), copy.join("usr/etc"))?;
