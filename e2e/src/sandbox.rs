@@ -112,7 +112,8 @@ impl Sandbox {
         let mut command = match self.0.network.get() {
             None => tools::command(program),
             Some(network) => {
-                let mut nsenter = tools::command("nsenter");
+                // By its path, as the caller may change PATH.
+                let mut nsenter = tools::command(tools::find("nsenter").unwrap_or_else(|_| "nsenter".into()));
                 nsenter.arg(format!("--net={}", network.namespace.display())).arg(program);
                 nsenter
             }

@@ -168,7 +168,7 @@ fn start(guest: &Guest) -> Result<(Lab, Arc<Vm>)> {
     vm.run_with("cat >/var/lab/new && mv /var/lab/new /var/lab/kubeconfig && sync", config.to_string().as_bytes())?;
     let api = lab.api.clone();
     keep(&vm, move |vm| {
-        std::thread::sleep(Duration::from_secs(4));
+        std::thread::sleep(Duration::from_secs(9));
         kubelet::report(&api, "guest", &vm.boot_id()?, true).and_then(|()| kubelet::heartbeat(&api, "guest"))
     });
     Ok((lab, vm))

@@ -14,6 +14,8 @@ pub const NUMBER: &str = "openshift.io/build.number";
 pub const INPUTS: &str = "laminate.dev/inputs";
 /// Annotation on a Build that laminate started by itself.
 pub const AUTOMATIC: &str = "laminate.dev/automatic";
+/// Annotation on an automatic Build: which try at its inputs it is.
+pub const TRY: &str = "laminate.dev/try";
 pub const ARCHITECTURES: &str = "laminate.dev/architectures";
 /// Annotation with what became of a finished Build: `accepted`, `unchanged` or `superseded`.
 pub const VERDICT: &str = "laminate.dev/verdict";
@@ -44,6 +46,21 @@ impl BuildConfig {
 
     pub fn strategy(&self) -> &Value {
         &self.0.data["spec"]["strategy"]["dockerStrategy"]
+    }
+
+    /// The first field that is set and that only OpenShift's builder understands.
+    pub fn foreign_field(&self) -> Option<&'static str> {
+        let (source, is_set) =
+            (&self.0.data["spec"]["source"], |value: &Value| value.is_object() || items(value).next().is_some());
+        [
+            ("spec.source.git", is_set(&source["git"])),
+            ("spec.source.secrets", is_set(&source["secrets"])),
+            ("spec.source.configMaps", is_set(&source["configMaps"])),
+            ("spec.source.images", items(&source["images"]).count() > 1),
+            ("spec.strategy.dockerStrategy.env", is_set(&self.strategy()["env"])),
+        ]
+        .into_iter()
+        .find_map(|(field, is_set)| is_set.then_some(field))
     }
 
     pub fn last_version(&self) -> u64 {
@@ -97,6 +114,10 @@ impl Build {
 
     pub fn number(&self) -> u64 {
         self.annotation(NUMBER).and_then(|number| number.parse().ok()).unwrap_or(0)
+    }
+
+    pub fn tries(&self) -> u32 {
+        self.annotation(TRY).and_then(|tries| tries.parse::<u16>().ok()).map_or(1, u32::from)
     }
 
     pub fn spec(&self) -> &Value {

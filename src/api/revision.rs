@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::disruption::Disruption;
 use super::reference::ImageRef;
 
-/// What the revision is. It never changes.
+/// What the revision is. Only `sources` and `suppliers` change, when other configs come to make the same image.
 #[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[kube(
     group = "laminate.dev",
@@ -71,6 +71,9 @@ pub struct Product {
     /// The image beneath the config layer: the base, or the last container build.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub lower: Option<ImageRef>,
+    /// The packages build, where a custom build stands on it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub packages_image: Option<ImageRef>,
     /// The packages that were asked for.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub packages: Vec<String>,
@@ -140,6 +143,13 @@ impl Trigger {
     /// Whether the entry only points the pool at an image that an earlier entry made.
     pub fn is_move(self) -> bool {
         matches!(self, Self::Rollback | Self::AutomaticRollback | Self::Resume)
+    }
+}
+
+impl Product {
+    /// Every image that it stands on, and its own.
+    pub fn images(&self) -> impl Iterator<Item = &ImageRef> {
+        [&self.base, &self.packages_image, &self.lower, &self.rendered_image].into_iter().flatten().chain([&self.image])
     }
 }
 

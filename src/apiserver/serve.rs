@@ -211,7 +211,7 @@ impl Served {
             config = earlier.annotation(build::CONFIG_NAME).unwrap_or_default().to_owned();
             request["dockerStrategyOptions"] = earlier.spec()["strategy"]["dockerStrategy"].clone();
         }
-        Ok(serde_json::to_value(self.kinds.instantiate(&config, &request).await?.0)?)
+        Ok(serde_json::to_value(self.kinds.instantiate(&config, None, &request).await?.0)?)
     }
 
     /// A follower is kept waiting until there is a log: on an error, oc would ask again without a pause.

@@ -59,11 +59,22 @@ impl Kinds {
         Ok(self.api(kind).list(&ListParams::default()).await.with_context(|| format!("listing {kind}s"))?.items)
     }
 
-    /// Makes the next Build of a BuildConfig from a BuildRequest.
-    pub async fn instantiate(&self, config: &str, request: &Value) -> Result<Build> {
+    /// Makes the next Build of a BuildConfig from a BuildRequest. `whole` is its Dockerfile, with a `FROM`.
+    pub async fn instantiate(&self, config: &str, whole: Option<&str>, request: &Value) -> Result<Build> {
         let (configs, context) = (self.api("BuildConfig"), || format!("starting a build of BuildConfig {config}"));
         let found = BuildConfig(configs.get(config).await.with_context(context)?);
-        if self.is_native {
+        // OpenShift builds a BuildConfig's text as it is, so bare instructions need a Build made here.
+        if let Some(whole) = whole.filter(|whole| self.is_native && *whole != found.dockerfile()) {
+            let mut build = found.instantiate(found.last_version(), request);
+            build["metadata"]["name"] = json!(format!("{config}-{:x}", jiff::Timestamp::now().as_second()));
+            build["spec"]["source"]["dockerfile"] = json!(whole);
+            return self
+                .api("Build")
+                .create(&PostParams::default(), &serde_json::from_value(build)?)
+                .await
+                .map(Build)
+                .with_context(context);
+        } else if self.is_native {
             let body = native_request(&found, request);
             return configs
                 .create_subresource("instantiate", config, &PostParams::default(), &body)

@@ -7,7 +7,7 @@ use serde_json::json;
 
 use super::output::OutputArgs;
 use super::pools::{ImageArgs, PoolArg};
-use crate::api::revision::PoolRevision;
+use crate::api::revision::{PoolRevision, Trigger};
 use crate::cluster::ClusterArgs;
 use crate::config::paths;
 use crate::image::record::Record;
@@ -57,14 +57,18 @@ pub async fn run(args: Args, cluster: &ClusterArgs) -> Result<ExitCode> {
         .cloned()
         .unwrap_or_default();
     let supplier = configs.pop();
-    let mut changed = target;
+    let (mut changed, mut is_known) = (target, false);
     for earlier in history.newest_first().filter(|earlier| earlier.number() < target.number() && !earlier.spec.held) {
         if changes::paths(&record(earlier).await?, &current).iter().any(|change| change.path == path) {
+            is_known = true;
             break;
         }
         changed = earlier;
     }
-    let shown = json!({"path": asked, "machineConfig": supplier, "overrides": configs, "revision": changed.number(), "changedAt": changed.spec.created_at, "cause": changed.spec.cause});
+    // The revision that changed it may have been collected.
+    let is_known = is_known || changed.spec.trigger == Trigger::TakeOver;
+    let cause = if is_known { changed.spec.cause.as_str() } else { "or earlier; older revisions were collected" };
+    let shown = json!({"exact": is_known, "path": asked, "machineConfig": supplier, "overrides": configs, "revision": changed.number(), "changedAt": changed.spec.created_at, "cause": cause});
     args.output.report(&shown, || {
         let overrides =
             if configs.is_empty() { String::new() } else { format!("overrides     {}\n", configs.join(", ")) };
@@ -73,7 +77,7 @@ pub async fn run(args: Args, cluster: &ClusterArgs) -> Result<ExitCode> {
             "{asked}\nsupplied by   {}\n{overrides}last changed  revision {number}, {}: {}\n",
             supplier.as_deref().unwrap_or("another unit's Also="),
             spec.created_at,
-            spec.cause
+            cause
         )
     })?;
     Ok(ExitCode::SUCCESS)

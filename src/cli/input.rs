@@ -146,7 +146,10 @@ fn read_file(reader: impl Read, origin: &str, stem: &str, objects: &mut Objects)
     let mut nameless = 0;
     for object in documents::parse(&bytes).with_context(|| origin.to_owned())? {
         if documents::kind(&object) != "MachineConfig" {
-            let meant = object["spec"]["config"]["ignition"].is_object() || object["variant"].is_string();
+            let is_mcos =
+                object["apiVersion"].as_str().is_some_and(|version| version.starts_with("machineconfiguration."));
+            let has_content = object["spec"]["config"]["ignition"].is_object() || object["variant"].is_string();
+            let meant = is_mcos || has_content || !documents::kind(&object).is_empty();
             if meant && documents::kind(&object).to_lowercase().trim_end_matches("machineconfig").is_empty() {
                 bail!(
                     "{origin}: an object is not of kind MachineConfig; add that kind, or run a Butane file through butane"

@@ -71,6 +71,7 @@ pub async fn run(args: Args, cluster: &ClusterArgs) -> Result<ExitCode> {
     }
     let cluster = cluster.connect().await?;
     output::progress(&checks::version(&cluster).await?);
+    checks::not_elsewhere(&cluster).await?;
     let installed =
         cluster.own::<ConfigMap>().get_opt(names::SETTINGS_CONFIG_MAP).await?.as_ref().map(parse_settings).transpose();
     shape.settings = flags
@@ -119,9 +120,9 @@ async fn check(cluster: &Cluster, shape: &mut Shape, skip_registry: bool) -> Res
 /// Returns the Deployments and the DaemonSet.
 async fn apply(cluster: &Cluster, shape: &mut Shape) -> Result<Vec<Value>> {
     let mut namespace = shape.namespace_object();
-    // A namespace that was there before is not laminate's to delete later.
-    if install::find(cluster, &namespace).await?.is_some_and(|found| !names::is_ours(&found.metadata)) {
-        namespace["metadata"]["labels"].as_object_mut().and_then(|labels| labels.remove(names::MANAGED_BY));
+    // Only a namespace that is made here is laminate's to delete later.
+    if install::find(cluster, &namespace).await?.is_none_or(|found| names::is_ours(&found.metadata)) {
+        namespace = objects::labelled(namespace);
     }
     install::apply(cluster, &namespace).await?;
     // The Service's address is the one name for it that pods and hosts share.

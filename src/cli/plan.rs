@@ -1,5 +1,6 @@
 //! `laminate plan`
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -24,6 +25,8 @@ use crate::cluster::{Cluster, ClusterArgs};
 use crate::config::{Input, documents};
 use crate::controller::mco::detect;
 use crate::controller::nodes::{self, SlimNode};
+
+const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
 
 /// Show what a change would do to every pool and node. Writes nothing
 #[derive(clap::Args)]
@@ -72,7 +75,7 @@ pub async fn run(args: Args, cluster: &ClusterArgs) -> Result<ExitCode> {
         given.others.iter().rfind(|object| documents::kind(object) == kind && object["metadata"]["name"] == name)
     };
     for pool in &mut all {
-        pool.spec = overlaid(&pool.spec, other("MachineConfigPool", &pool.name_any()))?;
+        pool.spec = overlaid(&pool.spec, pool.annotations(), other("MachineConfigPool", &pool.name_any()))?;
     }
     all.sort_by_key(|pool| pool.name_any() != args.pool.pool);
 
@@ -90,7 +93,7 @@ pub async fn run(args: Args, cluster: &ClusterArgs) -> Result<ExitCode> {
         let opened = Pool { cluster: cluster.clone(), name: name.clone(), object: pool.clone() };
         let mut layered =
             opened.settings().await?.unwrap_or_else(|| LayeredPool::new(&name, LayeredPoolSpec::default()));
-        layered.spec = overlaid(&layered.spec, other("LayeredPool", &name))?;
+        layered.spec = overlaid(&layered.spec, layered.annotations(), other("LayeredPool", &name))?;
         layered.spec.base_image = args.base.clone().filter(|_| name == args.pool.pool).or(layered.spec.base_image);
         let nodes = nodes.iter().filter(|node| node.primary_pool(all.iter()) == Ok(Some(&name))).collect();
         previews.push(
@@ -160,15 +163,34 @@ fn selected(pool: &MachineConfigPool, configs: &[Input]) -> Vec<Input> {
         .collect()
 }
 
-/// As `kubectl apply` would leave it: the fields that `object` gives replace those of `spec`.
-fn overlaid<T: serde::Serialize + serde::de::DeserializeOwned>(spec: &T, object: Option<&Value>) -> Result<T> {
+/// As `kubectl apply` would leave it: the fields that `object` gives replace those of `spec`, and
+/// those that it gave last time and no longer does are gone.
+fn overlaid<T: serde::Serialize + serde::de::DeserializeOwned>(
+    spec: &T,
+    annotations: &BTreeMap<String, String>,
+    object: Option<&Value>,
+) -> Result<T> {
     let mut merged = serde_json::to_value(spec)?;
-    object
-        .iter()
-        .filter(|object| object["spec"].is_object())
-        .for_each(|object| json_patch::merge(&mut merged, &object["spec"]));
+    if let Some(object) = object {
+        let last =
+            annotations.get(LAST_APPLIED).and_then(|last| serde_json::from_str::<Value>(last).ok()).unwrap_or_default();
+        drop_removed(&mut merged, &last["spec"], &object["spec"]);
+        if object["spec"].is_object() {
+            json_patch::merge(&mut merged, &object["spec"]);
+        }
+    }
     serde_json::from_value(merged)
         .with_context(|| format!("{}: spec", object.map(crate::install::title).unwrap_or_default()))
+}
+
+fn drop_removed(live: &mut Value, last: &Value, new: &Value) {
+    let Some((live, last)) = live.as_object_mut().zip(last.as_object()) else { return };
+    for (key, last) in last {
+        match (new.get(key), live.get_mut(key)) {
+            (Some(new), Some(live)) => drop_removed(live, last, new),
+            _ => drop(live.remove(key)),
+        }
+    }
 }
 
 fn for_people(preview: &Preview) -> String {
@@ -207,4 +229,20 @@ fn for_people(preview: &Preview) -> String {
         text += &format!("Why:    {}\n", preview.reason);
     }
     preview.notes.iter().fold(text, |text, note| format!("{text}Note:   {note}\n"))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_field_that_the_file_has_lost_goes_and_one_set_otherwise_stays() {
+        let live = json!({"packages": ["a"], "pinnedRevision": 2, "rollout": {"canary": {}, "maxLive": 1}});
+        let last = json!({"spec": {"packages": ["a"], "rollout": {"canary": {}}}}).to_string();
+        let file = json!({"spec": {"rollout": {}, "settle": "1s"}});
+        let merged = overlaid(&live, &[(LAST_APPLIED.to_owned(), last)].into(), Some(&file)).unwrap();
+        assert_eq!(merged, json!({"pinnedRevision": 2, "rollout": {"maxLive": 1}, "settle": "1s"}));
+    }
 }

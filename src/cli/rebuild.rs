@@ -47,15 +47,23 @@ pub async fn run(args: Args, cluster: &ClusterArgs) -> Result<ExitCode> {
         let config = BuildConfig(
             kinds.api("BuildConfig").get(&name).await.with_context(|| format!("reading BuildConfig {name}"))?,
         );
-        configs.extend(Some(name).filter(|_| !matches!(recipe::custom_dockerfile(config.dockerfile()), Ok(None))));
+        match recipe::custom_dockerfile(config.dockerfile()) {
+            Ok(None) => {}
+            whole => configs.push((name, whole.unwrap_or_default())),
+        }
     }
     if configs.is_empty() {
         output::progress("the pool has no packages and no Dockerfile steps, so the build has nothing to do");
-        configs.push(build::config_name(&pool.name, CONTENT));
+        configs.push((build::config_name(&pool.name, CONTENT), None));
     }
-    let mut builds = Vec::new();
-    for config in configs {
-        builds.push(kinds.instantiate(&config, &request).await?.name());
+    let mut builds: Vec<String> = Vec::new();
+    for (config, whole) in configs {
+        if let Some(below) = builds.last().filter(|_| kinds.is_native)
+            && !comes_out_unchanged(&kinds, below).await?
+        {
+            break;
+        }
+        builds.push(kinds.instantiate(&config, whole.as_deref(), &request).await?.name());
         output::print(&format!("build {} started\n", builds[builds.len() - 1]))?;
     }
     for name in builds.iter().filter(|_| args.follow) {
@@ -64,4 +72,18 @@ pub async fn run(args: Args, cluster: &ClusterArgs) -> Result<ExitCode> {
         ensure!(build.phase() == "Complete" || !build.is_finished(), "{}", build.failure());
     }
     args.wait.follow(&pool.cluster, &pool.name).await.map(|()| ExitCode::SUCCESS)
+}
+
+/// OpenShift starts a Build at once, on the image that is below it then. Where the packages change,
+/// the controller starts the custom build itself.
+async fn comes_out_unchanged(kinds: &Kinds, name: &str) -> Result<bool> {
+    output::progress(&format!("waiting for build {name}, which the custom build stands on"));
+    loop {
+        let build = Build(kinds.api("Build").get(name).await.with_context(|| format!("reading Build {name}"))?);
+        ensure!(build.phase() == "Complete" || !build.is_finished(), "{}", build.failure());
+        if let Some(verdict) = build.annotation(build::VERDICT) {
+            return Ok(verdict == "unchanged");
+        }
+        tokio::time::sleep(std::time::Duration::from_secs(1)).await;
+    }
 }

@@ -31,6 +31,7 @@ pub struct Args {
 
 pub async fn run(args: Args, cluster: &ClusterArgs) -> Result<ExitCode> {
     let cluster = cluster.connect().await?;
+    install::checks::not_elsewhere(&cluster).await?;
     let held = held_pools(&cluster).await?;
     let names: Vec<String> = held.iter().map(|pool| pool.name.clone()).collect();
     ensure!(
@@ -63,6 +64,11 @@ pub async fn run(args: Args, cluster: &ClusterArgs) -> Result<ExitCode> {
     let mut removed = 0;
     for object in shape.objects()?.iter().rev() {
         removed += usize::from(install::remove(&cluster, object).await?);
+    }
+    // A namespace that stays stops admitting privileged pods.
+    let bare = json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": cluster.namespace}});
+    if install::find(&cluster, &bare).await?.is_some_and(|found| !names::is_ours(&found.metadata)) {
+        install::apply(&cluster, &bare).await?;
     }
     for pool in held_pools(&cluster).await? {
         let others: Vec<&String> =

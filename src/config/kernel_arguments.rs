@@ -21,6 +21,8 @@ pub fn replace(line: &[String], old: &[String], new: &[String]) -> Vec<String> {
     for argument in old.iter().chain(added) {
         remove_last(&mut kept, argument);
     }
+    // Of an argument that is dropped, no copy stays, whoever set it.
+    kept.retain(|argument| count(old, argument) <= count(new, argument));
     kept.extend_from_slice(new);
     kept
 }
@@ -29,8 +31,12 @@ pub fn replace(line: &[String], old: &[String], new: &[String]) -> Vec<String> {
 pub fn satisfied(line: &[String], old: &[String], new: &[String]) -> bool {
     let mut remaining = line.iter().map(|argument| unquoted(argument));
     let in_order = new.iter().all(|wanted| remaining.any(|argument| argument == unquoted(wanted)));
-    let count = |list: &[String], wanted: &str| list.iter().filter(|other| unquoted(other) == unquoted(wanted)).count();
+
     in_order && old.iter().all(|gone| count(old, gone) <= count(new, gone) || count(line, gone) <= count(new, gone))
+}
+
+fn count(list: &[String], wanted: &str) -> usize {
+    list.iter().filter(|other| unquoted(other) == unquoted(wanted)).count()
 }
 
 fn remove_last(list: &mut Vec<String>, argument: &str) -> bool {
@@ -64,6 +70,12 @@ mod tests {
     fn what_is_already_there_does_not_double() {
         assert_eq!(replace(&split("rw nosmt quiet"), &[], &split("nosmt a")).join(" "), "rw quiet nosmt a");
         assert!(satisfied(&split("rw \"b=x y\" quiet"), &[], &split("b=\"x y\"")));
+    }
+
+    #[test]
+    fn a_dropped_argument_goes_however_often_it_is_there() {
+        let (old, line) = (split("nosmt"), replace(&split("nosmt rw nosmt"), &split("nosmt"), &[]));
+        assert!(line == ["rw"] && satisfied(&line, &old, &[]));
     }
 
     #[test]

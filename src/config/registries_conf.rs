@@ -1,18 +1,19 @@
 //! `registries.conf`: mirrors for laminate's own pulls, and whether a node can take a change to it undrained.
 
 use anyhow::{Context, Result};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "kebab-case")]
 pub struct RegistriesConf {
     pub unqualified_search_registries: Vec<String>,
     pub registry: Vec<Rule>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "kebab-case")]
 pub struct Rule {
+    #[serde(skip_serializing_if = "String::is_empty")]
     prefix: String,
     pub location: String,
     pub blocked: bool,
@@ -21,21 +22,29 @@ pub struct Rule {
     pub mirror: Vec<Mirror>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "kebab-case")]
 pub struct Mirror {
     pub location: String,
     pub insecure: bool,
+    #[serde(skip_serializing_if = "String::is_empty")]
     pub pull_from_mirror: String,
 }
 
-/// A `registries.conf` under which these hosts need no TLS.
-pub fn allowing_plain_http(hosts: &[String]) -> String {
-    let hosts: std::collections::BTreeSet<&String> = hosts.iter().collect();
-    hosts
-        .into_iter()
-        .map(|host| format!("[[registry]]\nlocation = {}\ninsecure = true\n", serde_json::json!(host)))
-        .collect()
+/// A `registries.conf` of these rules, under which these hosts need no TLS.
+pub fn write(rules: &[Rule], plain_hosts: &[String]) -> String {
+    let mut registry = rules.to_vec();
+    for host in plain_hosts {
+        if registry.iter().all(|rule| rule.prefix() != host) {
+            registry.push(Rule { location: host.clone(), ..Rule::default() });
+        }
+    }
+    let is_plain = |location: &str| plain_hosts.iter().any(|host| location.split('/').next() == Some(host));
+    for rule in &mut registry {
+        rule.insecure |= is_plain(&rule.location);
+        rule.mirror.iter_mut().for_each(|mirror| mirror.insecure |= is_plain(&mirror.location));
+    }
+    toml::to_string(&std::collections::BTreeMap::from([("registry", registry)])).unwrap_or_default()
 }
 
 impl RegistriesConf {
@@ -81,6 +90,15 @@ impl Rule {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_builder_gets_the_mirrors_and_the_plain_hosts() {
+        let rules =
+            RegistriesConf::parse("[[registry]]\nlocation = 'a'\nmirror = [{location = 'm/a'}]").unwrap().registry;
+        let written = RegistriesConf::parse(&write(&rules, &["m".into(), "m".into()])).unwrap().registry;
+        let flags: Vec<_> = written.iter().map(|rule| (rule.prefix(), rule.insecure)).collect();
+        assert_eq!((flags, written[0].mirror[0].insecure), (vec![("a", false), ("m", true)], true));
+    }
 
     #[test]
     fn only_changes_that_cannot_redirect_a_tag_are_safe() {

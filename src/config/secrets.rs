@@ -118,11 +118,24 @@ fn is_secret(path: &str, bytes: &[u8], extra: &Patterns) -> bool {
 }
 
 fn holds_credential(path: &str, bytes: &[u8]) -> bool {
-    let is_connection = path.ends_with(".nmconnection");
-    bytes.split(|byte| *byte == b'\n').map(<[u8]>::trim_ascii).any(|line| {
-        (line.starts_with(b"-----BEGIN ") && line.ends_with(b"PRIVATE KEY-----"))
-            || (is_connection && [&b"psk="[..], b"password=", b"private-key"].iter().any(|key| line.starts_with(key)))
-    })
+    const CONNECTION_KEYS: [&str; 7] = ["psk", "password", "private-key", "preshared-key", "wep-key", "mka-cak", "pin"];
+    let text = String::from_utf8_lossy(bytes);
+    // A key starts on the next line, or after an escaped line end in JSON. A script that only names the header has none.
+    let has_key = ["PRIVATE KEY-----", "PRIVATE KEY BLOCK-----"]
+        .iter()
+        .flat_map(|header| text.split(header).skip(1))
+        .any(|rest| {
+            let rest = rest.trim_start_matches([' ', '\t']);
+            rest.starts_with(['\n', '\r']) || rest.starts_with("\\n") || rest.starts_with("\\r")
+        });
+    let is_connection = path.ends_with(".nmconnection") || path.contains("/NetworkManager/system-connections/");
+    let is_secret_setting = |(key, _): (&str, &str)| {
+        let key = key.trim().trim_end_matches(|c: char| c.is_ascii_digit());
+        CONNECTION_KEYS
+            .iter()
+            .any(|secret| key == *secret || key.strip_suffix(secret).is_some_and(|start| start.ends_with('-')))
+    };
+    has_key || (is_connection && text.lines().filter_map(|line| line.split_once('=')).any(is_secret_setting))
 }
 
 #[cfg(test)]
@@ -162,6 +175,22 @@ mod tests {
         let left_out = leave_out(&mut rendered, &Patterns::new(&[""; 0]).unwrap()).unwrap();
         assert_eq!(left_out, ["/etc/app/tls.pem", "/var/lib/kubelet/config.json", "the password of core"]);
         assert_eq!((rendered.entries.len(), rendered.users.len()), (2, 0));
+    }
+
+    #[test]
+    fn credentials_are_told_by_their_contents() {
+        let connection = "/etc/NetworkManager/system-connections/wifi";
+        for (path, text, is_secret) in [
+            ("/etc/a.json", r#"{"key": "-----BEGIN PRIVATE KEY-----\nabc"}"#, true),
+            ("/etc/a.sh", "grep -- '-----BEGIN PRIVATE KEY-----' file\n", false),
+            (connection, "psk = abc", true),
+            (connection, "wep-key0=abc", true),
+            (connection, "private-key-password=abc", true),
+            (connection, "psk-flags=1\nid=a", false),
+            ("/etc/other", "psk=abc", false),
+        ] {
+            assert_eq!(holds_credential(path, text.as_bytes()), is_secret, "{text}");
+        }
     }
 
     #[test]

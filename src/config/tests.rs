@@ -235,3 +235,25 @@ proptest! {
         prop_assert_eq!(entry.kind, text.map_or(Kind::Appended("".into()), |text| Kind::File(text.into())));
     }
 }
+
+#[test]
+fn spec_2_writes_and_appends_in_turn() {
+    let entry = |text: &str, append: bool| json!({"filesystem": "root", "path": "/etc/a", "append": append, "contents": {"source": format!("data:,{text}")}});
+    let mut first = entry("a", false);
+    first["mode"] = json!(0o600);
+    let files = json!({"storage": {"files": [entry("lost", false), first, entry("b", true), entry("c", true)]}});
+    let rendered = render(&[versioned("a", "2.2.0", files)]).unwrap().rendered;
+    assert_eq!(
+        (&rendered.entries["/etc/a"].kind, rendered.entries["/etc/a"].mode),
+        (&Kind::File("abc".into()), Some(0o600))
+    );
+}
+
+#[test]
+fn special_bits_typed_as_decimal_are_warned_about() {
+    for (mode, warnings) in [(1777, 1), (2644, 1), (2700, 1), (1750, 1), (0o1777, 0), (0o2755, 0), (0o4755, 0)] {
+        let rendering =
+            render(&[files("a", json!([{"path": "/etc/a", "mode": mode, "contents": {"source": "data:,a"}}]))]);
+        assert_eq!(rendering.unwrap().warnings.len(), warnings, "{mode}");
+    }
+}

@@ -43,14 +43,21 @@ impl Collector {
                 .filter_map(|other| other.as_ref().as_ref().ok())
                 .filter(|other| other.name_any() != revision.name_any());
             let kept: Vec<&Product> = others.map(|other| &other.spec.product).chain(newest).collect();
-            self.remove(shared, layered, &retention::garbage(&revision.spec.product, &kept, &in_use)).await?;
+            let spared = kept.iter().flat_map(|product| product.images()).chain(&in_use).collect();
+            self.remove(shared, layered, &retention::garbage(&revision.spec.product, &kept, &in_use), &spared).await?;
             // Last, so that a crash leaves the rest to be found again.
             shared.revisions.delete(&revision.name_any()).await?;
         }
         Ok(())
     }
 
-    async fn remove(&mut self, shared: &Shared, layered: &LayeredPool, garbage: &Garbage<'_>) -> Result<()> {
+    async fn remove(
+        &mut self,
+        shared: &Shared,
+        layered: &LayeredPool,
+        garbage: &Garbage<'_>,
+        spared: &BTreeSet<&ImageRef>,
+    ) -> Result<()> {
         let (pool, ladder) = (layered.name_any(), &shared.ladder);
         let registry = &ladder.appender.registry;
         let own = |image: &&&ImageRef| {
@@ -59,17 +66,14 @@ impl Collector {
             })
         };
         for image in garbage.images.iter().filter(own) {
-            let parts =
-                unless_absent(ladder.appender.images(image).await)?.map(|(_, images)| images).unwrap_or_default();
-            let mut digests = vec![image.digest()];
-            digests.extend(
-                parts
-                    .iter()
-                    .map(|(_, part)| part.manifest.blob.digest.as_str())
-                    .filter(|digest| *digest != image.digest()),
-            );
-            for digest in digests {
-                let part = ImageRef::new(image.repository(), digest)?;
+            let mut doomed = manifests(shared, image).await?;
+            // One architecture's image may be in several indexes.
+            for other in spared.iter().filter(|other| other.repository() == image.repository()) {
+                let listed = manifests(shared, other).await?;
+                doomed.retain(|digest| !listed.contains(digest));
+            }
+            for digest in doomed {
+                let part = ImageRef::new(image.repository(), &digest)?;
                 let signature = unless_absent(registry.resolve(&signing::attachment(&part)).await)?;
                 for manifest in [Some(part), signature].iter().flatten() {
                     match registry.delete(&manifest.into()).await {
@@ -109,6 +113,14 @@ impl Collector {
     }
 }
 
+/// The digest of the image, and then those that it lists.
+async fn manifests(shared: &Shared, image: &ImageRef) -> Result<Vec<String>> {
+    let parts =
+        unless_absent(shared.ladder.appender.images(image).await)?.map(|(_, images)| images).unwrap_or_default();
+    let parts = parts.into_iter().map(|(_, part)| part.manifest.blob.digest.clone());
+    Ok([image.digest().to_owned()].into_iter().chain(parts.filter(|digest| digest != image.digest())).collect())
+}
+
 /// What any node of any pool runs, has staged or would return to, and what the MCO could still boot.
 fn in_use(shared: &Shared, pool: &str) -> BTreeSet<ImageRef> {
     let mut images = BTreeSet::new();
@@ -119,6 +131,10 @@ fn in_use(shared: &Shared, pool: &str) -> BTreeSet<ImageRef> {
             named.into_iter().flatten().chain(exchange.report.iter().flat_map(|report| &report.holds)).cloned(),
         );
     }
+    // A build in progress stands on these.
+    let streams =
+        [stream::CONTENT, stream::CUSTOM].map(|suffix| shared.ladder.catalog.streams.get(&stream::name(pool, suffix)));
+    images.extend(streams.iter().flatten().filter_map(|stream| stream.newest(stream::BUILT)));
     let pool = shared.pool(pool);
     let configurations = pool
         .iter()

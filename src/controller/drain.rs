@@ -22,18 +22,22 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 
 /// One pool's drains. Dropping one stops it.
 #[derive(Default)]
-pub struct Drains(BTreeMap<String, (Arc<Mutex<Drain>>, AbortOnDropHandle<()>)>);
+pub struct Drains {
+    running: BTreeMap<String, (Arc<Mutex<Drain>>, AbortOnDropHandle<()>)>,
+    force: bool,
+}
 
 impl Drains {
     pub fn states(&self) -> BTreeMap<String, Drain> {
-        self.0.iter().map(|(node, (state, _))| (node.clone(), lock(state).clone())).collect()
+        self.running.iter().map(|(node, (state, _))| (node.clone(), lock(state).clone())).collect()
     }
 
     /// Drains these nodes, and no others.
     pub fn keep(&mut self, shared: &Arc<Shared>, pool: &str, nodes: &[&str], force: bool) {
-        self.0.retain(|node, _| nodes.contains(&node.as_str()));
+        let is_as_started = std::mem::replace(&mut self.force, force) == force;
+        self.running.retain(|node, _| is_as_started && nodes.contains(&node.as_str()));
         for node in nodes {
-            self.0.entry((*node).to_owned()).or_insert_with(|| {
+            self.running.entry((*node).to_owned()).or_insert_with(|| {
                 let state = Arc::new(Mutex::new(Drain::Evicting(None)));
                 let task = drain(Arc::clone(shared), pool.to_owned(), (*node).to_owned(), force, Arc::clone(&state));
                 (state, AbortOnDropHandle::new(tokio::spawn(task)))

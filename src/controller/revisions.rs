@@ -6,12 +6,13 @@ use std::sync::Arc;
 use anyhow::Result;
 use jiff::Timestamp;
 use kube::{Resource, ResourceExt};
+use serde_json::json;
 
 use super::shared::Shared;
 use crate::api::layered_pool::LayeredPool;
 use crate::api::names;
 use crate::api::pool::MachineConfigPool;
-use crate::api::revision::{Outcome, PoolRevision, RevisionSpec, RevisionStatus};
+use crate::api::revision::{Outcome, PoolRevision, Product, RevisionSpec, RevisionStatus};
 use crate::plan::changes;
 use crate::plan::diff::Snapshot;
 use crate::plan::disruption::{self, Rules, Verdict};
@@ -71,6 +72,9 @@ impl Book {
                 for revision in history.newest_first().filter(|revision| Some(revision.number()) != target) {
                     self.close(revision);
                 }
+                if let Some(newest) = newest {
+                    credit(shared, &history, newest.product).await?;
+                }
                 return Ok(self.read(shared, &name));
             };
             let spec = describe(shared, layered, &history, entry, self.last_number + 1, is_mcos).await;
@@ -120,6 +124,23 @@ impl Book {
             _ => {}
         }
     }
+}
+
+/// A renamed or respelt config makes no revision, so the entries that stand for its image take the new names.
+async fn credit(shared: &Shared, history: &History, product: &Product) -> Result<()> {
+    let standing =
+        history.latest_built().into_iter().chain(history.target().filter(|target| target.spec.trigger.is_move()));
+    for revision in standing.filter(|revision| *revision.image() == product.image) {
+        let old = &revision.spec.product;
+        if (&old.sources, &old.suppliers) != (&product.sources, &product.suppliers) {
+            let suppliers =
+                old.suppliers.keys().chain(product.suppliers.keys()).map(|path| (path, product.suppliers.get(path)));
+            let patch =
+                json!({"spec": {"sources": product.sources, "suppliers": suppliers.collect::<HashMap<_, _>>()}});
+            shared.revisions.patch(&revision.name_any(), &patch).await?;
+        }
+    }
+    Ok(())
 }
 
 async fn describe(

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use jiff::Timestamp;
 use kube::{Resource, ResourceExt};
 use serde_json::json;
@@ -100,6 +100,15 @@ impl Summary {
     pub fn add_history(&mut self, history: &History, layered: &LayeredPool, last_revision: u64) {
         let trouble = history.trouble(&self.name, revisions::steering(layered)).filter(|_| self.is_layered);
         (self.target, self.trouble, self.last_revision) = (history.target().cloned(), trouble, last_revision);
+    }
+
+    /// A pass that was cut short has not seen that all is well, and may not have counted the nodes.
+    pub fn add_error(&mut self, error: &anyhow::Error, pool: &MachineConfigPool, layered: &LayeredPool) {
+        self.waiting.get_or_insert_with(|| ("Retrying", describe(error)));
+        if self.nodes.total == 0 {
+            self.nodes = layered.status.as_ref().map_or(&self.nodes, |status| &status.nodes).clone();
+            self.counts = pool.status.clone().unwrap_or_default();
+        }
     }
 
     /// For a pool that has no image yet.
@@ -341,6 +350,17 @@ impl Reporter {
     }
 }
 
+/// The last status of a pool that laminate lets go: nothing is under way, and no fault of laminate's stands.
+pub async fn sign_off(shared: &Shared, pool: &MachineConfigPool) -> Result<Arc<MachineConfigPool>> {
+    let old = pool.status.clone().unwrap_or_default().conditions;
+    let cleared =
+        old.iter().map(|old| Condition::new(&old.kind, false, "NotLayered", "laminate does not manage this pool"));
+    let conditions = condition::merge(&old, cleared.collect(), Timestamp::now());
+    let patch = json!({"metadata": {"resourceVersion": pool.resource_version()}, "status": {"conditions": conditions}});
+    shared.pools.patch_status(&pool.name_any(), &patch).await?;
+    shared.pool(&pool.name_any()).context("the pool is gone")
+}
+
 fn announce(shared: &Shared, pool: &MachineConfigPool, old: &LayeredPoolStatus, new: &LayeredPoolStatus) {
     let about = pool.object_ref(&());
     if old.mode != new.mode {
@@ -352,7 +372,8 @@ fn announce(shared: &Shared, pool: &MachineConfigPool, old: &LayeredPoolStatus, 
         match now.kind.as_str() {
             IN_PROGRESS if before.is_some_and(|before| before.reason == now.reason) => {}
             IN_PROGRESS
-                if ["Settling", "Publishing", "RollingOut", "WaitingForBudget"].contains(&now.reason.as_str()) => {}
+                if ["Settling", "Publishing", "Retrying", "RollingOut", "WaitingForBudget"]
+                    .contains(&now.reason.as_str()) => {}
             IN_PROGRESS => shared.events.normal(&about, &now.reason, &now.message),
             kind if before.is_none_or(|before| before.message != now.message) => {
                 shared.events.warning(&about, kind, &now.message)

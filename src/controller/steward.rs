@@ -14,13 +14,13 @@ use super::mco::detect::Driver;
 use super::mco::steer;
 use super::revisions::{self, Book};
 use super::shared::Shared;
-use super::status::{Reporter, Summary};
+use super::status::{self, Reporter, Summary};
 use super::{AFTER_ERROR, fleet};
 use crate::api::layered_pool::{LayeredPool, LayeredPoolSpec};
 use crate::api::node::{Goal, Order, PROTOCOL_VERSION};
 use crate::api::pool::MachineConfigPool;
 use crate::api::reference::ImageRef;
-use crate::api::revision::{Outcome, PoolRevision, RevisionStatus, Trigger};
+use crate::api::revision::{Outcome, PoolRevision, RevisionStatus};
 use crate::api::{describe, lock, names};
 use crate::plan::history::{History, Newest};
 use crate::plan::rollout::node::NodeView;
@@ -93,6 +93,9 @@ impl Steward {
             // The revision has just failed, and its rollback comes before any report.
             return self.book.save(&shared).await.map(|()| Duration::from_millis(10));
         }
+        if let Err(error) = &acted {
+            summary.add_error(error, &pool, &layered);
+        }
         summary.add_history(&history, &layered, self.book.last_number);
         let (saved, reported) =
             tokio::join!(self.book.save(&shared), self.reporter.report(&shared, &layered, &summary));
@@ -164,7 +167,7 @@ impl Steward {
             self.show_target(pool, history).await?;
         }
         let mut target = match revision {
-            Some(revision) => Some(target_of(revision)),
+            Some(revision) => Some(target_of(revision, history)),
             None if pool.is_layered() => {
                 summary.add_unplanned(&nodes);
                 return Ok(());
@@ -254,10 +257,13 @@ impl Steward {
         resume: Option<&str>,
     ) {
         let (mut status, about) = (revision.status.clone().unwrap_or_default(), pool.object_ref(&()));
-        if status.outcome != Outcome::RollingOut {
+        let (done, total) = progress.unwrap_or((0, 1));
+        // What succeeded in an empty pool is tried when the first node joins.
+        if status.outcome == Outcome::Succeeded && !status.proven && progress.is_some() && total > 0 {
+            (status.outcome, status.finished_at) = (Outcome::RollingOut, None);
+        } else if status.outcome != Outcome::RollingOut {
             return;
         }
-        let (done, total) = progress.unwrap_or((0, 1));
         (status.proven, status.widespread) = (status.proven || done > 0, status.widespread || 2 * done > total);
         status.soaking_since = plan.and_then(|plan| plan.soaking_since);
         let finished_at = Some(Timestamp::now());
@@ -332,7 +338,7 @@ impl Steward {
             patch["metadata"]["annotations"][name] = json!(value);
         }
         if let Some(configuration) =
-            history.target().map(super::status::configuration).filter(|wanted| *wanted != pool.spec.configuration)
+            history.target().map(status::configuration).filter(|wanted| *wanted != pool.spec.configuration)
         {
             patch["spec"] = json!({"configuration": configuration});
         }
@@ -343,6 +349,7 @@ impl Steward {
         if !pool.has_finalizer() && !pool.annotations().contains_key(names::RESTORE) {
             return Ok(());
         }
+        let pool = &*status::sign_off(&self.shared, pool).await?;
         self.shared.events.normal(&pool.object_ref(&()), "Released", "laminate no longer manages this pool");
         self.edit_pool(pool, false, json!({"metadata": {"annotations": {names::NEWEST_IMAGE: null, names::NEWEST_IMAGE_CONFIG: null, names::RESTORE: null}}})).await
     }
@@ -358,14 +365,13 @@ impl Steward {
     }
 }
 
-fn target_of(revision: &PoolRevision) -> Target {
+fn target_of(revision: &PoolRevision, history: &History) -> Target {
     let status = revision.status.clone().unwrap_or_default();
     Target {
         goal: Goal::Image(revision.image().clone()),
         has_secrets: revision.spec.product.secrets.is_some(),
         is_proven: status.proven,
-        is_return: status.outcome == Outcome::Succeeded
-            || matches!(revision.spec.trigger, Trigger::Rollback | Trigger::AutomaticRollback),
+        is_return: history.is_return(revision),
         soaking_since: status.soaking_since,
         barred: (status.outcome == Outcome::Failed)
             .then(|| ("Halted", format!("waiting, since revision {} failed", revision.number()))),

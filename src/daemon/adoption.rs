@@ -80,6 +80,7 @@ pub fn release(open: &mut Open<'_>, backend: &dyn Backend) -> Result<()> {
     }
     open.journal.staged = None;
     if open.journal.current.as_ref().is_some_and(|current| current.goal != crate::api::node::Goal::Original) {
+        open.journal.is_released = true;
         return open.save();
     }
     for unit in open.journal.original.iter().flat_map(|original| &original.updaters) {

@@ -99,6 +99,10 @@ pub fn advance(open: &mut Open<'_>, backend: &dyn Backend) -> Result<Next> {
 /// Makes the attempt the current revision. Call it only once the node is healthy.
 pub fn confirm(open: &mut Open<'_>) -> Result<()> {
     let Some(Attempt { mut to, steps, .. }) = open.journal.attempt.take() else { return Ok(()) };
+    // A path that laminate added and has now removed is the node's own again, and no restore's business.
+    if let Some(original) = open.journal.original.as_mut().filter(|_| to.goal != Goal::Original) {
+        original.files.retain(|key, node| *node != Node::Absent || !to.released.contains_key(key));
+    }
     if steps.is_none() {
         to.released.clear();
     }
@@ -108,7 +112,8 @@ pub fn confirm(open: &mut Open<'_>) -> Result<()> {
         journal.holds.truncate(usize::from(steps.is_some()));
         journal.holds.push(previous);
     }
-    (journal.interrupted, journal.has_failed) = (None, false);
+    // The pool has moved on, so a return to an image that failed here is a new request.
+    (journal.interrupted, journal.has_failed, journal.failures) = (None, false, Vec::new());
     open.save()?;
     open.sweep()
 }
@@ -226,21 +231,27 @@ fn after_boot(open: &mut Open<'_>, backend: &dyn Backend, attempt: &Attempt) -> 
 /// Says whether the node must reboot to be wholly as before.
 fn undo(open: &Open<'_>, backend: &dyn Backend, attempt: &Attempt, is_same_boot: bool) -> Result<bool> {
     let host = open.host;
-    let restored = host.converge(&attempt.undo)?;
-    tracing::warn!("undoing {}; restored: {}", attempt.to.goal, some_of(&restored, 10));
+    let restored = host.converge(&attempt.undo);
+    match &restored {
+        Ok(restored) => tracing::warn!("undoing {}; restored: {}", attempt.to.goal, some_of(restored, 10)),
+        Err(error) => tracing::warn!("undoing {}: {}", attempt.to.goal, describe(error)),
+    }
     if let Some(steps) = &attempt.steps {
         // Early in a boot no service runs yet, and one that is asked for would wait for the guard.
         for step in steps.iter().filter(|_| is_same_boot && host.is_up()) {
             host.take_step(step).unwrap_or_else(|error| tracing::warn!("undoing: {}", describe(&error)));
         }
-        return Ok(false);
+        return restored.map(|_| false);
     }
     host.stop_counting_boots()?;
     if backend.status(host)?.booted != attempt.from {
+        // No file may bar the way off a broken image. They are all tried again on the old one.
+        open.free_reserve()?;
         backend.roll_back(host, &attempt.from, &attempt.from_command_line)?;
         return Ok(true);
     }
     backend.discard(host)?;
+    let restored = restored?;
     Ok(attempt.boots > 0 && restored.iter().any(|path| path.starts_with("/etc/")))
 }
 

@@ -28,7 +28,9 @@ pub fn boot(host: &Host) -> Result<()> {
     }
     let journal = &open.journal;
     let running = journal.attempt.as_ref().map(|attempt| &attempt.to).or(journal.current.as_ref());
-    let Some(running) = running.filter(|running| running.goal != Goal::Original) else { return Ok(()) };
+    let Some(running) = running.filter(|running| running.goal != Goal::Original && !journal.is_released) else {
+        return Ok(());
+    };
     let mut files = leftovers(host, &backend)?;
     files.extend(running.files.clone());
     let changed = host.converge(&files)?;

@@ -39,6 +39,8 @@ pub struct Journal {
     pub repaired: Option<String>,
     /// Earlier images that the node has booted or would return to.
     pub holds: Vec<ImageRef>,
+    /// Its pool has let it go, so its files are its owner's to change.
+    pub is_released: bool,
 }
 
 /// The node as laminate found it.
@@ -174,7 +176,7 @@ impl<'a> Open<'a> {
         if self.journal != self.saved {
             let bytes = serde_json::to_vec(&self.journal)?;
             let write = || self.host.root.write(&path(), &bytes[..], Meta::root(0o600), UNLABELLED);
-            write().or_else(|_| self.host.root.remove(&format!("{STATE}/reserve")).and_then(|_| write()))?;
+            write().or_else(|_| self.free_reserve().and_then(|()| write()))?;
             self.saved = self.journal.clone();
         }
         Ok(())
@@ -192,6 +194,10 @@ impl<'a> Open<'a> {
             Err(rustix::io::Errno::OPNOTSUPP) => Ok(()),
             reserved => reserved.context("setting aside room in /var"),
         }
+    }
+
+    pub fn free_reserve(&self) -> Result<()> {
+        self.host.root.remove(&format!("{STATE}/reserve")).map(drop)
     }
 
     /// Drops stored files that nothing refers to any more.

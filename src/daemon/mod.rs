@@ -62,6 +62,7 @@ struct Daemon {
     events: Events,
     metrics: Metrics,
     watcher: drift::Watcher,
+    probation: health::Probation,
     settings: NodeSettings,
     findings: Findings,
     /// Of staging, by all that could make another try go differently.
@@ -80,7 +81,7 @@ pub async fn run(cluster: Cluster, host: Host, name: String, probes: Probes) -> 
     let wake = Arc::new(Notify::new());
     let backend = backend::detect(&host);
     // A host that is not supported is left untouched.
-    let key = backend.as_ref().map(|_| supplies::node_key(&host)).transpose()?;
+    let key = backend.as_ref().map(|_| host.end_pull().and_then(|()| supplies::node_key(&host))).transpose()?;
     let findings = Findings {
         backend: backend.as_ref().map_or("unsupported", |backend| backend.name()).to_owned(),
         public_key: key.as_ref().map(NodeKey::public).unwrap_or_default(),
@@ -92,6 +93,7 @@ pub async fn run(cluster: Cluster, host: Host, name: String, probes: Probes) -> 
         watcher: drift::Watcher::start(Arc::clone(&wake))?,
         settings: LayeredPoolSpec::default().node_settings(),
         backoff: Backoff::new(Duration::from_secs(1), Duration::from_secs(120)),
+        probation: health::Probation::default(),
         waiting_for: None,
         is_settled: false,
         mismatch: None,

@@ -70,10 +70,12 @@ impl Daemon {
     fn heed(&mut self, seen: &Seen<'_>) -> Result<Journal> {
         let journal = Journal::read(&self.host)?;
         let is_doubtful = journal.failures.iter().any(|setback| setback.doubtful_after.is_some());
-        if journal.retry == seen.order.retry && !is_doubtful {
+        let is_taken_back = journal.is_released && seen.order.leave != Some(Leave::Release);
+        if journal.retry == seen.order.retry && !is_doubtful && !is_taken_back {
             return Ok(journal);
         }
         let mut open = block_in_place(|| Open::new(&self.host))?;
+        open.journal.is_released &= !is_taken_back;
         if open.journal.retry != seen.order.retry {
             (open.journal.retry, open.journal.interrupted) = (seen.order.retry.clone(), None);
             open.journal.failures.clear();
@@ -171,6 +173,7 @@ impl Daemon {
             );
         }
         self.findings.drifted.clear();
+        self.probation = health::Probation::default();
         self.connected = std::time::Instant::now();
         Ok(Pause::None)
     }
@@ -190,7 +193,10 @@ impl Daemon {
             _ => return Ok(Pause::None),
         };
         let node = self.cluster.all::<Node>().get(&self.name).await.context("reading the Node")?;
-        let fault = block_in_place(|| health::fault(&self.host, &attempt, &node))?;
+        let fault = match block_in_place(|| health::fault(&self.host, &attempt, &node))? {
+            None => self.probation.fault(&self.cluster, &self.host, &attempt, &self.name).await?,
+            fault => fault,
+        };
         // Once something else is asked for, an unhealthy node does not sit out its whole deadline.
         let is_unwanted = seen.exchange.goal_to_stage().is_some_and(|asked| asked != attempt.to.goal);
         let least = attempt.timeout.duration().min(if is_unwanted { LEAST_UNWANTED_CHECK } else { LEAST_CHECK });

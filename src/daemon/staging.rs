@@ -15,7 +15,7 @@ use crate::config::{kernel_arguments, paths};
 use crate::host::Host;
 use crate::host::backend::{Arguments, Backend, Busy, Deployment, Refused, Source, Stage};
 use crate::host::files::{Files, Node, PASSWORD};
-use crate::host::root::{Meta, Root};
+use crate::host::root::{Meta, NotADirectory, Root};
 use crate::image::record::{self, Kind, Record};
 use crate::plan::changes;
 use crate::plan::disruption::{self, REGISTRIES_CONF, Rules, Side, Verdict};
@@ -90,7 +90,7 @@ fn examine(
         ));
     }
     let old = current.map_or(&[][..], |current| &current.kernel_arguments);
-    let (new, files) = match (&record, goal) {
+    let (new, mut files) = match (&record, goal) {
         (Some(record), _) => (record.kernel_arguments.clone(), managed(host, &tree, record, secrets)?),
         // Of laminate's arguments, those that the node had of its own stay.
         (None, Goal::Original) => (
@@ -99,6 +99,7 @@ fn examine(
         ),
         (None, Goal::Image(_)) => (Vec::new(), Files::new()),
     };
+    make_room(host, current, &mut files)?;
     let released = released(host, &tree, current, &files)?;
     let mut needs_reboot =
         current.and_then(|current| mismatch(host, &status.booted, current).transpose()).transpose()?;
@@ -111,6 +112,24 @@ fn examine(
     let revision =
         Revision { goal: goal.clone(), checksum, record, kernel_arguments: new, files, released, is_void: false };
     Ok(Staged { revision, deployment: status.staged, boot_id: host.boot_id()?, needs_reboot })
+}
+
+/// Where a directory is needed, a file or link of laminate's own gives way, and nobody else's.
+fn make_room(host: &Host, current: Option<&Revision>, files: &mut Files) -> Result<()> {
+    for (key, node) in files {
+        let Node::Parent { meta } = *node else { continue };
+        match host.node(key, false)? {
+            Node::Absent | Node::Directory { .. } => {}
+            _ if current.is_some_and(|current| {
+                current.files.get(key).is_some_and(|own| !matches!(own, Node::Parent { .. }))
+            }) =>
+            {
+                *node = Node::Directory { meta }
+            }
+            _ => bail!(Refused(NotADirectory(key.clone()).to_string())),
+        }
+    }
+    Ok(())
 }
 
 /// How the running system differs from `current` beyond its files, if it does.

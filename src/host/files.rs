@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use super::root::{Found, Meta, Root, UNLABELLED};
+use super::root::{Found, Meta, NotADirectory, Root, UNLABELLED};
 use super::{Host, STATE};
 use crate::api::sha256_hex;
 
@@ -145,6 +145,7 @@ impl Host {
             Node::Absent => self.root.remove(key).map(drop),
             Node::File { sha256, meta } => self.write(key, self.stored(sha256)?, *meta),
             Node::Link { target, meta } => self.root.link(key, target, *meta, &label),
+            Node::Parent { .. } if self.root.find(key)?.is_some() => bail!(NotADirectory(key.to_owned())),
             Node::Directory { meta } | Node::Parent { meta } => self.root.make_directory(key, *meta, &label),
             Node::Password { sha256 } => {
                 self.set_password(key.trim_start_matches(PASSWORD), &std::io::read_to_string(self.stored(sha256)?)?)
@@ -220,6 +221,10 @@ mod tests {
         symlink("../../../etc", host.root.join("/var/home/core/.ssh")).unwrap();
         let error = host.converge(&[("/var/home/core/.ssh/keys".into(), file(&host, "k", 0o600))].into()).unwrap_err();
         assert!(format!("{error:#}").contains("is a link or a file on this node"));
+        assert!(
+            host.converge(&[("/var/home/core/.ssh".into(), Node::Parent { meta: Meta::root(0o700) })].into()).is_err()
+        );
+        assert!(host.root.join("/var/home/core/.ssh").is_symlink());
         assert_eq!(host.root.list("/etc").unwrap(), [""; 0]);
     }
 

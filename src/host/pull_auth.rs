@@ -5,7 +5,7 @@
 use anyhow::{Context, Result};
 
 use super::Host;
-use super::root::Meta;
+use super::root::{Found, Meta, UNLABELLED};
 use crate::config::registries_conf;
 use crate::registry::access::Access;
 use crate::registry::credentials::Credentials;
@@ -36,11 +36,7 @@ impl Host {
     /// Also lets the host reach the registries that may be plain HTTP.
     pub fn with_access<T>(&self, access: &Access, pull: impl FnOnce() -> Result<T>) -> Result<T> {
         if !access.insecure.is_empty() {
-            self.write(
-                PLAIN_HTTP,
-                registries_conf::allowing_plain_http(&access.insecure).as_bytes(),
-                Meta::root(0o644),
-            )?;
+            self.write(PLAIN_HTTP, registries_conf::write(&[], &access.insecure).as_bytes(), Meta::root(0o644))?;
         }
         let pulled = self.with_login(&access.credentials, pull);
         self.root.remove(PLAIN_HTTP).and(pulled)
@@ -51,18 +47,33 @@ impl Host {
             return pull();
         }
         let merged = self.logins(ours)?.to_json();
-        self.write(SAVED, &self.root.read(LENT)?.unwrap_or_default()[..], Meta::root(0o600))?;
+        self.copy(LENT, SAVED)?;
         let pulled = self.write(LENT, merged.as_bytes(), Meta::root(0o600)).and_then(|()| pull());
         self.take_back_login().and(pulled)
     }
 
+    /// Takes back what a daemon that was killed in mid-pull had lent.
+    pub fn end_pull(&self) -> Result<()> {
+        self.take_back_login()?;
+        self.root.remove(PLAIN_HTTP).map(drop)
+    }
+
     fn take_back_login(&self) -> Result<()> {
-        match self.root.read(SAVED)? {
+        match self.root.find(SAVED)? {
             None => return Ok(()),
-            Some(saved) if saved.is_empty() => drop(self.root.remove(LENT)?),
-            Some(saved) => self.write(LENT, &saved[..], Meta::root(0o600))?,
+            Some(Found::File(file, _)) if file.metadata()?.len() == 0 => drop(self.root.remove(LENT)?),
+            Some(_) => self.copy(SAVED, LENT)?,
         }
         self.root.remove(SAVED).map(drop)
+    }
+
+    /// A link stays a link, and nothing becomes an empty file.
+    fn copy(&self, from: &str, to: &str) -> Result<()> {
+        match self.root.find(from)? {
+            Some(Found::Link(target, meta)) => self.root.link(to, &target, meta, UNLABELLED),
+            Some(Found::File(file, meta)) => self.write(to, file, meta),
+            _ => self.write(to, std::io::empty(), Meta::root(0o600)),
+        }
     }
 }
 
@@ -80,5 +91,8 @@ mod tests {
         let during = host.with_login(&ours, || host.root.text(LENT)).unwrap().unwrap();
         assert!(during.contains("ours.example") && during.contains("theirs.example"));
         assert_eq!(host.root.text(LENT).unwrap(), None);
+        host.root.link(LENT, "/etc/ostree/auth.json", Meta::root(0o777), UNLABELLED).unwrap();
+        host.with_login(&ours, || Ok(())).unwrap();
+        assert!(host.root.join(LENT).is_symlink());
     }
 }

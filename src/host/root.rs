@@ -48,6 +48,12 @@ impl Meta {
     }
 }
 
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "{0} is a link or a file on this node, and a directory in the image; remove it, or declare the path that it leads to"
+)]
+pub struct NotADirectory(pub String);
+
 impl Root {
     pub fn open(path: &Path) -> Result<Self> {
         let fd = fs::open(path, DIRECTORY, Mode::empty()).with_context(|| format!("opening {}", path.display()))?;
@@ -191,9 +197,7 @@ impl Root {
             return Ok(existing);
         }
         if self.find(path)?.is_some() {
-            bail!(
-                "{path} is a link or a file on this node, and a directory in the image; remove it, or declare the path that it leads to"
-            );
+            bail!(NotADirectory(path.to_owned()));
         }
         self.make_directory(path, Meta::root(0o755), label)?;
         self.directory(path)?.with_context(|| format!("{path} was removed as it was made"))

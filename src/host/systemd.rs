@@ -10,13 +10,15 @@ pub struct UnitState {
     pub load: String,
     /// `active`, `inactive` or `failed`, among others.
     pub active: String,
+    /// Another for each start of the unit.
+    pub invocation: String,
 }
 
 impl Host {
     pub fn unit_state(&self, unit: &str) -> Result<UnitState> {
-        let shown = self.run("systemctl", &["show", "--property=LoadState,ActiveState", "--", unit])?;
+        let shown = self.run("systemctl", &["show", "--property=LoadState,ActiveState,InvocationID", "--", unit])?;
         let value = |key: &str| shown.lines().find_map(|line| line.strip_prefix(key)).unwrap_or("unknown").to_owned();
-        Ok(UnitState { load: value("LoadState="), active: value("ActiveState=") })
+        Ok(UnitState { load: value("LoadState="), active: value("ActiveState="), invocation: value("InvocationID=") })
     }
 
     pub fn take_step(&self, step: &Step) -> Result<()> {

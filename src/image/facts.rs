@@ -15,11 +15,8 @@ use crate::config::paths;
 pub const VERSION: u32 = 1;
 
 /// What differs between two builds of the same thing. `docs/builds.md` lists these.
-const VOLATILE: [&str; 17] = [
+const VOLATILE: [&str; 14] = [
     "/dev",
-    "/etc/hostname",
-    "/etc/hosts",
-    "/etc/resolv.conf",
     "/proc",
     "/run",
     "/sys",

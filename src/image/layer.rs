@@ -42,12 +42,27 @@ pub struct Made {
 
 /// Fails with [`Needs`] or [`Unfit`]. `fetched` answers earlier `Needs`, by SHA-256.
 pub fn make(rendered: &Rendered, base: &Facts, fetched: &BTreeMap<String, Bytes>) -> Result<Made> {
+    make_for(Reader::Node, rendered, base, fetched)
+}
+
+/// Who will look for the files.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Reader {
+    Node,
+    /// No daemon puts `/var` content in place for a container build, so it is at its own path too.
+    Build,
+}
+
+pub fn make_for(reader: Reader, rendered: &Rendered, base: &Facts, fetched: &BTreeMap<String, Bytes>) -> Result<Made> {
     let mut view = View { base, entries: BTreeMap::new(), contents: BTreeMap::new(), warnings: Vec::new() };
     let passwords = place_all(&mut view, rendered, fetched).map_err(|error| match error.downcast::<Needs>() {
         Ok(needs) => anyhow::Error::new(needs),
         Err(error) => Unfit(describe(&error)).into(),
     })?;
     let mut members = members(&view);
+    for path in view.entries.keys().filter(|path| reader == Reader::Build && path.starts_with("/var/")) {
+        members.extend(members.get(&record::carried_at(path)).map(|member| (path.clone(), member.clone())));
+    }
     let View { mut entries, contents, warnings, .. } = view;
     entries.retain(|path, _| !paths::is_volatile(path));
     let record = Record {

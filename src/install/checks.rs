@@ -71,3 +71,14 @@ pub async fn is_trial_registry(cluster: &Cluster, settings: &Settings) -> Result
         .and_then(|service| service.spec?.cluster_ip)
         .is_some_and(|address| settings.registry.repository.trim_start_matches('[').starts_with(&address)))
 }
+
+/// A cluster has one installation, and its cluster-wide objects serve that one's namespace.
+pub async fn not_elsewhere(cluster: &Cluster) -> Result<()> {
+    let bindings = cluster.dynamic("rbac.authorization.k8s.io/v1", "ClusterRoleBinding", None);
+    let binding = bindings.get_opt(crate::api::names::CONTROLLER).await.context("looking for an installation")?;
+    let other = binding.as_ref().and_then(|binding| binding.data["subjects"][0]["namespace"].as_str());
+    match other.filter(|other| *other != cluster.namespace) {
+        Some(other) => anyhow::bail!("laminate is installed in namespace {other}; add `-n {other}`"),
+        None => Ok(()),
+    }
+}

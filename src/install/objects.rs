@@ -76,9 +76,7 @@ impl Shape {
     /// The daemon needs a namespace that admits privileged pods. The other pods would pass `restricted`.
     pub fn namespace_object(&self) -> Value {
         let labels = json!({"pod-security.kubernetes.io/enforce": "privileged", "security.openshift.io/scc.podSecurityLabelSync": "false"});
-        labelled(
-            json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": self.namespace, "labels": labels}}),
-        )
+        json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": self.namespace, "labels": labels}})
     }
 
     pub fn crds(&self) -> Result<Vec<Value>> {

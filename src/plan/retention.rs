@@ -56,17 +56,18 @@ pub fn garbage<'a>(gone: &'a Product, kept: &[&Product], in_use: &BTreeSet<Image
         return Garbage::default();
     }
     let needed = |image: &ImageRef| {
-        let held = kept.iter().flat_map(|product| {
-            [Some(&product.image), product.lower.as_ref(), product.base.as_ref(), product.rendered_image.as_ref()]
-        });
         // By digest alone: a registry may drop a manifest from every repository at once.
-        held.flatten().chain(in_use).any(|other| other.digest() == image.digest())
+        kept.iter().flat_map(|product| product.images()).chain(in_use).any(|other| other.digest() == image.digest())
     };
-    let built =
-        gone.lower.as_ref().filter(|lower| gone.base.as_ref().is_some_and(|base| base.digest() != lower.digest()));
-    let images = [Some(&gone.image), built, gone.rendered_image.as_ref()];
+    let is_base = |image: &ImageRef| gone.base.as_ref().is_none_or(|base| base.digest() == image.digest());
+    let built = [&gone.lower, &gone.packages_image].into_iter().flatten().filter(|image| !is_base(image));
     Garbage {
-        images: images.into_iter().flatten().filter(|image| !needed(image)).collect(),
+        images: [&gone.image]
+            .into_iter()
+            .chain(built)
+            .chain(&gone.rendered_image)
+            .filter(|image| !needed(image))
+            .collect(),
         rendered_config: Some(gone.rendered_config.as_str())
             .filter(|name| kept.iter().all(|product| product.rendered_config != *name)),
         secrets: gone.secrets.as_deref().filter(|_| kept.iter().all(|product| product.secrets != gone.secrets)),
@@ -129,6 +130,9 @@ mod tests {
         let built = Product { lower: Some(lower.clone()), ..product(1) };
         assert!(garbage(&built, &[], &BTreeSet::new()).images.contains(&&lower));
         assert!(!garbage(&built, &[], &[lower.clone()].into()).images.contains(&&lower));
+        let custom = Product { packages_image: Some(lower.clone()), lower: Some(ImageRef::numbered(51)), ..product(2) };
+        assert!(!garbage(&built, &[&custom], &BTreeSet::new()).images.contains(&&lower));
+        assert!(garbage(&custom, &[], &BTreeSet::new()).images.contains(&&lower));
         let external = Product { lower: None, ..product(1) };
         assert_eq!(garbage(&external, &[], &BTreeSet::new()), Garbage::default());
     }

@@ -14,6 +14,10 @@ impl Mirrors {
         Ok(Self(RegistriesConf::parse(text)?.registry))
     }
 
+    pub fn rules(&self) -> &[Rule] {
+        &self.0
+    }
+
     pub fn extend(&mut self, other: Self) {
         self.0.extend(other.0);
     }

@@ -18,7 +18,7 @@ rules:
 - {apiGroups: [machineconfiguration.openshift.io], resources: [machineconfigpools/status], verbs: [patch]}
 - {apiGroups: [machineconfiguration.openshift.io], resources: [machineconfigpools/finalizers], verbs: [update]}
 - {apiGroups: [laminate.dev], resources: [layeredpools], verbs: [get, list, watch, create]}
-- {apiGroups: [laminate.dev], resources: [poolrevisions], verbs: [get, list, watch, create, delete]}
+- {apiGroups: [laminate.dev], resources: [poolrevisions], verbs: [get, list, watch, create, patch, delete]}
 - {apiGroups: [laminate.dev], resources: [layeredpools/status, poolrevisions/status], verbs: [patch]}
 # RBAC cannot limit `create` by name. It can change no CRD that exists.
 - {apiGroups: [apiextensions.k8s.io], resources: [customresourcedefinitions], verbs: [get, create]}

@@ -10,6 +10,8 @@ rules:
 - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch, patch]}
 - {apiGroups: [""], resources: [events], verbs: [create]}
 - {apiGroups: [laminate.dev], resources: [layeredpools], verbs: [get]}
+# Tells whether a restarted kubelet is heard from.
+- {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
@@ -58,7 +60,8 @@ apiVersion: apps/v1
 kind: DaemonSet
 metadata: {name: laminate-daemon, namespace: $NAMESPACE}
 spec:
-  updateStrategy: {type: RollingUpdate, rollingUpdate: {maxUnavailable: 25%}}
+  # A daemon may be stopped at any point, and a smaller share would be used up by dead nodes.
+  updateStrategy: {type: RollingUpdate, rollingUpdate: {maxUnavailable: 100%}}
   template:
     spec:
       serviceAccountName: laminate-daemon

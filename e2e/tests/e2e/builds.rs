@@ -144,6 +144,23 @@ fn bases_streams_and_packages_take_effect() -> Result<()> {
         .run()?;
     has_mark("own")?;
 
+    // A build sees its inputs where the node will, and a fault in them makes one Build and not a stream.
+    lab.plane.kubectl(&["label", "mcp", "worker", "machineconfiguration.openshift.io/selected-image-stream-"]).run()?;
+    lab.api.patch(
+        "imagestreams",
+        "worker-mco-content-external",
+        &json!({"spec": {"tags": []}, "status": {"tags": []}}),
+    )?;
+    let mut input = crate::file("/usr/local/bin/input", "input", 0o644);
+    input["user"] = json!({"name": "nobody-at-all"});
+    lab.api.apply("machineconfigs", &crate::ignition("60-input", json!({"storage": {"files": [input]}})))?;
+    lab.configure(json!({"buildInputs": ["/usr/local/bin/input"]}))?;
+    lab.set_dockerfile("RUN cat /usr/local/bin/input >/usr/share/mark")?;
+    lab.expect("ImageBuildDegraded", "UnfitInput")?;
+    lab.write_files("60-input", &[("/usr/local/bin/input", "input")])?;
+    has_mark("input")?;
+    assert_eq!(lab.api.list("builds")?.len(), 2);
+
     lab.configure(json!({"packages": ["tcpdump"]}))?;
     lab.expect("ImageBuildDegraded", "cannot install tcpdump: the base has neither dnf nor rpm-ostree")?;
     let volume = json!({"name": "a", "source": {"secret": {"secretName": "missing"}}, "mounts": [{"destinationPath": "/run/a"}]});

@@ -41,6 +41,13 @@ fn edits_are_previewed_recorded_compared_undone_and_collected() -> Result<()> {
         (&blame["machineConfig"], &blame["overrides"], &blame["revision"]),
         (&json!("50-a"), &json!(["10-base"]), &json!(3))
     );
+    // A renamed config makes no revision, and is named all the same.
+    lab.write_files("20-renamed", &[("/etc/live", "overridden\n")])?;
+    lab.api.delete("machineconfigs", "10-base")?;
+    wait_until("the new name", || {
+        Ok(lab.laminate(&["blame", "worker", "/etc/live", "-o", "json"]).json()?["overrides"] == json!(["20-renamed"]))
+    })?;
+    assert_eq!(lab.history()?.len(), 4);
     assert_has(&lab.laminate(&["--", "laminate", "history", "w"]).env("COMPLETE", "fish").run()?, "worker");
 
     let uploads = || lab.registry.requests().iter().filter(|request| request.method == "POST").count();

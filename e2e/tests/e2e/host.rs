@@ -59,6 +59,11 @@ fn live_changes_touch_only_what_differs_and_survive_any_reboot() -> Result<()> {
     );
     assert_eq!(node.path("/etc/chrony.conf").metadata()?.mode() & 0o777, 0o644);
 
+    // A kubelet that was restarted must be heard from.
+    lab.write_files("55-kubelet", &[("/etc/kubernetes/credential-providers/a", "x")])?;
+    wait_until("the probation", || Ok(lab.annotation("node-1", "mco/reason")?.contains("has not run steadily")))?;
+    lab.settle("worker")?;
+
     lab.write_files("60-broken", &[("/etc/broken", "x"), ("/etc/same", "other")])?;
     lab.expect("RevisionDegraded", "Failed to restart missing.service")?;
     assert_eq!((node.text("/etc/broken"), node.text("/etc/same").unwrap()), (None, "same".into()));

@@ -52,6 +52,7 @@ fn install_checks_first_repeats_harmlessly_and_uninstall_leaves_what_is_the_user
         &lab.laminate(&["doctor"]).outcome()?.stdout,
         "missing: ValidatingAdmissionPolicyBinding laminate-daemon; run `laminate install`",
     );
+    assert_has(&lab.laminate(&["uninstall", "-n", "other"]).refusal()?, "add `-n laminate`");
     assert_has(&lab.laminate(&["uninstall"]).refusal()?, "--leave-nodes");
     lab.laminate(&["uninstall", "--leave-nodes"]).run()?;
     lab.api.get("machineconfigs", "50-a")?;

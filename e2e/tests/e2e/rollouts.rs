@@ -144,6 +144,12 @@ fn a_pool_leaves_as_it_is_or_as_it_was() -> Result<()> {
     );
     assert!(lab.api.get("machineconfigpools", "worker")?["metadata"]["finalizers"].is_null());
     assert_eq!(node.text("/etc/chrony.conf").as_deref(), Some("ours"));
+    assert!(!laminate_e2e::holds(&lab.api.get("machineconfigpools", "worker")?, "Updating"));
+    // Its files are its owner's again.
+    std::fs::write(node.path("/etc/chrony.conf"), "by hand")?;
+    node.reboot(true)?;
+    assert_eq!(node.text("/etc/chrony.conf").as_deref(), Some("by hand"));
+    std::fs::write(node.path("/etc/chrony.conf"), "ours")?;
 
     lab.api.patch("machineconfigpools", "worker", &json!({"spec": {"paused": false}}))?;
     lab.laminate(&["enable", "worker"]).run()?;
@@ -162,4 +168,15 @@ fn a_pool_leaves_as_it_is_or_as_it_was() -> Result<()> {
             && node.text("/etc/systemd/system/laminate-guard.service").is_none()
     );
     Ok(())
+}
+
+#[test]
+fn a_revision_of_an_empty_pool_is_judged_by_its_first_node() -> Result<()> {
+    let lab = Lab::with_nodes(0)?;
+    lab.api.apply("machineconfigs", &masking("chronyd.service"))?;
+    lab.take_over(json!({"rollout": {"healthyUnits": ["chronyd.service"]}}))?;
+    assert_eq!(lab.history()?[0]["outcome"], "Succeeded");
+    lab.add_node(&kubelet::node("node-1"))?;
+    lab.expect("RevisionDegraded", "chronyd.service is masked")?;
+    wait_until("its outcome", || Ok(lab.history()?[0]["outcome"] == "Failed"))
 }

@@ -3,8 +3,6 @@ apiVersion: v1
 kind: Namespace
 metadata:
   labels:
-    app.kubernetes.io/managed-by: laminate
-    app.kubernetes.io/name: laminate
     pod-security.kubernetes.io/enforce: privileged
     security.openshift.io/scc.podSecurityLabelSync: "false"
   name: laminate
@@ -576,7 +574,9 @@ spec:
         description: One entry of a layered pool's history.
         properties:
           spec:
-            description: What the revision is. It never changes.
+            description: >-
+              What the revision is. Only `sources` and `suppliers` change, when other configs
+              come to make the same image.
             properties:
               base:
                 nullable: true
@@ -616,6 +616,11 @@ spec:
                 items:
                   type: string
                 type: array
+              packagesImage:
+                description: The packages build, where a custom build stands on it.
+                nullable: true
+                pattern: ^[^@ ]+@sha256:[0-9a-f]{64}$
+                type: string
               pool:
                 type: string
               renderedConfig:
@@ -993,6 +998,7 @@ rules:
   - list
   - watch
   - create
+  - patch
   - delete
 - apiGroups:
   - laminate.dev
@@ -1313,6 +1319,12 @@ rules:
   - layeredpools
   verbs:
   - get
+- apiGroups:
+  - coordination.k8s.io
+  resources:
+  - leases
+  verbs:
+  - get
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -1523,5 +1535,5 @@ spec:
         name: host
   updateStrategy:
     rollingUpdate:
-      maxUnavailable: 25%
+      maxUnavailable: 100%
     type: RollingUpdate

@@ -113,6 +113,7 @@ spec:
           - list
           - watch
           - create
+          - patch
           - delete
         - apiGroups:
           - laminate.dev
@@ -203,6 +204,12 @@ spec:
           - laminate.dev
           resources:
           - layeredpools
+          verbs:
+          - get
+        - apiGroups:
+          - coordination.k8s.io
+          resources:
+          - leases
           verbs:
           - get
         serviceAccountName: laminate-daemon

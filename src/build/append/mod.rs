@@ -43,6 +43,7 @@ pub struct Recipe<'a> {
     pub lower: &'a ImageRef,
     pub rendered: &'a Rendered,
     pub pool: &'a str,
+    /// Empty for the image that a container build starts from.
     pub rendered_name: &'a str,
 }
 
@@ -168,8 +169,11 @@ impl Appender {
 
     async fn make(&self, recipe: Recipe<'_>, platform: &Platform) -> Result<Made> {
         let mut fetched = BTreeMap::new();
+        let reader = if recipe.rendered_name.is_empty() { layer::Reader::Build } else { layer::Reader::Node };
         loop {
-            let needs = match tokio::task::block_in_place(|| layer::make(recipe.rendered, &platform.facts, &fetched)) {
+            let needs = match tokio::task::block_in_place(|| {
+                layer::make_for(reader, recipe.rendered, &platform.facts, &fetched)
+            }) {
                 Ok(made) => return Ok(made),
                 Err(error) => error.downcast::<Needs>()?,
             };

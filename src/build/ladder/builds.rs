@@ -23,27 +23,16 @@ use crate::registry::access::Access;
 const SNIPPET_LINES: usize = 5;
 
 impl Ladder {
-    pub(super) async fn instantiate(&self, rung: &Rung<'_>, inputs: &str) -> Result<Arc<Build>> {
-        let mut request = json!({"metadata": {"annotations": {build::AUTOMATIC: "true"}}, "triggeredBy": [{"message": "Its inputs changed"}]});
-        let kinds = &self.catalog.kinds;
-        if kinds.is_native {
+    /// `tries` counts the Builds of these inputs that have failed in a row.
+    pub(super) async fn instantiate(&self, rung: &Rung<'_>, inputs: &str, tries: u32) -> Result<Arc<Build>> {
+        let annotations = json!({build::AUTOMATIC: "true", build::TRY: (tries + 1).to_string()});
+        let mut request =
+            json!({"metadata": {"annotations": annotations}, "triggeredBy": [{"message": "Its inputs changed"}]});
+        if self.catalog.kinds.is_native {
             request["metadata"]["annotations"][build::INPUTS] = json!(inputs);
         }
-        // OpenShift builds a BuildConfig's text as it is, so bare instructions need a Build made here.
-        match self
-            .catalog
-            .configs
-            .get(&rung.config)
-            .filter(|config| kinds.is_native && rung.dockerfile.as_deref() != Some(config.dockerfile()))
-        {
-            Some(config) => {
-                let mut build = config.instantiate(config.last_version(), &request);
-                build["metadata"]["name"] = json!(format!("{}-{:x}", rung.config, Timestamp::now().as_second()));
-                build["spec"]["source"]["dockerfile"] = json!(rung.dockerfile);
-                self.catalog.builds.create(&build).await
-            }
-            None => self.catalog.builds.refresh(&kinds.instantiate(&rung.config, &request).await?.name()).await,
-        }
+        let build = self.catalog.kinds.instantiate(&rung.config, rung.dockerfile.as_deref(), &request).await?;
+        self.catalog.builds.refresh(&build.name()).await
     }
 
     /// Takes an unfinished Build one step further.
@@ -51,6 +40,15 @@ impl Ladder {
         let is_new = build.annotation(build::INPUTS).is_none();
         let stamp = json!({"metadata": {"annotations": {build::INPUTS: inputs}}});
         match (self.catalog.kinds.is_native, is_new) {
+            // A clone of an old Build has the text of its day.
+            (true, true)
+                if rung.dockerfile.as_deref().map(str::trim)
+                    != Some(text(&build.spec()["source"]["dockerfile"]).trim()) =>
+            {
+                self.cancel(build, Some("it is not a build of the current Dockerfile"))
+                    .await
+                    .map(|()| Arc::clone(build))
+            }
             (true, true) => self.catalog.builds.patch(&build.name(), &stamp).await,
             (true, false) => Ok(Arc::clone(build)),
             (false, true) => {
@@ -90,6 +88,18 @@ impl Ladder {
             return self.finish(build, patch, "Cancelled", ("CancelledBuild", message), None).await.map(drop);
         } else if *build.status("cancelled") != true {
             self.catalog.builds.patch(&build.name(), &patch).await?;
+        }
+        Ok(())
+    }
+
+    /// Cancels what has started on an image that is about to be replaced, and what was called off.
+    pub(super) async fn clear_above(&self, config: &str) -> Result<()> {
+        for build in self.catalog.builds_of(config).iter().filter(|build| !build.is_finished()) {
+            if *build.status("cancelled") == true {
+                self.cancel(build, None).await?;
+            } else if self.catalog.kinds.is_native || build.annotation(build::INPUTS).is_some() {
+                self.cancel(build, Some("the image below it is being built again")).await?;
+            }
         }
         Ok(())
     }
@@ -159,7 +169,21 @@ impl Ladder {
                 other => drop(other?),
             }
         }
-        let (from, architectures) = self.push_from(rung).await?;
+        let (from, architectures) = match self.push_from(rung).await {
+            Ok(pushed) => pushed,
+            Err(error) => {
+                let reason = if error.is::<Unfit>() { "UnfitInput" } else { "PushImageToRegistryFailed" };
+                return self
+                    .finish(
+                        build,
+                        patch,
+                        "Error",
+                        (reason, &describe(&error)),
+                        Some(&format!("{}\n", describe(&error))),
+                    )
+                    .await;
+            }
+        };
         let output = self.repository(&rung.stream)?.at(BUILDING).to_string();
         patch["metadata"]["annotations"][build::ARCHITECTURES] = json!(architectures.join(","));
         patch["spec"] = json!({

@@ -65,6 +65,7 @@ pub struct Climb {
     pub base: Option<ImageRef>,
     pub waiting_base: Option<ImageRef>,
     pub packages: Vec<String>,
+    pub packages_image: Option<ImageRef>,
     /// A build that failed.
     pub fault: Option<String>,
     /// Whether the last build was started by hand.
@@ -177,6 +178,12 @@ impl Ladder {
         let custom = text.map(recipe::custom_dockerfile);
         let custom =
             custom.transpose().with_context(|| format!("BuildConfig {custom_name}: spec.source.dockerfile"))?.flatten();
+        let foreign = config.as_ref().and_then(|config| config.foreign_field());
+        if let Some(field) = foreign.filter(|_| custom.is_some() && !self.catalog.kinds.is_native) {
+            bail!(
+                "BuildConfig {custom_name}: {field} needs OpenShift's builder; use ENV, COPY --from, or dockerStrategy.volumes"
+            );
+        }
         let packages = recipe::packages_dockerfile(&climb.packages, self.settings.builds.extensions_image.as_deref())?;
 
         let last = if custom.is_some() || selected == Some(CUSTOM) { CUSTOM } else { CONTENT };
@@ -189,9 +196,17 @@ impl Ladder {
             let reached = if is_real { self.reach(&rung, &mut climb).await? } else { self.look_ahead(&rung).await? };
             image = match reached {
                 Reached::Image(image) => image,
-                Reached::Building(what) => return Ok(Climb { top: Top::Building(what), ..climb }),
+                Reached::Building(what) => {
+                    if is_real && suffix == CONTENT {
+                        self.clear_above(&custom_name).await?;
+                    }
+                    return Ok(Climb { top: Top::Building(what), ..climb });
+                }
                 Reached::Stuck => return Ok(climb),
             };
+            if suffix == CONTENT && rung.dockerfile.is_some() {
+                climb.packages_image = Some(image.clone());
+            }
             if is_real && (suffix == CONTENT || last == CUSTOM) {
                 self.catalog.tag(&rung.stream, &[(BUILT, &image)]).await?;
             }

@@ -122,9 +122,7 @@ pub fn visible(spec: &LayeredPoolSpec, rendered: &Rendered) -> Result<Rendered> 
 /// The config to append to a build that has seen `visible`. What was appended there is not appended twice.
 pub fn on_top(rendered: &Rendered, visible: &Rendered) -> Rendered {
     let mut top = rendered.clone();
-    for (_, entry) in
-        top.entries.iter_mut().filter(|(path, _)| visible.entries.contains_key(*path) && path.starts_with("/etc/"))
-    {
+    for (_, entry) in top.entries.iter_mut().filter(|(path, _)| visible.entries.contains_key(*path)) {
         if let Kind::Appended(bytes) = &mut entry.kind {
             bytes.clear();
         }

@@ -107,13 +107,12 @@ impl Ladder {
             last.filter(|build| build.phase() != "Complete" && (result.is_none() || build.phase() != "Cancelled"));
         climb.fault = failed.map(|build| build.failure()).or(climb.fault.take());
         let retry_in = failed.map(|build| {
-            retry_at(build, tried.len())
-                .map(|time| Duration::try_from(time.duration_since(Timestamp::now())).unwrap_or_default())
+            retry_at(build).map(|time| Duration::try_from(time.duration_since(Timestamp::now())).unwrap_or_default())
         });
         match (result, retry_in) {
             (Some(image), _) => Ok(Reached::Image(image)),
             (None, None | Some(Some(Duration::ZERO))) => {
-                let build = self.instantiate(rung, &inputs).await?;
+                let build = self.instantiate(rung, &inputs, failed.map_or(0, |build| build.tries())).await?;
                 Ok(self.building(&build, climb))
             }
             (None, Some(wait)) => {
@@ -179,7 +178,7 @@ impl Ladder {
 }
 
 /// `None` for a failure that only an edit or a retrigger can cure.
-fn retry_at(build: &Build, tries: usize) -> Option<Timestamp> {
-    let wait = Span::seconds(FIRST_RETRY_SECONDS << tries.saturating_sub(1).min(6));
+fn retry_at(build: &Build) -> Option<Timestamp> {
+    let wait = Span::seconds(FIRST_RETRY_SECONDS << build.tries().saturating_sub(1).min(6));
     build.may_pass().then(|| wait.after(build.time("completionTimestamp").unwrap_or_default()))
 }

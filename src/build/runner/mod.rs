@@ -113,7 +113,7 @@ impl Work<'_> {
         let plain: Vec<String> = self.access.insecure.iter().cloned().chain(own.map(str::to_owned)).collect();
         let mut files = BTreeMap::from([
             ("Containerfile".to_owned(), text(&self.build.spec()["source"]["dockerfile"]).to_owned()),
-            ("registries.conf".to_owned(), registries_conf::allowing_plain_http(&plain)),
+            ("registries.conf".to_owned(), registries_conf::write(self.access.mirrors.rules(), &plain)),
             ("policy.json".to_owned(), json!({"default": [{"type": "insecureAcceptAnything"}]}).to_string()),
         ]);
         files.extend(

@@ -51,12 +51,30 @@ pub(super) fn nodes(storage: &mut Fields<'_>, version: Version, title: &str, bud
         storage.list("files", |fields| node(fields, version, |fields| file(fields, version, title, budget)))?;
     nodes.extend(storage.list("directories", |fields| node(fields, version, |_| Ok(NodeKind::Directory)))?);
     nodes.extend(storage.list("links", |fields| node(fields, version, link))?);
-    if version.is_2() {
-        let mut seen = std::collections::BTreeSet::new();
-        nodes.reverse();
-        nodes.retain(|node| seen.insert(node.path.clone()));
+    Ok(if version.is_2() { in_turn(nodes) } else { nodes })
+}
+
+/// Spec 2.2 may name a path twice, and writes each entry in turn: a later one replaces, or appends.
+fn in_turn(nodes: Vec<Node>) -> Vec<Node> {
+    let mut by_path = std::collections::BTreeMap::<String, Node>::new();
+    for node in nodes {
+        match (by_path.get_mut(&node.path), &node.kind) {
+            (
+                Some(Node { kind: NodeKind::File { append, .. }, mode, user, group, .. }),
+                NodeKind::File { contents: None, append: more, .. },
+            ) => {
+                append.extend_from_slice(more);
+                *mode = node.mode.or(*mode);
+                for (owner, later) in [(user, node.user), (group, node.group)] {
+                    if later.id.is_some() || later.name.is_some() {
+                        *owner = later;
+                    }
+                }
+            }
+            _ => drop(by_path.insert(node.path.clone(), node)),
+        }
     }
-    Ok(nodes)
+    by_path.into_values().collect()
 }
 
 fn node(
@@ -155,7 +173,7 @@ fn owner(fields: &mut Fields<'_>) -> Result<OwnerSpec> {
 /// The API server keeps only the number, so a forgotten leading zero must be told from the value.
 fn mode(fields: &mut Fields<'_>, version: Version) -> Result<Option<u32>> {
     /// Legal as decimal numbers, but far likelier meant as octal.
-    const SUSPECT: [u32; 13] = [400, 404, 440, 444, 500, 1755, 1770, 1775, 1777, 2750, 2755, 2770, 2775];
+    const SUSPECT: [u32; 5] = [400, 404, 440, 444, 500];
     let Some(mode) = fields.number("mode")? else { return Ok(None) };
     let as_octal = u32::from_str_radix(&mode.to_string(), 8).ok().filter(|octal| *octal <= 0o7777);
     let misread = as_octal.map(|octal| {
@@ -169,7 +187,10 @@ fn mode(fields: &mut Fields<'_>, version: Version) -> Result<Option<u32>> {
             format!("0{mode:o} has a setuid, setgid or sticky bit, which needs ignition.version 3.4.0 or later{hint}")
         }
         misread => {
-            if let Some(misread) = misread.filter(|_| SUSPECT.contains(&mode)) {
+            // Nobody means an owner who cannot read, or has fewer rights than the rest.
+            let [owner, group, others] = [6, 3, 0].map(|shift| (mode >> shift) & 7);
+            let is_odd = mode >= 1000 && (owner & 4 == 0 || (group | others) & !owner != 0 || others & !group != 0);
+            if let Some(misread) = misread.filter(|_| SUSPECT.contains(&mode) || is_odd) {
                 fields.warn("mode", misread);
             }
             return Ok(Some(mode));

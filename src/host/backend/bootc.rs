@@ -67,14 +67,20 @@ impl Backend for Bootc {
     /// bootc has applied the difference between the two images' `kargs.d`. This refuses what that cannot do.
     fn set_arguments(&self, host: &Host, Arguments { old, new }: Arguments<'_>) -> Result<()> {
         let mut line = host.command_line()?;
-        line.retain(|argument| !old.contains(argument) || new.contains(argument));
+        let staged = self
+            .status(host)?
+            .staged
+            .map(|staged| staged.tree(host)?.find("/usr/lib/bootc/kargs.d"))
+            .transpose()?
+            .flatten();
+        line.retain(|argument| staged.is_none() || !old.contains(argument) || new.contains(argument));
         for argument in new.iter().filter(|argument| !old.contains(argument)) {
             line.extend(Some(argument.clone()).filter(|argument| !line.contains(argument)));
         }
         if !kernel_arguments::satisfied(&line, old, new) {
             bail!(Refused(format!(
-                "bootc cannot set the kernel arguments `{}`: it neither repeats nor reorders one, nor restores one that was \
-                 removed by hand; change spec.kernelArguments, or add rpm-ostree to the base",
+                "bootc cannot set the kernel arguments `{}`: it neither repeats nor reorders one, restores none that was \
+                 removed by hand, and removes none for an image without /usr/lib/bootc/kargs.d; change spec.kernelArguments, or add rpm-ostree to the base",
                 new.join(" ")
             )));
         }

@@ -22,6 +22,17 @@ pub enum Step {
     RestartIfPresent(String),
 }
 
+impl Step {
+    pub fn unit(&self) -> Option<&str> {
+        match self {
+            Self::DaemonReload => None,
+            Self::Reload(unit) | Self::ReloadIfPresent(unit) | Self::Restart(unit) | Self::RestartIfPresent(unit) => {
+                Some(unit)
+            }
+        }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rule {
     pub disruption: Disruption,

@@ -111,6 +111,19 @@ impl History {
         self.good_before(target.number(), target)
     }
 
+    /// Whether the pool has run this image well, and is on it or was sent back to it.
+    pub fn is_return(&self, revision: &PoolRevision) -> bool {
+        let is_proven = |revision: &PoolRevision| revision.status.as_ref().is_some_and(|status| status.proven);
+        let ran_well =
+            || self.newest_first().any(|other| other.image() == revision.image() && is_good(other) && is_proven(other));
+        match revision.spec.trigger {
+            _ if revision.outcome() == Outcome::Succeeded => is_proven(revision),
+            Trigger::AutomaticRollback => true,
+            Trigger::Rollback => ran_well(),
+            _ => false,
+        }
+    }
+
     /// The entry that the history lacks, if any. Add it and ask again.
     pub fn next(&self, newest: Option<Newest<'_>>, steering: Steering<'_>) -> Option<Entry> {
         if let Some(newest) = newest

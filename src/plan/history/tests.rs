@@ -11,6 +11,7 @@ pub fn product(image: u64) -> Product {
         rendered_config: format!("rendered-worker-{image}"),
         rendered_image: Some(ImageRef::numbered(1000 + image)),
         base: Some(ImageRef::numbered(0)),
+        packages_image: None,
         lower: Some(ImageRef::numbered(0)),
         packages: Vec::new(),
         sources: Vec::new(),

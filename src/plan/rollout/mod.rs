@@ -171,12 +171,20 @@ fn gates(situation: &Situation<'_>, target: &Target, nodes: &[(&NodeView, Standi
         .map(|error| ("InvalidSettings", crate::api::describe(&error)));
     let halted = plan.condemned.as_ref().map(|_| ("Halted", "waiting, since the revision failed".to_owned()));
     let paused = situation.is_paused.then(|| ("Paused", "waiting, since the pool is paused".to_owned()));
+    // No node is drained for a restore until it is known that every node can be restored.
+    let unready = nodes.iter().filter(|_| target.goal == Goal::Original).find(|(node, standing)| match standing {
+        Standing::Unasked | Standing::Staging => !standing::is_absent(node, situation),
+        Standing::Failed(_) => !standing.is_setback(),
+        _ => false,
+    });
+    let unready =
+        unready.map(|(node, _)| ("RollingOut", format!("waiting until {} has its original image", node.name)));
     let opening = windows::opening(&spec.windows, situation.now).unwrap_or(Opening::Always);
     if let Opening::Until(time) | Opening::ClosedUntil(time) = opening {
         plan.wake_at = plan.wake_at.into_iter().filter(|soaked| *soaked > situation.now).chain([time]).min();
     }
     Gates {
-        stop: target.barred.clone().or(halted).or(invalid).or(paused),
+        stop: target.barred.clone().or(halted).or(invalid).or(paused).or(unready),
         opening,
         budget: situation.max_unavailable.and_then(|value| share("", value, nodes.len()).ok()).unwrap_or(1),
         live: share("", &spec.max_live, nodes.len()).unwrap_or(1),

@@ -24,7 +24,9 @@ pub struct Turns<'a> {
     live_left: usize,
     live_failure: Option<&'a str>,
     canaries_left: Option<usize>,
-    control_plane_busy: Option<&'a str>,
+    /// Control-plane nodes that have a turn, and those that are unhealthy.
+    control_plane_moving: Vec<&'a str>,
+    control_plane_unwell: Vec<&'a str>,
     zone: Option<Option<&'a str>>,
     others_pending: bool,
 }
@@ -68,6 +70,7 @@ impl<'a> Turns<'a> {
             })
         };
         let done = nodes.iter().filter(|(_, standing)| *standing == Standing::Done).count();
+        let control_plane = || nodes.iter().filter(|(node, _)| node.is_control_plane());
         let live_limit = if target.is_proven || done > 0 { gates.live } else { 1 };
         let present = |node: &&NodeView| {
             !standing::is_absent(node, situation) || node.exchange.order.as_ref().is_none_or(|order| !order.drained)
@@ -86,13 +89,14 @@ impl<'a> Turns<'a> {
             live_left: live_limit.saturating_sub(active().filter(|node| node.turn.is_none()).count()),
             live_failure: nodes.iter().find(|(_, standing)| standing.is_setback()).map(|(node, _)| node.name.as_str()),
             canaries_left: gates.canaries.map(|canaries| canaries.saturating_sub(done + active().count())),
-            control_plane_busy: nodes
-                .iter()
-                .find(|(node, standing)| {
-                    node.is_control_plane()
-                        && (is_active(node, standing) || node.turn.is_some() || node.health != Health::Good)
-                })
-                .map(|(node, _)| node.name.as_str()),
+            control_plane_moving: control_plane()
+                .filter(|(node, standing)| is_active(node, standing) || node.turn.is_some())
+                .map(|(node, _)| node.name.as_str())
+                .collect(),
+            control_plane_unwell: control_plane()
+                .filter(|(node, _)| node.health != Health::Good)
+                .map(|(node, _)| node.name.as_str())
+                .collect(),
             zone: active()
                 .filter(|node| node.turn.is_some())
                 .find(present)
@@ -120,17 +124,25 @@ impl<'a> Turns<'a> {
         let is_broken = node.health == Health::Bad;
         if self.canaries_left == Some(0) && !is_broken {
             return Err(("Soaking", "waiting for the canary to pass and soak".to_owned()));
-        } else if let Some(other) =
-            self.control_plane_busy.filter(|other| node.is_control_plane() && *other != node.name && !is_broken)
-        {
+        } else if let Some(other) = self.control_plane_obstacle(node) {
             return Err(("RollingOut", format!("waiting for control-plane node {other}")));
         } else if self.situation.own_node == Some(&node.name) && self.others_pending && !is_broken && !node.is_down() {
             return Err(("RollingOut", "waiting to go last, as the controller runs here".to_owned()));
         }
         if disruption.needs_drain() { self.take_budget(node) } else { self.take_live() }?;
         self.canaries_left = self.canaries_left.map(|left| left.saturating_sub(1));
-        self.control_plane_busy = self.control_plane_busy.or(node.is_control_plane().then_some(&node.name));
+        self.control_plane_moving.extend(node.is_control_plane().then_some(node.name.as_str()));
         Ok(())
+    }
+
+    /// An unhealthy one may still hold a vote in etcd, so even it goes alone.
+    fn control_plane_obstacle(&self, node: &NodeView) -> Option<&'a str> {
+        let unwell = self.control_plane_unwell.iter().filter(|_| node.health != Health::Bad);
+        self.control_plane_moving
+            .iter()
+            .chain(unwell)
+            .copied()
+            .find(|other| node.is_control_plane() && *other != node.name)
     }
 
     fn take_budget(&mut self, node: &'a NodeView) -> Result<(), Hold> {

@@ -566,7 +566,9 @@ spec:
         description: One entry of a layered pool's history.
         properties:
           spec:
-            description: What the revision is. It never changes.
+            description: >-
+              What the revision is. Only `sources` and `suppliers` change, when other configs
+              come to make the same image.
             properties:
               base:
                 nullable: true
@@ -606,6 +608,11 @@ spec:
                 items:
                   type: string
                 type: array
+              packagesImage:
+                description: The packages build, where a custom build stands on it.
+                nullable: true
+                pattern: ^[^@ ]+@sha256:[0-9a-f]{64}$
+                type: string
               pool:
                 type: string
               renderedConfig:
