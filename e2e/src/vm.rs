@@ -147,7 +147,7 @@ fn start(guest: &Guest) -> Result<(Lab, Arc<Vm>)> {
         (registry.host.replace("127.0.0.1", "localhost"), prepare(guest, &registry, &registry.reference("os:base"))?);
     let (shell, mut qemu) = (sandbox.port()?, sandbox.command("qemu-system-x86_64"));
     qemu.args([
-        "-accel", "tcg", "-cpu", "max", "-m", "2048", "-display", "none", "-serial", "stdio", "-monitor", "none",
+        "-accel", "tcg", "-cpu", "Nehalem", "-m", "2048", "-display", "none", "-serial", "stdio", "-monitor", "none",
     ])
     .args(disks);
     qemu.args(["-nic", &format!("user,model=virtio-net-pci,hostfwd=tcp:127.0.0.1:{shell}-:2222")]);

@@ -35,6 +35,13 @@ pub fn satisfied(line: &[String], old: &[String], new: &[String]) -> bool {
     in_order && old.iter().all(|gone| count(old, gone) <= count(new, gone) || count(line, gone) <= count(new, gone))
 }
 
+/// Without those that the bootloader and ostree add themselves.
+pub fn chosen(line: &[String]) -> Vec<&String> {
+    line.iter()
+        .filter(|argument| !["ostree=", "BOOT_IMAGE=", "initrd="].iter().any(|start| argument.starts_with(start)))
+        .collect()
+}
+
 fn count(list: &[String], wanted: &str) -> usize {
     list.iter().filter(|other| unquoted(other) == unquoted(wanted)).count()
 }

@@ -44,11 +44,8 @@ pub(super) fn status(listed: &[Listed]) -> Result<Status> {
 fn deploy(host: &Host, flags: &[&str], deployment: &Deployment, command_line: Option<&[String]>) -> Result<()> {
     let mut args: Vec<String> = flags.iter().map(|flag| (*flag).to_owned()).collect();
     if let Some(line) = command_line {
-        // The bootloader and ostree add these themselves.
-        let own =
-            |argument: &&String| !["ostree=", "BOOT_IMAGE=", "initrd="].iter().any(|start| argument.starts_with(start));
         args.push("--karg-none".to_owned());
-        args.extend(line.iter().filter(own).map(|argument| format!("--karg-append={argument}")));
+        args.extend(kernel_arguments::chosen(line).into_iter().map(|argument| format!("--karg-append={argument}")));
     }
     args.extend([format!("--os={}", deployment.stateroot), deployment.checksum.clone()]);
     host.admin(&["deploy"].into_iter().chain(args.iter().map(String::as_str)).collect::<Vec<_>>()).map(drop)

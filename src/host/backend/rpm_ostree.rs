@@ -93,8 +93,16 @@ impl Backend for RpmOstree {
     }
 
     fn stage(&self, host: &Host, stage: &Stage<'_>) -> Result<()> {
-        // A pending deployment would pass on its kernel arguments, and refuse its own reference.
-        self.discard(host)?;
+        // A pending deployment passes on its kernel arguments. Any other is left for the rebase to
+        // replace, since discarding it also drops the layers that were downloaded for it.
+        let status = self.status(host)?;
+        let is_kept = status.staged.is_some()
+            && !status.is_displaced
+            && kernel_arguments::chosen(&kernel_arguments::split(&run(host, &["kargs"])?))
+                == kernel_arguments::chosen(&host.command_line()?);
+        if !is_kept {
+            self.discard(host)?;
+        }
         let target = match stage.source {
             Source::Image(image) => vec![format!("ostree-unverified-registry:{image}")],
             Source::Commit { checksum, origin: Some(origin) } => {
@@ -107,7 +115,12 @@ impl Backend for RpmOstree {
             .chain(target.iter().map(String::as_str))
             .collect();
         match host.with_access(stage.access, || run(host, &args)) {
-            Err(error) if command::said(&error, "Old and new refs are equal") => Ok(()),
+            Err(error) if command::said(&error, "Old and new refs are equal") => match is_kept {
+                true if host.admin(&["lock-finalization"]).is_err() => {
+                    self.discard(host).and_then(|()| self.stage(host, stage))
+                }
+                _ => Ok(()),
+            },
             Err(error) if error.is::<Busy>() => Err(error),
             rebased => rebased.map(drop).with_context(|| pulled_by("rpm-ostreed.service")),
         }
