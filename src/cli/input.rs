@@ -146,15 +146,10 @@ fn read_file(reader: impl Read, origin: &str, stem: &str, objects: &mut Objects)
     let mut nameless = 0;
     for object in documents::parse(&bytes).with_context(|| origin.to_owned())? {
         if documents::kind(&object) != "MachineConfig" {
-            let is_mcos =
-                object["apiVersion"].as_str().is_some_and(|version| version.starts_with("machineconfiguration."));
-            let has_content = object["spec"]["config"]["ignition"].is_object() || object["variant"].is_string();
-            let meant = is_mcos || has_content || !documents::kind(&object).is_empty();
-            if meant && documents::kind(&object).to_lowercase().trim_end_matches("machineconfig").is_empty() {
-                bail!(
-                    "{origin}: an object is not of kind MachineConfig; add that kind, or run a Butane file through butane"
-                );
-            }
+            ensure!(
+                !is_mislabelled(&object),
+                "{origin}: an object is not of kind MachineConfig; add that kind, or run a Butane file through butane"
+            );
             objects.others.push(object);
             continue;
         }
@@ -165,6 +160,16 @@ fn read_file(reader: impl Read, origin: &str, stem: &str, objects: &mut Objects)
         objects.configs.push(input);
     }
     Ok(())
+}
+
+/// Whether an object of another kind was meant as a MachineConfig, and so must not be passed over.
+fn is_mislabelled(object: &Value) -> bool {
+    let is_mcos = object["apiVersion"].as_str().is_some_and(|version| version.starts_with("machineconfiguration."));
+    let has_ignition = object["spec"]["config"]["ignition"].is_object();
+    match documents::kind(object) {
+        "" => is_mcos || has_ignition || object["variant"].is_string(),
+        kind => kind.eq_ignore_ascii_case("MachineConfig") || (is_mcos && has_ignition),
+    }
 }
 
 fn listed(paths: &[PathBuf]) -> String {

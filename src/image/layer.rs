@@ -40,11 +40,6 @@ pub struct Made {
     pub warnings: Vec<String>,
 }
 
-/// Fails with [`Needs`] or [`Unfit`]. `fetched` answers earlier `Needs`, by SHA-256.
-pub fn make(rendered: &Rendered, base: &Facts, fetched: &BTreeMap<String, Bytes>) -> Result<Made> {
-    make_for(Reader::Node, rendered, base, fetched)
-}
-
 /// Who will look for the files.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Reader {
@@ -53,7 +48,8 @@ pub enum Reader {
     Build,
 }
 
-pub fn make_for(reader: Reader, rendered: &Rendered, base: &Facts, fetched: &BTreeMap<String, Bytes>) -> Result<Made> {
+/// Fails with [`Needs`] or [`Unfit`]. `fetched` answers earlier `Needs`, by SHA-256.
+pub fn make(reader: Reader, rendered: &Rendered, base: &Facts, fetched: &BTreeMap<String, Bytes>) -> Result<Made> {
     let mut view = View { base, entries: BTreeMap::new(), contents: BTreeMap::new(), warnings: Vec::new() };
     let passwords = place_all(&mut view, rendered, fetched).map_err(|error| match error.downcast::<Needs>() {
         Ok(needs) => anyhow::Error::new(needs),

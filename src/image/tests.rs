@@ -52,7 +52,7 @@ pub fn base() -> Members {
 }
 
 pub fn made(inputs: &[Input]) -> anyhow::Result<Made> {
-    layer::make(&render(inputs)?.rendered, &facts(&[&base()]), &BTreeMap::new())
+    layer::make(layer::Reader::Node, &render(inputs)?.rendered, &facts(&[&base()]), &BTreeMap::new())
 }
 
 fn flattened(made: &Made) -> Facts {
@@ -179,7 +179,7 @@ fn unit_links_are_those_that_systemctl_makes() {
         links_under(root.path(), "/etc", &mut theirs);
 
         let rendered = render(&[units("a", json!([{"name": name, "enabled": enable}]))]).unwrap().rendered;
-        let made = layer::make(&rendered, &base, &BTreeMap::new()).unwrap();
+        let made = layer::make(layer::Reader::Node, &rendered, &base, &BTreeMap::new()).unwrap();
         let flat = Facts::open(Facts::flatten(&[base.clone(), scanned(&made.packed.gzip.bytes)])).unwrap();
         let ours = flat.beneath("/etc").filter(|(_, fact)| fact.shape == Shape::Link);
         assert_eq!(

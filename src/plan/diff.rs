@@ -187,7 +187,11 @@ mod tests {
         let (mut rendered, lower) = (render(&[files("a", entries)]).unwrap().rendered, facts(&[&base()]));
         take(&mut rendered, &Patterns::new(secret).unwrap(), b"key").unwrap();
         Snapshot {
-            layer: Some(crate::image::layer::make(&rendered, &lower, &BTreeMap::new()).unwrap().layer),
+            layer: Some(
+                crate::image::layer::make(crate::image::layer::Reader::Node, &rendered, &lower, &BTreeMap::new())
+                    .unwrap()
+                    .layer,
+            ),
             lower: Some(lower),
         }
     }

@@ -171,12 +171,11 @@ impl Appender {
         let mut fetched = BTreeMap::new();
         let reader = if recipe.rendered_name.is_empty() { layer::Reader::Build } else { layer::Reader::Node };
         loop {
-            let needs = match tokio::task::block_in_place(|| {
-                layer::make_for(reader, recipe.rendered, &platform.facts, &fetched)
-            }) {
-                Ok(made) => return Ok(made),
-                Err(error) => error.downcast::<Needs>()?,
-            };
+            let needs =
+                match tokio::task::block_in_place(|| layer::make(reader, recipe.rendered, &platform.facts, &fetched)) {
+                    Ok(made) => return Ok(made),
+                    Err(error) => error.downcast::<Needs>()?,
+                };
             fetched.insert(needs.sha256.clone(), self.base_file(&recipe.lower.into(), &platform.image, &needs).await?);
         }
     }
