@@ -88,7 +88,7 @@ impl Api {
 
     /// The events of a watch on a collection's path, starting with what exists. Ends when the connection does.
     pub fn watch(&self, path: &str) -> Result<impl Iterator<Item = Value> + Send + use<>> {
-        let (status, reader) = self.send("GET", &format!("{path}?watch=true"), None)?;
+        let (status, reader) = self.send("GET", &format!("{path}?watch=true&resourceVersion=0"), None)?;
         ensure!(status == 200, "watching {path}: {status}");
         reader.get_ref().set_read_timeout(None)?;
         Ok(reader.lines().map_while(|line| serde_json::from_str(&line.ok()?).ok()))

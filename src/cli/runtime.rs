@@ -4,7 +4,8 @@ use std::io::IsTerminal;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use tracing_subscriber::EnvFilter;
+use tracing_subscriber::filter::{LevelFilter, Targets};
+use tracing_subscriber::prelude::*;
 
 use super::output;
 
@@ -39,12 +40,13 @@ pub fn run(is_role: bool, command: impl Future<Output = Result<ExitCode>>) -> Ex
 
 /// Roles log JSON unless a person is watching. `LAMINATE_LOG` sets the level.
 fn start_logging(is_role: bool) {
-    let default = if is_role { "warn,laminate=info" } else { "off" };
-    let filter = EnvFilter::try_from_env("LAMINATE_LOG").unwrap_or_else(|_| EnvFilter::new(default));
-    let logs = tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr);
+    let for_roles = Targets::new().with_default(LevelFilter::WARN).with_target("laminate", LevelFilter::INFO);
+    let asked = std::env::var("LAMINATE_LOG").ok().and_then(|levels| levels.parse().ok());
+    let filter: Targets = asked.unwrap_or(if is_role { for_roles } else { Targets::new() });
+    let logs = tracing_subscriber::fmt().with_max_level(LevelFilter::TRACE).with_writer(std::io::stderr);
     if std::io::stderr().is_terminal() {
-        logs.init();
+        logs.finish().with(filter).init();
     } else {
-        logs.json().flatten_event(true).with_span_list(false).init();
+        logs.json().flatten_event(true).with_span_list(false).finish().with(filter).init();
     }
 }

@@ -6,14 +6,14 @@ use std::sync::LazyLock;
 use anyhow::{Context, Result, ensure};
 use aws_lc_rs::hmac;
 use bytes::Bytes;
-use globset::{GlobBuilder, GlobSet};
+use glob::{MatchOptions, Pattern};
 
 use super::rendered::{Kind, Password, Rendered, SecretId};
 
 pub type Secrets = BTreeMap<SecretId, Bytes>;
 
 /// `docs/configs.md` lists these.
-const CREDENTIAL_FILES: [&str; 19] = [
+const CREDENTIAL_FILES: [&str; 23] = [
     "/var/lib/kubelet/config.json",
     "/var/lib/kubelet/kubeconfig",
     "/etc/kubernetes/kubeconfig",
@@ -24,11 +24,15 @@ const CREDENTIAL_FILES: [&str; 19] = [
     "/**/.kube/config",
     "/**/.aws/credentials",
     "/**/.netrc",
-    "/**/.ssh/id_{rsa,dsa,ecdsa,ed25519}",
+    "/**/.ssh/id_rsa",
+    "/**/.ssh/id_dsa",
+    "/**/.ssh/id_ecdsa",
+    "/**/.ssh/id_ed25519",
     "/etc/ssh/ssh_host_*_key",
     "/etc/pki/entitlement/**",
     "/etc/pki/tls/private/**",
-    "/etc/{shadow,gshadow}",
+    "/etc/shadow",
+    "/etc/gshadow",
     "/etc/ipsec.secrets",
     "/etc/ipsec.d/*.secrets",
     "/etc/chrony.keys",
@@ -45,29 +49,29 @@ const ALIASES: [(&str, &str); 5] = [
 ];
 
 /// Path patterns, in which `*` stays within one directory and `**` does not.
-pub struct Patterns(GlobSet);
+pub struct Patterns(Vec<Pattern>);
 
 impl Patterns {
     pub fn new(patterns: &[impl AsRef<str>]) -> Result<Self> {
-        let mut set = GlobSet::builder();
+        let mut all = Vec::new();
         for pattern in patterns.iter().map(AsRef::as_ref) {
             ensure!(pattern.starts_with('/'), "{pattern:?} is relative; start it with /");
+            ensure!(!pattern.contains('{'), "{pattern:?} has braces, which are not expanded; list each path");
             // A directory stands for all that is in it.
-            for form in [pattern.to_owned(), format!("{}/**", pattern.trim_end_matches(['/', '*']))] {
-                let glob = GlobBuilder::new(&form).literal_separator(true).build();
-                set.add(glob.with_context(|| format!("{pattern:?} is not a glob"))?);
-                if pattern.ends_with('*') {
-                    break;
-                }
+            let inside = (!pattern.ends_with('*')).then(|| format!("{}/**", pattern.trim_end_matches('/')));
+            for form in inside.iter().map(String::as_str).chain([pattern]) {
+                all.push(Pattern::new(form).with_context(|| format!("{pattern:?} is not a glob"))?);
             }
         }
-        Ok(Self(set.build()?))
+        Ok(Self(all))
     }
 
     pub fn matches(&self, path: &str) -> bool {
         let both_ways = ALIASES.iter().flat_map(|(link, real)| [(link, real), (real, link)]);
         let mut aliases = both_ways.filter_map(|(from, to)| Some(format!("{to}{}", path.strip_prefix(from)?)));
-        self.0.is_match(path) || aliases.any(|alias| self.0.is_match(alias))
+        let options = MatchOptions { require_literal_separator: true, ..MatchOptions::new() };
+        let is_match = |path: &str| self.0.iter().any(|pattern| pattern.matches_with(path, options));
+        is_match(path) || aliases.any(|alias| is_match(&alias))
     }
 }
 
@@ -197,5 +201,11 @@ mod tests {
     fn a_star_stays_in_its_directory() {
         let patterns = Patterns::new(&["/etc/a/*", "/etc/b/**"]).unwrap();
         assert!(patterns.matches("/etc/a/x") && patterns.matches("/etc/b/x/y") && !patterns.matches("/etc/a/x/y"));
+        assert!(Patterns::new(&["/etc/{a,b}"]).is_err() && Patterns::new(&["/etc/[a"]).is_err());
+        let none = Patterns::new(&[""; 0]).unwrap();
+        for path in ["/root/.docker/config.json", "/etc/a/b/c.keytab", "/etc/krb5.keytab", "/etc/pki/tls/private/.a/b"]
+        {
+            assert!(is_secret(path, b"x", &none), "{path}");
+        }
     }
 }

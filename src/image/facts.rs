@@ -92,7 +92,11 @@ impl Facts {
             table.push('\n');
         }
         let header = format!("{VERSION} {} {} {}\n", hex::encode(tree.finalize()), table.len(), contents.len());
-        [header.as_bytes(), table.as_bytes(), b"\n", &contents].concat().into()
+        table.insert_str(0, &header);
+        let mut whole = table.into_bytes();
+        whole.push(b'\n');
+        whole.append(&mut contents);
+        whole.into()
     }
 
     pub fn open(mut bytes: Bytes) -> Result<Self> {
