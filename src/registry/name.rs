@@ -4,9 +4,11 @@ use std::fmt;
 use std::net::IpAddr;
 use std::str::FromStr;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, ensure};
 
 use crate::api::reference::ImageRef;
+
+const DEFAULT_HOST: &str = "docker.io";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Name {
@@ -35,19 +37,65 @@ impl Name {
     }
 }
 
+/// oci-spec can parse a name, but compiling its regular expression takes longer than all the rest of
+/// `laminate build`, and some 20 MB. A test holds this parser to that one.
 impl FromStr for Name {
     type Err = anyhow::Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let parsed: oci_spec::distribution::Reference = text.strip_prefix("docker://").unwrap_or(text).parse().map_err(|_| {
-            anyhow!("{text:?} is not an image name; write it in lower case, as registry/repository:tag or registry/repository@sha256:…")
-        })?;
+        let whole = text.strip_prefix("docker://").unwrap_or(text);
+        let (tagged, digest) = whole.split_once('@').map_or((whole, None), |(tagged, digest)| (tagged, Some(digest)));
+        let (name, tag) = match tagged.rsplit_once(':') {
+            Some((name, tag)) if !tag.contains('/') => (name, Some(tag)),
+            _ => (tagged, None),
+        };
+        let (host, path) = match name.split_once('/') {
+            Some(("index.docker.io", path)) => (DEFAULT_HOST, path),
+            Some((host, path)) if host.contains(['.', ':']) || host == "localhost" => (host, path),
+            _ => (DEFAULT_HOST, name),
+        };
+        ensure!(
+            is_host(host) && is_path(path) && tag.is_none_or(is_tag) && digest.is_none_or(is_digest),
+            "{text:?} is not an image name; write it in lower case, as registry/repository:tag or registry/repository@sha256:…"
+        );
+        let library = if host == DEFAULT_HOST && !path.contains('/') { "library/" } else { "" };
         Ok(Self {
-            host: parsed.registry().to_owned(),
-            path: parsed.repository().to_owned(),
-            reference: parsed.digest().or(parsed.tag()).unwrap_or("latest").to_owned(),
+            host: host.to_owned(),
+            path: format!("{library}{path}"),
+            reference: digest.or(tag).unwrap_or("latest").to_owned(),
         })
     }
+}
+
+fn is_host(host: &str) -> bool {
+    let (name, port) = host.split_once(':').unwrap_or((host, "0"));
+    let is_label = |label: &str| {
+        !label.starts_with('-')
+            && !label.ends_with('-')
+            && consists_of(label, |c| c.is_ascii_alphanumeric() || c == '-')
+    };
+    (name.split('.').all(is_label) && consists_of(port, |c| c.is_ascii_digit())) || is_path(host)
+}
+
+fn is_path(path: &str) -> bool {
+    let is_plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
+    let is_separator = |between: &str| matches!(between, "." | "_" | "__") || between.chars().all(|c| c == '-');
+    let is_part =
+        |part: &str| part.starts_with(is_plain) && part.ends_with(is_plain) && part.split(is_plain).all(is_separator);
+    path.len() <= 255 && path.split('/').all(is_part)
+}
+
+fn is_tag(tag: &str) -> bool {
+    let is_allowed = |c: char| c.is_ascii_alphanumeric() || "_.-".contains(c);
+    tag.len() <= 128 && !tag.starts_with(['.', '-']) && consists_of(tag, is_allowed)
+}
+
+fn is_digest(digest: &str) -> bool {
+    digest.strip_prefix("sha256:").is_some_and(|hex| hex.len() == 64 && consists_of(hex, |c| c.is_ascii_hexdigit()))
+}
+
+fn consists_of(text: &str, is_allowed: impl Fn(char) -> bool) -> bool {
+    !text.is_empty() && text.chars().all(is_allowed)
 }
 
 impl From<&ImageRef> for Name {
@@ -83,6 +131,30 @@ mod tests {
             assert_eq!(text.parse::<Name>().unwrap().to_string(), full);
         }
         assert!("r.example/a b".parse::<Name>().is_err());
+    }
+
+    #[test]
+    fn agrees_with_oci_spec_on_every_short_run_of_pieces() {
+        let digest = format!("@sha256:{}", "a".repeat(64));
+        let pieces = ["a", "a/b", ":5", ".", "-", "_", "/", ":", "@", " ", "localhost", "index.docker.io/", &digest];
+        let mut texts = vec![String::new()];
+        for _ in 0..4 {
+            texts = texts.iter().flat_map(|text| pieces.map(|piece| format!("{text}{piece}"))).collect();
+            // A name that starts wrongly is wrong whatever follows.
+            texts.retain(|text| text.len() == 1 || text.starts_with(char::is_alphanumeric));
+            for text in &texts {
+                let theirs = text.parse::<oci_spec::distribution::Reference>().ok().map(|name| Name {
+                    host: name.registry().into(),
+                    path: name.repository().into(),
+                    reference: name.digest().or(name.tag()).unwrap().into(),
+                });
+                assert_eq!(text.parse::<Name>().ok(), theirs, "{text}");
+            }
+        }
+        assert!("R.example/a:V1".parse::<Name>().is_ok());
+        for text in ["r.example/A", "r.example/a:é", "r.example/a@sha256:abc", &format!("a:{}", "b".repeat(129))] {
+            assert!(text.parse::<Name>().is_err(), "{text}");
+        }
     }
 
     #[test]
