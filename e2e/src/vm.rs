@@ -15,7 +15,7 @@ use crate::node::sysroot::Sysroot;
 use crate::{Lab, Options, Process, Registry, Run, Sandbox, kubelet, machine_config, require, tools, wait_within};
 
 /// Software emulation is some twenty times slower than a machine.
-const PATIENCE: Duration = Duration::from_secs(1200);
+const PATIENCE: Duration = Duration::from_secs(2400);
 const UNITS: &str = "hack/vm/overlay/etc/systemd/system";
 
 pub enum Guest {
@@ -185,7 +185,7 @@ pub fn run(guest: &Guest, recordings: &Path, say: &dyn Fn(&str)) -> Result<()> {
 fn scenario(lab: &Lab, vm: &Vm, recordings: &Path, say: &dyn Fn(&str)) -> Result<()> {
     let started = Instant::now();
     let passed = |what: &str| say(&format!("{:>4} s  {what}", started.elapsed().as_secs()));
-    let settle = || lab.laminate(&["status", "worker", "--wait", "--timeout", "20m"]).run();
+    let settle = || lab.laminate(&["status", "worker", "--wait", "--timeout", "40m"]).run();
     let has = |path: &str, text: &str| {
         vm.run(&format!("cat {path}")).and_then(|found| require(found == text, &format!("{path} is {found:?}")))
     };
@@ -204,6 +204,8 @@ fn scenario(lab: &Lab, vm: &Vm, recordings: &Path, say: &dyn Fn(&str)) -> Result
     let live = |text: &str| lab.write_files("50-live", &[("/etc/live", text), ("/usr/local/bin/live", text)]);
     let pause = |paused: bool| lab.api.patch("machineconfigpools", "worker", &json!({"spec": {"paused": paused}}));
 
+    vm.run("echo '# local' >>/etc/resolv.conf")?;
+    let unmanaged = vm.run("cat /etc/resolv.conf")?;
     live("one")?;
     lab.api.apply(
         "machineconfigs",
@@ -225,6 +227,10 @@ fn scenario(lab: &Lab, vm: &Vm, recordings: &Path, say: &dyn Fn(&str)) -> Result
     ensure!(vm.boot_id()? == boot, "it rebooted");
     passed("a live change, with no reboot");
 
+    vm.cut_power()?;
+    has("/etc/live", "two").and(has("/usr/local/bin/live", "two")).and(has("/usr/etc/live", "one"))?;
+    passed("a power cut after the live change: the old image boots, with the new files");
+
     pause(true)?;
     lab.api.apply(
         "machineconfigs",
@@ -243,16 +249,14 @@ fn scenario(lab: &Lab, vm: &Vm, recordings: &Path, say: &dyn Fn(&str)) -> Result
     record("staged")?;
     vm.cut_power()?;
     has("/etc/live", "two").and(has("/usr/local/bin/live", "two")).and(has("/usr/etc/live", "one"))?;
-    passed(
-        "a power cut after the live change and while the next image was staged: the live change stays, the staged image is not booted",
-    );
+    passed("a power cut while the next image was staged: it is not booted");
 
     lab.configure(json!({"rollout": {"nodeTimeout": "45s"}}))?;
     pause(false)?;
     wait_within(PATIENCE, "the rollback", || {
         require(lab.history()?.len() == 4 && lab.history()?[0]["outcome"] == "Succeeded", "it is not back")
     })?;
-    has("/etc/live", "two").and(has("/usr/local/bin/live", "two"))?;
+    has("/etc/live", "two").and(has("/usr/local/bin/live", "two")).and(has("/etc/resolv.conf", &unmanaged))?;
     record("returned")?;
     passed(&format!(
         "an image without a network, from which the node returned unaided: {}",

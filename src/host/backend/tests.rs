@@ -28,6 +28,35 @@ fn reads_upstreams_bootc_status() {
     assert_eq!(status("bootc-only-booted.yaml").unwrap().staged, None);
 }
 
+fn deployments(status: &Status) -> (String, Option<String>) {
+    assert!(!status.is_displaced && !status.is_busy && status.local_changes.is_empty());
+    let short = |deployment: &Deployment| format!("{:.6}.{}", deployment.checksum, deployment.serial);
+    (short(&status.booted), status.staged.as_ref().map(short))
+}
+
+#[test]
+fn reads_what_the_guests_rpm_ostree_and_ostree_said() {
+    let staged = rpm_ostree::parse(include_str!("recordings/rpm-ostree-staged.txt")).unwrap();
+    assert_eq!(deployments(&staged), ("524296.1".into(), Some("5f2856.0".into())));
+    let Some(Source::Image(image)) = &staged.source else { panic!("{staged:?}") };
+    assert_eq!((image.repository(), image.short()), ("localhost:23461/laminate/worker-mco-content", "eee00ea8804b"));
+
+    // Back from the bad image, which is now the rollback, with the live revision staged again.
+    let returned = rpm_ostree::parse(include_str!("recordings/rpm-ostree-returned.txt")).unwrap();
+    assert_eq!(deployments(&returned), ("524296.1".into(), Some("20262d.0".into())));
+    let plain = ostree::status(&ostree::list(include_str!("recordings/ostree-returned.txt"))).unwrap();
+    assert_eq!(Status { source: returned.source.clone(), ..plain }, returned);
+}
+
+#[test]
+fn reads_what_the_guests_bootc_and_ostree_said_of_a_locked_image() {
+    let staged = bootc::parse(&serde_json::from_str(include_str!("recordings/bootc-staged.txt")).unwrap()).unwrap();
+    assert_eq!(deployments(&staged), ("cad16c.0".into(), Some("bbc870.0".into())));
+    assert!(matches!(&staged.source, Some(Source::Image(image)) if image.short() == "5eba509eeaf4"));
+    let plain = ostree::status(&ostree::list(include_str!("recordings/ostree-staged.txt"))).unwrap();
+    assert_eq!(Status { source: staged.source.clone(), ..plain }, staged);
+}
+
 #[test]
 fn kernel_arguments_take_the_fewest_calls() {
     let calls =
