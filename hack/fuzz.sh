@@ -9,7 +9,7 @@ seconds=$1
 # The workspace's versions, and its target directory: only laminate itself is instrumented and built again.
 cp Cargo.lock fuzz/
 coverage=(-Cpasses=sancov-module -Cllvm-args=-sanitizer-coverage-level=4 -Cllvm-args=-sanitizer-coverage-inline-8bit-counters
-    -Cllvm-args=-sanitizer-coverage-pc-table -Cllvm-args=-sanitizer-coverage-trace-compares)
+    -Cllvm-args=-sanitizer-coverage-pc-table -Cllvm-args=-sanitizer-coverage-trace-compares -Copt-level=1 -Cdebug-assertions=on)
 wrapper=$PWD/target/fuzz-rustc
 mkdir -p target
 # shellcheck disable=SC2016 # The wrapper expands these.

@@ -78,6 +78,10 @@ fn ostree(node: &Sysroot, args: &[&str]) -> Result<String> {
         ["admin", "undeploy", "0"] if node.staged().is_some() => node.unstage().map(|()| String::new()),
         // The imitated staging has only the lock file, whatever this machine's ostree has.
         ["admin", "lock-finalization", ..] => bail!("Unknown \"admin\" subcommand \"lock-finalization\""),
+        // As on a booted host, where /var is a mount of its own.
+        ["commit", rest @ ..] if rest.contains(&"--consume") => {
+            bail!("Commit regfile (adopt): Invalid cross-device link")
+        }
         ["admin", rest @ ..] => node.admin(rest).run(),
         _ => node.repository(args).run(),
     }

@@ -104,17 +104,11 @@ impl Import<'_> {
         Handle::current().block_on(self.registry.read_blob(&self.name, layer, unpack))
     }
 
-    /// With a fixed time, so that an image always gives the same commit.
+    /// With a fixed time, so that an image always gives the same commit. Files are copied: the tree and
+    /// the repository are on different mounts, across which ostree can neither move nor link them.
     fn commit(&self, over: Option<&str>) -> Result<String> {
         let (base, tree) = (over.map(|commit| format!("--base={commit}")), format!("--tree=dir={}", self.seen()));
-        let mut args = vec![
-            "commit",
-            "--orphan",
-            "--timestamp=1970-01-02 00:00:00 +0000",
-            "--link-checkout-speedup",
-            "--consume",
-            &tree,
-        ];
+        let mut args = vec!["commit", "--orphan", "--timestamp=1970-01-02 00:00:00 +0000", &tree];
         args.extend(base.as_deref());
         let policy = format!("--selinux-policy={}", self.host.seen("/").display());
         if self.host.root.join("/sys/fs/selinux/enforce").exists() {
