@@ -8,6 +8,7 @@ use futures::{FutureExt, StreamExt, stream};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Node, ObjectReference};
 use serde_json::{Value, json};
+use tokio::sync::Semaphore;
 
 use super::mco::detect::Driver;
 use super::members::STRAYS;
@@ -21,6 +22,8 @@ use crate::plan::rollout::node::NodeView;
 use crate::plan::rollout::{self, NodePlan, Plan, Situation};
 
 const PARALLEL_WRITES: usize = 16;
+/// Of all pools together, since each write under way has a connection of its own.
+static WRITERS: Semaphore = Semaphore::const_new(2 * PARALLEL_WRITES);
 
 /// Tries every node, and returns the first error.
 pub async fn carry_out(
@@ -30,13 +33,13 @@ pub async fn carry_out(
     order: &Order,
     target: Option<&Product>,
 ) -> Result<()> {
-    let mut writes = Vec::new();
-    for (node, planned) in nodes.iter().zip(&plan.nodes) {
+    // Each write is made only when its turn comes, as a whole fleet's would take tens of megabytes.
+    let writes = (0..nodes.len().min(plan.nodes.len())).filter_map(|index| {
+        let (node, planned) = (&nodes[index], &plan.nodes[index]);
         let patch = patch(shared, node, planned, order, target);
-        if patch.is_some() || (node.is_unconfigured && planned.is_done && planned.wanted.is_some()) {
-            writes.push(write(shared, node, planned, patch).boxed());
-        }
-    }
+        (patch.is_some() || (node.is_unconfigured && planned.is_done && planned.wanted.is_some()))
+            .then(|| write(shared, node, planned, patch).boxed())
+    });
     let outcomes: Vec<Result<()>> = stream::iter(writes).buffer_unordered(PARALLEL_WRITES).collect().boxed().await;
     outcomes.into_iter().collect()
 }
@@ -60,6 +63,7 @@ fn patch(shared: &Shared, node: &NodeView, plan: &NodePlan, order: &Order, targe
 }
 
 async fn write(shared: &Shared, node: &NodeView, plan: &NodePlan, patch: Option<Value>) -> Result<()> {
+    let _permit = WRITERS.acquire().await?;
     let mut patch = patch.unwrap_or_else(|| json!({}));
     let turn = plan.wanted.as_ref().and_then(|wanted| wanted.turn);
     // A cordon or a permission is given only to the node as it was seen: an administrator may have cordoned it since.
