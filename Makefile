@@ -72,8 +72,7 @@ else
 endif
 
 bench: release
-	cargo build --locked --release --package laminate-e2e
-	$(RELEASE) target/release/lab bench $(GROUPS)
+	$(RELEASE) $(LAB) bench $(GROUPS)
 
 chaos: release
 	$(RELEASE) $(LAB) chaos $(SEED) $(FAULTS)
