@@ -1,6 +1,7 @@
 //! From a config to a published image.
 
 use std::fs;
+use std::ops::Range;
 use std::path::Path;
 use std::process::Stdio;
 
@@ -12,6 +13,8 @@ use super::{Samples, megabytes, row, time};
 use crate::{Lab, Run, annotation, api, files_config, kubelet, tools, wait_until};
 
 const RUNS: usize = 15;
+const TURNS: usize = 7;
+const EDITS_PER_TURN: usize = 7;
 
 /// Returns the times from an edit to the first node being told.
 pub fn measure(workload: &Workload) -> Result<Samples> {
@@ -79,18 +82,27 @@ pub fn measure(workload: &Workload) -> Result<Samples> {
     lab.api.create("nodes", &kubelet::node("listener"))?;
     lab.api.create("layeredpools", &json!({"apiVersion": "laminate.dev/v1alpha1", "kind": "LayeredPool", "metadata": {"name": "worker"}, "spec": {"settle": "0s", "baseImage": small}}))?;
     lab.laminate(&["enable", "worker"]).run()?;
-    let (on_small, on_large) = (edits(lab, small, 0)?, edits(lab, large, 0)?);
+    // The history is filled first, and the bases take turns, so that both pay alike for collecting old revisions.
+    edits(lab, small, 0..RUNS)?;
+    let (mut on_small, mut on_large) = (Vec::new(), Vec::new());
+    for turn in 1..=TURNS {
+        let values = 100 * turn..100 * turn + EDITS_PER_TURN;
+        on_small.extend(edits(lab, small, values.clone())?.0);
+        on_large.extend(edits(lab, large, values)?.0);
+    }
+    let (on_small, on_large) = (Samples::new(on_small), Samples::new(on_large));
     row("Edit to first node told", &on_large, "crane append", &crane);
     row("The same", &on_large, "on a base a tenth the size", &on_small);
-    let (before, undone) = (registry.requests().len(), edits(lab, large, RUNS - 5)?);
+    let (before, undone) =
+        (registry.requests().len(), edits(lab, large, 100 * TURNS + 2..100 * TURNS + EDITS_PER_TURN)?);
     let uploads =
         registry.requests().split_off(before).iter().filter(|request| request.path.contains("/uploads")).count();
     println!("Undo to first node told: {undone}\n    {uploads} uploads, {} builds", lab.api.list("builds")?.len());
     lab.api.delete("nodes", "listener").map(|()| on_large)
 }
 
-/// Writes the values from `first` on, timing each until a Node's `stageImage` changes.
-fn edits(lab: &Lab, base: &str, first: usize) -> Result<Samples> {
+/// Writes the values, timing each until a Node's `stageImage` changes.
+fn edits(lab: &Lab, base: &str, values: Range<usize>) -> Result<Samples> {
     let is_at_rest = || {
         let status = lab.api.get("layeredpools", "worker")?["status"].take();
         Ok(status["base"] == base
@@ -98,14 +110,14 @@ fn edits(lab: &Lab, base: &str, first: usize) -> Result<Samples> {
             && crate::condition(&json!({"status": status}), "InProgress")["reason"] == "RollingOut")
     };
     lab.configure(json!({"baseImage": base}))?;
-    Samples::of(RUNS - first, |run| {
+    Samples::of(values.len(), |run| {
         wait_until("the pool to rest", is_at_rest)?;
         let mut told = lab
             .api
             .watch(&api::path("nodes", ""))?
             .map(|event| annotation(&event["object"], "laminate.dev/stageImage"));
         let before = told.next();
-        lab.write_files("99-edit", &[("/etc/edit", &(first + run).to_string())])?;
+        lab.write_files("99-edit", &[("/etc/edit", &(values.start + run).to_string())])?;
         time(|| told.find(|image| Some(image) != before.as_ref()).context("the watch ended"))
     })
 }

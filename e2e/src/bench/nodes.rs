@@ -9,7 +9,7 @@ use super::workload::Workload;
 use super::{Samples, megabytes, row, time};
 use crate::{Run, annotation, api, kubelet};
 
-const RUNS: usize = 5;
+const RUNS: usize = 15;
 const IDLE: Duration = Duration::from_secs(25);
 
 pub fn measure(workload: &Workload) -> Result<()> {
@@ -69,7 +69,12 @@ pub fn measure(workload: &Workload) -> Result<()> {
         .into_iter()
         .filter(|call| call.is_write() && call.resource != "leases")
         .count();
-    let memory = node.daemon.pid().and_then(|pid| megabytes(pid, "VmRSS")).context("the daemon is down")?;
-    println!("Idle for {} s: {writes} writes besides the Lease; the daemon has {memory:.1} MB", IDLE.as_secs());
+    let memory = |field: &str| node.daemon.pid().and_then(|pid| megabytes(pid, field)).context("the daemon is down");
+    println!("Idle for {} s: {writes} writes besides the Lease", IDLE.as_secs());
+    println!(
+        "    the daemon has {:.1} MB, of which {:.1} MB are its program's pages",
+        memory("VmRSS")?,
+        memory("RssFile")?
+    );
     Ok(())
 }
