@@ -185,10 +185,12 @@ pub fn run(guest: &Guest, recordings: &Path, say: &dyn Fn(&str)) -> Result<()> {
 fn scenario(lab: &Lab, vm: &Vm, recordings: &Path, say: &dyn Fn(&str)) -> Result<()> {
     let started = Instant::now();
     let passed = |what: &str| say(&format!("{:>4} s  {what}", started.elapsed().as_secs()));
-    let settle = || lab.laminate(&["status", "worker", "--wait", "--timeout", "40m"]).run();
+    let settle =
+        || lab.laminate(&["status", "worker", "--wait", "--timeout", &format!("{}m", PATIENCE.as_secs() / 60)]).run();
     let has = |path: &str, text: &str| {
         vm.run(&format!("cat {path}")).and_then(|found| require(found == text, &format!("{path} is {found:?}")))
     };
+    let has_live_change = || has("/etc/live", "two").and(has("/usr/local/bin/live", "two"));
     let record = |state: &str| {
         fs::create_dir_all(recordings)?;
         for (tool, command) in [
@@ -223,12 +225,12 @@ fn scenario(lab: &Lab, vm: &Vm, recordings: &Path, say: &dyn Fn(&str)) -> Result
 
     let boot = vm.boot_id()?;
     live("two").and_then(|()| settle())?;
-    has("/etc/live", "two").and(has("/usr/local/bin/live", "two"))?;
+    has_live_change()?;
     ensure!(vm.boot_id()? == boot, "it rebooted");
     passed("a live change, with no reboot");
 
     vm.cut_power()?;
-    has("/etc/live", "two").and(has("/usr/local/bin/live", "two")).and(has("/usr/etc/live", "one"))?;
+    has_live_change().and(has("/usr/etc/live", "one"))?;
     passed("a power cut after the live change: the old image boots, with the new files");
 
     pause(true)?;
@@ -248,7 +250,7 @@ fn scenario(lab: &Lab, vm: &Vm, recordings: &Path, say: &dyn Fn(&str)) -> Result
     wait_within(PATIENCE, "staging", is_staged)?;
     record("staged")?;
     vm.cut_power()?;
-    has("/etc/live", "two").and(has("/usr/local/bin/live", "two")).and(has("/usr/etc/live", "one"))?;
+    has_live_change().and(has("/usr/etc/live", "one"))?;
     passed("a power cut while the next image was staged: it is not booted");
 
     lab.configure(json!({"rollout": {"nodeTimeout": "45s"}}))?;
@@ -256,7 +258,7 @@ fn scenario(lab: &Lab, vm: &Vm, recordings: &Path, say: &dyn Fn(&str)) -> Result
     wait_within(PATIENCE, "the rollback", || {
         require(lab.history()?.len() == 4 && lab.history()?[0]["outcome"] == "Succeeded", "it is not back")
     })?;
-    has("/etc/live", "two").and(has("/usr/local/bin/live", "two")).and(has("/etc/resolv.conf", &unmanaged))?;
+    has_live_change().and(has("/etc/resolv.conf", &unmanaged))?;
     record("returned")?;
     passed(&format!(
         "an image without a network, from which the node returned unaided: {}",

@@ -34,8 +34,7 @@ pub async fn carry_out(
     target: Option<&Product>,
 ) -> Result<()> {
     // Each write is made only when its turn comes, as a whole fleet's would take tens of megabytes.
-    let writes = (0..nodes.len().min(plan.nodes.len())).filter_map(|index| {
-        let (node, planned) = (&nodes[index], &plan.nodes[index]);
+    let writes = nodes.iter().zip(&plan.nodes).filter_map(|(node, planned)| {
         let patch = patch(shared, node, planned, order, target);
         (patch.is_some() || (node.is_unconfigured && planned.is_done && planned.wanted.is_some()))
             .then(|| write(shared, node, planned, patch).boxed())

@@ -100,7 +100,7 @@ fn consists_of(text: &str, is_allowed: impl Fn(char) -> bool) -> bool {
 
 impl From<&ImageRef> for Name {
     fn from(image: &ImageRef) -> Self {
-        let (host, path) = image.repository().split_once('/').unwrap_or(("docker.io", image.repository()));
+        let (host, path) = image.repository().split_once('/').unwrap_or((DEFAULT_HOST, image.repository()));
         Self { host: host.to_owned(), path: path.to_owned(), reference: image.digest().to_owned() }
     }
 }
