@@ -28,6 +28,9 @@ mod config;
 
 mod api;
 
+#[cfg(test)]
+mod released;
+
 #[cfg(feature = "fuzzing")]
 #[doc(hidden)]
 pub mod fuzzing;

@@ -2,6 +2,7 @@
 
 mod base;
 mod builds;
+pub mod inputs;
 mod objects;
 pub mod recipe;
 mod rung;

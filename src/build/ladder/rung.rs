@@ -7,12 +7,13 @@ use anyhow::{Context, Result};
 use jiff::Timestamp;
 use serde_json::json;
 
+use super::inputs::Inputs;
 use super::objects::BUILDING;
 use super::{Climb, Ladder};
 use crate::api::build::{self, Build};
 use crate::api::reference::ImageRef;
 use crate::api::span::Span;
-use crate::api::{lock, sha256_hex, stream};
+use crate::api::{lock, stream};
 use crate::config::rendered::Rendered;
 use crate::registry::name::Name;
 
@@ -38,15 +39,18 @@ pub enum Reached {
 }
 
 impl Ladder {
-    /// A hash of all that decides what the rung builds.
+    /// A hash of all that the user has said of the rung.
     pub(super) fn inputs(&self, rung: &Rung<'_>) -> String {
         let config = self.catalog.configs.get(&rung.config);
-        let options = ["buildArgs", "volumes"].map(|field| {
-            config.iter().flat_map(|config| stream::items(&config.strategy()[field]).cloned()).collect::<Vec<_>>()
-        });
-        let volumes: Vec<_> = self.settings.builds.volumes().iter().map(build::Volume::to_json).collect();
-        let all = json!([rung.below.digest(), rung.dockerfile, sha256_hex(&rung.visible.to_bytes()), options, volumes]);
-        format!("{:.32}", sha256_hex(all.to_string().as_bytes()))
+        let inputs = Inputs {
+            below: &rung.below,
+            dockerfile: rung.dockerfile.as_deref(),
+            visible: rung.visible,
+            config: config.as_deref(),
+            volumes: &self.settings.builds.volumes(),
+        };
+
+        inputs.hash()
     }
 
     /// What these inputs have built. The registry remembers that, under a tag.

@@ -1,0 +1,37 @@
+//! What makes two container builds the same build.
+//!
+//! The registry keeps each result under the hash of its inputs, so a release that changed the hash
+//! would build every pool again. Only what a user controls belongs here. What laminate adds around
+//! the steps, such as buildah's flags, may be corrected freely.
+
+use serde_json::{Value, json};
+
+use crate::api::build::{BuildConfig, Volume};
+use crate::api::reference::ImageRef;
+use crate::api::{sha256_hex, stream};
+use crate::config::rendered::Rendered;
+
+pub struct Inputs<'a> {
+    pub below: &'a ImageRef,
+    /// For the packages build this holds `install-packages.sh`, whose text therefore cannot change.
+    pub dockerfile: Option<&'a str>,
+    pub visible: &'a Rendered,
+    pub config: Option<&'a BuildConfig>,
+    /// Those of the installation's settings.
+    pub volumes: &'a [Volume],
+}
+
+impl Inputs<'_> {
+    pub fn hash(&self) -> String {
+        let visible = sha256_hex(&self.visible.to_bytes());
+        let options = [self.option("buildArgs"), self.option("volumes")];
+        let volumes: Vec<Value> = self.volumes.iter().map(Volume::to_json).collect();
+        let all = json!([self.below.digest(), self.dockerfile, visible, options, volumes]);
+
+        format!("{:.32}", sha256_hex(all.to_string().as_bytes()))
+    }
+
+    fn option(&self, field: &str) -> Vec<&Value> {
+        self.config.iter().flat_map(|config| stream::items(&config.strategy()[field])).collect()
+    }
+}
