@@ -62,6 +62,6 @@ pub fn words(text: &str) {
 fn to_layer(inputs: &[Input]) {
     let rendering = config::check(inputs).and_then(|checked| checked.merge(&Fetched::new()));
     if let (Ok(rendering), Ok(base)) = (rendering, Facts::open(Facts::flatten(&[]))) {
-        let _ = layer::make(layer::Reader::Node, &rendering.rendered, &base, &BTreeMap::new());
+        let _ = layer::make(layer::Reader::Node { built_on: None }, &rendering.rendered, &base, &BTreeMap::new());
     }
 }

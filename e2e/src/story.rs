@@ -54,6 +54,7 @@ pub fn tell(lab: &Lab, say: &dyn Fn(&str)) -> Result<()> {
     );
 
     say("\n== 3. Apply it. One file is written on each node, with no drain and no reboot.");
+    say("The first node must stay well for 45 s after the restart, and the rest follow at once.");
     let started = Instant::now();
     show(lab.plane.kubectl(&["apply", "--server-side", "--force-conflicts", "-f", "chrony.json"]))?;
     follow(&["status", "worker"])?;

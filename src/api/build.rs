@@ -17,6 +17,8 @@ pub const AUTOMATIC: &str = "laminate.dev/automatic";
 /// Annotation on an automatic Build: which try at its inputs it is.
 pub const TRY: &str = "laminate.dev/try";
 pub const ARCHITECTURES: &str = "laminate.dev/architectures";
+/// Annotation on a Build that was started by hand: the version of the config layer at that time.
+pub const LAYER_VERSION: &str = "laminate.dev/layer-version";
 /// Annotation with what became of a finished Build: `accepted`, `unchanged` or `superseded`.
 pub const VERDICT: &str = "laminate.dev/verdict";
 

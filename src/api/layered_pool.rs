@@ -47,6 +47,10 @@ pub struct LayeredPoolSpec {
     /// Packages to install, beside the MachineConfigs' extensions.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub packages: Vec<String>,
+    /// What container builds are made for. With none, the architectures of the pool's nodes.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[schemars(inner(pattern("^(amd64|arm64|ppc64le|riscv64|s390x)$")))]
+    pub architectures: Vec<String>,
     /// Globs of config files that container builds may see, besides repositories and PKI.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub build_inputs: Vec<String>,
@@ -70,6 +74,7 @@ impl Default for LayeredPoolSpec {
             base_image: None,
             base_updates: BaseUpdates::Automatic,
             packages: Vec::new(),
+            architectures: Vec::new(),
             build_inputs: Vec::new(),
             secret_paths: Vec::new(),
             settle: Span::seconds(2),

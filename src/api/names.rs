@@ -62,6 +62,9 @@ pub const REPAIR: &str = "laminate.dev/repair";
 pub const NODE_ANNOTATIONS: [&str; 9] =
     [DESIRED_IMAGE, STAGE_IMAGE, ORDER, CURRENT_IMAGE, STAGED_IMAGE, STATE, REASON, REPORT, REPAIR];
 
+// On a Node, written by whatever installed the cluster.
+pub const CONTROL_PLANE_ROLES: [&str; 2] = ["node-role.kubernetes.io/control-plane", "node-role.kubernetes.io/master"];
+
 // On a Node, written by an administrator.
 /// Annotation that lets the daemon take a host that the MCO once managed.
 pub const ADOPT: &str = "laminate.dev/adopt";

@@ -46,6 +46,10 @@ pub struct Order {
     /// Whether the node was drained for its desired goal. Unless it was, the daemon makes no
     /// change that needs a drain, and reports that need instead.
     pub drained: bool,
+    /// Whether no node had passed on the desired goal when this one was permitted it. Such a node
+    /// is watched for longer.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub trial: bool,
     /// When the node was last asked to stage, apply or leave, while it has not finished that.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub since: Option<Timestamp>,
@@ -112,9 +116,30 @@ pub struct Report {
     /// Images besides the current and staged ones that the node has booted or would return to.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub holds: Vec<ImageRef>,
+    /// `None` from a daemon that is too old to say.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub boot_fallback: Option<BootFallback>,
+    /// Packages that are layered on the host, and that the image to stage lacks.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub missing_packages: Vec<String>,
+    /// What was declared and is not in effect on this node.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub warnings: Vec<String>,
     /// The node is back on [`Goal::Original`], and checked.
     pub restored: bool,
     pub released: bool,
+}
+
+/// What brings a node back from an image that never reaches systemd.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum BootFallback {
+    Greenboot,
+    /// GRUB's own config counts boots, in the variable `boot_counter`.
+    BootCounter,
+    /// GRUB sources `custom.cfg`, where laminate counts them.
+    CustomConfig,
+    #[serde(other)]
+    None,
 }
 
 /// A goal that is downloaded and ready to apply.

@@ -101,3 +101,8 @@ pub fn selects(selector: Option<&LabelSelector>, labels: &BTreeMap<String, Strin
         .and_then(|selector| Selector::try_from(selector.clone()).ok())
         .is_some_and(|selector| !selector.selects_all() && selector.matches(labels))
 }
+
+/// Few distributions give workers a role label, so this is a common first mistake.
+pub fn no_nodes(pool: &str) -> String {
+    format!("pool {pool} selects no node; compare its spec.nodeSelector with `kubectl get nodes --show-labels`")
+}

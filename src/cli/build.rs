@@ -12,6 +12,7 @@ use crate::build::append::cache::CacheArgs;
 use crate::build::append::{Appender, Recipe};
 use crate::config::Rendering;
 use crate::config::secrets::{self, Patterns};
+use crate::image::bootable::NO_KERNEL;
 use crate::registry::Registry;
 use crate::registry::access::{Access, AccessArgs};
 use crate::registry::name::Name;
@@ -67,9 +68,20 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     }
     let (pool, lower) = (args.input.pool(), lower.await?.context("--base")?);
     let name = rendered.name(pool);
-    let assembled =
-        appender.assemble(Recipe { lower: &lower, rendered: &rendered, pool, rendered_name: &name }).await?;
+    let assembled = appender
+        .assemble(Recipe {
+            lower: &lower,
+            base: None,
+            architectures: &[],
+            rendered: &rendered,
+            pool,
+            rendered_name: &name,
+        })
+        .await?;
     warnings.extend_from_slice(&assembled.warnings);
+    if !assembled.is_bootable {
+        warnings.push(format!("--base: {NO_KERNEL}"));
+    }
     warnings.iter().for_each(|warning| output::warning(warning));
     appender.push(&assembled, &tag).await?;
 

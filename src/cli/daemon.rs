@@ -47,8 +47,8 @@ pub async fn run(args: Args, cluster: &ClusterArgs) -> Result<ExitCode> {
             let name = args.node.context("name this host's Node with --node, or in NODE_NAME")?;
             let probes = args.server.start(Default::default()).await?;
             // On a thread of its own, so that a stop is heard during a long download. The journal makes that safe.
-            let (cluster, runtime) = (cluster.connect().await?, tokio::runtime::Handle::current());
-            let work = tokio::task::spawn_blocking(move || runtime.block_on(daemon::run(cluster, host, name, probes)));
+            let (cluster, runtime) = (cluster.clone(), tokio::runtime::Handle::current());
+            let work = tokio::task::spawn_blocking(move || runtime.block_on(daemon::run(&cluster, host, name, probes)));
             tokio::select! {
                 ended = work => ended??,
                 () = stop_requested() => tracing::info!("stopping"),

@@ -17,6 +17,9 @@ use crate::cluster::ClusterArgs;
 pub struct Args {
     #[command(flatten)]
     pool: PoolArg,
+    /// Pause the pool too, so that nodes only download, and `laminate doctor` can judge them first
+    #[arg(long, conflicts_with = "wait")]
+    paused: bool,
     #[command(flatten)]
     wait: WaitArgs,
 }
@@ -24,10 +27,19 @@ pub struct Args {
 pub async fn run(args: Args, cluster: &ClusterArgs) -> Result<ExitCode> {
     let pool = args.pool.open(cluster).await?;
     pool.cluster.settings().await?;
+    if args.paused {
+        pool.patch(&json!({"spec": {"paused": true}})).await?;
+    }
     if !pool.object.is_layered() {
         pool.patch(&json!({"metadata": {"labels": {names::LAYERED: ""}, "annotations": {names::RESTORE: null}}}))
             .await?;
     }
     output::print(&format!("pool {} is layered\n", pool.name))?;
+    if args.paused {
+        let name = &pool.name;
+        output::progress(&format!(
+            "it is paused; after `laminate doctor {name}`, go on with `kubectl patch mcp {name} --type=merge -p '{{\"spec\":{{\"paused\":false}}}}'`"
+        ));
+    }
     args.wait.follow(&pool.cluster, &pool.name).await.map(|()| ExitCode::SUCCESS)
 }

@@ -18,7 +18,7 @@ use crate::api::layered_pool::{LayeredPool, LayeredPoolSpec};
 use crate::api::pool::{MachineConfigPool, selects};
 use crate::api::{build, count, names, stream};
 use crate::build::catalog::{Catalog, Kinds};
-use crate::build::ladder::Ladder;
+use crate::build::ladder::{Ladder, recipe};
 use crate::build::render::input_of;
 use crate::cluster::sealing::ClusterKey;
 use crate::cluster::{Cluster, ClusterArgs};
@@ -95,13 +95,22 @@ pub async fn run(args: Args, cluster: &ClusterArgs) -> Result<ExitCode> {
             opened.settings().await?.unwrap_or_else(|| LayeredPool::new(&name, LayeredPoolSpec::default()));
         layered.spec = overlaid(&layered.spec, layered.annotations(), other("LayeredPool", &name))?;
         layered.spec.base_image = args.base.clone().filter(|_| name == args.pool.pool).or(layered.spec.base_image);
-        let nodes = nodes.iter().filter(|node| node.primary_pool(all.iter()) == Ok(Some(&name))).collect();
+        let members: Vec<_> = nodes.iter().filter(|node| node.primary_pool(all.iter()) == Ok(Some(&name))).collect();
+        let architectures = &recipe::architectures(&layered.spec, members.iter().copied(), nodes.iter());
         previews.push(
             preview(
                 &ladder,
                 &key,
                 &choice,
-                Proposal { pool, layered, inputs, dockerfile, nodes, history: opened.history().await? },
+                Proposal {
+                    pool,
+                    layered,
+                    inputs,
+                    dockerfile,
+                    nodes: members,
+                    architectures,
+                    history: opened.history().await?,
+                },
             )
             .await?,
         );

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use kube::ResourceExt;
 use serde::Serialize;
 
@@ -11,6 +11,7 @@ use crate::api::disruption::Disruption;
 use crate::api::layered_pool::LayeredPool;
 use crate::api::pool::MachineConfigPool;
 use crate::api::reference::ImageRef;
+use crate::api::some_of;
 use crate::build::append::Recipe;
 use crate::build::ladder::{Ask, Ladder, Top};
 use crate::build::render::Renderer;
@@ -29,6 +30,7 @@ pub struct Proposal<'a> {
     pub inputs: Vec<Input>,
     pub dockerfile: Option<&'a str>,
     pub nodes: Vec<&'a NodeView>,
+    pub architectures: &'a [String],
     pub history: History,
 }
 
@@ -62,7 +64,7 @@ pub struct NodeCounts {
 }
 
 pub async fn preview(ladder: &Ladder, key: &ClusterKey, choice: &Choice, proposal: Proposal<'_>) -> Result<Preview> {
-    let Proposal { pool, layered, mut inputs, dockerfile, nodes, history } = proposal;
+    let Proposal { pool, layered, mut inputs, dockerfile, nodes, architectures, history } = proposal;
     let (name, appender, is_mcos) = (pool.name_any(), &ladder.appender, choice.driver == Driver::Mco);
     let rules = Rules::new(&layered.spec.disruption).map_err(|error| error.context(format!("LayeredPool {name}")))?;
     inputs.retain(|_| !is_mcos);
@@ -71,23 +73,39 @@ pub async fn preview(ladder: &Ladder, key: &ClusterKey, choice: &Choice, proposa
     let built = history.latest_built().map(|built| &built.spec.product).filter(|_| pool.is_layered());
     let (release_base, previous_base) = (choice.release_base.as_deref(), built.and_then(|built| built.base.as_ref()));
     let climb = ladder
-        .preview(Ask { pool, layered: &layered, rendered: &prepared.rendered, release_base, previous_base, dockerfile })
+        .preview(Ask {
+            pool,
+            layered: &layered,
+            rendered: &prepared.rendered,
+            release_base,
+            previous_base,
+            architectures,
+            dockerfile,
+        })
         .await?;
     let old = match built {
         Some(built) => appender.snapshot(built).await?,
         None => Snapshot::default(),
     };
-    let mut assemble = async |lower: &ImageRef, rendered| {
-        let assembled =
-            appender.assemble(Recipe { lower, rendered, pool: &name, rendered_name: &prepared.name }).await?;
-        prepared.warnings.extend(assembled.warnings);
-        anyhow::Ok((assembled.top.blob.digest, appender.snapshot_over(Some(assembled.layer), Some(lower)).await?))
-    };
-    let (mut build, mut notes) = (None, Vec::new());
+    let (mut build, mut notes) = (None, node_notes(&nodes, &climb.packages));
     let (image, new) = match &climb.top {
-        Top::Lower { image, stream, rendered } => {
-            let (digest, new) = assemble(image, rendered).await?;
-            (Some(ladder.repository(stream)?.pinned(&digest)?), new)
+        Top::Lower { image: lower, stream, rendered } => {
+            let recipe = Recipe {
+                lower,
+                base: climb.base.as_ref(),
+                architectures: &[],
+                rendered,
+                pool: &name,
+                rendered_name: &prepared.name,
+            };
+            let output = ladder.output(stream, recipe, &climb, &history).await?;
+            prepared.warnings.extend(output.warnings);
+
+            let layer = match output.assembled {
+                Some(assembled) => Some(assembled.layer),
+                None => appender.layer_of(&output.image).await?,
+            };
+            (Some(output.image), appender.snapshot_over(layer, Some(lower)).await?)
         }
         Top::External(image) => {
             notes.push("the pool follows an image built elsewhere, so its MachineConfigs are not applied".to_owned());
@@ -97,13 +115,20 @@ pub async fn preview(ladder: &Ladder, key: &ClusterKey, choice: &Choice, proposa
         Top::Building(config) => {
             build = Some(config.clone());
             let lower = built.and_then(|built| built.lower.as_ref()).or(climb.base.as_ref());
-            (
-                None,
-                match lower {
-                    Some(lower) => assemble(lower, &prepared.rendered).await?.1,
-                    None => Snapshot::default(),
-                },
-            )
+            let lower = lower.context("the pool has no base")?;
+            let base = built.and_then(|built| built.base.as_ref());
+            let recipe = Recipe {
+                lower,
+                base,
+                architectures,
+                rendered: &prepared.rendered,
+                pool: &name,
+                rendered_name: &prepared.name,
+            };
+
+            let assembled = appender.assemble(recipe).await?;
+            prepared.warnings.extend(assembled.warnings);
+            (None, appender.snapshot_over(Some(assembled.layer), Some(lower)).await?)
         }
         Top::Waiting(why) => anyhow::bail!("pool {name} would wait: {why}"),
         Top::Stuck => anyhow::bail!("pool {name} cannot be built"),
@@ -168,4 +193,25 @@ pub async fn preview(ladder: &Ladder, key: &ClusterKey, choice: &Choice, proposa
         image,
         notes,
     })
+}
+
+/// Names the packages that nodes have layered, and that neither the image nor `packages` has.
+fn node_notes(nodes: &[&NodeView], packages: &[String]) -> Vec<String> {
+    let mut lacking: BTreeMap<Vec<&str>, Vec<&str>> = BTreeMap::new();
+    for node in nodes {
+        let Some(report) = &node.exchange.report else { continue };
+        let missing = report.missing_packages.iter().filter(|name| !packages.contains(name));
+
+        lacking.entry(missing.map(String::as_str).collect()).or_default().push(&node.name);
+    }
+    lacking.remove(&Vec::new());
+
+    let note = |(packages, nodes): (Vec<&str>, Vec<&str>)| {
+        format!(
+            "{} will refuse an image without the packages layered there; add {} to spec.packages",
+            some_of(&nodes, 3),
+            packages.join(", ")
+        )
+    };
+    lacking.into_iter().map(note).collect()
 }

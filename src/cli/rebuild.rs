@@ -53,7 +53,7 @@ pub async fn run(args: Args, cluster: &ClusterArgs) -> Result<ExitCode> {
         }
     }
     if configs.is_empty() {
-        output::progress("the pool has no packages and no Dockerfile steps, so the build has nothing to do");
+        output::progress("the pool has no packages and no Dockerfile steps, so only its config layer is made again");
         configs.push((build::config_name(&pool.name, CONTENT), None));
     }
     let mut builds: Vec<String> = Vec::new();

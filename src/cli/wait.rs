@@ -131,6 +131,9 @@ async fn look(cluster: &Cluster, catalog: &Catalog, name: &str, say: &impl Fn(&s
     if let Some(fault) = fault {
         bail!("pool {name} is degraded: {fault}");
     }
+    if nodes.total == 0 {
+        output::warning(&pool::no_nodes(name));
+    }
     say(
         name,
         &format!("revision {} is on {}", status.revision.unwrap_or(0), crate::api::count(nodes.total as usize, "node")),

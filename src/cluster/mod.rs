@@ -50,8 +50,12 @@ pub struct Cluster {
 
 impl ClusterArgs {
     pub async fn connect(&self) -> Result<Cluster> {
+        self.connect_with(self.config().await?)
+    }
+
+    pub async fn config(&self) -> Result<Config> {
         let options = KubeConfigOptions { context: self.context.clone(), ..KubeConfigOptions::default() };
-        let mut config = match &self.kubeconfig {
+        let config = match &self.kubeconfig {
             Some(path) => {
                 let file = Kubeconfig::read_from(path).with_context(|| format!("reading {}", path.display()))?;
                 Config::from_custom_kubeconfig(file, &options).await?
@@ -61,6 +65,10 @@ impl ClusterArgs {
                 anyhow::anyhow!("no cluster to talk to; set KUBECONFIG or pass --kubeconfig ({error})")
             })?,
         };
+        Ok(config)
+    }
+
+    pub fn connect_with(&self, mut config: Config) -> Result<Cluster> {
         config.default_retry = false;
         config.connect_timeout = Some(std::time::Duration::from_secs(10));
         Ok(Cluster { client: Client::try_from(config)?, namespace: self.namespace.clone() })

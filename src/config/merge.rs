@@ -44,6 +44,9 @@ pub fn merge(specs: Vec<Spec>, fetched: &Fetched, mut budget: Budget) -> Result<
             warnings
                 .push(format!("{}: has no contents.source, so it keeps the base's bytes or is empty", blame(&path)));
         }
+        if let Some(advice) = advice_on_appending(&path, &entry.kind) {
+            warnings.push(format!("{}: {advice}", blame(&path)));
+        }
         rendered.entries.insert(path, entry);
     }
     for unit in units.into_values() {
@@ -103,6 +106,20 @@ impl Merged {
         self.rendered.os_image_url = spec.os_image_url.or(self.rendered.os_image_url.take());
         self.warnings.extend(spec.warnings);
     }
+}
+
+/// Installers write these files on each machine, and an append starts from the image's copy.
+fn advice_on_appending(path: &str, kind: &Kind) -> Option<String> {
+    let instead = match path {
+        "/etc/passwd" | "/etc/group" => "declare the account in a file in /etc/sysusers.d",
+        "/etc/fstab" => "declare a mount unit",
+        _ => return None,
+    };
+    if !matches!(kind, Kind::Appended(_)) {
+        return None;
+    }
+
+    Some(format!("this appends to the image's copy, and a node with lines of its own there will refuse it; {instead}"))
 }
 
 fn is_special(kernel_type: &Option<String>) -> bool {

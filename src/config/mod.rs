@@ -13,6 +13,7 @@ pub mod secrets;
 pub mod source;
 #[cfg(test)]
 pub mod tests;
+pub mod trust;
 
 use std::collections::BTreeMap;
 

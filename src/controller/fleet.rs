@@ -135,6 +135,7 @@ pub async fn release_strays(shared: Arc<Shared>) -> Result<()> {
                 max_unavailable: None,
                 order: &order,
                 own_node: None,
+                other_control_plane: &[],
                 drains: &drains,
                 now: Timestamp::now(),
             };

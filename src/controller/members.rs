@@ -25,6 +25,8 @@ struct Index {
     active: BTreeSet<String>,
     seats: HashMap<String, String>,
     by_pool: HashMap<String, BTreeSet<String>>,
+    /// Each pool and architecture that have been seen together. A new pair may need a build.
+    architectures: BTreeSet<(String, Option<String>)>,
     /// Nodes that several custom pools select, with those pools.
     contested: BTreeMap<String, Vec<String>>,
 }
@@ -45,6 +47,7 @@ impl Members {
             (index.selectors, index.active) = (selectors, active);
         }
         let mut touched: BTreeSet<String> = BTreeSet::new();
+        let mut with_new_architecture: BTreeSet<String> = BTreeSet::new();
         for name in changed {
             touched.extend(index.contested.remove(&name).into_iter().flatten());
             if let Some(seat) = index.seats.remove(&name) {
@@ -63,11 +66,17 @@ impl Members {
             {
                 index.by_pool.entry(seat.to_owned()).or_default().insert(name.clone());
                 index.seats.insert(name, seat.to_owned());
+                if index.architectures.insert((seat.to_owned(), node.architecture().map(str::to_owned))) {
+                    with_new_architecture.insert(seat.to_owned());
+                }
                 touched.insert(seat.to_owned());
             }
         }
         for pool in touched {
             if pool == STRAYS { signals.strays.notify_one() } else { signals.of(&pool).steward.notify_one() }
+        }
+        for pool in with_new_architecture {
+            signals.of(&pool).pipeline.notify_one();
         }
     }
 

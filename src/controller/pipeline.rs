@@ -17,7 +17,7 @@ use crate::api::pool::MachineConfigPool;
 use crate::api::reference::ImageRef;
 use crate::api::revision::Product;
 use crate::api::{build, describe, lock, stream};
-use crate::build::ladder::{Ask, Top};
+use crate::build::ladder::{Ask, Top, recipe};
 use crate::build::render::{Prepared, Renderer, Unfetched, input_of};
 use crate::cluster::backoff::Backoff;
 use crate::image::Unfit;
@@ -215,9 +215,18 @@ impl Pipeline {
         let history = revisions::history(&shared, &self.name);
         let previous_base = history.latest_built().and_then(|built| built.spec.product.base.as_ref());
         let release_base = seen.choice.release_base.as_deref();
+        let architectures = &self.architectures(layered);
         let climb = shared
             .ladder
-            .climb(Ask { pool, layered, rendered: &prepared.rendered, release_base, previous_base, dockerfile: None })
+            .climb(Ask {
+                pool,
+                layered,
+                rendered: &prepared.rendered,
+                release_base,
+                previous_base,
+                architectures,
+                dockerfile: None,
+            })
             .await?;
         let made = &mut self.made;
         (made.render_fault, made.build_fault, made.busy) = (None, climb.fault.clone(), None);
@@ -244,6 +253,13 @@ impl Pipeline {
         }
         publish::mend(&shared, pool, &mut self.published).await?;
         Ok(climb.poll.unwrap_or(RESYNC))
+    }
+
+    fn architectures(&self, layered: &LayeredPool) -> Vec<String> {
+        let members = self.shared.members.of(&self.name, &self.shared.nodes);
+        let all = if members.is_empty() { self.shared.nodes.all() } else { Vec::new() };
+
+        recipe::architectures(&layered.spec, members.iter().map(Arc::as_ref), all.iter().map(Arc::as_ref))
     }
 
     /// The inner error is a fault of the configs, which stands until they change.

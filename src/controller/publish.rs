@@ -19,6 +19,7 @@ use crate::api::revision::Product;
 use crate::api::stream::{self, LATEST};
 use crate::api::{describe, names};
 use crate::build::append::Recipe;
+use crate::build::ladder::output::Output;
 use crate::build::ladder::{Climb, Top};
 use crate::build::render::Prepared;
 use crate::cluster::unless;
@@ -46,7 +47,9 @@ pub async fn image(
     published: &mut Published,
 ) -> Result<(Product, Vec<String>)> {
     let key = match &climb.top {
-        Top::Lower { image, stream, .. } => json!([image, stream, prepared.name, climb.base]).to_string(),
+        Top::Lower { image, stream, .. } => {
+            json!([image, stream, prepared.name, climb.base, climb.is_rebuilt]).to_string()
+        }
         Top::External(image) => image.to_string(),
         _ => bail!("the ladder has not reached its top"),
     };
@@ -77,16 +80,19 @@ pub async fn image(
 async fn appended(shared: &Shared, pool: &str, prepared: &Prepared, climb: &Climb) -> Result<(Product, Vec<String>)> {
     let Top::Lower { image: lower, stream, rendered } = &climb.top else { bail!("there is no image to append to") };
     let (appender, to) = (&shared.ladder.appender, shared.ladder.repository(stream)?);
-    let assembled = appender.assemble(Recipe { lower, rendered, pool, rendered_name: &prepared.name }).await?;
-    let image = to.pinned(&assembled.top.blob.digest)?;
     let history = revisions::history(shared, pool);
+    let recipe =
+        Recipe { lower, base: climb.base.as_ref(), architectures: &[], rendered, pool, rendered_name: &prepared.name };
+    let Output { image, assembled, warnings } = shared.ladder.output(stream, recipe, climb, &history).await?;
     let earlier = history.newest_first().map(|revision| &revision.spec.product).find(|product| product.image == image);
     let stored = shared.ladder.repository(&stream::name(pool, stream::RENDERED))?.at(&prepared.name);
     let registry = &appender.registry;
     // Going back to an earlier image uploads nothing.
     let push = async {
-        if earlier.is_none() || !registry.exists(&(&image).into()).await? {
-            appender.push(&assembled, &to).await?;
+        if let Some(assembled) = &assembled
+            && (earlier.is_none() || !registry.exists(&(&image).into()).await?)
+        {
+            appender.push(assembled, &to).await?;
         }
         anyhow::Ok(())
     };
@@ -99,7 +105,9 @@ async fn appended(shared: &Shared, pool: &str, prepared: &Prepared, climb: &Clim
     // An MCO that has just come is found before its pool is written to.
     let look = shared.look_for_mco().map(anyhow::Ok);
     let (_, rendered_image, secrets, ()) = tokio::try_join!(push, store, seal(shared, pool, prepared), look)?;
-    appender.remember(&assembled);
+    if let Some(assembled) = &assembled {
+        appender.remember(assembled);
+    }
     let product = Product {
         image,
         rendered_config: prepared.name.clone(),
@@ -112,7 +120,7 @@ async fn appended(shared: &Shared, pool: &str, prepared: &Prepared, climb: &Clim
         suppliers: prepared.suppliers.clone(),
         secrets,
     };
-    Ok((product, assembled.warnings))
+    Ok((product, warnings))
 }
 
 /// Nodes take only laminate's own and trusted repositories, so from any other the image is copied, digest and all.
@@ -191,11 +199,16 @@ pub async fn list(
     let (name, catalog, appender) = (pool.name_any(), &shared.ladder.catalog, &shared.ladder.appender);
     if !published.is_listed {
         // A registry may collect a manifest that no tag points at.
-        let own_tag = format!(
+        let mut own_tag = format!(
             "{}-{}",
             &prepared.name[prepared.name.len().saturating_sub(100)..].trim_start_matches(['-', '.']),
             lower.short()
         );
+        // An earlier release's image of the same inputs keeps its tag, as a rollback may need it.
+        let tagged = appender.registry.resolve(&Name::from(&product.image).at(&own_tag)).await;
+        if tagged.is_ok_and(|tagged| tagged != product.image) {
+            own_tag = format!("{own_tag}-{}", product.image.short());
+        }
         for (image, tag) in [(&product.image, own_tag.as_str()), (&product.image, LATEST), (rendered, LATEST)] {
             let tag = Name::from(image).at(tag);
             if appender.registry.resolve(&tag).await.ok().as_ref() != Some(image) {
@@ -242,7 +255,14 @@ pub async fn mend(shared: &Shared, pool: &MachineConfigPool, published: &mut Pub
         if let (Err(_), Some(lower), Some(stored)) = (&source, &target.lower, &target.rendered_image) {
             let rendered = appender.load_rendered(stored).await.with_context(lost)?;
             let assembled = appender
-                .assemble(Recipe { lower, rendered: &rendered, pool: &name, rendered_name: &target.rendered_config })
+                .assemble(Recipe {
+                    lower,
+                    base: target.base.as_ref(),
+                    architectures: &[],
+                    rendered: &rendered,
+                    pool: &name,
+                    rendered_name: &target.rendered_config,
+                })
                 .await;
             let assembled = assembled
                 .ok()

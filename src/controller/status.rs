@@ -1,5 +1,6 @@
 //! What a pass found → the status of the LayeredPool and of the pool.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -15,7 +16,7 @@ use super::{inputs, revisions};
 use crate::api::condition::{self, Condition};
 use crate::api::layered_pool::{IN_PROGRESS, LayeredPool, LayeredPoolStatus, READY};
 use crate::api::node::State;
-use crate::api::pool::{self, Configuration, MachineConfigPool, ObjectName, PoolStatus};
+use crate::api::pool::{self, Configuration, MachineConfigPool, ObjectName, PoolStatus, no_nodes};
 use crate::api::revision::PoolRevision;
 use crate::api::rollout::{NodesStatus, Place};
 use crate::api::{clip, describe, some_of};
@@ -45,6 +46,8 @@ pub struct Summary {
     warnings: Vec<String>,
     counts: PoolStatus,
     drifted: usize,
+    /// Nodes that run the target, and are not well.
+    unwell: Vec<String>,
     target: Option<PoolRevision>,
     trouble: Option<Trouble>,
     last_revision: u64,
@@ -83,6 +86,7 @@ impl Summary {
             nodes: NodesStatus::new(std::iter::empty()),
             counts: PoolStatus::default(),
             drifted: 0,
+            unwell: Vec::new(),
             wake_at: None,
             node_fault: None,
             target: None,
@@ -140,8 +144,12 @@ impl Summary {
             both().map(|(node, planned)| (node.name.as_str(), planned.place, planned.message.as_str())),
         );
         (self.waiting, self.wake_at) = (plan.waiting.clone(), plan.wake_at);
+        self.add_node_warnings(nodes);
         let mut faults = Vec::new();
         for (node, planned) in both() {
+            if planned.is_done && node.trouble().is_some() {
+                self.unwell.push(node.name.clone());
+            }
             let has_drifted = node.exchange.report.as_ref().is_some_and(|report| !report.drifted.is_empty());
             // Done in every way: the cordon is lifted and the daemon agrees, not merely about to.
             let is_updated = planned.is_done
@@ -164,6 +172,22 @@ impl Summary {
         (self.counts.machine_count, self.counts.degraded_machine_count) =
             (nodes.len().try_into().unwrap_or(u32::MAX), faults.len().try_into().unwrap_or(u32::MAX));
         self.node_fault = Some(some_of(&faults, 3)).filter(|_| !faults.is_empty());
+    }
+
+    fn add_node_warnings(&mut self, nodes: &[&NodeView]) {
+        if nodes.is_empty() && self.is_layered {
+            self.warnings.push(no_nodes(&self.name));
+        }
+
+        let mut by_warning: BTreeMap<&str, Vec<&str>> = BTreeMap::new();
+        for node in nodes {
+            for warning in node.exchange.report.iter().flat_map(|report| &report.warnings) {
+                by_warning.entry(warning).or_default().push(&node.name);
+            }
+        }
+
+        let lines = by_warning.into_iter().map(|(warning, nodes)| format!("Node {}: {warning}", some_of(&nodes, 3)));
+        self.warnings.extend(lines);
     }
 
     /// The `Degraded` family, which both objects carry.
@@ -225,6 +249,10 @@ impl Summary {
             ),
             (_, _, Some(base)) => {
                 ("WaitingForApproval".to_owned(), format!("the base {base} waits for `laminate approve {}`", self.name))
+            }
+            _ if !self.unwell.is_empty() => {
+                let unwell = some_of(&self.unwell, 3);
+                ("UpToDate".to_owned(), format!("every node runs the newest revision; not healthy: {unwell}"))
             }
             _ => ("UpToDate".to_owned(), "every node runs the newest revision".to_owned()),
         };

@@ -191,6 +191,7 @@ impl Steward {
             ..Order::default()
         };
         let (views, drains): (Vec<&NodeView>, _) = (nodes.iter().map(Arc::as_ref).collect(), self.drains.states());
+        let other_control_plane = &self.other_control_plane(&nodes);
         let decide = |target: Option<Target>| {
             let (spec, max_unavailable, own_node) =
                 (&layered.spec.rollout, pool.spec.max_unavailable.as_ref(), shared.own_node.as_deref());
@@ -202,6 +203,7 @@ impl Steward {
                     max_unavailable,
                     order: &order,
                     own_node,
+                    other_control_plane,
                     drains: &drains,
                     now: Timestamp::now(),
                 },
@@ -245,6 +247,19 @@ impl Steward {
             return self.let_go(pool).await;
         }
         carried
+    }
+
+    /// Empty for a pool of workers, whose passes then cost only its own size.
+    fn other_control_plane(&self, members: &[Arc<NodeView>]) -> Vec<Arc<NodeView>> {
+        let own: Vec<&str> =
+            members.iter().filter(|node| node.is_control_plane()).map(|node| node.name.as_str()).collect();
+        if own.is_empty() {
+            return Vec::new();
+        }
+
+        let mut others = self.shared.nodes.all();
+        others.retain(|node| node.is_control_plane() && !own.contains(&node.name.as_str()));
+        others
     }
 
     /// Records how far the target has got. `progress` is the nodes that are done, and all of them.

@@ -1,111 +1,175 @@
 //! Taking a host over, and giving it back.
+//!
+//! Adoption records all that a restore needs, masks the host's updaters and installs the guard.
+//! A host that is released on its original image keeps nothing of laminate's.
 
-use std::os::unix::fs::MetadataExt;
+use std::fs::File;
+use std::sync::OnceLock;
 
 use anyhow::{Context, Result};
 
-use super::journal::{Journal, Open, Original};
+use super::journal::{Open, Original};
+use crate::api::node::Goal;
 use crate::config::paths::UNIT_DIRECTORY;
 use crate::host::backend::{Backend, Source, Status};
-use crate::host::files::{Files, Node};
+use crate::host::boot_fallback::EMERGENCY_UNIT;
+use crate::host::files::{self, Files, Node};
 use crate::host::root::Meta;
 use crate::host::{Host, STATE};
 
-/// These stage, unlock and reboot by themselves.
+/// These stage, unlock and reboot by themselves. All are masked, since a later base may bring one.
 const UPDATERS: [&str; 3] = ["zincati.service", "bootc-fetch-apply-updates.timer", "rpm-ostreed-automatic.timer"];
+
+const OWN_PROGRAM: &str = "/proc/self/exe";
+const BOOT_UNIT: &str = "laminate-guard.service";
 pub const DEADLINE_UNIT: &str = "laminate-guard-deadline.service";
-const GUARD_UNITS: [(&str, &str); 2] = [
-    ("laminate-guard.service", include_str!("../../templates/host/laminate-guard.service")),
+const GUARD_UNITS: [(&str, &str); 3] = [
+    (BOOT_UNIT, include_str!("../../templates/host/laminate-guard.service")),
     (DEADLINE_UNIT, include_str!("../../templates/host/laminate-guard-deadline.service")),
+    (EMERGENCY_UNIT, include_str!("../../templates/host/laminate-guard-emergency.service")),
 ];
 
 /// Records what the node runs, once, and keeps its updaters off.
 pub fn adopt(open: &mut Open<'_>, status: &Status) -> Result<()> {
     let host = open.host;
-    if open.journal.original.is_none() {
-        if let Some(Source::Commit { checksum, .. }) = &status.source {
-            host.hold_commit("original", checksum)?;
-        }
-        let mut updaters = Vec::new();
-        for unit in UPDATERS {
-            if host.unit_state(unit)?.load == "loaded" {
-                updaters.push(unit.to_owned());
-            }
-        }
-        open.journal.original = Some(Original {
-            source: status.source.clone(),
-            command_line: host.command_line()?,
-            files: Files::new(),
-            updaters,
-        });
-        open.save()?;
-    }
-    for unit in open.journal.original.iter().flat_map(|original| &original.updaters) {
-        if host.unit_state(unit)?.load == "loaded" {
-            tracing::info!("turning off {unit}");
-            host.systemctl(&["mask", "--now", "--", unit])?;
+    let mut original = match open.journal.original.clone() {
+        Some(original) => original,
+        None => as_found(host, status)?,
+    };
+
+    // One that is masked already is its administrator's to unmask.
+    let unmasked: Vec<&str> = UPDATERS.into_iter().filter(|unit| !is_masked(host, unit)).collect();
+    for unit in &unmasked {
+        if original.updaters.iter().all(|known| known != unit) {
+            original.updaters.push((*unit).to_owned());
         }
     }
+    open.journal.original = Some(original);
+    open.save()?;
+
+    if !unmasked.is_empty() {
+        tracing::info!("turning off {}", unmasked.join(", "));
+        host.systemctl(&[&["mask", "--now", "--"], &unmasked[..]].concat())?;
+    }
+
     Ok(())
 }
 
 /// Puts the guard on the host, outside any image: its units, and a copy of this program.
 pub fn install_guard(host: &Host) -> Result<()> {
+    copy_program(host).context("copying laminate to the host")?;
+
     let mut files = Files::new();
     for (name, text) in GUARD_UNITS {
-        let path = format!("{UNIT_DIRECTORY}/{name}");
-        files.insert(
-            format!("{UNIT_DIRECTORY}/sysinit.target.wants/{name}"),
-            Node::Link { target: path.clone(), meta: Meta::root(0o777) },
-        );
-        files.insert(path, Node::File { sha256: host.keep(text.as_bytes())?, meta: Meta::root(0o644) });
+        files.insert(unit_path(name), Node::File { sha256: host.keep(text.as_bytes())?, meta: Meta::root(0o644) });
     }
-    copy_program(host).context("copying laminate to the host")?;
+    for name in [BOOT_UNIT, DEADLINE_UNIT] {
+        files.insert(enabling_link(name), Node::Link { target: unit_path(name), meta: Meta::root(0o777) });
+    }
+
     if !host.converge(&files)?.is_empty() {
         host.systemctl(&["daemon-reload"])?;
     }
     Ok(())
 }
 
-/// Leaves the node running what it runs. One that is back on its original image keeps nothing of laminate's.
-pub fn release(open: &mut Open<'_>, backend: &dyn Backend) -> Result<()> {
+/// Leaves the node running what it runs.
+pub fn release(mut open: Open<'_>, backend: &dyn Backend) -> Result<()> {
     let host = open.host;
-    let staged = backend.status(host)?.staged;
-    // A revision that was applied live is staged too, and stays so.
-    if staged
-        .is_some_and(|staged| open.journal.current.as_ref().is_none_or(|current| current.checksum != staged.checksum))
-        && open.journal.original.is_some()
-    {
+    let current = open.journal.current.as_ref();
+
+    // A revision that was applied live is staged too, and stays so. So does a person's layering.
+    let status = backend.status(host)?;
+    let is_unwanted = status.staged.as_ref().is_some_and(|staged| {
+        let is_current = current.is_some_and(|current| current.checksum == staged.checksum);
+        let is_layered = status.layering.as_ref().is_some_and(|layering| layering.deployment == *staged);
+        !is_current && !is_layered
+    });
+    if is_unwanted && open.journal.original.is_some() {
         backend.discard(host)?;
     }
-    open.journal.staged = None;
-    if open.journal.current.as_ref().is_some_and(|current| current.goal != crate::api::node::Goal::Original) {
+
+    if current.is_some_and(|current| current.goal != Goal::Original) {
+        open.journal.staged = None;
         open.journal.is_released = true;
         return open.save();
     }
-    for unit in open.journal.original.iter().flat_map(|original| &original.updaters) {
-        host.systemctl(&["unmask", "--", unit])?;
+
+    if let Some(original) = &open.journal.original {
+        remove_traces(host, original)?;
     }
-    for (name, _) in GUARD_UNITS {
-        host.root.remove(&format!("{UNIT_DIRECTORY}/sysinit.target.wants/{name}"))?;
-        host.root.remove(&format!("{UNIT_DIRECTORY}/{name}"))?;
-    }
-    host.root.remove(&format!("{STATE}/bin/laminate"))?;
-    host.release_commits("")?;
-    open.journal = Journal { version: open.journal.version, ..Journal::default() };
-    open.save()?;
-    open.sweep()
+    open.erase()
 }
 
-fn copy_program(host: &Host) -> Result<()> {
-    let (own, path) = (std::fs::File::open("/proc/self/exe")?, format!("{STATE}/bin/laminate"));
-    let (metadata, stamp_path) = (own.metadata()?, format!("{path}.stamp"));
-    let stamp = format!("{} {} {}", env!("CARGO_PKG_VERSION"), metadata.size(), metadata.mtime());
-    if host.root.text(&stamp_path)? != Some(stamp.clone()) || host.root.find(&path)?.is_none() {
-        host.write(&path, own, Meta::root(0o700))?;
-        // A guard that cannot start would be found out only when it is needed.
-        host.run(&host.seen(&path).display().to_string(), &["--version"])?;
-        host.write(&stamp_path, stamp.as_bytes(), Meta::root(0o600))?;
+fn as_found(host: &Host, status: &Status) -> Result<Original> {
+    let layering = status.layering.as_ref();
+    let deployment = layering.map_or(&status.booted, |layering| &layering.deployment);
+
+    if layering.is_some() || matches!(status.source, Some(Source::Commit { .. })) {
+        host.hold_commit("original", &deployment.checksum)?;
     }
-    Ok(())
+    if let Some(layering) = layering {
+        host.hold_commit("original-base", &layering.base)?;
+    }
+
+    Ok(Original {
+        source: status.source.clone(),
+        command_line: host.command_line()?,
+        files: Files::new(),
+        updaters: Vec::new(),
+        origin: deployment.origin(host)?,
+        layered_commit: layering.map(|layering| layering.deployment.checksum.clone()),
+    })
+}
+
+fn remove_traces(host: &Host, original: &Original) -> Result<()> {
+    for unit in original.updaters.iter().filter(|unit| is_masked(host, unit)) {
+        host.root.remove(&unit_path(unit))?;
+    }
+    for (name, _) in GUARD_UNITS {
+        host.remove_own(&enabling_link(name))?;
+        host.root.remove(&unit_path(name))?;
+    }
+    host.systemctl(&["daemon-reload"])?;
+
+    host.remove_boot_count()?;
+    host.forget_trust()?;
+    host.release_commits("")
+}
+
+fn unit_path(name: &str) -> String {
+    format!("{UNIT_DIRECTORY}/{name}")
+}
+
+fn enabling_link(name: &str) -> String {
+    format!("{UNIT_DIRECTORY}/sysinit.target.wants/{name}")
+}
+
+fn is_masked(host: &Host, unit: &str) -> bool {
+    std::fs::read_link(host.root.join(&unit_path(unit))).is_ok_and(|target| target.as_os_str() == "/dev/null")
+}
+
+/// The copy is known by its hash, since every file in laminate's image has the same time.
+fn copy_program(host: &Host) -> Result<()> {
+    let hash = own_hash()?;
+    let path = format!("{STATE}/bin/laminate");
+    let stamp = format!("{path}.stamp");
+    if host.root.text(&stamp)?.as_deref() == Some(hash) && host.root.find(&path)?.is_some() {
+        return Ok(());
+    }
+
+    host.write(&path, File::open(OWN_PROGRAM)?, Meta::root(0o700))?;
+    // A guard that cannot start would be found out only when it is needed.
+    host.run(&host.seen(&path).display().to_string(), &["--version"])?;
+    host.write(&stamp, hash.as_bytes(), Meta::root(0o600))
+}
+
+fn own_hash() -> Result<&'static str> {
+    static KNOWN: OnceLock<String> = OnceLock::new();
+    if let Some(known) = KNOWN.get() {
+        return Ok(known);
+    }
+
+    let hash = files::hash(&mut File::open(OWN_PROGRAM)?)?;
+    Ok(KNOWN.get_or_init(|| hash))
 }

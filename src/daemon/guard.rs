@@ -6,13 +6,14 @@ use anyhow::Result;
 use jiff::Timestamp;
 
 use super::attempt::{self, Next};
-use super::journal::{Journal, Open, Phase};
-use super::{health, staging};
+use super::journal::{Attempt, Journal, Open, Phase};
+use super::{examine, health};
 use crate::api::node::Goal;
 use crate::api::some_of;
 use crate::host::Host;
 use crate::host::backend::{self, Backend};
 use crate::host::files::{Files, Node};
+use crate::plan::health::{Fault, Severity};
 
 const POLL: Duration = Duration::from_secs(1);
 /// A daemon that is alive gives its own verdict first, and it knows more.
@@ -37,6 +38,7 @@ pub fn boot(host: &Host) -> Result<()> {
     if !changed.is_empty() {
         tracing::info!("put right: {}", some_of(&changed, 20));
     }
+    attempt::refresh_trust_or_warn(host);
     if changed.iter().any(|path| path.starts_with("/etc/systemd/")) {
         host.systemctl(&["daemon-reload"])?;
     }
@@ -48,9 +50,9 @@ fn leftovers(host: &Host, backend: &dyn Backend) -> Result<Files> {
     let tree = backend.status(host)?.booted.tree(host)?;
     let mut files = Files::new();
     for path in
-        staging::record_in(&tree)?.unwrap_or_default().entries.into_keys().filter(|path| path.starts_with("/var/"))
+        examine::record_in(&tree)?.unwrap_or_default().entries.into_keys().filter(|path| path.starts_with("/var/"))
     {
-        let seeded = host.node_in(&tree, &staging::in_tree(&path), false)?;
+        let seeded = host.node_in(&tree, &examine::in_tree(&path), false)?;
         if matches!(seeded, Node::File { .. } | Node::Link { .. }) && host.has(&path, &seeded)? {
             files.insert(path, Node::Absent);
         }
@@ -70,15 +72,12 @@ pub fn deadline(host: &Host) -> Result<()> {
         let is_due = waited > timeout || (waited > LEAST_TIME && Timestamp::now() > seen.deadline);
         let is_hopeless = !waited.is_zero()
             && seen.phase == Phase::Checking
-            && health::unit_fault(host, &seen.healthy_units)?.is_some_and(|fault| fault.is_final);
+            && unit_fault(host, &seen)?.is_some_and(|fault| fault.severity == Severity::Final);
         if is_due || is_hopeless || matches!(seen.phase, Phase::Undoing(_)) {
             let mut open = Open::new(host)?;
             if open.journal.attempt.as_ref().is_some_and(|attempt| attempt.deadline == seen.deadline) {
                 if attempt::advance(&mut open, &backend)? == Next::Check {
-                    let fault = health::unit_fault(host, &seen.healthy_units)?;
-                    let silence =
-                        format!("the node did not reach the API server and turn Ready within {}", seen.timeout);
-                    attempt::fail(&mut open, fault.as_ref().map_or(&silence, |fault| &fault.message), fault.is_none())?;
+                    give_verdict(&mut open, &seen)?;
                 }
                 if attempt::advance(&mut open, &backend)? == Next::Reboot {
                     return host.reboot();
@@ -88,4 +87,20 @@ pub fn deadline(host: &Host) -> Result<()> {
         std::thread::sleep(POLL);
     }
     Ok(())
+}
+
+fn unit_fault(host: &Host, attempt: &Attempt) -> Result<Option<Fault>> {
+    let check = attempt.check();
+
+    Ok(check.unit_fault(&host.unit_states(&check.units())?))
+}
+
+/// With all units well, the fault may be the API server's, and so the verdict is a doubtful one.
+fn give_verdict(open: &mut Open<'_>, attempt: &Attempt) -> Result<()> {
+    let Some(fault) = unit_fault(open.host, attempt)? else {
+        let silence = format!("the node did not reach the API server and turn Ready within {}", attempt.timeout);
+        return attempt::fail(open, &silence, true);
+    };
+
+    attempt::fail(open, &health::explain(open.host, attempt, &fault), false)
 }

@@ -1,92 +1,181 @@
-//! Whether a node that has taken a revision is well.
+//! Observing a node for `plan::health`, which judges it.
 
-use std::time::{Duration, Instant};
+use std::collections::BTreeMap;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use k8s_openapi::api::coordination::v1::Lease;
-use k8s_openapi::api::core::v1::Node;
+use k8s_openapi::api::core::v1::{Node, Pod};
+use kube::api::ListParams;
+use kube::{Api, ResourceExt};
+use tokio::task::block_in_place;
 
-use super::journal::Attempt;
+use super::journal::{Attempt, Staged};
+use crate::api::{clip, names};
 use crate::cluster::Cluster;
-use crate::host::Host;
-use crate::plan::disruption::Step;
+use crate::config::paths;
+use crate::host::{Host, tree};
+use crate::image::record::Kind;
+use crate::plan::health::{Baseline, Fault, Observation};
+use crate::plan::kubelet::{self, KUBELET};
 
-const KUBELET: &str = "kubelet.service";
-/// A service counts as active the moment it is started, even if it is about to choke on its settings.
-const STEADY: Duration = Duration::from_secs(10);
+/// Where kubeadm and RKE2 run the control plane. The daemon may list no other pods.
+const STATIC_POD_NAMESPACE: &str = "kube-system";
+const MIRROR_ANNOTATION: &str = "kubernetes.io/config.mirror";
+const QUOTED_BYTES: usize = 600;
+/// Shorter words of a secret file are its syntax.
+const SHORTEST_SECRET: usize = 6;
 
-pub struct Fault {
-    pub message: String,
-    /// Waiting will not cure it.
-    pub is_final: bool,
+/// The pool's `healthyUnits`, as this host has them.
+pub struct HealthyUnits {
+    /// `None` on a distribution that laminate does not know. The Node's condition then speaks for it.
+    pub kubelet: Option<&'static str>,
+    pub names: Vec<String>,
+    /// Those that neither the host nor the staged image has.
+    pub unknown: Vec<String>,
 }
 
-pub fn unit_fault(host: &Host, units: &[String]) -> Result<Option<Fault>> {
-    for unit in units {
-        let state = host.unit_state(unit)?;
-        // A masked unit may still run, and would never start again.
-        let is_final = state.load == "masked";
-        if is_final || state.active != "active" {
-            let how = if state.load == "loaded" { state.active } else { state.load };
-            return Ok(Some(Fault { message: format!("{unit} is {how}, and healthyUnits needs it active"), is_final }));
+pub fn healthy_units(host: &Host, declared: &[String], staged: &Staged) -> Result<HealthyUnits> {
+    let others: Vec<&str> = declared.iter().map(String::as_str).filter(|unit| *unit != KUBELET).collect();
+    let states = host.unit_states(&[&kubelet::UNITS[..], &others].concat())?;
+    let kubelet = kubelet::unit(&states);
+
+    let mut names: Vec<String> = others.iter().map(|unit| (*unit).to_owned()).collect();
+    if others.len() < declared.len() {
+        names.extend(kubelet.map(str::to_owned));
+    }
+
+    let image = staged.deployment.as_ref().map(|deployment| deployment.tree(host)).transpose()?;
+    let mut unknown = Vec::new();
+    // Mounts, devices and the like need no file.
+    for unit in
+        others.into_iter().filter(|unit| [".service", ".socket", ".timer"].iter().any(|kind| unit.ends_with(kind)))
+    {
+        let is_on_host = states.get(unit).is_some_and(|state| state.exists());
+        let is_declared = staged.revision.files.keys().any(|path| paths::split(path).1 == unit);
+        let is_in_image = image.as_ref().map_or(Ok(false), |image| tree::has_unit(image, unit))?;
+
+        if !is_on_host && !is_declared && !is_in_image {
+            unknown.push(unit.to_owned());
         }
     }
-    Ok(None)
+
+    Ok(HealthyUnits { kubelet, names, unknown })
 }
 
-/// `node` must be fresh from the API server, which also proves that the network works.
-pub fn fault(host: &Host, attempt: &Attempt, node: &Node) -> Result<Option<Fault>> {
-    if let Some(fault) = unit_fault(host, &attempt.healthy_units)? {
-        return Ok(Some(fault));
-    }
-    let status = node.status.as_ref();
-    let conditions = status.and_then(|status| status.conditions.as_deref()).unwrap_or_default();
-    let is_ready = conditions.iter().any(|condition| condition.type_ == "Ready" && condition.status == "True");
+/// How the node is just before a change to these paths.
+pub async fn baseline(cluster: &Cluster, node: &Node, is_trial: bool, changing: &[String]) -> Result<Baseline> {
+    let is_control_plane = names::CONTROL_PLANE_ROLES.iter().any(|role| node.labels().contains_key(*role));
+    let pods = if is_control_plane { static_pods(cluster, &node.name_any()).await? } else { BTreeMap::new() };
+    let is_manifest = |path: &String| paths::split(path).0.ends_with("manifests");
+
+    Ok(Baseline {
+        is_trial,
+        was_ready: not_ready(node).is_none(),
+        changes_manifests: !pods.is_empty() && changing.iter().any(is_manifest),
+        // One that is broken already must not hold up its own fix.
+        static_pods: pods.into_iter().filter_map(|(name, containers)| Some((name, containers?))).collect(),
+        ..Baseline::default()
+    })
+}
+
+/// Reading the Node also proves that the network works.
+pub async fn observe(
+    cluster: &Cluster,
+    host: &Host,
+    attempt: &Attempt,
+    name: &str,
+    at: Duration,
+) -> Result<Observation> {
+    let check = attempt.check();
+    let node = cluster.all::<Node>().get(name).await.context("reading the Node")?;
+    let mut seen = Observation {
+        units: block_in_place(|| host.unit_states(&check.units()))?,
+        not_ready: not_ready(&node),
+        at,
+        ..Observation::default()
+    };
+
     // After a quick reboot, Ready may still be the last boot's word.
-    let boot_id = status.and_then(|status| status.node_info.as_ref()).map(|info| info.boot_id.as_str());
-    let is_current = attempt.steps.is_some() || boot_id == Some(&attempt.boot_id);
-    Ok((!is_ready || !is_current).then(|| Fault { message: "the Node is not Ready".to_owned(), is_final: false }))
+    let boot_id = node.status.as_ref().and_then(|status| status.node_info.as_ref()).map(|info| &info.boot_id);
+    if check.has_booted && boot_id != Some(&attempt.boot_id) {
+        seen.not_ready = Some("the kubelet has not reported since the boot".to_owned());
+    }
+
+    if !check.watch().is_zero() {
+        let leases = Api::<Lease>::namespaced(cluster.client.clone(), "kube-node-lease");
+        let lease = leases.get_opt(name).await.context("reading the Node's Lease")?;
+        seen.heartbeat = lease.and_then(|lease| lease.resource_version());
+    }
+
+    if !attempt.baseline.static_pods.is_empty() {
+        seen.static_pods = static_pods(cluster, name).await?;
+    }
+
+    Ok(seen)
 }
 
-/// Follows the `healthyUnits` that a live change has restarted or reloaded.
-#[derive(Default)]
-pub struct Probation(Option<(Vec<String>, Option<Lease>, Instant)>);
-
-impl Probation {
-    /// They must run without a restart for a while. A Node stays Ready for most of a minute after
-    /// its kubelet has gone quiet, so a kubelet must also renew its Lease.
-    pub async fn fault(
-        &mut self,
-        cluster: &Cluster,
-        host: &Host,
-        attempt: &Attempt,
-        node: &str,
-    ) -> Result<Option<Fault>> {
-        let steps = attempt.steps.iter().flatten();
-        let units: Vec<&str> = steps
-            .filter_map(Step::unit)
-            .filter(|unit| attempt.healthy_units.iter().any(|named| is_same(named, unit)))
-            .collect();
-        if units.is_empty() {
-            return Ok(None);
-        }
-        let runs = units.iter().map(|unit| Ok(host.unit_state(unit)?.invocation)).collect::<Result<Vec<String>>>()?;
-        let has_kubelet = units.iter().any(|unit| is_same(unit, KUBELET));
-        let leases = kube::Api::<Lease>::namespaced(cluster.client.clone(), "kube-node-lease");
-        let lease = if has_kubelet { leases.get_opt(node).await.context("reading the Node's Lease")? } else { None };
-        self.0.take_if(|(first, ..)| *first != runs);
-        let (_, first_lease, since) = self.0.get_or_insert_with(|| (runs, lease.clone(), Instant::now()));
-        let message = if since.elapsed() < STEADY {
-            format!("{} has not run steadily for {} s", units.join(", "), STEADY.as_secs())
-        } else if has_kubelet && *first_lease == lease {
-            "the kubelet has not reached the API server since it was restarted".to_owned()
-        } else {
-            return Ok(None);
-        };
-        Ok(Some(Fault { message, is_final: false }))
+/// The fault, and what its unit logged.
+pub fn explain(host: &Host, attempt: &Attempt, fault: &Fault) -> String {
+    match fault.unit.as_ref().and_then(|unit| host.last_error(unit)) {
+        Some(logged) => format!("{}: {}", fault.message, clip(&without_secrets(host, attempt, logged), QUOTED_BYTES)),
+        None => fault.message.clone(),
     }
 }
 
-fn is_same(unit: &str, other: &str) -> bool {
-    unit.trim_end_matches(".service") == other.trim_end_matches(".service")
+/// A program may quote the line of a secret file that it cannot read, and this text goes into status.
+fn without_secrets(host: &Host, attempt: &Attempt, logged: String) -> String {
+    let entries = attempt.to.record.iter().flat_map(|record| &record.entries);
+    let secret_files = entries.filter(|(_, entry)| matches!(entry.kind, Kind::Secret { .. }));
+    let secrets: Vec<String> = secret_files.filter_map(|(path, _)| host.root.text(path).ok().flatten()).collect();
+
+    redacted(logged, &secrets)
+}
+
+fn redacted(logged: String, secrets: &[String]) -> String {
+    let words = secrets.iter().flat_map(|secret| secret.split(|c: char| c.is_whitespace() || "\"':=,".contains(c)));
+
+    words.filter(|word| word.len() >= SHORTEST_SECRET).fold(logged, |text, word| text.replace(word, "…"))
+}
+
+fn not_ready(node: &Node) -> Option<String> {
+    let mut conditions = node.status.iter().flat_map(|status| status.conditions.iter().flatten());
+
+    match conditions.find(|condition| condition.type_ == "Ready") {
+        Some(ready) if ready.status == "True" => None,
+        ready => Some(ready.and_then(|ready| ready.message.clone()).unwrap_or_default()),
+    }
+}
+
+async fn static_pods(cluster: &Cluster, node: &str) -> Result<BTreeMap<String, Option<Vec<String>>>> {
+    let on_node = ListParams::default().fields(&format!("spec.nodeName={node}"));
+    let pods = Api::<Pod>::namespaced(cluster.client.clone(), STATIC_POD_NAMESPACE).list(&on_node).await;
+    let pods = pods.context("listing the node's static pods")?;
+
+    let mirrors = pods.iter().filter(|pod| pod.annotations().contains_key(MIRROR_ANNOTATION));
+    Ok(mirrors.map(|pod| (pod.name_any(), ready_containers(pod))).collect())
+}
+
+fn ready_containers(pod: &Pod) -> Option<Vec<String>> {
+    let status = pod.status.as_ref()?;
+    let is_ready =
+        status.conditions.iter().flatten().any(|condition| condition.type_ == "Ready" && condition.status == "True");
+    let containers = status.container_statuses.iter().flatten().filter_map(|container| container.container_id.clone());
+
+    is_ready.then(|| containers.collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_logged_line_of_a_secret_file_is_not_repeated() {
+        let logged = "Line unrecognized: `PrivateKey=c2VjcmV0LWtleQ=x'".to_owned();
+
+        assert_eq!(
+            redacted(logged, &["[Interface]\nPrivateKey = c2VjcmV0LWtleQ=x\n".into()]),
+            "Line unrecognized: `…=…=x'"
+        );
+    }
 }

@@ -17,6 +17,7 @@ use crate::host::root::{Meta, UNLABELLED};
 use crate::host::{Host, STATE};
 use crate::image::record::Record;
 use crate::plan::disruption::Step;
+use crate::plan::health::{Baseline, Check};
 
 const VERSION: u32 = 1;
 
@@ -53,6 +54,12 @@ pub struct Original {
     pub files: Files,
     /// The self-updating units that were masked.
     pub updaters: Vec<String>,
+    /// The text of the deployment's origin file.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub origin: Option<String>,
+    /// The commit with the host's layered packages, which no registry has.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub layered_commit: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -67,6 +74,12 @@ pub struct Revision {
     pub files: Files,
     /// What earlier revisions managed, as this image has it. Each is set once, and is then the node's own.
     pub released: Files,
+    /// What changes among the files that builds put in `/var`. Each is set once, too.
+    #[serde(default, skip_serializing_if = "Files::is_empty")]
+    pub built: Files,
+    /// What was declared and is not in effect on this node.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub warnings: Vec<String>,
     /// The host is not as this revision says, in a way that only a reboot mends.
     #[serde(default)]
     pub is_void: bool,
@@ -100,6 +113,8 @@ pub struct Attempt {
     pub deadline: Timestamp,
     pub timeout: Span,
     pub healthy_units: Vec<String>,
+    #[serde(default)]
+    pub baseline: Baseline,
     /// Boots on the new image that ended before it was checked.
     pub boots: u32,
 }
@@ -158,7 +173,20 @@ impl Journal {
 impl Revision {
     /// All that applying it sets.
     pub fn wanted(&self) -> Files {
-        self.released.iter().chain(&self.files).map(|(path, node)| (path.clone(), node.clone())).collect()
+        let all = self.released.iter().chain(&self.built).chain(&self.files);
+
+        all.map(|(path, node)| (path.clone(), node.clone())).collect()
+    }
+}
+
+impl Attempt {
+    pub fn check(&self) -> Check<'_> {
+        Check {
+            baseline: &self.baseline,
+            healthy_units: &self.healthy_units,
+            has_booted: self.steps.is_none() || self.boots > 0,
+            timeout: self.timeout,
+        }
     }
 }
 
@@ -200,6 +228,14 @@ impl<'a> Open<'a> {
         self.host.root.remove(&format!("{STATE}/reserve")).map(drop)
     }
 
+    /// Removes the journal and all else of laminate's in `/var`. The journal goes first, so that it
+    /// never names a stored file that is gone.
+    pub fn erase(self) -> Result<()> {
+        self.host.root.remove(&path())?;
+
+        std::fs::remove_dir_all(self.host.root.join(STATE)).with_context(|| format!("removing {STATE}"))
+    }
+
     /// Drops stored files that nothing refers to any more.
     pub fn sweep(&self) -> Result<()> {
         let Journal { original, current, staged, attempt, .. } = &self.journal;
@@ -207,7 +243,7 @@ impl<'a> Open<'a> {
             .iter()
             .chain(staged.iter().map(|staged| &staged.revision))
             .chain(attempt.iter().map(|attempt| &attempt.to));
-        let sets = revisions.flat_map(|revision| [&revision.files, &revision.released]);
+        let sets = revisions.flat_map(|revision| [&revision.files, &revision.released, &revision.built]);
         let sets = sets
             .chain(original.iter().map(|original| &original.files))
             .chain(attempt.iter().map(|attempt| &attempt.undo));

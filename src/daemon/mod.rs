@@ -1,17 +1,22 @@
 //! The role that runs on each node: it stages, applies, checks and reports.
 
 mod adoption;
+mod api_server;
 mod attempt;
+mod built;
 mod drift;
+mod examine;
 pub mod guard;
 mod health;
 mod journal;
 mod metrics;
 mod pass;
+mod refusals;
 mod report;
 mod rest;
 mod staging;
 mod supplies;
+mod turn;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -31,14 +36,15 @@ use self::pass::Seen;
 use self::report::Findings;
 use crate::api::describe;
 use crate::api::layered_pool::{LayeredPool, LayeredPoolSpec, NodeSettings};
-use crate::api::node::{Exchange, Failure, FailureKind, Goal, Grant, Order, PROTOCOL_VERSION};
+use crate::api::node::{Exchange, Failure, FailureKind, Goal, Grant, Leave, Order, PROTOCOL_VERSION};
 use crate::cluster::backoff::Backoff;
 use crate::cluster::events::Events;
 use crate::cluster::sealing::NodeKey;
 use crate::cluster::server::Probes;
-use crate::cluster::{Cluster, refusal};
+use crate::cluster::{Cluster, ClusterArgs, refusal};
 use crate::host::Host;
 use crate::host::backend::{self, Backend};
+use crate::plan::health::Watch;
 
 /// Catches what a file watch can miss.
 const RESCAN: Duration = Duration::from_secs(300);
@@ -62,7 +68,10 @@ struct Daemon {
     events: Events,
     metrics: Metrics,
     watcher: drift::Watcher,
-    probation: health::Probation,
+    /// Of the attempt under way.
+    watch: Watch,
+    started: Instant,
+    probes: Probes,
     settings: NodeSettings,
     findings: Findings,
     /// Of staging, by all that could make another try go differently.
@@ -77,14 +86,17 @@ struct Daemon {
 }
 
 /// Runs until the future is dropped.
-pub async fn run(cluster: Cluster, host: Host, name: String, probes: Probes) -> Result<()> {
+pub async fn run(cluster: &ClusterArgs, host: Host, name: String, probes: Probes) -> Result<()> {
     let wake = Arc::new(Notify::new());
     let backend = backend::detect(&host);
     // A host that is not supported is left untouched.
-    let key = backend.as_ref().map(|_| host.end_pull().and_then(|()| supplies::node_key(&host))).transpose()?;
+    if backend.is_some() {
+        host.end_pull()?;
+    }
+
+    let cluster = api_server::connect(cluster, &host).await?;
     let findings = Findings {
         backend: backend.as_ref().map_or("unsupported", |backend| backend.name()).to_owned(),
-        public_key: key.as_ref().map(NodeKey::public).unwrap_or_default(),
         ..Findings::default()
     };
     let mut daemon = Daemon {
@@ -93,7 +105,10 @@ pub async fn run(cluster: Cluster, host: Host, name: String, probes: Probes) -> 
         watcher: drift::Watcher::start(Arc::clone(&wake))?,
         settings: LayeredPoolSpec::default().node_settings(),
         backoff: Backoff::new(Duration::from_secs(1), Duration::from_secs(120)),
-        probation: health::Probation::default(),
+        watch: Watch::default(),
+        started: Instant::now(),
+        key: None,
+        probes,
         waiting_for: None,
         is_settled: false,
         mismatch: None,
@@ -102,7 +117,6 @@ pub async fn run(cluster: Cluster, host: Host, name: String, probes: Probes) -> 
         cluster,
         host,
         name,
-        key,
         findings,
     };
     tokio::spawn(follow_node(daemon.cluster.clone(), daemon.name.clone(), Arc::clone(&wake)));
@@ -112,7 +126,6 @@ pub async fn run(cluster: Cluster, host: Host, name: String, probes: Probes) -> 
             daemon.connected = if crate::cluster::is_outage(&error) { Instant::now() } else { daemon.connected };
             AFTER_ERROR
         });
-        probes.set_ready(true);
         let _ = tokio::time::timeout(pause, wake.notified()).await;
     }
 }
@@ -141,11 +154,24 @@ impl Daemon {
         loop {
             let node = self.cluster.all::<Node>().get(&self.name).await.context("reading the Node")?;
             let exchange = Exchange::read(node.annotations());
+            self.probes.set_ready(true);
+
             let (Some(order), Some(backend)) =
                 (exchange.order.as_ref().filter(|order| order.version <= PROTOCOL_VERSION), backend)
             else {
                 return self.stand_by(&node, &exchange).await.map(|()| RESCAN);
             };
+
+            if order.leave != Some(Leave::Release) {
+                self.look_at_host()?;
+
+                // The first step may be a long download, and the controller should know that it has begun.
+                if exchange.report.is_none() {
+                    self.publish(&node, &exchange, &Journal::read(&self.host)?).await?;
+                    continue;
+                }
+            }
+
             let pause = self.step(&Seen { node: &node, exchange: &exchange, order, backend }).await;
             if matches!(pause, Ok(Pause::None)) {
                 continue;
@@ -166,6 +192,19 @@ impl Daemon {
         }
     }
 
+    /// What every report says of a host that laminate manages.
+    fn look_at_host(&mut self) -> Result<()> {
+        if self.key.is_none() {
+            let key = supplies::node_key(&self.host)?;
+            self.findings.public_key = key.public();
+            self.key = Some(key);
+        }
+
+        self.findings.boot_fallback = Some(self.host.boot_fallback()?);
+        self.findings.released = false;
+        Ok(())
+    }
+
     /// Without an order the daemon writes nothing. On an unsupported host it only says so.
     async fn stand_by(&mut self, node: &Node, exchange: &Exchange) -> Result<()> {
         let Some(order) = &exchange.order else { return Ok(()) };
@@ -177,7 +216,7 @@ impl Daemon {
         };
         let refused = |goal: Goal| Failure { goal, kind: FailureKind::Refused, message: message.to_owned() };
         self.findings.obstacle = exchange.goal_to_stage().map(refused);
-        self.findings.released = order.leave == Some(crate::api::node::Leave::Release);
+        self.findings.released = order.leave == Some(Leave::Release);
         self.publish(node, exchange, &Journal { retry: order.retry.clone(), ..Journal::read(&self.host)? }).await
     }
 

@@ -1,26 +1,18 @@
 //! One look at the Node and the host, and the next step towards what the controller asks.
 
-use std::time::Duration;
-
 use anyhow::{Context, Result};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
 use tokio::task::block_in_place;
 
-use super::attempt::{self, Next};
-use super::journal::{Journal, Open, Staged};
-use super::{Daemon, Pause, adoption, health, staging, supplies};
-use crate::api::node::{Exchange, Failure, FailureKind, Goal, Leave, Order, Prepared};
+use super::journal::{Journal, Open};
+use super::{Daemon, Pause, adoption, attempt, staging, supplies};
+use crate::api::node::{Exchange, Failure, FailureKind, Goal, Leave, Order};
 use crate::api::{describe, names};
-use crate::host::backend::{Backend, Busy, Refused};
-use crate::plan::disruption::Rules;
+use crate::host::backend::{Backend, Busy, MissingPackages, Refused};
 
 const MCO_STATE: &str = "/etc/machine-config-daemon/currentconfig";
-/// After a slow boot or an API outage, a node still gets this long to turn Ready.
-const LEAST_CHECK: Duration = Duration::from_secs(120);
-const LEAST_UNWANTED_CHECK: Duration = Duration::from_secs(20);
-const HEALTH_POLL: Duration = Duration::from_millis(500);
 
 /// What one pass works from.
 pub(super) struct Seen<'a> {
@@ -34,18 +26,23 @@ impl Daemon {
     pub(super) async fn step(&mut self, seen: &Seen<'_>) -> Result<Pause> {
         self.findings.prepared = None;
         self.findings.activity = None;
+        if self.findings.released {
+            return Ok(Pause::Idle);
+        }
+
         let journal = self.heed(seen)?;
         if journal.attempt.is_some() {
             return self.follow_attempt(seen).await;
         }
         if seen.order.leave == Some(Leave::Release) {
-            if !self.findings.released {
-                block_in_place(|| adoption::release(&mut Open::new(&self.host)?, seen.backend))?;
-            }
+            block_in_place(|| adoption::release(Open::new(&self.host)?, seen.backend))?;
+            tracing::info!("released");
+            // Its file may have gone with the journal.
+            self.key = None;
             self.findings.released = true;
             return Ok(Pause::Idle);
         }
-        self.findings.released = false;
+
         self.load_settings(seen.order).await?;
         let is_open = |goal: &Goal| {
             let has_arrived =
@@ -113,7 +110,11 @@ impl Daemon {
         if error.is::<Busy>() || crate::cluster::is_outage(&error) {
             self.waiting_for = Some(message);
         } else {
-            let kind = if error.is::<Refused>() { FailureKind::Refused } else { FailureKind::Pull };
+            let missing = error.downcast_ref::<MissingPackages>();
+            self.findings.missing_packages = missing.map(|missing| missing.0.clone()).unwrap_or_default();
+
+            let is_refusal = error.is::<Refused>() || missing.is_some();
+            let kind = if is_refusal { FailureKind::Refused } else { FailureKind::Pull };
             (self.findings.obstacle, self.waiting_for) = (Some(Failure { goal, kind, message }), None);
             self.metrics.failed_stagings.inc();
         }
@@ -137,90 +138,5 @@ impl Daemon {
             supplies::secrets(&self.cluster, seen.order, key)
         )?;
         block_in_place(|| staging::stage(&mut Open::new(&self.host)?, seen.backend, goal, &access, &secrets))
-    }
-
-    /// Says what the staged goal takes, and starts on it if the controller allows that much.
-    async fn offer(&mut self, seen: &Seen<'_>, journal: &Journal, staged: &Staged) -> Result<Pause> {
-        let rules = Rules::or_defaults(&self.settings.disruption);
-        let verdict = block_in_place(|| staging::verdict(&self.host, journal, staged, &rules))?;
-        let (goal, reason) = (staged.revision.goal.clone(), verdict.reason.clone());
-        self.findings.prepared =
-            Some(Prepared { goal, disruption: verdict.disruption, reason, settings: self.settings.fingerprint() });
-        if seen.exchange.desired_goal().as_ref() != Some(&staged.revision.goal)
-            || (verdict.disruption.needs_drain() && !seen.order.drained)
-        {
-            return self.watch_files(seen, journal).await;
-        }
-        let replaced = match &journal.current {
-            Some(current) => self.host.differing(&current.files)?,
-            None => Vec::new(),
-        };
-        let began = block_in_place(|| {
-            let (mut open, status) = (Open::new(&self.host)?, seen.backend.status(&self.host)?);
-            if status.staged != staged.deployment {
-                // Someone else has staged or cleaned up since.
-                open.journal.staged = None;
-                return open.save().map(|()| false);
-            }
-            tracing::info!("applying {}: {:?}, as {}", staged.revision.goal, verdict.disruption, verdict.reason);
-            attempt::begin(&mut open, &status, staged.clone(), verdict, &self.settings).map(|()| true)
-        })?;
-        if began && !replaced.is_empty() {
-            self.event(
-                seen.node,
-                "LocalChangesReplaced",
-                &format!("replacing local changes to {}", crate::api::some_of(&replaced, 10)),
-            );
-        }
-        self.findings.drifted.clear();
-        self.probation = health::Probation::default();
-        self.connected = std::time::Instant::now();
-        Ok(Pause::None)
-    }
-
-    async fn follow_attempt(&mut self, seen: &Seen<'_>) -> Result<Pause> {
-        self.is_settled = false;
-        let (next, journal) = block_in_place(|| {
-            let mut open = Open::new(&self.host)?;
-            anyhow::Ok((attempt::advance(&mut open, seen.backend)?, open.journal))
-        })?;
-        let attempt = match (next, journal.attempt) {
-            (Next::Reboot, _) => {
-                self.findings.activity = Some("rebooting".to_owned());
-                return Ok(Pause::Reboot);
-            }
-            (Next::Check, Some(attempt)) => attempt,
-            _ => return Ok(Pause::None),
-        };
-        let node = self.cluster.all::<Node>().get(&self.name).await.context("reading the Node")?;
-        let fault = match block_in_place(|| health::fault(&self.host, &attempt, &node))? {
-            None => self.probation.fault(&self.cluster, &self.host, &attempt, &self.name).await?,
-            fault => fault,
-        };
-        // Once something else is asked for, an unhealthy node does not sit out its whole deadline.
-        let is_unwanted = seen.exchange.goal_to_stage().is_some_and(|asked| asked != attempt.to.goal);
-        let least = attempt.timeout.duration().min(if is_unwanted { LEAST_UNWANTED_CHECK } else { LEAST_CHECK });
-        let is_late = (is_unwanted || Timestamp::now() > attempt.deadline) && self.connected.elapsed() > least;
-        if let Some(fault) = fault.as_ref().filter(|fault| !fault.is_final && !is_late) {
-            self.findings.activity = Some(format!("checking: {}", fault.message));
-            return Ok(Pause::For(HEALTH_POLL));
-        }
-        block_in_place(|| {
-            let mut open = Open::new(&self.host)?;
-            match fault {
-                // The guard has turned it round meanwhile.
-                _ if open.journal.attempt.as_ref() != Some(&attempt) => Ok(()),
-                Some(fault) => attempt::fail(&mut open, &fault.message, false),
-                None => {
-                    attempt::confirm(&mut open)?;
-                    self.metrics.applied.inc();
-                    self.mismatch = None;
-                    // From here a clean reboot starts the image whose files the node now has.
-                    self.is_settled = attempt.steps.is_none() || self.host.unlock_staged().is_ok();
-                    Ok(())
-                }
-            }
-        })?;
-        Ok(Pause::None)
     }
 }

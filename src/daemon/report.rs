@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::journal::Journal;
-use crate::api::node::{Exchange, Failure, Goal, PROTOCOL_VERSION, Prepared, Report, State};
+use crate::api::node::{BootFallback, Exchange, Failure, Goal, PROTOCOL_VERSION, Prepared, Report, State};
 use crate::api::{clip, names, some_of};
 
 /// The MCO's limit.
@@ -15,9 +15,12 @@ const LISTED_PATHS: usize = 10;
 pub struct Findings {
     pub backend: String,
     pub public_key: String,
+    pub boot_fallback: Option<BootFallback>,
     pub prepared: Option<Prepared>,
     /// A failure that the daemon keeps trying to get past.
     pub obstacle: Option<Failure>,
+    /// The cause of that failure, if it is the host's layered packages.
+    pub missing_packages: Vec<String>,
     pub drifted: Vec<String>,
     /// What the node is doing or waiting for.
     pub activity: Option<String>,
@@ -54,6 +57,7 @@ pub fn annotations(
         backend: findings.backend.clone(),
         public_key: findings.public_key.clone(),
         prepared: findings.prepared.clone(),
+        missing_packages: if failure.is_some() { findings.missing_packages.clone() } else { Vec::new() },
         failure: failure.filter(|_| journal.attempt.is_none()),
         at_rest_for: asked.clone().filter(|_| journal.attempt.is_none()),
         has_failed: journal.has_failed,
@@ -61,6 +65,13 @@ pub fn annotations(
         drifted: findings.drifted.iter().take(LISTED_PATHS).map(|path| clip(path, 200)).collect(),
         repaired: journal.repaired.clone(),
         holds: journal.holds.clone(),
+        boot_fallback: findings.boot_fallback,
+        warnings: journal
+            .current
+            .iter()
+            .flat_map(|current| &current.warnings)
+            .map(|warning| clip(warning, REASON_LIMIT))
+            .collect(),
         restored: current == Some(&Goal::Original)
             || (journal.current.is_none() && journal.attempt.is_none() && asked == Some(Goal::Original)),
         released: findings.released,

@@ -8,11 +8,12 @@ use tokio::task::block_in_place;
 use super::drift::FORCE_FILE;
 use super::journal::{Journal, Open};
 use super::pass::Seen;
-use super::{Daemon, Pause, staging, supplies};
+use super::{Daemon, Pause, attempt, examine, staging, supplies};
 use crate::api::layered_pool::Drift;
 use crate::api::node::Goal;
 use crate::api::{describe, some_of};
 use crate::plan::disruption::{self, Rules};
+use crate::plan::kubelet::{self, KUBELET};
 
 /// Keeps a fight with a process that rewrites a file from spinning.
 const REPAIR_PAUSE: Duration = Duration::from_secs(5);
@@ -32,11 +33,14 @@ impl Daemon {
             return block_in_place(|| {
                 let mut open = Open::new(&self.host)?;
                 open.journal.staged = None;
-                open.save().and_then(|()| seen.backend.discard(&self.host))
+                open.save()?;
+
+                let is_layered = seen.backend.status(&self.host)?.layering.is_some();
+                if is_layered { Ok(()) } else { seen.backend.discard(&self.host) }
             });
         };
         self.mismatch =
-            block_in_place(|| staging::mismatch(&self.host, &seen.backend.status(&self.host)?.booted, current))?;
+            block_in_place(|| examine::mismatch(&self.host, &seen.backend.status(&self.host)?.booted, current))?;
         if self.mismatch.is_some() {
             return Ok(());
         }
@@ -72,10 +76,14 @@ impl Daemon {
     fn repair(&mut self, seen: &Seen<'_>, is_asked: bool) -> Result<()> {
         let mut open = Open::new(&self.host)?;
         if let Some(current) = open.journal.current.as_mut().filter(|current| current.goal != Goal::Original) {
-            let changed = self.host.converge(&current.files)?;
+            let changed = attempt::set_files(&self.host, &current.files)?;
             let rules = Rules::or_defaults(&self.settings.disruption);
-            for step in current.record.iter().flat_map(|record| disruption::repair_steps(record, &changed, &rules)) {
-                self.host.take_step(&step).unwrap_or_else(|error| tracing::warn!("repairing: {}", describe(&error)));
+            let steps = current.record.iter().flat_map(|record| disruption::repair_steps(record, &changed, &rules));
+            for step in steps {
+                let kubelet = kubelet::unit(&self.host.unit_states(&kubelet::UNITS)?).unwrap_or(KUBELET);
+                if let Err(error) = self.host.take_step(&step.renamed(KUBELET, kubelet)) {
+                    tracing::warn!("repairing: {}", describe(&error));
+                }
             }
             if !changed.is_empty() {
                 self.metrics.repairs.inc();

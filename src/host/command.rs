@@ -1,5 +1,6 @@
 //! Running the host's programs. Arguments are never joined into a shell line.
 
+use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::io::{Read, Seek};
 use std::os::fd::AsFd;
@@ -38,6 +39,17 @@ impl Host {
     }
 
     pub fn run_within(&self, limit: Duration, program: &str, args: &[impl AsRef<OsStr>]) -> Result<String> {
+        self.run_with(&BTreeMap::new(), limit, program, args)
+    }
+
+    /// `environment` is for what must not show among the arguments, such as a proxy's password.
+    pub fn run_with(
+        &self,
+        environment: &BTreeMap<String, String>,
+        limit: Duration,
+        program: &str,
+        args: &[impl AsRef<OsStr>],
+    ) -> Result<String> {
         let words: Vec<_> = args.iter().map(|arg| arg.as_ref().to_string_lossy()).collect();
         let shown = crate::api::clip(&format!("{program} {}", words.join(" ")), 300);
         tracing::debug!("running {shown}");
@@ -50,6 +62,7 @@ impl Host {
         let (stdout, stderr) = (capture()?, capture()?);
         command
             .args(args)
+            .envs(environment)
             .env("LC_ALL", "C.UTF-8")
             .stdin(Stdio::null())
             .stdout(stdout.try_clone()?)

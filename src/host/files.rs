@@ -167,7 +167,7 @@ fn object(sha256: &str) -> String {
     format!("{STATE}/objects/{sha256}")
 }
 
-fn hash(file: &mut impl Read) -> std::io::Result<String> {
+pub fn hash(file: &mut impl Read) -> std::io::Result<String> {
     let (mut hasher, mut buffer) = (Sha256::new(), [0; 16 << 10]);
     loop {
         match file.read(&mut buffer)? {
@@ -183,19 +183,13 @@ mod tests {
 
     use super::*;
 
-    fn host() -> (tempfile::TempDir, Host) {
-        let directory = tempfile::tempdir().unwrap();
-        let host = Host::open(directory.path(), false).unwrap();
-        (directory, host)
-    }
-
     fn file(host: &Host, text: &str, mode: u32) -> Node {
         Node::File { sha256: host.keep(text.as_bytes()).unwrap(), meta: Meta { mode, uid: 7, gid: 8 } }
     }
 
     #[test]
     fn only_what_differs_is_touched_and_types_may_change() {
-        let (_directory, host) = host();
+        let (_directory, host) = Host::temporary(&[]);
         let link = Node::Link { target: "/etc/keep".into(), meta: Meta::root(0o777) };
         let steps: [Vec<(&str, Node)>; 3] = [
             vec![("/etc/a/deep/b", file(&host, "1", 0o4755))],
@@ -215,7 +209,7 @@ mod tests {
 
     #[test]
     fn a_users_link_does_not_steer_a_write() {
-        let (_directory, host) = host();
+        let (_directory, host) = Host::temporary(&[]);
         std::fs::create_dir_all(host.root.join("/var/home/core")).unwrap();
         std::fs::create_dir(host.root.join("/etc")).unwrap();
         symlink("../../../etc", host.root.join("/var/home/core/.ssh")).unwrap();
@@ -230,7 +224,7 @@ mod tests {
 
     #[test]
     fn a_password_changes_one_field_of_one_line() {
-        let (_directory, host) = host();
+        let (_directory, host) = Host::temporary(&[]);
         host.write("/etc/shadow", &b"root:*:1::::::\ncore:old:2::::::\n"[..], Meta::root(0)).unwrap();
         let password = Node::Password { sha256: host.keep(b"$6$new").unwrap() };
         host.converge(&[(format!("{PASSWORD}core"), password)].into()).unwrap();

@@ -1,20 +1,24 @@
 //! The one narrow door to a node: its files beneath a root, and its programs.
 
 pub mod backend;
-mod boot_counter;
+pub mod boot_fallback;
 pub mod command;
 pub mod files;
-pub mod pull_auth;
+mod pull_auth;
+mod pull_settings;
 pub mod root;
+mod selinux;
 mod shadow;
 mod systemd;
+pub mod tree;
+mod trust;
 
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
 use self::root::Root;
-use crate::config::kernel_arguments;
+use crate::config::{kernel_arguments, paths};
 
 /// All of laminate's state on a host. `/var` is shared by every deployment.
 pub const STATE: &str = "/var/lib/laminate";
@@ -47,14 +51,28 @@ impl Host {
         if self.enter { path.into() } else { self.root.join(path) }
     }
 
-    /// The SELinux label that the host's policy gives a path, if it has a policy.
-    fn label(&self, path: &str, kind: &str) -> Result<Option<String>> {
-        if !self.root.join("/sys/fs/selinux/enforce").exists() {
-            return Ok(None);
+    /// Removes a path of laminate's own in `/etc`, and the directories that were made only for it.
+    pub fn remove_own(&self, path: &str) -> Result<()> {
+        self.root.remove(path)?;
+
+        for directory in paths::ancestors(path).filter(|directory| directory.starts_with("/etc/")) {
+            if self.root.find(&format!("/usr{directory}"))?.is_none() {
+                self.root.remove(directory)?;
+            }
         }
-        // systemd may not run what has the default label of /var/lib.
-        let like = if path.starts_with(&format!("{STATE}/bin/")) { "/usr/bin/laminate" } else { path };
-        let label = self.run("matchpathcon", &["-n", "-m", kind, like])?;
-        Ok(Some(label.trim().to_owned()).filter(|label| label.contains(':')))
+
+        Ok(())
+    }
+
+    /// A host in an empty directory, which lasts as long as the first of the pair.
+    #[cfg(test)]
+    pub fn temporary(files: &[(&str, &str)]) -> (tempfile::TempDir, Self) {
+        let directory = tempfile::tempdir().unwrap();
+        let host = Self::open(directory.path(), false).unwrap();
+        for (path, text) in files {
+            host.write(path, text.as_bytes(), root::Meta::root(0o644)).unwrap();
+        }
+
+        (directory, host)
     }
 }

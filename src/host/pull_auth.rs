@@ -6,11 +6,8 @@ use anyhow::{Context, Result};
 
 use super::Host;
 use super::root::{Found, Meta, UNLABELLED};
-use crate::config::registries_conf;
-use crate::registry::access::Access;
 use crate::registry::credentials::Credentials;
 
-const PLAIN_HTTP: &str = "/etc/containers/registries.conf.d/laminate-pull.conf";
 const LENT: &str = "/run/ostree/auth.json";
 const HOSTS_OWN: [&str; 3] = [LENT, "/etc/ostree/auth.json", "/usr/lib/ostree/auth.json"];
 /// Exists while [`LENT`] is ours, with what was there before, or empty.
@@ -23,9 +20,7 @@ impl Host {
         let mut merged = ours.clone();
         for path in HOSTS_OWN {
             // Often a link to the kubelet's file.
-            let link_at =
-                |path: &str| std::fs::read_link(self.root.join(path)).ok().map(|target| target.display().to_string());
-            if let Some(bytes) = self.root.read(&crate::config::paths::resolve(path, true, link_at)?)? {
+            if let Some(bytes) = self.root.read(&self.root.resolve(path)?)? {
                 merged.fall_back_on(Credentials::parse(&bytes).with_context(|| format!("the host's {path}"))?);
                 break;
             }
@@ -33,16 +28,7 @@ impl Host {
         Ok(merged)
     }
 
-    /// Also lets the host reach the registries that may be plain HTTP.
-    pub fn with_access<T>(&self, access: &Access, pull: impl FnOnce() -> Result<T>) -> Result<T> {
-        if !access.insecure.is_empty() {
-            self.write(PLAIN_HTTP, registries_conf::write(&[], &access.insecure).as_bytes(), Meta::root(0o644))?;
-        }
-        let pulled = self.with_login(&access.credentials, pull);
-        self.root.remove(PLAIN_HTTP).and(pulled)
-    }
-
-    fn with_login<T>(&self, ours: &Credentials, pull: impl FnOnce() -> Result<T>) -> Result<T> {
+    pub(super) fn with_login<T>(&self, ours: &Credentials, pull: impl FnOnce() -> Result<T>) -> Result<T> {
         if ours.is_empty() {
             return pull();
         }
@@ -52,13 +38,7 @@ impl Host {
         self.take_back_login().and(pulled)
     }
 
-    /// Takes back what a daemon that was killed in mid-pull had lent.
-    pub fn end_pull(&self) -> Result<()> {
-        self.take_back_login()?;
-        self.root.remove(PLAIN_HTTP).map(drop)
-    }
-
-    fn take_back_login(&self) -> Result<()> {
+    pub(super) fn take_back_login(&self) -> Result<()> {
         match self.root.find(SAVED)? {
             None => return Ok(()),
             Some(Found::File(file, _)) if file.metadata()?.len() == 0 => drop(self.root.remove(LENT)?),
@@ -83,8 +63,7 @@ mod tests {
 
     #[test]
     fn the_hosts_logins_stay_visible_and_ours_does_not_outlast_the_pull() {
-        let directory = tempfile::tempdir().unwrap();
-        let host = Host::open(directory.path(), false).unwrap();
+        let (_directory, host) = Host::temporary(&[]);
         let file = |registry: &str| format!(r#"{{"auths": {{"{registry}": {{"username": "u", "password": "p"}}}}}}"#);
         host.write("/etc/ostree/auth.json", file("theirs.example").as_bytes(), Meta::root(0o600)).unwrap();
         let ours = Credentials::parse(file("ours.example").as_bytes()).unwrap();

@@ -65,6 +65,13 @@ impl Root {
         self.path.join(path.trim_start_matches('/'))
     }
 
+    /// Where a path leads when every link on it is followed, as in a chroot. Only for reading.
+    pub fn resolve(&self, path: &str) -> Result<String> {
+        let link_at = |path: &str| std::fs::read_link(self.join(path)).ok().map(|target| target.display().to_string());
+
+        paths::resolve(path, true, link_at)
+    }
+
     pub fn find(&self, path: &str) -> Result<Option<Found>> {
         let (directory, name) = paths::split(path);
         let found = || {

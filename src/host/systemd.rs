@@ -1,34 +1,51 @@
 //! Asking and telling the host's systemd.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use super::Host;
 use crate::plan::disruption::Step;
+use crate::plan::health::{UnitState, Units};
 
-pub struct UnitState {
-    /// `loaded`, `masked` or `not-found`, among others.
-    pub load: String,
-    /// `active`, `inactive` or `failed`, among others.
-    pub active: String,
-    /// Another for each start of the unit.
-    pub invocation: String,
-}
+/// Enough to reach past a Go program's stack trace or usage text.
+const LOG_LINES: &str = "--lines=300";
 
 impl Host {
-    pub fn unit_state(&self, unit: &str) -> Result<UnitState> {
-        let shown = self.run("systemctl", &["show", "--property=LoadState,ActiveState,InvocationID", "--", unit])?;
-        let value = |key: &str| shown.lines().find_map(|line| line.strip_prefix(key)).unwrap_or("unknown").to_owned();
-        Ok(UnitState { load: value("LoadState="), active: value("ActiveState="), invocation: value("InvocationID=") })
+    pub fn unit_states(&self, units: &[&str]) -> Result<Units> {
+        if units.is_empty() {
+            return Ok(Units::new());
+        }
+
+        let properties = "--property=LoadState,ActiveState,InvocationID,NRestarts";
+        let shown = self.run("systemctl", &[&["show", properties, "--"], units].concat())?;
+
+        let states: Vec<UnitState> = shown.trim().split("\n\n").map(parse_state).collect();
+        ensure!(states.len() == units.len(), "`systemctl show` did not answer for each of {}", units.join(", "));
+
+        Ok(units.iter().map(|unit| (*unit).to_owned()).zip(states).collect())
     }
 
-    pub fn take_step(&self, step: &Step) -> Result<()> {
+    pub fn unit_state(&self, unit: &str) -> Result<UnitState> {
+        Ok(self.unit_states(&[unit])?.remove(unit).unwrap_or_default())
+    }
+
+    /// Says whether it restarted or reloaded a unit.
+    pub fn take_step(&self, step: &Step) -> Result<bool> {
         match step {
-            Step::DaemonReload => self.systemctl(&["daemon-reload"]),
-            Step::ReloadIfPresent(unit) if self.unit_state(unit)?.active != "active" => Ok(()),
-            Step::RestartIfPresent(unit) if self.unit_state(unit)?.load != "loaded" => Ok(()),
-            Step::Reload(unit) | Step::ReloadIfPresent(unit) => self.systemctl(&["reload", "--", unit]),
-            Step::Restart(unit) | Step::RestartIfPresent(unit) => self.systemctl(&["restart", "--", unit]),
+            Step::DaemonReload => self.systemctl(&["daemon-reload"])?,
+            Step::ReloadIfPresent(unit) if self.unit_state(unit)?.active != "active" => return Ok(false),
+            Step::RestartIfPresent(unit) if self.unit_state(unit)?.load != "loaded" => return Ok(false),
+            Step::Reload(unit) | Step::ReloadIfPresent(unit) => self.systemctl(&["reload", "--", unit])?,
+            Step::Restart(unit) | Step::RestartIfPresent(unit) => self.systemctl(&["restart", "--", unit])?,
         }
+
+        Ok(step.unit().is_some())
+    }
+
+    /// What the unit's own processes last complained of, if the journal can be read.
+    pub fn last_error(&self, unit: &str) -> Option<String> {
+        let log = self.run("journalctl", &["--boot", "--output=cat", LOG_LINES, &format!("_SYSTEMD_UNIT={unit}")]);
+
+        last_error(&log.ok()?).map(str::to_owned)
     }
 
     /// Whether the boot has got past the point where the guard runs.
@@ -62,5 +79,39 @@ impl Host {
             )
         };
         stamp.or_else(logged).map(|text| text.trim().to_owned())
+    }
+}
+
+fn parse_state(shown: &str) -> UnitState {
+    let value = |key: &str| shown.lines().find_map(|line| line.strip_prefix(key)).unwrap_or("unknown").to_owned();
+
+    UnitState {
+        load: value("LoadState="),
+        active: value("ActiveState="),
+        invocation: value("InvocationID="),
+        restarts: value("NRestarts=").parse().unwrap_or(0),
+    }
+}
+
+/// The last line that reads like an error, or else the last. Usage text and stack traces are indented.
+fn last_error(log: &str) -> Option<&str> {
+    let mut lines = log.lines().rev().filter(|line| line.starts_with(|c: char| !c.is_whitespace()));
+    let is_error =
+        |line: &&str| ["error", "fail", "fatal", "panic"].iter().any(|word| line.to_lowercase().contains(word));
+
+    lines.clone().find(is_error).or_else(|| lines.next())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_error_is_found_behind_what_a_program_prints_on_its_way_out() {
+        let log = "I1226 starting\nE1226 \"command failed\" err=\"unknown flag\"\nUsage:\n  --fail-swap-on\n";
+
+        assert_eq!(last_error(log), Some("E1226 \"command failed\" err=\"unknown flag\""));
+        assert_eq!(last_error("one\ntwo\n"), Some("two"));
+        assert_eq!(last_error(""), None);
     }
 }

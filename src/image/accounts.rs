@@ -3,6 +3,8 @@
 use anyhow::{Context, Result};
 
 use super::record::{Entry, Kind};
+use super::sshd::KEYS_FILE;
+use super::sysusers::{self, row};
 use super::view::View;
 use crate::config::paths;
 use crate::config::rendered::{Owner, User};
@@ -19,12 +21,22 @@ pub struct Accounts {
 impl Accounts {
     pub fn of(view: &View<'_>) -> Self {
         let is_coreos = view.text("/usr/lib/os-release").is_some_and(|text| text.to_lowercase().contains("coreos"));
-        let table = |name: &str, core: &str| {
+        let table = |name: &str, core: &str, declared: &str| {
             let files =
                 ["/etc", "/usr/lib"].map(|directory| view.text(&format!("{directory}/{name}")).unwrap_or_default());
-            format!("{}\n{}", files.join("\n"), if is_coreos { core } else { "" })
+            format!("{}\n{}\n{declared}", files.join("\n"), if is_coreos { core } else { "" })
         };
-        Self { passwd: table("passwd", CORE_PASSWD), group: table("group", CORE_GROUP) }
+        let declared = sysusers::declared(view);
+
+        Self {
+            passwd: table("passwd", CORE_PASSWD, &declared.passwd),
+            group: table("group", CORE_GROUP, &declared.group),
+        }
+    }
+
+    /// Whether a file at this path can declare accounts.
+    pub fn are_read_from(path: &str) -> bool {
+        matches!(path, "/etc/passwd" | "/etc/group") || sysusers::DIRECTORIES.contains(&paths::split(path).0)
     }
 
     pub fn uid(&self, owner: &Owner) -> Result<u32> {
@@ -52,20 +64,16 @@ impl Accounts {
             }
         }
         let keys = view.file(user.ssh_keys.iter().map(|key| format!("{key}\n")).collect::<String>().into());
-        view.put(view.resolve(&format!("{home}/.ssh/authorized_keys.d/ignition"), false)?, entry(keys, 0o600))?;
+        view.put(view.resolve(&format!("{home}/{KEYS_FILE}"), false)?, entry(keys, 0o600))?;
         Ok(true)
     }
-}
-
-fn row<'a>(table: &'a str, name: &str) -> Option<Vec<&'a str>> {
-    table.lines().map(|line| line.split(':').collect::<Vec<_>>()).find(|row| row[0] == name)
 }
 
 fn id(table: &str, owner: &Owner, what: &str) -> Result<u32> {
     match owner {
         Owner::Id(id) => Ok(*id),
         Owner::Name(name) => row(table, name).and_then(|row| row.get(2)?.parse().ok()).with_context(|| {
-            format!("{what}.name: the base has no {what} {name:?}; give {what}.id, or create it in the Dockerfile")
+            format!("{what}.name: the base has no {what} {name:?}; give {what}.id, or declare it with a fixed ID in /etc/sysusers.d")
         }),
     }
 }

@@ -12,7 +12,7 @@ use sha2::{Digest, Sha256};
 use crate::config::paths;
 
 /// Part of every cache key, so that facts of another format are never opened.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 
 /// What differs between two builds of the same thing. `docs/builds.md` lists these.
 const VOLATILE: [&str; 14] = [

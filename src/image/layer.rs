@@ -10,10 +10,14 @@ use super::archive::{self, Body, Member, Packed};
 use super::facts::{Fact, Facts, Shape};
 use super::record::{self, Entry, Kind, Record};
 use super::view::View;
-use super::{Unfit, units};
+use super::{Unfit, built, sshd, units};
 use crate::api::{describe, sha256_hex};
-use crate::config::paths;
 use crate::config::rendered::{self, DIRECTORY_MODE, FILE_MODE, Password, Rendered};
+use crate::config::{paths, trust};
+
+/// Rises with each release that corrects what a layer holds. A rebuild that was asked for under an
+/// earlier value does not count as a request for the corrections since.
+pub const VERSION: u32 = 2;
 
 const BOOTC_ARGUMENTS: &str = "/usr/lib/bootc/kargs.d/laminate.toml";
 const TMPFILES: &str = "/usr/lib/tmpfiles.d/laminate.conf";
@@ -41,30 +45,42 @@ pub struct Made {
 }
 
 /// Who will look for the files.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Reader {
-    Node,
+#[derive(Clone, Copy)]
+pub enum Reader<'a> {
+    /// `built_on` is the pool's base, where container builds lie between it and this layer.
+    Node { built_on: Option<&'a Facts> },
     /// No daemon puts `/var` content in place for a container build, so it is at its own path too.
     Build,
 }
 
 /// Fails with [`Needs`] or [`Unfit`]. `fetched` answers earlier `Needs`, by SHA-256.
-pub fn make(reader: Reader, rendered: &Rendered, base: &Facts, fetched: &BTreeMap<String, Bytes>) -> Result<Made> {
-    let mut view = View { base, entries: BTreeMap::new(), contents: BTreeMap::new(), warnings: Vec::new() };
-    let passwords = place_all(&mut view, rendered, fetched).map_err(|error| match error.downcast::<Needs>() {
+pub fn make(reader: Reader<'_>, rendered: &Rendered, base: &Facts, fetched: &BTreeMap<String, Bytes>) -> Result<Made> {
+    let as_unfit = |error: anyhow::Error| match error.downcast::<Needs>() {
         Ok(needs) => anyhow::Error::new(needs),
         Err(error) => Unfit(describe(&error)).into(),
-    })?;
+    };
+    let mut view = View { base, entries: BTreeMap::new(), contents: BTreeMap::new(), warnings: Vec::new() };
+    let passwords = place_all(&mut view, rendered, fetched).map_err(as_unfit)?;
+    let built = match reader {
+        Reader::Node { built_on: Some(built_on) } => built::carry(&mut view, built_on).map_err(as_unfit)?,
+        _ => BTreeMap::new(),
+    };
+
     let mut members = members(&view);
-    for path in view.entries.keys().filter(|path| reader == Reader::Build && path.starts_with("/var/")) {
-        members.extend(members.get(&record::carried_at(path)).map(|member| (path.clone(), member.clone())));
+    if matches!(reader, Reader::Build) {
+        members.extend(built::scaffolding(base));
+        for path in view.entries.keys().filter(|path| path.starts_with("/var/")) {
+            members.extend(members.get(&record::carried_at(path)).map(|member| (path.clone(), member.clone())));
+        }
     }
+
     let View { mut entries, contents, warnings, .. } = view;
     entries.retain(|path, _| !paths::is_volatile(path));
     let record = Record {
         version: record::VERSION,
         lower: base.tree.clone(),
         entries,
+        built,
         passwords,
         kernel_arguments: rendered.kernel_arguments.clone(),
         fips: rendered.fips,
@@ -110,7 +126,7 @@ fn place_all(
     // and hard links last, after their targets.
     let turn = |path: &str, entry: &rendered::Entry| match entry.kind {
         rendered::Kind::Link(_) => 0,
-        _ if matches!(path, "/etc/passwd" | "/etc/group") => 1,
+        _ if Accounts::are_read_from(path) => 1,
         rendered::Kind::HardLink(_) => 3,
         _ => 2,
     };
@@ -127,7 +143,7 @@ fn place_all(
     let mut passwords = BTreeMap::new();
     for (name, user) in &rendered.users {
         if !accounts.place_keys(view, name, user).with_context(|| format!("the SSH keys of {name}"))? {
-            let cure = "create the user in the Dockerfile";
+            let cure = "declare it with a fixed ID and a home in /etc/sysusers.d";
             view.warnings.push(format!("the base has no user {name}, so no keys or password are set for it; {cure}"));
             continue;
         }
@@ -137,7 +153,25 @@ fn place_all(
             None => {}
         }
     }
+    if view.entries.values().any(|entry| entry.ssh_keys) {
+        sshd::point_at_keys(view)?;
+    }
+    warn_of_untrusted_anchors(view, rendered);
+
     Ok(passwords)
+}
+
+fn warn_of_untrusted_anchors(view: &mut View<'_>, rendered: &Rendered) {
+    for store in &trust::STORES {
+        let Some(anchor) = rendered.entries.keys().find(|path| store.is_anchor(path)) else { continue };
+        let program = store.program;
+        let is_installed = |directory: &&str| view.shape_at(&format!("{directory}/{program}")).is_some();
+
+        if !["/usr/bin", "/usr/sbin"].iter().any(is_installed) {
+            view.warnings
+                .push(format!("{anchor}: the base has no {program}, so nothing trusts it; install ca-certificates"));
+        }
+    }
 }
 
 fn place(
@@ -189,7 +223,8 @@ fn place(
         view.warnings.push(format!("{declared}: most ostree hosts drop what is outside /etc, /usr and /var; move it"));
     }
     let declared = Some(declared.to_owned()).filter(|declared| *declared != path);
-    view.put(path.clone(), Entry { declared, ..Entry::new(kind, entry.mode.unwrap_or(mode), (uid, gid)) })?;
+    let appended = matches!(entry.kind, Declared::Appended(_));
+    view.put(path.clone(), Entry { declared, appended, ..Entry::new(kind, entry.mode.unwrap_or(mode), (uid, gid)) })?;
     view.resolve(&path, true).map(drop)
 }
 

@@ -145,6 +145,13 @@ impl Image {
         Ok(config)
     }
 
+    /// Letters and digits only, as it goes into names and arguments. Empty if the image names none.
+    pub fn architecture(&self) -> String {
+        let config = self.config_json().unwrap_or_default();
+
+        config["architecture"].as_str().unwrap_or_default().replace(|c: char| !c.is_ascii_alphanumeric(), "")
+    }
+
     /// This image with the config layer on top, and its provenance stamped.
     pub fn append(&self, layer: &Packed, pool: &str, rendered_name: &str) -> Result<Self> {
         let mut config = self.config_json()?;

@@ -2,11 +2,15 @@
 
 mod accounts;
 pub mod archive;
+pub mod bootable;
+pub mod built;
 pub mod facts;
 pub mod layer;
 pub mod manifest;
 pub mod record;
 pub mod scan;
+pub mod sshd;
+mod sysusers;
 #[cfg(test)]
 pub mod tests;
 mod units;

@@ -22,6 +22,10 @@ pub struct Record {
     /// By the path on the host, with the base's symlinks followed. Unit links and SSH key files
     /// are here too. Parent directories that were only implied are not.
     pub entries: BTreeMap<String, Entry>,
+    /// What a container build added beneath `/var`, which an update would otherwise leave behind.
+    /// The image holds each at its own path.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub built: BTreeMap<String, Entry>,
     /// For each user, the secret that is their password hash.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub passwords: BTreeMap<String, String>,
@@ -52,6 +56,9 @@ pub struct Entry {
     /// Whether the base has just this, so that declaring it changes nothing.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub as_in_base: bool,
+    /// Whether the config only adds to this file, and so does not mean to replace a node's own lines.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub appended: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -86,7 +93,7 @@ pub fn is_writable(path: &str) -> bool {
 
 impl Entry {
     pub fn new(kind: Kind, mode: u32, (uid, gid): (u32, u32)) -> Self {
-        Self { kind, mode, uid, gid, declared: None, unit: None, ssh_keys: false, as_in_base: false }
+        Self { kind, mode, uid, gid, declared: None, unit: None, ssh_keys: false, as_in_base: false, appended: false }
     }
 }
 

@@ -83,9 +83,16 @@ pub fn find(tar: impl Read, sha256: &str, limit: u64) -> Result<Option<Bytes>> {
 
 /// Files that configs append to, and those that tell of accounts and units.
 fn is_wanted(path: &str) -> bool {
-    ["/etc/", "/usr/lib/systemd/system/", "/usr/lib/passwd", "/usr/lib/group", "/usr/lib/os-release"]
-        .iter()
-        .any(|start| path.starts_with(start))
+    const WANTED: [&str; 6] = [
+        "/etc/",
+        "/usr/lib/group",
+        "/usr/lib/os-release",
+        "/usr/lib/passwd",
+        "/usr/lib/systemd/system/",
+        "/usr/lib/sysusers.d/",
+    ];
+
+    WANTED.iter().any(|start| path.starts_with(start))
 }
 
 fn describe(entry: &mut tar::Entry<'_, impl Read>) -> Result<Fact> {

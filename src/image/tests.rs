@@ -52,7 +52,7 @@ pub fn base() -> Members {
 }
 
 pub fn made(inputs: &[Input]) -> anyhow::Result<Made> {
-    layer::make(layer::Reader::Node, &render(inputs)?.rendered, &facts(&[&base()]), &BTreeMap::new())
+    layer::make(layer::Reader::Node { built_on: None }, &render(inputs)?.rendered, &facts(&[&base()]), &BTreeMap::new())
 }
 
 fn flattened(made: &Made) -> Facts {
@@ -179,7 +179,7 @@ fn unit_links_are_those_that_systemctl_makes() {
         links_under(root.path(), "/etc", &mut theirs);
 
         let rendered = render(&[units("a", json!([{"name": name, "enabled": enable}]))]).unwrap().rendered;
-        let made = layer::make(layer::Reader::Node, &rendered, &base, &BTreeMap::new()).unwrap();
+        let made = layer::make(layer::Reader::Node { built_on: None }, &rendered, &base, &BTreeMap::new()).unwrap();
         let flat = Facts::open(Facts::flatten(&[base.clone(), scanned(&made.packed.gzip.bytes)])).unwrap();
         let ours = flat.beneath("/etc").filter(|(_, fact)| fact.shape == Shape::Link);
         assert_eq!(
@@ -239,4 +239,59 @@ proptest! {
             }
         }
     }
+}
+
+fn on_base(more: &[(&str, &str)], inputs: &[Input]) -> Made {
+    let base = facts(&[&base(), &tree(more)]);
+
+    layer::make(layer::Reader::Node { built_on: None }, &render(inputs).unwrap().rendered, &base, &BTreeMap::new())
+        .unwrap()
+}
+
+fn keys_of(user: &str) -> Input {
+    ignition("keys", json!({"passwd": {"users": [{"name": user, "sshAuthorizedKeys": ["k"]}]}}))
+}
+
+#[test]
+fn sshd_is_pointed_at_the_keys_where_it_would_not_look_and_would_obey() {
+    const INCLUDES: &str = "Include /etc/ssh/sshd_config.d/*.conf\n";
+    let fedora = format!("{INCLUDES}AuthorizedKeysFile\t.ssh/authorized_keys\n");
+    let config = |text| ("/etc/ssh/sshd_config", text);
+    let overridden = ("/etc/ssh/sshd_config.d/10-a.conf", "AuthorizedKeysFile /etc/keys/%u");
+
+    for (base, key_files, warnings) in [
+        (vec![config(fedora.as_str())], Some(".ssh/authorized_keys"), 0),
+        (vec![config(INCLUDES)], Some(".ssh/authorized_keys .ssh/authorized_keys2"), 0),
+        (vec![config(INCLUDES), ("/usr/libexec/ssh-key-dir", "")], None, 0),
+        (vec![config(INCLUDES), overridden], None, 1),
+        (vec![config("PermitRootLogin no")], None, 1),
+    ] {
+        let made = on_base(&base, &[keys_of("core")]);
+
+        let expected = key_files.map(|files| format!("AuthorizedKeysFile {files} {}\n", sshd::KEYS_FILE).into());
+        assert_eq!((made.layer.content(sshd::DROP_IN), made.warnings.len()), (expected.as_ref(), warnings), "{base:?}");
+    }
+}
+
+#[test]
+fn a_user_with_a_fixed_id_in_sysusers_can_own_files_and_have_keys() {
+    let shipped = [("/usr/lib/sysusers.d/a.conf", "# a\ng ops 880\nu loose -\n")];
+    let declared = file("/etc/sysusers.d/b.conf", "u deploy 881:ops \"Deploy user\" /home/deploy /bin/sh\n");
+    let mut owned = file("/etc/a", "");
+    owned["user"] = json!({"name": "deploy"});
+
+    let made = on_base(&shipped, &[files("a", json!([owned, declared])), keys_of("deploy")]);
+
+    let entries = &made.layer.record.entries;
+    let keys = &entries["/var/home/deploy/.ssh/authorized_keys.d/ignition"];
+    assert_eq!((keys.uid, keys.gid, entries["/etc/a"].uid), (881, 880, 881));
+    assert!(on_base(&shipped, &[keys_of("loose")]).warnings[0].contains("fixed ID"));
+}
+
+#[test]
+fn an_anchor_that_the_base_cannot_compile_is_named() {
+    let anchor = [files("a", json!([file("/etc/pki/ca-trust/source/anchors/a.crt", "")]))];
+
+    assert!(on_base(&[], &anchor).warnings[0].contains("no update-ca-trust"));
+    assert!(on_base(&[("/usr/bin/update-ca-trust", "")], &anchor).warnings.is_empty());
 }

@@ -78,7 +78,13 @@ fn helm() -> Vec<(String, String)> {
 
 fn olm() -> Vec<(String, String)> {
     let shape = shape(names::DEFAULT_NAMESPACE, objects::DEFAULT_IMAGE);
-    let all = [shape.part(objects::CONTROLLER).unwrap(), shape.part(objects::DAEMON).unwrap()].concat();
+    let mut all = [shape.part(objects::CONTROLLER).unwrap(), shape.part(objects::DAEMON).unwrap()].concat();
+    // A bundle can ask for rights only in its own namespace, or in all.
+    for role in
+        all.iter_mut().filter(|object| object["kind"] == "Role" && object["metadata"]["namespace"] == "kube-system")
+    {
+        role["kind"] = json!("ClusterRole");
+    }
     let of_kind = |kind: &'static str| all.iter().filter(move |object| object["kind"] == kind);
     let permissions = |kind, group: &str, resources: &[&str]| -> Vec<Value> {
         let operands = json!({"apiGroups": [group], "resources": resources, "resourceNames": [names::DAEMON], "verbs": ["get", "create", "patch"]});
@@ -165,7 +171,7 @@ fn the_generated_manifests_are_current() {
 fn no_role_has_a_wildcard_or_reads_every_secret() {
     let shape = Shape { settings: Settings { oc_api: true, ..Settings::default() }, ..shape("a", "b") };
     let roles: Vec<Value> = shape.objects().unwrap().into_iter().filter(|object| object["rules"].is_array()).collect();
-    assert_eq!(roles.len(), 6);
+    assert_eq!(roles.len(), 7);
     for role in roles {
         let rules = role["rules"].to_string();
         assert!(!rules.contains('*') && (role["kind"] == "Role" || !rules.contains("\"secrets\"")), "{role}");

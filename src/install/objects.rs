@@ -109,6 +109,13 @@ impl Shape {
         })
     }
 
+    /// Whether the registry goes by a Service's name, which a host's resolver does not know.
+    fn needs_cluster_dns(&self) -> bool {
+        let host = self.settings.registry.repository.split(['/', ':']).next().unwrap_or_default();
+
+        host.ends_with(".svc") || host.contains(".svc.")
+    }
+
     fn complete_workload(&self, workload: &mut Value) {
         let spec = &mut workload["spec"];
         let labels =
@@ -117,6 +124,9 @@ impl Shape {
         spec["template"]["metadata"] = json!({"labels": labels});
         let pod = &mut spec["template"]["spec"];
         pod["nodeSelector"] = json!({"kubernetes.io/os": "linux"});
+        if pod["hostNetwork"] == true && self.needs_cluster_dns() {
+            pod["dnsPolicy"] = json!("ClusterFirstWithHostNet");
+        }
         let container = &mut pod["containers"][0];
         if container["securityContext"].is_null() {
             container["securityContext"] = json!({
@@ -137,7 +147,9 @@ impl Shape {
         let mut environment = vec![from("POD_NAMESPACE", "metadata.namespace"), from("NODE_NAME", "spec.nodeName")];
         environment.extend(container["env"].as_array().cloned().unwrap_or_default());
         container["env"] = json!(environment);
-        container["ports"] = json!([{"name": "metrics", "containerPort": 8080}]);
+        if container["ports"].is_null() {
+            container["ports"] = json!([{"name": "metrics", "containerPort": 8080}]);
+        }
         container["livenessProbe"] =
             json!({"httpGet": {"path": "/healthz", "port": "metrics"}, "timeoutSeconds": 5, "failureThreshold": 6});
         container["readinessProbe"] =

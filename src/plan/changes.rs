@@ -50,7 +50,7 @@ pub fn summary(old: Option<&Record>, new: Option<&Record>) -> String {
     let old = old.unwrap_or(&nothing);
     let changed: Vec<Change<'_>> = paths(old, new).into_iter().filter(|change| !change.is_formal()).collect();
     let mut parts: Vec<String> = Vec::new();
-    if old.lower != new.lower {
+    if old.lower != new.lower || old.built != new.built {
         parts.push("base or packages".to_owned());
     }
     match &changed[..] {

@@ -188,9 +188,14 @@ mod tests {
         take(&mut rendered, &Patterns::new(secret).unwrap(), b"key").unwrap();
         Snapshot {
             layer: Some(
-                crate::image::layer::make(crate::image::layer::Reader::Node, &rendered, &lower, &BTreeMap::new())
-                    .unwrap()
-                    .layer,
+                crate::image::layer::make(
+                    crate::image::layer::Reader::Node { built_on: None },
+                    &rendered,
+                    &lower,
+                    &BTreeMap::new(),
+                )
+                .unwrap()
+                .layer,
             ),
             lower: Some(lower),
         }

@@ -22,17 +22,19 @@ impl Mirrors {
         self.0.extend(other.0);
     }
 
+    /// The rule with the longest prefix that matches.
+    pub fn rule_for(&self, name: &Name) -> Option<&Rule> {
+        let matching = self.0.iter().rev().filter(|rule| matched_length(rule, name).is_some());
+
+        matching.max_by_key(|rule| rule.prefix().len())
+    }
+
     /// The places to try in turn. The last is the registry itself.
     pub fn sources(&self, name: &Name) -> Result<Vec<Name>> {
+        let Some(rule) = self.rule_for(name) else { return Ok(vec![name.clone()]) };
         let repository = name.repository();
-        let matched = |rule: &Rule| match rule.prefix().strip_prefix('*') {
-            Some(domain) => name.host.ends_with(domain).then_some(name.host.len()),
-            None => within(&repository, rule.prefix()).then_some(rule.prefix().len()),
-        };
-        let rules = self.0.iter().rev().filter_map(|rule| Some((matched(rule)?, rule)));
-        let Some((length, rule)) = rules.max_by_key(|(_, rule)| rule.prefix().len()) else {
-            return Ok(vec![name.clone()]);
-        };
+        let length = matched_length(rule, name).unwrap_or_default();
+
         let moved = |location: &str| {
             let location = if location.is_empty() { &repository[..length] } else { location };
             Ok(format!("{location}{}", &repository[length..]).parse::<Name>()?.at(&name.reference))
@@ -55,6 +57,14 @@ impl Mirrors {
             (rule.insecure && is_host(&rule.location))
                 || rule.mirror.iter().any(|mirror| mirror.insecure && is_host(&mirror.location))
         })
+    }
+}
+
+/// How much of the name's repository the rule stands for.
+fn matched_length(rule: &Rule, name: &Name) -> Option<usize> {
+    match rule.prefix().strip_prefix('*') {
+        Some(domain) => name.host.ends_with(domain).then_some(name.host.len()),
+        None => within(&name.repository(), rule.prefix()).then_some(rule.prefix().len()),
     }
 }
 

@@ -21,6 +21,13 @@ rules:
 - {apiGroups: [""], resources: [secrets], resourceNames: [$PULL_SECRET], verbs: [get]}
 - {apiGroups: [security.openshift.io], resources: [securitycontextconstraints], resourceNames: [privileged], verbs: [use]}
 ---
+# Tells whether a control-plane node's static pods, such as etcd, are back.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: {name: laminate-daemon, namespace: kube-system}
+rules:
+- {apiGroups: [""], resources: [pods], verbs: [list]}
+---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata: {name: laminate-daemon}
@@ -67,6 +74,9 @@ spec:
       serviceAccountName: laminate-daemon
       priorityClassName: system-node-critical
       hostPID: true
+      # A fix must reach a node whose network plugin is down, and cluster DNS with it.
+      hostNetwork: true
+      dnsPolicy: Default
       tolerations: [{operator: Exists}]
       affinity:
         nodeAffinity:
@@ -75,7 +85,8 @@ spec:
       containers:
       - name: daemon
         image: $IMAGE
-        args: [daemon, --listen, "0.0.0.0:8080", --root, /host, --enter-host]
+        args: [daemon, --listen, "0.0.0.0:10286", --root, /host, --enter-host]
+        ports: [{name: metrics, containerPort: 10286}]
         securityContext: {privileged: true, runAsUser: 0, runAsGroup: 0}
         resources: {requests: {cpu: 5m, memory: 24Mi}}
         volumeMounts: [{name: host, mountPath: /host, mountPropagation: HostToContainer}]

@@ -154,7 +154,8 @@ impl Machine {
         }
         fs::write(self.path("/run/up"), "")?;
         // The daemon is a pod, and so needs the kubelet.
-        let has_kubelet = stand_in::load_state(&self.sysroot.0, "kubelet.service") == "loaded";
+        let is_loaded = |unit: &&str| stand_in::load_state(&self.sysroot.0, unit) == "loaded";
+        let has_kubelet = ["kubelet.service", "k3s-agent.service"].iter().any(is_loaded);
         self.is_up.store(has_kubelet, Ordering::SeqCst);
         self.is_reported.store(false, Ordering::SeqCst);
         if has_kubelet { self.daemon.start() } else { Ok(()) }

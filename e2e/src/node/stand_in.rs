@@ -104,13 +104,14 @@ fn systemctl(node: &Path, args: &[&str]) -> Result<String> {
         load_state(node, unit) == "loaded" && !fs::read_to_string(own(unit)).unwrap_or_default().contains("/bin/false")
     };
     match args {
-        ["show", _, unit] => {
-            let is_active = if *unit == "sysinit.target" { node.join("root/run/up").exists() } else { is_active(unit) };
-            return Ok(format!(
-                "LoadState={}\nActiveState={}\n",
-                load_state(node, unit),
-                if is_active { "active" } else { "inactive" }
-            ));
+        ["show", _, units @ ..] => {
+            let show = |unit: &&str| {
+                let is_active =
+                    if *unit == "sysinit.target" { node.join("root/run/up").exists() } else { is_active(unit) };
+                let active = if is_active { "active" } else { "inactive" };
+                format!("LoadState={}\nActiveState={active}\n", load_state(node, unit))
+            };
+            return Ok(units.iter().map(show).collect::<Vec<_>>().join("\n"));
         }
         ["reload" | "restart", unit] => ensure!(
             is_active(unit),
@@ -118,8 +119,7 @@ fn systemctl(node: &Path, args: &[&str]) -> Result<String> {
             args[0],
             load_state(node, unit)
         ),
-        ["mask", "--now", unit] => symlink("/dev/null", own(unit))?,
-        ["unmask", unit] => fs::remove_file(own(unit)).unwrap_or_default(),
+        ["mask", "--now", units @ ..] => units.iter().try_for_each(|unit| symlink("/dev/null", own(unit)))?,
         ["start", "--no-block", _] => fs::write(node.join("root/run/start-guard"), "")?,
         ["reboot"] => fs::write(node.join("root/run/reboot"), "")?,
         ["daemon-reload"] => {}

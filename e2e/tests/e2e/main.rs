@@ -1,15 +1,19 @@
 //! The end-to-end tests: the real binary against real servers. One program, so that they run side by side.
 
+mod adoption;
 mod builds;
+mod built;
 mod configs;
 mod corpus;
 mod crashes;
+mod health;
 mod history;
 mod host;
 mod install;
 mod registries;
 mod rollouts;
 mod security;
+mod upgrades;
 
 use anyhow::Result;
 use laminate_e2e::{Lab, data_url, machine_config};

@@ -67,6 +67,14 @@ spec:
           spec:
             description: Settings for the MachineConfigPool of the same name.
             properties:
+              architectures:
+                description: >-
+                  What container builds are made for. With none, the architectures of the pool's
+                  nodes.
+                items:
+                  pattern: ^(amd64|arm64|ppc64le|riscv64|s390x)$
+                  type: string
+                type: array
               baseImage:
                 description: The pool's own base, instead of the cluster's.
                 nullable: true
@@ -1391,6 +1399,39 @@ subjects:
   name: laminate-daemon
   namespace: laminate
 ---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  labels:
+    app.kubernetes.io/managed-by: laminate
+    app.kubernetes.io/name: laminate
+  name: laminate-daemon
+  namespace: kube-system
+rules:
+- apiGroups:
+  - ""
+  resources:
+  - pods
+  verbs:
+  - list
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  labels:
+    app.kubernetes.io/managed-by: laminate
+    app.kubernetes.io/name: laminate
+  name: laminate-daemon
+  namespace: kube-system
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: laminate-daemon
+subjects:
+- kind: ServiceAccount
+  name: laminate-daemon
+  namespace: laminate
+---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
@@ -1479,7 +1520,7 @@ spec:
       - args:
         - daemon
         - --listen
-        - 0.0.0.0:8080
+        - 0.0.0.0:10286
         - --root
         - /host
         - --enter-host
@@ -1502,7 +1543,7 @@ spec:
           timeoutSeconds: 5
         name: daemon
         ports:
-        - containerPort: 8080
+        - containerPort: 10286
           name: metrics
         readinessProbe:
           httpGet:
@@ -1522,6 +1563,8 @@ spec:
         - mountPath: /host
           mountPropagation: HostToContainer
           name: host
+      dnsPolicy: Default
+      hostNetwork: true
       hostPID: true
       nodeSelector:
         kubernetes.io/os: linux

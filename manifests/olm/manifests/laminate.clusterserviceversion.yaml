@@ -213,6 +213,14 @@ spec:
           verbs:
           - get
         serviceAccountName: laminate-daemon
+      - rules:
+        - apiGroups:
+          - ""
+          resources:
+          - pods
+          verbs:
+          - list
+        serviceAccountName: laminate-daemon
       deployments:
       - name: laminate-controller
         spec:

@@ -59,6 +59,14 @@ spec:
           spec:
             description: Settings for the MachineConfigPool of the same name.
             properties:
+              architectures:
+                description: >-
+                  What container builds are made for. With none, the architectures of the pool's
+                  nodes.
+                items:
+                  pattern: ^(amd64|arm64|ppc64le|riscv64|s390x)$
+                  type: string
+                type: array
               baseImage:
                 description: The pool's own base, instead of the cluster's.
                 nullable: true

@@ -1,5 +1,6 @@
 //! Getting to know an image once: its manifests, configs and facts, from the nearest place that has them.
 
+use std::collections::BTreeSet;
 use std::io::{BufRead, Read};
 use std::sync::Arc;
 
@@ -35,6 +36,7 @@ pub struct Lower {
 pub struct Platform {
     /// As the index describes it; null without one.
     pub platform: Value,
+    pub architecture: String,
     pub image: Image,
     pub facts: Facts,
 }
@@ -44,27 +46,48 @@ impl Lower {
     pub fn trees(&self) -> Vec<&str> {
         self.platforms.iter().map(|platform| platform.facts.tree.as_str()).collect()
     }
+
+    pub fn facts_of(&self, architecture: &str) -> Option<&Facts> {
+        self.platforms.iter().find(|platform| platform.architecture == architecture).map(|platform| &platform.facts)
+    }
 }
 
 impl Appender {
     pub async fn lower(&self, image: &ImageRef) -> Result<Arc<Lower>> {
-        let remembered = || {
-            lock(&self.lowers).iter().find(|(digest, _)| digest == image.digest()).map(|(_, lower)| Arc::clone(lower))
-        };
-        if let Some(lower) = remembered() {
+        self.lower_of(image, &[]).await
+    }
+
+    /// With only these architectures, or with all if it has none of them.
+    pub async fn lower_of(&self, image: &ImageRef, architectures: &[String]) -> Result<Arc<Lower>> {
+        let key = format!("{} {}", image.digest(), architectures.join(","));
+        let remembered = lock(&self.lowers).iter().find(|(known, _)| *known == key).map(|(_, lower)| Arc::clone(lower));
+        if let Some(lower) = remembered {
             return Ok(lower);
         }
-        let (is_index, images) = self.images(image).await?;
+
+        let (is_index, mut images) = self.images(image).await?;
+        let is_wanted = |(_, one): &(Value, Image)| architectures.contains(&one.architecture());
+        if images.iter().any(is_wanted) {
+            images.retain(is_wanted);
+        }
+
         let mut platforms = Vec::new();
         for (platform, one) in images {
             let facts = self.facts(&image.into(), &one.manifest.layers()?).await?;
-            platforms.push(Platform { platform, image: one, facts });
+            platforms.push(Platform { platform, architecture: one.architecture(), image: one, facts });
         }
+
         let lower = Arc::new(Lower { is_index, platforms });
         let mut lowers = lock(&self.lowers);
-        lowers.insert(0, (image.digest().to_owned(), Arc::clone(&lower)));
+        lowers.insert(0, (key, Arc::clone(&lower)));
         lowers.truncate(REMEMBERED);
         Ok(lower)
+    }
+
+    pub async fn architectures(&self, image: &ImageRef) -> Result<BTreeSet<String>> {
+        let (_, images) = self.images(image).await?;
+
+        Ok(images.iter().map(|(_, one)| one.architecture()).collect())
     }
 
     /// Whether `image` is an index, and its image for each platform.

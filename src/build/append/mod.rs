@@ -16,6 +16,8 @@ use self::lower::{Lower, Platform};
 use crate::api::reference::ImageRef;
 use crate::config::rendered::Rendered;
 use crate::image::archive::{self, Member};
+use crate::image::bootable;
+use crate::image::facts::Facts;
 use crate::image::layer::{self, ConfigLayer, Made, Needs};
 use crate::image::manifest::{Image, Manifest, own_architecture};
 use crate::registry::Registry;
@@ -32,7 +34,7 @@ pub struct Appender {
     cache: Cache,
     shared: Option<Name>,
     may_share: bool,
-    /// By digest, the most recent first.
+    /// By digest and architectures, the most recent first.
     lowers: Mutex<Vec<(String, Arc<Lower>)>>,
     reading: tokio::sync::Mutex<()>,
 }
@@ -41,6 +43,10 @@ pub struct Appender {
 #[derive(Clone, Copy)]
 pub struct Recipe<'a> {
     pub lower: &'a ImageRef,
+    /// The pool's base. Where `lower` is another image, container builds made it of this.
+    pub base: Option<&'a ImageRef>,
+    /// Those of `lower`'s to keep. With none, all.
+    pub architectures: &'a [String],
     pub rendered: &'a Rendered,
     pub pool: &'a str,
     /// Empty for the image that a container build starts from.
@@ -53,6 +59,8 @@ pub struct Assembled {
     /// Of this machine's architecture, or else the first.
     pub layer: ConfigLayer,
     pub warnings: Vec<String>,
+    /// Whether each architecture has a kernel.
+    pub is_bootable: bool,
     lower: ImageRef,
     images: Vec<(Image, archive::Packed)>,
 }
@@ -83,10 +91,12 @@ impl Appender {
 
     /// Writes nothing to any registry.
     pub async fn assemble(&self, recipe: Recipe<'_>) -> Result<Assembled> {
-        let lower = self.lower(recipe.lower).await?;
+        let lower = self.lower_of(recipe.lower, recipe.architectures).await?;
+        let base = self.built_on(&lower, recipe).await?;
         let (mut images, mut warnings, mut shown) = (Vec::new(), Vec::new(), None);
         for platform in &lower.platforms {
-            let made = self.make(recipe, platform).await?;
+            let built_on = base.as_ref().and_then(|base| base.facts_of(&platform.architecture));
+            let made = self.make(recipe, platform, built_on).await?;
             images.push((platform.image.append(&made.packed, recipe.pool, recipe.rendered_name)?, made.packed));
             let fresh: Vec<String> = made.warnings.into_iter().filter(|warning| !warnings.contains(warning)).collect();
             warnings.extend(fresh);
@@ -104,7 +114,24 @@ impl Appender {
             [(_, only)] if !lower.is_index => only.clone(),
             _ => Manifest::index(&entries),
         };
-        Ok(Assembled { top, layer: shown.unwrap_or_default(), warnings, lower: recipe.lower.clone(), images })
+        let is_bootable = lower.platforms.iter().all(|platform| bootable::has_kernel(&platform.facts));
+
+        Ok(Assembled {
+            top,
+            layer: shown.unwrap_or_default(),
+            warnings,
+            is_bootable,
+            lower: recipe.lower.clone(),
+            images,
+        })
+    }
+
+    /// The base beneath a build, in the architectures that were built.
+    pub async fn built_on(&self, lower: &Lower, recipe: Recipe<'_>) -> Result<Option<Arc<Lower>>> {
+        let Some(base) = recipe.base.filter(|base| base.digest() != recipe.lower.digest()) else { return Ok(None) };
+        let built: Vec<String> = lower.platforms.iter().map(|platform| platform.architecture.clone()).collect();
+
+        self.lower_of(base, &built).await.map(Some)
     }
 
     /// Pushes under the tag of `to`. Returns each platform's image, and last the whole.
@@ -167,9 +194,10 @@ impl Appender {
         Rendered::parse(&self.load(&image.into(), RENDERED_FILE).await?)
     }
 
-    async fn make(&self, recipe: Recipe<'_>, platform: &Platform) -> Result<Made> {
+    async fn make(&self, recipe: Recipe<'_>, platform: &Platform, built_on: Option<&Facts>) -> Result<Made> {
         let mut fetched = BTreeMap::new();
-        let reader = if recipe.rendered_name.is_empty() { layer::Reader::Build } else { layer::Reader::Node };
+        let reader =
+            if recipe.rendered_name.is_empty() { layer::Reader::Build } else { layer::Reader::Node { built_on } };
         loop {
             let needs =
                 match tokio::task::block_in_place(|| layer::make(reader, recipe.rendered, &platform.facts, &fetched)) {

@@ -69,7 +69,7 @@ impl Ladder {
             ensure!(
                 architectures.len() == 1 || rung.dockerfile.is_none(),
                 Unfit(
-                    "OpenShift builds one architecture, and the base has several; name one's digest in spec.baseImage"
+                    "OpenShift builds one architecture, and the pool has several; name one in spec.architectures"
                         .to_owned()
                 )
             );
@@ -187,7 +187,7 @@ impl Ladder {
         let output = self.repository(&rung.stream)?.at(BUILDING).to_string();
         patch["metadata"]["annotations"][build::ARCHITECTURES] = json!(architectures.join(","));
         patch["spec"] = json!({
-            "source": {"dockerfile": recipe::pinned(rung.dockerfile.as_deref().unwrap_or_default(), &from), "images": null},
+            "source": {"dockerfile": recipe::pinned(rung.dockerfile.as_deref().unwrap_or_default(), &from, rung.visible), "images": null},
             "strategy": {"dockerStrategy": {"from": {"kind": "DockerImage", "name": from}, "volumes": volumes.iter().map(build::Volume::to_json).collect::<Vec<_>>()}},
             "output": {"to": {"kind": "DockerImage", "name": output}},
         });
@@ -200,23 +200,21 @@ impl Ladder {
     /// The builder then needs no login but laminate's, and finds the base's layers there when it pushes.
     async fn push_from(&self, rung: &Rung<'_>) -> Result<(ImageRef, Vec<String>)> {
         let tag = self.repository(&rung.stream)?.at(FROM);
-        let from = if rung.visible.entries.is_empty() {
-            self.appender.copy(&rung.below, &tag).await?
-        } else {
-            let assembled = self
-                .appender
-                .assemble(Recipe { lower: &rung.below, rendered: rung.visible, pool: rung.pool, rendered_name: "" })
-                .await?;
-            self.appender.push(&assembled, &tag).await?;
-            tag.pinned(&assembled.top.blob.digest)?
+        let recipe = Recipe {
+            lower: &rung.below,
+            base: None,
+            architectures: rung.architectures,
+            rendered: rung.visible,
+            pool: rung.pool,
+            rendered_name: "",
         };
-        let mut architectures = Vec::new();
-        for (_, image) in self.appender.images(&from).await?.1 {
-            let architecture =
-                text(&image.config_json()?["architecture"]).replace(|c: char| !c.is_ascii_alphanumeric(), "");
-            architectures.extend(Some(architecture).filter(|architecture| !architectures.contains(architecture)));
-        }
-        Ok((from, architectures))
+
+        let assembled = self.appender.assemble(recipe).await?;
+        self.appender.push(&assembled, &tag).await?;
+
+        let from = tag.pinned(&assembled.top.blob.digest)?;
+        let architectures = self.appender.architectures(&from).await?;
+        Ok((from, architectures.into_iter().collect()))
     }
 
     async fn poll(&self, build: &Arc<Build>) -> Result<Arc<Build>> {

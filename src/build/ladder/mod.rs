@@ -4,6 +4,7 @@ mod base;
 mod builds;
 pub mod inputs;
 mod objects;
+pub mod output;
 pub mod recipe;
 mod rung;
 mod tags;
@@ -57,6 +58,8 @@ pub struct Ask<'a> {
     /// The OS image of the release, where there is an MCO.
     pub release_base: Option<&'a str>,
     pub previous_base: Option<&'a ImageRef>,
+    /// What container builds are for. With none, all that the base has.
+    pub architectures: &'a [String],
     /// For a preview: a custom Dockerfile to use instead of the BuildConfig's.
     pub dockerfile: Option<&'a str>,
 }
@@ -71,6 +74,10 @@ pub struct Climb {
     pub fault: Option<String>,
     /// Whether the last build was started by hand.
     pub retriggered: bool,
+    /// Whether a rebuild was asked for under this release, and so its corrections are wanted.
+    pub is_rebuilt: bool,
+    /// The custom build's, if there is one.
+    pub dockerfile: Option<String>,
     /// When to climb again, even if nothing is seen to change.
     pub poll: Option<Duration>,
     pub top: Top,
@@ -191,9 +198,18 @@ impl Ladder {
         let (mut unseen, mut seen) =
             (recipe::visible(&ask.layered.spec, ask.rendered).with_context(in_pool)?, Rendered::default());
         let mut image = base.image;
+        climb.dockerfile = custom.clone();
         for (suffix, dockerfile) in [(CONTENT, packages), (CUSTOM, custom)] {
             let (config, stream) = (build::config_name(&pool, suffix), stream::name(&pool, suffix));
-            let rung = Rung { pool: &pool, config, stream, dockerfile, below: image, visible: &unseen };
+            let rung = Rung {
+                pool: &pool,
+                config,
+                stream,
+                dockerfile,
+                below: image,
+                visible: &unseen,
+                architectures: ask.architectures,
+            };
             let reached = if is_real { self.reach(&rung, &mut climb).await? } else { self.look_ahead(&rung).await? };
             image = match reached {
                 Reached::Image(image) => image,
@@ -205,6 +221,7 @@ impl Ladder {
                 }
                 Reached::Stuck => return Ok(climb),
             };
+            climb.is_rebuilt |= self.is_rebuilt(&rung);
             if suffix == CONTENT && rung.dockerfile.is_some() {
                 climb.packages_image = Some(image.clone());
             }

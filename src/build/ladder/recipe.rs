@@ -10,10 +10,13 @@ use crate::api::layered_pool::{LayeredPoolSpec, check_package};
 use crate::api::reference::ImageRef;
 use crate::config::rendered::{Kind, Rendered};
 use crate::config::secrets::Patterns;
+use crate::config::trust;
+use crate::plan::rollout::node::NodeView;
 use crate::registry::name::Name;
 
 pub const EMPTY_DOCKERFILE: &str = include_str!("../../../templates/build/custom.Containerfile");
 const INSTALL: &str = include_str!("../../../templates/build/install-packages.sh");
+const RUN_IF_INSTALLED: &str = r#"if command -v "$0" >/dev/null; then "$0"; fi"#;
 /// The name under which a Dockerfile finds the image below.
 pub const BELOW: &str = "configs";
 /// OpenShift's limit, held everywhere so that a Dockerfile can move.
@@ -99,10 +102,36 @@ pub fn custom_dockerfile(text: &str) -> Result<Option<String>> {
 }
 
 /// Adds the stage that gives [`BELOW`] its meaning, after any directives and global arguments.
-pub fn pinned(dockerfile: &str, below: &ImageRef) -> String {
+/// That stage trusts the CA anchors in `visible`, which a package repository may need.
+pub fn pinned(dockerfile: &str, below: &ImageRef, visible: &Rendered) -> String {
     let is_from = |line: &&str| line.trim_start().to_uppercase().starts_with("FROM ");
     let start: usize = dockerfile.split_inclusive('\n').take_while(|line| !is_from(line)).map(str::len).sum();
-    format!("{}FROM {below} AS {BELOW}\n{}", &dockerfile[..start], &dockerfile[start..])
+
+    let mut stage = format!("FROM {below} AS {BELOW}\n");
+    for store in &trust::STORES {
+        if visible.entries.keys().any(|path| store.is_anchor(path)) {
+            stage += &format!("RUN {}\n", json!(["/bin/sh", "-c", RUN_IF_INSTALLED, store.program]));
+        }
+    }
+
+    format!("{}{stage}{}", &dockerfile[..start], &dockerfile[start..])
+}
+
+/// What to build for: the setting, else what the pool's nodes are, else what the cluster's are.
+pub fn architectures<'a>(
+    spec: &LayeredPoolSpec,
+    pool: impl Iterator<Item = &'a NodeView>,
+    cluster: impl Iterator<Item = &'a NodeView>,
+) -> Vec<String> {
+    let mut wanted: BTreeSet<&str> = spec.architectures.iter().map(String::as_str).collect();
+    if wanted.is_empty() {
+        wanted = pool.filter_map(|node| node.architecture()).collect();
+    }
+    if wanted.is_empty() {
+        wanted = cluster.filter_map(|node| node.architecture()).collect();
+    }
+
+    wanted.into_iter().map(str::to_owned).collect()
 }
 
 /// The part of a config that builds may see. Never a secret.
@@ -133,6 +162,7 @@ pub fn on_top(rendered: &Rendered, visible: &Rendered) -> Rendered {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::config::tests::{file, files, render};
 
     #[test]
     fn a_dockerfile_may_be_bare_whole_or_empty() {
@@ -148,7 +178,36 @@ mod tests {
             assert_eq!(custom_dockerfile(text).unwrap().as_deref(), expected, "{text:?}");
         }
         assert!(custom_dockerfile("FROM fedora\nRUN a").unwrap_err().to_string().contains("FROM configs"));
-        assert!(pinned(staged, &ImageRef::numbered(1)).starts_with("ARG V=1\nFROM registry.example/os@sha256:"));
+        let pinned = pinned(staged, &ImageRef::numbered(1), &Rendered::default());
+        assert!(pinned.starts_with("ARG V=1\nFROM registry.example/os@sha256:"));
+    }
+
+    #[test]
+    fn a_build_that_sees_an_anchor_trusts_it_before_its_first_step() {
+        let with = |path: &str| {
+            let rendered = render(&[files("a", json!([file(path, "")]))]).unwrap().rendered;
+            pinned("FROM configs\nRUN dnf\n", &ImageRef::numbered(1), &rendered)
+        };
+
+        assert!(
+            with("/etc/pki/ca-trust/source/anchors/a.crt").ends_with("\"update-ca-trust\"]\nFROM configs\nRUN dnf\n")
+        );
+        assert!(!with("/etc/pki/rpm-gpg/a").contains("update-ca"));
+    }
+
+    #[test]
+    fn builds_are_for_the_setting_or_else_the_nearest_nodes() {
+        let node = |architecture: &str| NodeView {
+            labels: [("kubernetes.io/arch".into(), architecture.into())].into(),
+            ..NodeView::default()
+        };
+        let cluster = [node("arm64"), node("arm64"), node("amd64")];
+        let default = LayeredPoolSpec::default();
+        let chosen = LayeredPoolSpec { architectures: vec!["s390x".into()], ..default.clone() };
+
+        assert_eq!(architectures(&default, cluster[..2].iter(), cluster.iter()), ["arm64"]);
+        assert_eq!(architectures(&default, [].iter(), cluster.iter()), ["amd64", "arm64"]);
+        assert_eq!(architectures(&chosen, cluster.iter(), cluster.iter()), ["s390x"]);
     }
 
     #[test]

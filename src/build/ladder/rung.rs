@@ -15,6 +15,7 @@ use crate::api::reference::ImageRef;
 use crate::api::span::Span;
 use crate::api::{lock, stream};
 use crate::config::rendered::Rendered;
+use crate::image::layer;
 use crate::registry::name::Name;
 
 const FIRST_RETRY_SECONDS: u64 = 10;
@@ -28,6 +29,7 @@ pub struct Rung<'a> {
     pub below: ImageRef,
     /// The config files to add to `below` first.
     pub visible: &'a Rendered,
+    pub architectures: &'a [String],
 }
 
 pub enum Reached {
@@ -53,8 +55,25 @@ impl Ladder {
         inputs.hash()
     }
 
-    /// What these inputs have built. The registry remembers that, under a tag.
+    /// What these inputs have built, if that serves the pool's architectures.
     pub(super) async fn result(&self, rung: &Rung<'_>, inputs: &str) -> Result<Option<ImageRef>> {
+        let Some(image) = self.recorded(rung, inputs).await? else { return Ok(None) };
+
+        // A result stands when a kind of node leaves, and is built again when a new kind joins.
+        let built = self.appender.architectures(&image).await?;
+        let lacking: Vec<&String> = rung.architectures.iter().filter(|wanted| !built.contains(*wanted)).collect();
+        if lacking.is_empty() {
+            return Ok(Some(image));
+        }
+
+        let offered = self.appender.architectures(&rung.below).await?;
+        let can_add = offered.len() > 1 && lacking.iter().any(|wanted| offered.contains(*wanted));
+
+        Ok((!can_add).then_some(image))
+    }
+
+    /// The registry remembers each result, under a tag.
+    async fn recorded(&self, rung: &Rung<'_>, inputs: &str) -> Result<Option<ImageRef>> {
         let tag = self.result_tag(rung, inputs)?;
         if let Some(known) = lock(&self.results).get(&tag.to_string()) {
             return Ok(Some(known.clone()));
@@ -66,12 +85,36 @@ impl Ladder {
         Ok(Some(image))
     }
 
+    pub(super) fn is_rebuilt(&self, rung: &Rung<'_>) -> bool {
+        let version = layer::VERSION.to_string();
+        let is_request = |build: &Arc<Build>| build.annotation(build::LAYER_VERSION) == Some(&version);
+
+        self.catalog.builds_of(&rung.config).iter().any(|build| is_request(build) && build.phase() == "Complete")
+    }
+
+    /// Marks the Builds that people have just started as requests for this release's corrections.
+    async fn mark_requests(&self, rung: &Rung<'_>) -> Result<()> {
+        let mark = json!({"metadata": {"annotations": {build::LAYER_VERSION: layer::VERSION.to_string()}}});
+
+        for build in self.catalog.builds_of(&rung.config) {
+            let is_new = [build::AUTOMATIC, build::INPUTS, build::LAYER_VERSION]
+                .iter()
+                .all(|key| build.annotation(key).is_none());
+            if is_new && !build.is_finished() {
+                self.catalog.builds.patch(&build.name(), &mark).await?;
+            }
+        }
+
+        Ok(())
+    }
+
     pub(super) async fn reach(&self, rung: &Rung<'_>, climb: &mut Climb) -> Result<Reached> {
         let inputs = self.inputs(rung);
         let is_for_these =
             |build: &Build| rung.dockerfile.is_some() && build.annotation(build::INPUTS) == Some(&inputs);
         self.show_dockerfile(rung).await?;
         self.prepare_native(rung, &inputs).await?;
+        self.mark_requests(rung).await?;
         let builds = self.catalog.builds_of(&rung.config);
         let is_asked_for =
             builds.iter().any(|build| !build.is_finished() && build.annotation(build::AUTOMATIC).is_none());

@@ -1,4 +1,4 @@
-//! buildah in a Job: root with a container's default capabilities, and no token.
+//! buildah in a Job: root with a container's default capabilities and `SETFCAP`, and no token.
 
 use anyhow::{Context, Result};
 use jiff::Timestamp;
@@ -59,6 +59,12 @@ fn labels() -> Value {
     json!({names::MANAGED_BY: names::MANAGER, names::COMPONENT: "build"})
 }
 
+/// Without `SYS_ADMIN`, buildah maps root into a user namespace of its own. That takes `SETFCAP`,
+/// which containerd grants by default and CRI-O does not.
+fn security_context() -> Value {
+    json!({"runAsUser": 0, "privileged": false, "capabilities": {"add": ["SETFCAP"]}})
+}
+
 fn job(work: &Work<'_>) -> Value {
     let (settings, spec) = (&work.settings.builds, work.build.spec());
     let push_secret = work.settings.registry.push_secret.as_deref();
@@ -104,7 +110,7 @@ fn job(work: &Work<'_>) -> Value {
             "env": environment,
             "resources": own_resources.map_or_else(|| json!(settings.resources), |resources| json!(resources)),
             "volumeMounts": mounts,
-            "securityContext": {"runAsUser": 0, "privileged": false},
+            "securityContext": security_context(),
         })
     };
     let mut node_selector =

@@ -132,6 +132,8 @@ impl Work<'_> {
             ["build", "--isolation=chroot", "--network=host", "--layers", "--identity-label=false"]
                 .map(str::to_owned)
                 .into();
+        // buildah would mount its own over these two files, and a step's changes to them would be lost.
+        build.extend(["--no-hosts", "--no-hostname"].map(str::to_owned));
         // People start a build by hand to pick up fixed packages, which a cached layer would hide.
         let is_fresh = self.build.annotation(build::AUTOMATIC).is_none()
             || self.build.spec()["strategy"]["dockerStrategy"]["noCache"] == true;

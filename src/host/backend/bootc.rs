@@ -3,9 +3,9 @@
 use anyhow::{Context, Result, bail};
 use serde_json::Value;
 
-use super::{Arguments, Backend, Deployment, Refused, Source, Stage, Status, image_source, pulled_by};
-use crate::config::kernel_arguments;
+use super::{Backend, Deployment, Layering, Refused, Source, Stage, Status, image_source, pulled_by};
 use crate::host::{Host, command};
+use crate::plan::kernel_line::Edit;
 
 const NAME: &str = "bootc";
 
@@ -27,10 +27,7 @@ pub(super) fn parse(output: &Value) -> Result<Status> {
         source: image.and_then(|(name, digest)| image_source(name, digest)),
         staged: deployment(&status["staged"]),
         is_displaced: status["rollbackQueued"] == true,
-        local_changes: (booted["incompatible"] == true)
-            .then(|| "changes made with rpm-ostree".to_owned())
-            .into_iter()
-            .collect(),
+        layering: (booted["incompatible"] == true).then(Layering::default),
         is_busy: false,
     })
 }
@@ -52,8 +49,9 @@ impl Backend for Bootc {
             bail!(Refused("bootc can only stage a container image, and this host did not boot from one".to_owned()));
         };
         self.discard(host)?;
-        let switch = || host.run_within(command::DOWNLOAD_TIMEOUT, NAME, &["switch", "--quiet", image.as_str()]);
-        host.with_access(stage.access, switch).with_context(|| pulled_by(NAME))?;
+        let args = ["switch", "--quiet", image.as_str()];
+        let switch = || host.run_with(&stage.access.proxy, command::DOWNLOAD_TIMEOUT, NAME, &args);
+        host.with_access(stage.access, image, switch).with_context(|| pulled_by(NAME))?;
         // bootc cannot stage locked. A clean shutdown before the next line would apply the image.
         if self.status(host)?.staged.is_some()
             && let Err(error) = host.admin(&["lock-finalization"])
@@ -64,27 +62,9 @@ impl Backend for Bootc {
         Ok(())
     }
 
-    /// bootc has applied the difference between the two images' `kargs.d`. This refuses what that cannot do.
-    fn set_arguments(&self, host: &Host, Arguments { old, new }: Arguments<'_>) -> Result<()> {
-        let mut line = host.command_line()?;
-        let staged = self
-            .status(host)?
-            .staged
-            .map(|staged| staged.tree(host)?.find("/usr/lib/bootc/kargs.d"))
-            .transpose()?
-            .flatten();
-        line.retain(|argument| staged.is_none() || !old.contains(argument) || new.contains(argument));
-        for argument in new.iter().filter(|argument| !old.contains(argument)) {
-            line.extend(Some(argument.clone()).filter(|argument| !line.contains(argument)));
-        }
-        if !kernel_arguments::satisfied(&line, old, new) {
-            bail!(Refused(format!(
-                "bootc cannot set the kernel arguments `{}`: it neither repeats nor reorders one, restores none that was \
-                 removed by hand, and removes none for an image without /usr/lib/bootc/kargs.d; change spec.kernelArguments, or add rpm-ostree to the base",
-                new.join(" ")
-            )));
-        }
-        Ok(())
+    /// bootc has no command for this, so ostree stages the same commit and origin again.
+    fn set_arguments(&self, host: &Host, edit: &Edit) -> Result<()> {
+        super::ostree::Ostree.set_arguments(host, edit)
     }
 
     fn discard(&self, host: &Host) -> Result<()> {

@@ -35,7 +35,7 @@ pub fn import(host: &Host, image: &ImageRef, access: &Access) -> Result<String> 
         tree: format!("{STATE}/import"),
     };
     let found = Handle::current().block_on(import.registry.image(image, own_architecture(), false))?;
-    let architecture = found.config_json()?["architecture"].as_str().unwrap_or_default().to_owned();
+    let architecture = found.architecture();
     if architecture != own_architecture() {
         bail!(Refused(format!(
             "the image is for {architecture:?} and this host is {}; use a base for both",
@@ -110,10 +110,16 @@ impl Import<'_> {
         let (base, tree) = (over.map(|commit| format!("--base={commit}")), format!("--tree=dir={}", self.seen()));
         let mut args = vec!["commit", "--orphan", "--timestamp=1970-01-02 00:00:00 +0000", &tree];
         args.extend(base.as_deref());
-        let policy = format!("--selinux-policy={}", self.host.seen("/").display());
-        if self.host.root.join("/sys/fs/selinux/enforce").exists() {
+
+        // Files are labelled by the image's own policy, which knows the programs that it brings.
+        let policy = match over {
+            Some(_) => "--selinux-policy-from-base".to_owned(),
+            None => format!("--selinux-policy={}", self.seen()),
+        };
+        if self.host.has_selinux() {
             args.push(&policy);
         }
+
         Ok(self.host.repository(&args)?.trim().to_owned())
     }
 

@@ -8,12 +8,16 @@ mod rpm_ostree;
 mod tests;
 mod unpack;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use serde::{Deserialize, Serialize};
 
+pub use self::ostree::stage_commit;
 use super::root::Root;
 use super::{Host, command};
 use crate::api::reference::ImageRef;
+use crate::config::paths;
+use crate::plan::kernel_line::Edit;
+use crate::plan::layering::Requests;
 use crate::registry::access::Access;
 
 const LEGACY_LOCK: &str = "/run/ostree/staged-deployment-locked";
@@ -29,15 +33,26 @@ pub struct Deployment {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Status {
     pub booted: Deployment,
-    /// Where the booted deployment came from.
+    /// Where the deployment with the layering, or else the booted one, came from.
     pub source: Option<Source>,
     pub staged: Option<Deployment>,
     /// Whether another deployment, not a staged one, would boot next.
     pub is_displaced: bool,
-    /// What was changed with a package manager on this host, and would not survive a rebase safely.
-    pub local_changes: Vec<String>,
+    pub layering: Option<Layering>,
     /// Whether the tool is in the middle of something.
     pub is_busy: bool,
+}
+
+/// What was changed with rpm-ostree on this host, and is booted or pending.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Layering {
+    /// The first in boot order that has any of it.
+    pub deployment: Deployment,
+    pub requests: Requests,
+    /// The commits that have it.
+    pub commits: Vec<String>,
+    /// The commit beneath that of `deployment`.
+    pub base: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -56,17 +71,15 @@ pub struct Stage<'a> {
     pub access: &'a Access,
 }
 
-/// laminate's kernel arguments: those of the running revision, and those of the next.
-#[derive(Clone, Copy)]
-pub struct Arguments<'a> {
-    pub old: &'a [String],
-    pub new: &'a [String],
-}
-
 /// This host cannot take what it was given. Nothing was changed.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct Refused(pub String);
+
+/// A refusal: the image lacks these packages, which are layered on the host.
+#[derive(Debug, thiserror::Error)]
+#[error("the image lacks packages that are layered on this host; add {} to spec.packages", .0.join(", "))]
+pub struct MissingPackages(pub Vec<String>);
 
 /// The tool is doing something for someone else. Wait for it.
 #[derive(Debug, thiserror::Error)]
@@ -78,12 +91,19 @@ pub trait Backend: Send + Sync {
 
     fn status(&self, host: &Host) -> Result<Status>;
 
-    /// Downloads and stages with finalisation locked, in place of whatever was staged. It may stage
-    /// nothing if the host has booted just that.
+    /// Refuses an image that lacks any of the layering. Changes no deployment.
+    fn check_layering(&self, _: &Host, _: &Layering, _: &ImageRef, _: &Access) -> Result<()> {
+        bail!(Refused(
+            "packages were layered on this host, and it has no rpm-ostree to take them over; install that".to_owned()
+        ))
+    }
+
+    /// Downloads and stages with finalisation locked, in place of whatever was staged or layered. It
+    /// may stage nothing if the host has booted just that.
     fn stage(&self, host: &Host, stage: &Stage<'_>) -> Result<()>;
 
     /// Gives the staged deployment its kernel arguments, and leaves it locked.
-    fn set_arguments(&self, host: &Host, arguments: Arguments<'_>) -> Result<()>;
+    fn set_arguments(&self, host: &Host, edit: &Edit) -> Result<()>;
 
     /// Makes the booted deployment the next to boot, dropping what is staged or pending.
     fn discard(&self, host: &Host) -> Result<()>;
@@ -113,8 +133,21 @@ pub fn plain() -> impl Backend {
 impl Deployment {
     /// Its files as they are in the image, with `/etc` at `/usr/etc`.
     pub fn tree(&self, host: &Host) -> Result<Root> {
+        Root::open(&host.root.join(&self.directory()))
+    }
+
+    /// The file that says what it follows, how that is verified, and what is layered on it.
+    pub fn origin(&self, host: &Host) -> Result<Option<String>> {
+        let directory = self.directory();
+        let (deployments, name) = paths::split(&directory);
+
+        Root::open(&host.root.join(deployments))?.text(&format!("/{name}.origin"))
+    }
+
+    fn directory(&self) -> String {
         let Self { stateroot, checksum, serial } = self;
-        Root::open(&host.root.join(&format!("/sysroot/ostree/deploy/{stateroot}/deploy/{checksum}.{serial}")))
+
+        format!("/sysroot/ostree/deploy/{stateroot}/deploy/{checksum}.{serial}")
     }
 }
 
@@ -164,5 +197,5 @@ fn image_source(name: &str, digest: &str) -> Option<Source> {
 
 /// Tells whoever reads a failed pull where to look.
 fn pulled_by(service: &str) -> String {
-    format!("the host's own {service} pulls the image, with its own proxy, CA and credentials")
+    format!("the host's own {service} pulls the image")
 }

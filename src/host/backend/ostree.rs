@@ -2,9 +2,11 @@
 
 use anyhow::{Context, Result};
 
-use super::{Arguments, Backend, Deployment, Source, Stage, Status, import, is_unknown};
+use super::{Backend, Deployment, Source, Stage, Status, import, is_unknown};
 use crate::config::kernel_arguments;
-use crate::host::Host;
+use crate::host::root::Meta;
+use crate::host::{Host, STATE};
+use crate::plan::kernel_line::Edit;
 
 pub struct Ostree;
 
@@ -53,6 +55,17 @@ fn deploy(host: &Host, flags: &[&str], deployment: &Deployment, command_line: Op
 
 const STAGE_LOCKED: [&str; 2] = ["--stage", "--lock-finalization"];
 
+/// Stages a commit locked, with this origin file. rpm-ostree and bootc take it for one of their own.
+pub fn stage_commit(host: &Host, commit: &Deployment, origin: Option<&str>, line: Option<&[String]>) -> Result<()> {
+    let Some(origin) = origin else { return deploy(host, &STAGE_LOCKED, commit, line) };
+
+    let file = format!("{STATE}/origin");
+    host.write(&file, origin.as_bytes(), Meta::root(0o600))?;
+
+    let flag = format!("--origin-file={}", host.seen(&file).display());
+    deploy(host, &[&STAGE_LOCKED[..], &[&flag]].concat(), commit, line)
+}
+
 impl Backend for Ostree {
     fn name(&self) -> &'static str {
         "ostree"
@@ -74,10 +87,12 @@ impl Backend for Ostree {
         deploy(host, &STAGE_LOCKED, &Deployment { checksum, ..status.booted }, None)
     }
 
-    fn set_arguments(&self, host: &Host, arguments: Arguments<'_>) -> Result<()> {
+    fn set_arguments(&self, host: &Host, edit: &Edit) -> Result<()> {
         let status = self.status(host)?;
-        let line = kernel_arguments::replace(&host.command_line()?, arguments.old, arguments.new);
-        deploy(host, &STAGE_LOCKED, &status.staged.unwrap_or(status.booted), Some(&line))
+        let next = status.staged.unwrap_or(status.booted);
+        let line = edit.applied_to(&host.command_line()?);
+
+        stage_commit(host, &next, next.origin(host)?.as_deref(), Some(&line))
     }
 
     fn discard(&self, host: &Host) -> Result<()> {

@@ -16,7 +16,7 @@ fn reads_upstreams_rpm_ostree_status() {
     let staged = status("rpm-ostree-staged-locked.json").unwrap();
     assert!(staged.staged.is_some_and(|other| other != staged.booted) && !staged.is_displaced);
     assert!(matches!(staged.source, Some(Source::Commit { origin: Some(_), .. })));
-    assert!(!status("rpm-ostree-layered-packages.json").unwrap().local_changes.is_empty());
+    assert!(!status("rpm-ostree-layered-packages.json").unwrap().layering.unwrap().requests.packages.is_empty());
 }
 
 #[test]
@@ -29,7 +29,7 @@ fn reads_upstreams_bootc_status() {
 }
 
 fn deployments(status: &Status) -> (String, Option<String>) {
-    assert!(!status.is_displaced && !status.is_busy && status.local_changes.is_empty());
+    assert!(!status.is_displaced && !status.is_busy && status.layering.is_none());
     let short = |deployment: &Deployment| format!("{:.6}.{}", deployment.checksum, deployment.serial);
     (short(&status.booted), status.staged.as_ref().map(short))
 }
@@ -59,9 +59,28 @@ fn reads_what_the_guests_bootc_and_ostree_said_of_a_locked_image() {
 
 #[test]
 fn kernel_arguments_take_the_fewest_calls() {
-    let calls =
-        |line, old, new| rpm_ostree::argument_calls(&split(line), Arguments { old: &split(old), new: &split(new) });
+    let calls = |line, old, new| rpm_ostree::argument_calls(&split(line), &Edit { old: split(old), new: split(new) });
     assert_eq!(calls("rw a=1", "", "a=1").len(), 0);
     assert_eq!(calls("rw a=1", "a=1", "a=1 b=\"x y\""), [["--append=b=\"x y\""]]);
     assert_eq!(calls("rw a b", "a b", "b a"), [["--delete-if-present=a"], ["--append=a"]]);
+}
+
+#[test]
+fn layering_counts_where_it_is_pending_or_live_and_not_in_the_rollback() {
+    let with = |index: usize, field: &str, value: serde_json::Value| {
+        let mut status: serde_json::Value =
+            serde_json::from_str(include_str!("recordings/rpm-ostree-returned.txt")).unwrap();
+        status["deployments"][index][field] = value;
+        rpm_ostree::parse(&status.to_string()).unwrap()
+    };
+    let [staged, booted, rollback] = [0, 1, 2];
+
+    let pending = with(staged, "requested-packages", serde_json::json!(["kubelet"]));
+    assert_eq!(pending.layering.map(|layering| layering.deployment), pending.staged);
+
+    let replaced = with(booted, "requested-base-remote-replacements", serde_json::json!([["repo=a", ["podman"]]]));
+    assert!(replaced.layering.unwrap().requests.replacements.contains("podman"));
+
+    assert!(with(booted, "live-replaced", "abc".into()).layering.unwrap().commits.contains(&"abc".to_owned()));
+    assert_eq!(with(rollback, "requested-packages", serde_json::json!(["kubelet"])).layering, None);
 }

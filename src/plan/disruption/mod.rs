@@ -60,6 +60,8 @@ pub fn decide(old: Side<'_>, new: Side<'_>, rules: &Rules, altered: &BTreeSet<&s
         return Verdict::reboot("the base or its packages change");
     } else if from.kernel_arguments != to.kernel_arguments {
         return Verdict::reboot("the kernel arguments change");
+    } else if from.built != to.built {
+        return Verdict::reboot("the files that a build put in /var change");
     }
     let mut verdict = Verdict::nothing();
     let mut changed = changes::paths(from, to);

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::api::disruption::{Action, ActionKind, Disruption, Policy, Service};
 use crate::config::paths;
+use crate::image::sshd;
 
 pub const REGISTRIES_CONF: &str = "/etc/containers/registries.conf";
 
@@ -23,6 +24,22 @@ pub enum Step {
 }
 
 impl Step {
+    pub fn is_restart(&self) -> bool {
+        matches!(self, Self::Restart(_) | Self::RestartIfPresent(_))
+    }
+
+    /// This step, with `to` in place of the unit `from`.
+    pub fn renamed(mut self, from: &str, to: &str) -> Self {
+        if let Self::Reload(unit) | Self::ReloadIfPresent(unit) | Self::Restart(unit) | Self::RestartIfPresent(unit) =
+            &mut self
+            && unit == from
+        {
+            to.clone_into(unit);
+        }
+
+        self
+    }
+
     pub fn unit(&self) -> Option<&str> {
         match self {
             Self::DaemonReload => None,
@@ -94,6 +111,8 @@ impl Rules {
         let files = [
             ("/var/lib/kubelet/config.json", live(&[])),
             ("/etc/nmstate/openshift", live(&[])),
+            // It comes and goes with the SSH keys, which need no reboot.
+            (sshd::DROP_IN, live(&["sshd.service", "ssh.service"].map(|unit| Step::ReloadIfPresent(unit.to_owned())))),
             ("/etc/containers/policy.json", reload_crio.clone()),
             ("/etc/containers/registries.d", reload_crio.clone()),
             ("/etc/crio/policies", reload_crio.clone()),

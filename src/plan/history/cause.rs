@@ -27,6 +27,9 @@ pub fn of(previous: Option<&Product>, newest: Newest<'_>) -> (Trigger, String) {
     if old.packages != new.packages {
         causes.push((Trigger::Build, "packages changed".to_owned()));
     }
+    if causes.is_empty() && old.lower == new.lower && old.image.repository() == new.image.repository() {
+        causes.push((Trigger::Retrigger, "made again with this release's corrections".to_owned()));
+    }
     if causes.is_empty() {
         causes.push(match (old.image.repository() == new.image.repository(), newest.retriggered) {
             (true, true) => (Trigger::Retrigger, "build retriggered".to_owned()),

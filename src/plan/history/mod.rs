@@ -10,6 +10,7 @@ pub mod tests;
 
 use std::sync::Arc;
 
+use crate::api::reference::ImageRef;
 use crate::api::revision::{Outcome, PoolRevision, Product, Trigger};
 use crate::api::rollout::OnFailure;
 
@@ -87,6 +88,18 @@ impl History {
     /// The last image that was made from the pool's inputs.
     pub fn latest_built(&self) -> Option<&PoolRevision> {
         self.newest_first().find(|revision| !revision.spec.trigger.is_move())
+    }
+
+    /// The newest revision whose image is this rendered config on this lower image.
+    pub fn made_of(&self, repository: &str, lower: &ImageRef, rendered_config: &str) -> Option<&PoolRevision> {
+        let mut built = self.newest_first().filter(|revision| !revision.spec.trigger.is_move());
+
+        built.find(|revision| {
+            let product = &revision.spec.product;
+            let has_lower = product.lower.as_ref().is_some_and(|own| own.digest() == lower.digest());
+
+            has_lower && product.rendered_config == rendered_config && product.image.repository() == repository
+        })
     }
 
     /// The last time that the latest built image was rolled out.

@@ -10,6 +10,7 @@ mod turns;
 pub mod windows;
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use anyhow::Result;
 use jiff::Timestamp;
@@ -33,6 +34,8 @@ pub struct Situation<'a> {
     pub order: &'a Order,
     /// Where the controller runs.
     pub own_node: Option<&'a str>,
+    /// The control-plane nodes that are in other pools, or in none. They share the quorum.
+    pub other_control_plane: &'a [Arc<NodeView>],
     pub drains: &'a BTreeMap<String, Drain>,
     pub now: Timestamp,
 }
@@ -210,6 +213,7 @@ fn advance<'a>(
         stage: goal.clone(),
         desired: node.exchange.current_goal(),
         is_drained: false,
+        is_trial: false,
         since: None,
         turn: None,
         release: false,
@@ -231,7 +235,10 @@ fn advance<'a>(
         if node.exchange.reason.is_empty() { fallback.to_owned() } else { node.exchange.reason.clone() }
     };
     let planned = match standing {
-        Standing::Done => NodePlan { is_done: true, ..plan(idle, Place::Installed, &node.exchange.reason) },
+        Standing::Done => {
+            let message = node.trouble().unwrap_or(&node.exchange.reason);
+            NodePlan { is_done: true, ..plan(idle, Place::Installed, message) }
+        }
         Standing::Failed(failure) => plan(idle, failed, &failure.message),
         Standing::Applying => {
             let wanted = Wanted {
@@ -249,6 +256,9 @@ fn advance<'a>(
                         situation.spec.node_timeout
                     ),
                 ),
+                None if standing::deadline(node, situation).is_some_and(|deadline| deadline < situation.now) => {
+                    plan(wanted, working, "has not passed within nodeTimeout, and should be on its way back")
+                }
                 None => plan(wanted, working, &said("applying")),
             }
         }
@@ -280,7 +290,7 @@ fn advance<'a>(
             if let Err(hold) = if has_turn { turns.keep(node) } else { turns.take(node, *disruption) } {
                 return held(idle, hold);
             }
-            let permitted = Wanted { desired: goal, since: now, ..idle.clone() };
+            let permitted = Wanted { desired: goal, since: now, is_trial: turns.is_trial, ..idle.clone() };
             match situation.drains.get(&node.name).filter(|_| has_turn && node.is_unschedulable) {
                 _ if !disruption.needs_drain() => plan(permitted, working, "applying"),
                 Some(Drain::Finished) => plan(Wanted { is_drained: true, turn, ..permitted }, working, "applying"),
@@ -319,7 +329,8 @@ fn release(node: &NodeView, situation: &Situation<'_>) -> NodePlan {
 }
 
 fn finish(mut plan: Plan, situation: &Situation<'_>, nodes: &[&NodeView], hold: Option<Hold>) -> Plan {
-    let dues = nodes.iter().filter_map(|node| standing::due(node, situation));
+    let dues =
+        nodes.iter().flat_map(|node| [standing::deadline(node, situation), standing::due(node, situation)]).flatten();
     plan.wake_at = dues.chain(plan.wake_at).filter(|time| *time >= situation.now).min();
     let done = plan.nodes.iter().filter(|node| node.is_done).count();
     let is_moving =

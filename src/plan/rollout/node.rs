@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 
+use crate::api::names;
 use crate::api::node::{Exchange, Goal, Leave, Order};
 use crate::api::pool::{MachineConfigPool, selects};
 
@@ -47,6 +48,8 @@ pub struct Wanted {
     pub stage: Option<Goal>,
     pub desired: Option<Goal>,
     pub is_drained: bool,
+    /// Whether no node had passed on `desired` when it was permitted.
+    pub is_trial: bool,
     pub since: Option<Timestamp>,
     pub turn: Option<Turn>,
     pub release: bool,
@@ -57,15 +60,33 @@ impl NodeView {
         self.labels.get(ZONE).map(String::as_str)
     }
 
+    pub fn architecture(&self) -> Option<&str> {
+        self.labels.get("kubernetes.io/arch").map(String::as_str)
+    }
+
     pub fn is_control_plane(&self) -> bool {
-        ["control-plane", "master"]
-            .iter()
-            .any(|role| self.labels.contains_key(&format!("node-role.kubernetes.io/{role}")))
+        names::CONTROL_PLANE_ROLES.iter().any(|role| self.labels.contains_key(*role))
     }
 
     /// Whether workloads cannot count on it.
     pub fn is_down(&self) -> bool {
         self.health != Health::Good || self.is_unschedulable
+    }
+
+    /// Why workloads cannot count on it, a cordon aside.
+    pub fn trouble(&self) -> Option<&'static str> {
+        match self.health {
+            Health::Good => None,
+            Health::Bad => Some("it is not Ready, or is short of disk or network"),
+            Health::Silent => Some("it is not Ready, and its kubelet does not report"),
+        }
+    }
+
+    /// Whether it has a turn, or a permission that it may be using.
+    pub fn is_moving(&self) -> bool {
+        let desired = self.exchange.desired_goal();
+
+        self.turn.is_some() || (desired.is_some() && desired != self.exchange.current_goal())
     }
 
     /// What the controller has written so far.
@@ -75,6 +96,7 @@ impl NodeView {
             stage: self.exchange.goal_to_stage(),
             desired: self.exchange.desired_goal(),
             is_drained: order.is_some_and(|order| order.drained),
+            is_trial: order.is_some_and(|order| order.trial),
             since: order.and_then(|order| order.since),
             turn: self.turn,
             release: order.is_some_and(|order| order.leave == Some(Leave::Release)),
@@ -114,7 +136,8 @@ impl Wanted {
             (Some(Goal::Original), _) => Some(Leave::StageOriginal),
             _ => None,
         };
-        let order = Order { drained: self.is_drained, since: self.since, leave, ..template.clone() };
+        let order =
+            Order { drained: self.is_drained, trial: self.is_trial, since: self.since, leave, ..template.clone() };
         let desired_image = if self.release { old.desired_image.clone() } else { image(&self.desired) };
         Exchange { order: Some(order), stage_image: image(&self.stage), desired_image, ..old.clone() }
     }

@@ -37,6 +37,7 @@ struct Machine {
 struct World {
     random: Random,
     machines: Vec<Machine>,
+    other_control_plane: Vec<Arc<NodeView>>,
     spec: RolloutSpec,
     budget: IntOrString,
     image: u64,
@@ -108,6 +109,7 @@ impl World {
         let mut world = Self {
             random: Random(seed),
             machines: Vec::new(),
+            other_control_plane: Vec::new(),
             spec: RolloutSpec { node_timeout: Span::seconds(100), ..RolloutSpec::default() },
             budget: IntOrString::Int(1),
             image: seed * 100,
@@ -147,6 +149,7 @@ impl World {
             max_unavailable: Some(&self.budget),
             order: &self.order,
             own_node: Some("n01"),
+            other_control_plane: &self.other_control_plane,
             drains: &self.drains,
             now: Timestamp::from_second(self.now).unwrap(),
         };
@@ -307,4 +310,67 @@ fn one_failure_condemns_only_a_revision_that_no_node_has_passed() {
     world.machines[2].view.exchange.current_image = Some(ImageRef::numbered(world.image));
     assert!(world.plan().condemned.is_none());
     assert!(fail(&mut world, 1));
+}
+
+fn control_plane(nodes: usize) -> World {
+    let mut world = staged(nodes);
+    world.budget = IntOrString::Int(3);
+    for machine in &mut world.machines {
+        machine.view.labels.insert("node-role.kubernetes.io/control-plane".into(), String::new());
+    }
+    world
+}
+
+#[test]
+fn a_drained_control_plane_node_does_not_reboot_if_another_has_gone_down_meanwhile() {
+    let mut world = control_plane(3);
+    world.pass(false);
+    world.drains.insert("n02".into(), Drain::Finished);
+    assert!(world.plan().nodes[1].wanted.as_ref().unwrap().desired.is_some());
+
+    world.machines[2].view.health = Health::Silent;
+
+    let planned = world.plan().nodes.remove(1);
+    assert_eq!((planned.wanted.unwrap().desired, planned.message), (None, "waiting for control-plane node n03".into()));
+}
+
+#[test]
+fn control_plane_nodes_of_other_pools_count_too() {
+    let down = NodeView { health: Health::Bad, ..NodeView::default() };
+    let in_its_turn = NodeView { turn: Some(Turn::Ours), ..NodeView::default() };
+
+    for (other, expected) in [(NodeView::default(), vec![1]), (down, vec![]), (in_its_turn, vec![])] {
+        let mut world = control_plane(2);
+        world.other_control_plane = vec![Arc::new(other)];
+        assert_eq!(evicted(&world), expected);
+    }
+}
+
+#[test]
+fn only_the_first_node_is_on_trial() {
+    let mut world = staged(3);
+    let mut trials = BTreeMap::new();
+
+    while world.tick(false).waiting.is_some() {
+        let permitted = world.machines.iter().map(|machine| &machine.view).filter(|view| view.written().is_drained);
+        trials.extend(permitted.map(|view| (view.name.clone(), view.written().is_trial)));
+    }
+
+    assert_eq!(trials.into_values().collect::<Vec<_>>(), [false, true, false]);
+}
+
+#[test]
+fn a_node_has_time_to_reboot_back_before_it_is_called_lost() {
+    let mut world = staged(1);
+    while world.machines[0].view.written().desired.is_none() {
+        world.pass(false);
+    }
+    world.machines[0].view.health = Health::Silent;
+
+    let places = [101, 259, 261].map(|now| {
+        world.now = now;
+        world.plan().nodes[0].place
+    });
+
+    assert_eq!(places, [Place::Installing, Place::Installing, Place::FailedToInstall]);
 }

@@ -6,6 +6,9 @@ use super::Situation;
 use super::node::{Health, NodeView};
 use crate::api::disruption::Disruption;
 use crate::api::node::{Failure, FailureKind, Goal, Report};
+use crate::api::span::Span;
+
+const TIME_TO_REPORT: Span = Span::seconds(60);
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Standing<'a> {
@@ -50,14 +53,22 @@ pub fn of<'a>(node: &'a NodeView, goal: &Goal, situation: &Situation<'_>) -> Sta
     }
 }
 
-/// When what the node was last asked to do has taken too long.
+/// When the node gives up on what it was last asked to do, and starts back.
+pub fn deadline(node: &NodeView, situation: &Situation<'_>) -> Option<Timestamp> {
+    Some(situation.spec.node_timeout.after(node.exchange.order.as_ref()?.since?))
+}
+
+/// When it should have come back and said so.
 pub fn due(node: &NodeView, situation: &Situation<'_>) -> Option<Timestamp> {
-    // The node's own deadline comes first, and it needs time to come back and say so.
     let timeout = situation.spec.node_timeout;
-    Some(
-        crate::api::span::Span::seconds(timeout.duration().as_secs().min(60))
-            .after(timeout.after(node.exchange.order.as_ref()?.since?)),
-    )
+    let mut due = timeout.min(TIME_TO_REPORT).after(deadline(node, situation)?);
+
+    // The way back is a reboot too, and `nodeTimeout` is what its owner allows for one.
+    if node.written().is_drained {
+        due = timeout.after(due);
+    }
+
+    Some(due)
 }
 
 /// Whether the rest of the pool should stop waiting for this node.

@@ -1,5 +1,7 @@
 //! Which staged nodes may go next, and why the others wait.
 
+use std::sync::Arc;
+
 use anyhow::{Result, bail};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 
@@ -14,6 +16,8 @@ pub type Hold = (&'static str, String);
 
 /// Hands out turns, one node after another in the rollout's order.
 pub struct Turns<'a> {
+    /// Whether no node has passed on the target yet.
+    pub is_trial: bool,
     situation: &'a Situation<'a>,
     /// Stops every node.
     stop: Option<Hold>,
@@ -75,7 +79,9 @@ impl<'a> Turns<'a> {
         let present = |node: &&NodeView| {
             !standing::is_absent(node, situation) || node.exchange.order.as_ref().is_none_or(|order| !order.drained)
         };
+        let others = || situation.other_control_plane.iter().map(Arc::as_ref);
         Self {
+            is_trial: !target.is_proven && !target.is_return && done == 0,
             situation,
             stop: gates.stop.clone(),
             closed: match gates.opening {
@@ -91,11 +97,15 @@ impl<'a> Turns<'a> {
             canaries_left: gates.canaries.map(|canaries| canaries.saturating_sub(done + active().count())),
             control_plane_moving: control_plane()
                 .filter(|(node, standing)| is_active(node, standing) || node.turn.is_some())
-                .map(|(node, _)| node.name.as_str())
+                .map(|(node, _)| *node)
+                .chain(others().filter(|node| node.is_moving()))
+                .map(|node| node.name.as_str())
                 .collect(),
             control_plane_unwell: control_plane()
-                .filter(|(node, _)| node.health != Health::Good)
-                .map(|(node, _)| node.name.as_str())
+                .map(|(node, _)| *node)
+                .chain(others())
+                .filter(|node| node.health != Health::Good)
+                .map(|node| node.name.as_str())
                 .collect(),
             zone: active()
                 .filter(|node| node.turn.is_some())
@@ -110,7 +120,21 @@ impl<'a> Turns<'a> {
 
     /// Whether a node that is already being drained may carry on.
     pub fn keep(&self, node: &NodeView) -> Result<(), Hold> {
-        self.stop.clone().or(self.closed.clone().filter(|_| !node.is_unconfigured)).map_or(Ok(()), Err)
+        if let Some(hold) = &self.stop {
+            return Err(hold.clone());
+        }
+        if node.is_unconfigured {
+            return Ok(());
+        }
+        if let Some(hold) = &self.closed {
+            return Err(hold.clone());
+        }
+
+        // Asked at every pass, since another member may go down during a long drain.
+        match self.control_plane_obstacle(node) {
+            Some(other) => Err(("RollingOut", format!("waiting for control-plane node {other}"))),
+            None => Ok(()),
+        }
     }
 
     pub fn take(&mut self, node: &'a NodeView, disruption: Disruption) -> Result<(), Hold> {
@@ -124,8 +148,6 @@ impl<'a> Turns<'a> {
         let is_broken = node.health == Health::Bad;
         if self.canaries_left == Some(0) && !is_broken {
             return Err(("Soaking", "waiting for the canary to pass and soak".to_owned()));
-        } else if let Some(other) = self.control_plane_obstacle(node) {
-            return Err(("RollingOut", format!("waiting for control-plane node {other}")));
         } else if self.situation.own_node == Some(&node.name) && self.others_pending && !is_broken && !node.is_down() {
             return Err(("RollingOut", "waiting to go last, as the controller runs here".to_owned()));
         }

@@ -109,6 +109,39 @@ subjects:
   name: laminate-daemon
   namespace: {{ .Release.Namespace }}
 ---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  labels:
+    app.kubernetes.io/managed-by: Helm
+    app.kubernetes.io/name: laminate
+  name: laminate-daemon
+  namespace: kube-system
+rules:
+- apiGroups:
+  - ""
+  resources:
+  - pods
+  verbs:
+  - list
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  labels:
+    app.kubernetes.io/managed-by: Helm
+    app.kubernetes.io/name: laminate
+  name: laminate-daemon
+  namespace: kube-system
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: laminate-daemon
+subjects:
+- kind: ServiceAccount
+  name: laminate-daemon
+  namespace: {{ .Release.Namespace }}
+---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
@@ -199,7 +232,7 @@ spec:
       - args:
         - daemon
         - --listen
-        - 0.0.0.0:8080
+        - 0.0.0.0:10286
         - --root
         - /host
         - --enter-host
@@ -222,7 +255,7 @@ spec:
           timeoutSeconds: 5
         name: daemon
         ports:
-        - containerPort: 8080
+        - containerPort: 10286
           name: metrics
         readinessProbe:
           httpGet:
@@ -242,6 +275,8 @@ spec:
         - mountPath: /host
           mountPropagation: HostToContainer
           name: host
+      dnsPolicy: Default
+      hostNetwork: true
       hostPID: true
       nodeSelector:
         kubernetes.io/os: linux

@@ -1,0 +1,192 @@
+//! A node's turn: offering what is staged, beginning once the controller permits, and checking the result.
+//!
+//! `attempt` changes the host, and `plan::health` judges it. This joins both to the cluster.
+
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use jiff::Timestamp;
+use tokio::task::block_in_place;
+
+use super::attempt::{self, Next, Terms};
+use super::health::{self, HealthyUnits};
+use super::journal::{Attempt, Journal, Open, Staged};
+use super::pass::Seen;
+use super::{Daemon, Pause, staging};
+use crate::api::disruption::Disruption;
+use crate::api::node::{BootFallback, Failure, FailureKind, Goal, Prepared};
+use crate::api::some_of;
+use crate::host::boot_fallback::GREENBOOT_UNIT;
+use crate::plan::disruption::{Rules, Verdict};
+use crate::plan::health::{Fault, Severity, Watch};
+use crate::plan::kubelet::KUBELET;
+
+/// After a slow boot or an API outage, a node still gets this long to turn Ready.
+const LEAST_CHECK: Duration = Duration::from_secs(120);
+const LEAST_UNWANTED_CHECK: Duration = Duration::from_secs(20);
+const HEALTH_POLL: Duration = Duration::from_millis(500);
+
+impl Daemon {
+    /// Says what the staged goal takes, and starts on it if the controller allows that much.
+    pub(super) async fn offer(&mut self, seen: &Seen<'_>, journal: &Journal, staged: &Staged) -> Result<Pause> {
+        let goal = &staged.revision.goal;
+        let mut units = block_in_place(|| health::healthy_units(&self.host, &self.settings.healthy_units, staged))?;
+
+        // The original image never had the units that came with the pool's.
+        if *goal == Goal::Original {
+            units.names.retain(|unit| Some(unit.as_str()) == units.kubelet);
+            units.unknown.clear();
+        }
+
+        self.findings.missing_packages.clear();
+        self.findings.obstacle = refusal(goal, &units);
+        if self.findings.obstacle.is_some() {
+            return self.watch_files(seen, journal).await;
+        }
+
+        let rules = Rules::or_defaults(&self.settings.disruption);
+        let verdict = block_in_place(|| staging::verdict(&self.host, journal, staged, &rules))?;
+        self.findings.prepared = Some(Prepared {
+            goal: goal.clone(),
+            disruption: verdict.disruption,
+            reason: verdict.reason.clone(),
+            settings: self.settings.fingerprint(),
+        });
+
+        let is_permitted = seen.exchange.desired_goal().as_ref() == Some(goal);
+        let lacks_drain = verdict.disruption.needs_drain() && !seen.order.drained;
+        if !is_permitted || lacks_drain {
+            return self.watch_files(seen, journal).await;
+        }
+
+        let terms = self.terms(seen, staged, &verdict, units).await?;
+        self.begin(seen, journal, staged, &verdict, terms)?;
+        Ok(Pause::None)
+    }
+
+    pub(super) async fn follow_attempt(&mut self, seen: &Seen<'_>) -> Result<Pause> {
+        self.is_settled = false;
+        let (next, journal) = block_in_place(|| {
+            let mut open = Open::new(&self.host)?;
+            anyhow::Ok((attempt::advance(&mut open, seen.backend)?, open.journal))
+        })?;
+
+        let attempt = match (next, journal.attempt) {
+            (Next::Reboot, _) => {
+                self.findings.activity = Some("rebooting".to_owned());
+                return Ok(Pause::Reboot);
+            }
+            (Next::Check, Some(attempt)) => attempt,
+            _ => return Ok(Pause::None),
+        };
+
+        let observed = health::observe(&self.cluster, &self.host, &attempt, &self.name, self.started.elapsed()).await?;
+        let fault = self.watch.judge(&attempt.check(), &observed);
+        if let Some(fault) = fault.as_ref().filter(|fault| self.may_wait(seen, &attempt, fault)) {
+            self.findings.activity = Some(format!("checking: {}", fault.message));
+            return Ok(Pause::For(HEALTH_POLL));
+        }
+
+        block_in_place(|| self.conclude(&attempt, fault))?;
+        Ok(Pause::None)
+    }
+
+    async fn terms(&self, seen: &Seen<'_>, staged: &Staged, verdict: &Verdict, units: HealthyUnits) -> Result<Terms> {
+        let changing = block_in_place(|| self.host.differing(&staged.revision.wanted()))?;
+        let baseline = health::baseline(&self.cluster, seen.node, seen.order.trial, &changing).await?;
+        let mut terms =
+            Terms { steps: None, timeout: self.settings.node_timeout, healthy_units: units.names, baseline };
+
+        if verdict.disruption != Disruption::Reboot {
+            let kubelet = units.kubelet.unwrap_or(KUBELET);
+            terms.steps = Some(verdict.steps.iter().map(|step| step.clone().renamed(KUBELET, kubelet)).collect());
+        } else if self.findings.boot_fallback == Some(BootFallback::Greenboot) {
+            terms.healthy_units.push(GREENBOOT_UNIT.to_owned());
+        }
+
+        Ok(terms)
+    }
+
+    fn begin(
+        &mut self,
+        seen: &Seen<'_>,
+        journal: &Journal,
+        staged: &Staged,
+        verdict: &Verdict,
+        terms: Terms,
+    ) -> Result<()> {
+        let replaced = match &journal.current {
+            Some(current) => self.host.differing(&current.files)?,
+            None => Vec::new(),
+        };
+
+        let has_begun = block_in_place(|| {
+            let mut open = Open::new(&self.host)?;
+            let status = seen.backend.status(&self.host)?;
+            if status.staged != staged.deployment {
+                // Someone else has staged or cleaned up since.
+                open.journal.staged = None;
+                return open.save().map(|()| false);
+            }
+
+            tracing::info!("applying {}: {:?}, as {}", staged.revision.goal, verdict.disruption, verdict.reason);
+            attempt::begin(&mut open, &status, staged.clone(), terms).map(|()| true)
+        })?;
+
+        if has_begun && !replaced.is_empty() {
+            self.event(
+                seen.node,
+                "LocalChangesReplaced",
+                &format!("replacing local changes to {}", some_of(&replaced, 10)),
+            );
+        }
+        self.findings.drifted.clear();
+        self.watch = Watch::default();
+        self.connected = Instant::now();
+        Ok(())
+    }
+
+    fn may_wait(&self, seen: &Seen<'_>, attempt: &Attempt, fault: &Fault) -> bool {
+        // Once something else is asked for, an unhealthy node does not sit out its whole deadline.
+        let is_unwanted = seen.exchange.goal_to_stage().is_some_and(|asked| asked != attempt.to.goal);
+        let is_cut_short = is_unwanted && fault.severity == Severity::Unwell;
+
+        let least = if is_cut_short { LEAST_UNWANTED_CHECK } else { LEAST_CHECK };
+        let has_had_time = self.connected.elapsed() > least.min(attempt.timeout.duration());
+        let is_late = has_had_time && (is_cut_short || Timestamp::now() > attempt.deadline);
+
+        fault.severity != Severity::Final && !is_late
+    }
+
+    fn conclude(&mut self, attempt: &Attempt, fault: Option<Fault>) -> Result<()> {
+        let mut open = Open::new(&self.host)?;
+        if open.journal.attempt.as_ref() != Some(attempt) {
+            // The guard has turned it round meanwhile.
+            return Ok(());
+        }
+
+        if let Some(fault) = fault {
+            return attempt::fail(&mut open, &health::explain(&self.host, attempt, &fault), false);
+        }
+
+        attempt::confirm(&mut open)?;
+        self.metrics.applied.inc();
+        self.mismatch = None;
+        // From here a clean reboot starts the image whose files the node now has.
+        self.is_settled = attempt.steps.is_none() || self.host.unlock_staged().is_ok();
+        Ok(())
+    }
+}
+
+/// The node could only fail its check, after a drain and a wait.
+fn refusal(goal: &Goal, units: &HealthyUnits) -> Option<Failure> {
+    if units.unknown.is_empty() {
+        return None;
+    }
+
+    let message = format!(
+        "spec.rollout.healthyUnits names {}, which neither this host nor the image has; correct the name",
+        units.unknown.join(", ")
+    );
+    Some(Failure { goal: goal.clone(), kind: FailureKind::Refused, message })
+}

@@ -1,0 +1,122 @@
+//! What an image says of itself, read from a deployment's tree or from the running host's root.
+
+use anyhow::{Context, Result};
+use serde::Deserialize;
+
+use super::root::Root;
+use crate::config::kernel_arguments;
+use crate::image::bootable;
+
+const KERNEL_ARGUMENTS: &str = "/usr/lib/bootc/kargs.d";
+/// It repeats the record's arguments, for machines that bootc installs from the image.
+const OWN_KERNEL_ARGUMENTS: &str = "laminate.toml";
+pub const BOUND_IMAGES: &str = "/usr/lib/bootc/bound-images.d";
+
+#[derive(Deserialize)]
+#[serde(rename_all = "kebab-case")]
+struct KernelArguments {
+    kargs: Vec<String>,
+    match_architectures: Option<Vec<String>>,
+}
+
+/// The arguments that the base or a Dockerfile asks for, on this architecture.
+pub fn kernel_arguments(tree: &Root) -> Result<Vec<String>> {
+    let mut names = tree.list(KERNEL_ARGUMENTS)?;
+    names.retain(|name| name.ends_with(".toml") && name != OWN_KERNEL_ARGUMENTS);
+    names.sort();
+
+    let mut arguments = Vec::new();
+    for path in names.iter().map(|name| format!("{KERNEL_ARGUMENTS}/{name}")) {
+        let text = tree.text(&tree.resolve(&path)?)?.unwrap_or_default();
+        let file: KernelArguments = toml::from_str(&text).with_context(|| format!("the image's {path}"))?;
+
+        if file.match_architectures.is_none_or(|all| all.iter().any(|one| one == std::env::consts::ARCH)) {
+            arguments.extend(file.kargs.iter().flat_map(|entry| kernel_arguments::split(entry)));
+        }
+    }
+
+    Ok(arguments)
+}
+
+pub fn has_kernel(tree: &Root) -> Result<bool> {
+    let [modules, ..] = bootable::KERNEL_DIRECTORIES;
+    let versions = tree.list(modules)?.into_iter().map(|version| format!("{modules}/{version}"));
+
+    for directory in versions.chain(bootable::KERNEL_DIRECTORIES.map(str::to_owned)) {
+        if tree.list(&directory)?.iter().any(|name| bootable::is_kernel(name)) {
+            return Ok(true);
+        }
+    }
+
+    Ok(false)
+}
+
+/// Whether ostree makes `/etc` anew at every boot. It reads the first of two files that exists.
+pub fn has_transient_etc(tree: &Root) -> Result<bool> {
+    let config = tree.text("/usr/etc/ostree/prepare-root.conf")?.or(tree.text("/usr/lib/ostree/prepare-root.conf")?);
+    let config = config.unwrap_or_default();
+
+    let lines = config.lines().map(str::trim).skip_while(|line| *line != "[etc]").skip(1);
+    let mut settings = lines.take_while(|line| !line.starts_with('[')).filter_map(|line| line.split_once('='));
+
+    Ok(settings.any(|(key, value)| key.trim() == "transient" && matches!(value.trim(), "true" | "yes" | "1")))
+}
+
+/// Whether the image has the unit's file, its template's, or a Quadlet that makes it.
+pub fn has_unit(tree: &Root, unit: &str) -> Result<bool> {
+    let (stem, kind) = unit.rsplit_once('.').unwrap_or((unit, ""));
+    let template = stem.split_once('@').map_or(unit.to_owned(), |(prefix, _)| format!("{prefix}@.{kind}"));
+
+    for directory in ["/usr/etc/systemd/system", "/usr/lib/systemd/system"] {
+        if tree.list(directory)?.iter().any(|name| name == unit || *name == template) {
+            return Ok(true);
+        }
+    }
+
+    // A Quadlet's service may have any name, so any Quadlet might make it.
+    for directory in ["/usr/etc/containers/systemd", "/usr/share/containers/systemd"] {
+        if tree.list(directory)?.iter().any(|name| name.contains('.')) {
+            return Ok(true);
+        }
+    }
+
+    Ok(false)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::host::Host;
+
+    #[test]
+    fn kernel_arguments_are_those_for_this_architecture_in_the_files_order() {
+        let own = format!("kargs = ['own']\nmatch-architectures = ['{}']", std::env::consts::ARCH);
+        let (_directory, host) = Host::temporary(&[
+            ("/usr/lib/bootc/kargs.d/20-own.toml", &own),
+            ("/usr/lib/bootc/kargs.d/10-all.toml", "kargs = ['a=1', 'b']"),
+            ("/usr/lib/bootc/kargs.d/30-other.toml", "kargs = ['other']\nmatch-architectures = ['m68k']"),
+            ("/usr/lib/bootc/kargs.d/laminate.toml", "kargs = ['config']"),
+        ]);
+
+        assert_eq!(kernel_arguments(&host.root).unwrap(), ["a=1", "b", "own"]);
+    }
+
+    #[test]
+    fn only_the_etc_section_makes_etc_transient() {
+        for (text, expected) in [
+            ("[composefs]\nenabled = yes\n[etc]\ntransient = true\n", true),
+            ("[etc]\n# transient = true\n[root]\ntransient = true\n", false),
+        ] {
+            let (_directory, host) = Host::temporary(&[("/usr/lib/ostree/prepare-root.conf", text)]);
+            assert_eq!(has_transient_etc(&host.root).unwrap(), expected, "{text}");
+        }
+    }
+
+    #[test]
+    fn an_instance_is_known_by_its_template() {
+        let (_directory, host) = Host::temporary(&[("/usr/lib/systemd/system/wg@.service", "")]);
+
+        assert!(has_unit(&host.root, "wg@0.service").unwrap());
+        assert!(!has_unit(&host.root, "wg.service").unwrap());
+    }
+}
