@@ -3,6 +3,7 @@
 export PATH := $(CURDIR)/target/tools/bin:$(PATH)
 LAB := target/debug/lab
 RELEASE := LAMINATE_BIN=target/dist/laminate
+TREES := target/cluster
 SCRIPTS = $(shell grep -rlE '^#!.*sh$$' .ci hack templates e2e/templates)
 VERSION = $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 
@@ -12,9 +13,10 @@ SEED ?= 1
 FAULTS ?= 204
 FUZZ_SECONDS ?= 600
 TOOLS ?=
+STEPS ?=
 GROUPS ?=
 
-.PHONY: demo test check lab lab-down debug release dist image manifests e2e-cluster e2e-vm bench chaos fuzz
+.PHONY: demo test check lab lab-down debug release dist image manifests e2e-cluster e2e-node e2e-vm bench chaos fuzz
 
 demo: debug
 	$(LAB) demo
@@ -57,19 +59,28 @@ image: release
 manifests:
 	UPDATE_MANIFESTS=1 cargo test --locked --workspace --lib the_generated_manifests
 
-e2e-cluster: image
+e2e-cluster: image $(TREES)/repository/repodata
 	hack/tools.sh cluster
-	test -d target/cluster/repository/repodata || hack/builder-trees.sh target/cluster
-	$(RELEASE) $(LAB) cluster target/cluster
+	$(RELEASE) $(LAB) cluster $(TREES)
 
-e2e-vm: release
+$(TREES)/repository/repodata:
+	hack/tools.sh lab cluster
+	hack/builder-trees.sh $(TREES)
+
+# A LAMINATE_BIN that is given goes into the image in place of a release build.
+e2e-node: export LAMINATE_BIN := $(or $(LAMINATE_BIN),target/dist/laminate)
+e2e-node: $(if $(LAMINATE_BIN),,release) $(TREES)/repository/repodata
 	hack/tools.sh vm
-ifdef DISK
-	$(RELEASE) $(LAB) coreos $(DISK) $(or $(BASE),quay.io/fedora/fedora-coreos:stable)
+	cargo build --locked --package laminate-e2e
+ifdef HELD
+	$(LAB) held-node $(TREES) $(HELD) $(STEPS)
+else ifdef DISK
+	$(LAB) coreos $(TREES) $(DISK) $(or $(BASE),quay.io/fedora/fedora-coreos:stable) $(STEPS)
 else
-	test -L target/vm/root/home || { rm -rf target/vm && hack/vm/root.sh target/vm $(TOOLS); }
-	$(RELEASE) $(LAB) vm target/vm $(TOOLS)
+	guest=$$(hack/vm/guest.sh $(TOOLS)) && $(LAB) node $(TREES) "$$guest" $(STEPS)
 endif
+
+e2e-vm: e2e-node
 
 bench: release
 	$(RELEASE) $(LAB) bench $(GROUPS)

@@ -3,9 +3,12 @@
 # target/dist, and pushes it if a reference is given. It holds the binary and CA roots, and no more.
 #
 #   image.sh [REFERENCE]
+#
+# DIST and LAYOUT name other directories in place of those two.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-layout=target/image
+dist=${DIST:-target/dist}
+layout=${LAYOUT:-target/image}
 rm -rf "$layout"
 mkdir -p "$layout/blobs/sha256"
 type=application/vnd.oci.image
@@ -20,7 +23,7 @@ store() {
 }
 
 images=()
-for binary in target/dist/*/laminate; do
+for binary in "$dist"/*/laminate; do
     architecture=$(basename "$(dirname "$binary")") tree=$layout/tree
     install -D "$binary" "$tree/usr/bin/laminate"
     mkdir -p "$tree/etc/ssl/certs"

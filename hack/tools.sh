@@ -21,7 +21,7 @@ cluster=(
     containerd:containerd: runc:runc: ip:iproute2: nft:nftables: mmdebstrap:mmdebstrap: rpmbuild:rpm: createrepo_c:createrepo-c:
     cni:containernetworking-plugins: kubelet::kubernetes-node
 )
-vm=(qemu-system-x86_64:qemu-system-x86: mmdebstrap:mmdebstrap: cpio:cpio: xz:xz-utils: mkfs.ext4:e2fsprogs:)
+vm=(qemu-system-x86_64:qemu-system-x86: cpio:cpio: xz:xz-utils: mkfs.ext4:e2fsprogs: htpasswd:apache2-utils:)
 
 has() {
     case $1 in
@@ -40,7 +40,7 @@ for group in "${@:-lab}"; do
     lab) wanted+=("${lab[@]}") ;;
     test) wanted+=("${test[@]}") ;;
     cluster) wanted+=("${cluster[@]}") ;;
-    vm) wanted+=("${vm[@]}") ;;
+    vm) wanted+=("${lab[@]}" "${cluster[@]}" "${vm[@]}") ;;
     *) echo "tools.sh: $group is not lab, test, cluster or vm" >&2 && exit 2 ;;
     esac
 done

@@ -2,34 +2,29 @@
 //!
 //! The cluster has a network namespace of its own. Each node's host is still a lab node's sysroot.
 
-use std::fs;
-use std::net::Ipv4Addr;
-use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::Command;
-use std::sync::Arc;
 use std::time::Instant;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
-use crate::lab::keep;
-use crate::node::{Machine, stand_in};
+use crate::network::{HUB, Network};
+use crate::real_node::{self, RealNode};
 use crate::watch::NodeWatch;
 use crate::{
-    Base, ControlPlane, Process, Registry, Run, Sandbox, files_config, kubelet, objects, tools, wait_for, wait_until,
+    ControlPlane, Process, Registry, Run, Sandbox, files_config, kubelet, objects, tools, wait_for, wait_until,
 };
 
-const HUB: Ipv4Addr = Ipv4Addr::new(10, 77, 0, 1);
 const NODES: u8 = 2;
 const CUSTOM: &str = "worker-build-mco-content-custom";
 
 struct Cluster {
-    machines: Vec<Arc<Machine>>,
+    nodes: Vec<RealNode>,
     registry: Registry,
     plane: ControlPlane,
-    /// They keep the network namespaces, and serve the packages.
-    helpers: Vec<Process>,
+    package_server: Option<Process>,
+    hub: Network,
 }
 
 /// `trees` is what `hack/builder-trees.sh` made.
@@ -44,140 +39,33 @@ pub fn run(trees: &Path, say: &dyn Fn(&str)) -> Result<()> {
     cluster.plane.sandbox.hold_if_failed(outcome)
 }
 
-/// A new network namespace, and the process that holds it.
-fn network(sandbox: &Sandbox, name: &str) -> Result<(PathBuf, Process)> {
-    let mut holder = tools::command("unshare");
-    holder.args([
-        "--net",
-        "sh",
-        "-c",
-        "ip link set lo up && echo 1 >/proc/sys/net/ipv4/ip_forward && echo ready && exec sleep infinity",
-    ]);
-    let holder = sandbox.spawn(name, holder)?;
-    holder.wait_for("its network is up", || crate::require(holder.log().contains("ready"), "not yet"))?;
-    Ok((format!("/proc/{}/ns/net", holder.pid().context("it ended")?).into(), holder))
-}
-
-fn inside(network: &Path, program: impl AsRef<std::ffi::OsStr>) -> Command {
-    let mut command = tools::command("nsenter");
-    command.arg(format!("--net={}", network.display())).arg(program);
-    command
-}
-
-fn ip(network: &Path, lines: &str) -> Result<()> {
-    inside(network, "ip").args(["-batch", "-"]).run_with(lines.as_bytes()).map(drop)
-}
-
 impl Cluster {
     fn start(trees: &Path) -> Result<(Self, String)> {
         let sandbox = Sandbox::new()?;
-        let (hub, holder) = network(&sandbox, "hub")?;
-        ip(&hub, &format!("link add lab type bridge\naddress add {HUB}/24 dev lab\nlink set lab up\n"))?;
-        sandbox.move_to_network(hub.clone(), HUB);
-        let (registry, mut plane) = (Registry::start_in(&sandbox, &json!({}))?, ControlPlane::start(&sandbox)?);
+        let hub = Network::hub(&sandbox)?;
+        let registry = Registry::start_in(&sandbox, &json!({}))?;
+        let mut plane = ControlPlane::start(&sandbox)?;
         plane.start_controllers()?;
-        // In place of kube-proxy, for the one Service that pods use. The answer must come back the same way.
-        let rules = format!(
-            "table ip lab {{ chain in {{ type nat hook prerouting priority -100; ip daddr 10.96.0.1 tcp dport 443 dnat to {}; }}; }}",
-            plane.address()
-        );
-        inside(&hub, "nft").args(["-f", "-"]).run_with(rules.as_bytes())?;
+        hub.forward_api_service(&plane)?;
 
-        let (base, with_dnf) = (registry.push_base()?, registry.reference("os/coreos:dnf"));
-        for (layer, tag) in [("dnf.tar", &with_dnf), ("builder.tar", &registry.reference("builder"))] {
-            registry
-                .crane(&["append", "--base", &base.reference, "--new_tag", tag, "--new_layer"])
-                .arg(trees.join(layer))
-                .run()?;
-        }
-        registry
-            .crane(&[
-                "mutate",
-                &base.reference,
-                "--tag",
-                &registry.reference("pause"),
-                "--entrypoint",
-                "/usr/bin/sleep,inf",
-                "--cmd",
-                "0",
-            ])
-            .run()?;
-        let mut cluster = Self { machines: Vec::new(), registry, plane, helpers: vec![holder] };
+        let base = registry.push_base()?;
+        let with_dnf = registry.reference("os/coreos:dnf");
+        registry.push_archive(&base.reference, &trees.join("dnf.tar"), &with_dnf)?;
+        real_node::push_pod_images(&registry, &base, trees)?;
+
+        let host = &registry.host;
+        real_node::describe_registry(&sandbox, host, &format!("server = \"http://{host}\"\n"))?;
+
+        let mut cluster = Self { nodes: Vec::new(), registry, plane, package_server: None, hub };
         for number in 1..=NODES {
-            cluster.add_node(number, &hub, &base)?;
+            let object = kubelet::node(&format!("node-{number}"));
+            let node = RealNode::start(&cluster.plane, &cluster.hub, &cluster.registry, &base, &object, number)?;
+            cluster.nodes.push(node);
         }
         wait_until("the nodes", || {
             Ok(cluster.plane.api.list("nodes")?.iter().all(|node| crate::holds(node, "Ready")))
         })?;
         Ok((cluster, with_dnf))
-    }
-
-    fn add_node(&mut self, number: u8, hub: &Path, base: &Base) -> Result<()> {
-        let (sandbox, name, address) = (&self.plane.sandbox, format!("node-{number}"), format!("10.77.0.1{number}"));
-        let (own, holder) = network(sandbox, &format!("{name}-network"))?;
-        let pid = holder.pid().context("the network is gone")?;
-        ip(
-            hub,
-            &format!(
-                "link add {name} type veth peer name eth0 netns {pid}\nlink set {name} master lab up\nroute add 10.78.{number}.0/24 via {address}\n"
-            ),
-        )?;
-        ip(&own, &format!("address add {address}/24 dev eth0\nlink set eth0 up\nroute add default via {HUB}\n"))?;
-
-        let (dir, host) = (sandbox.subdir(&format!("nodes/{name}"))?, &self.registry.host);
-        let write = |file: &str, text: String| sandbox.write(&format!("nodes/{name}/{file}"), text);
-        let cri = "plugins.\"io.containerd.grpc.v1.cri\"";
-        let containerd = format!(
-            "version = 2\n[{cri}]\nsandbox_image = \"{host}/pause\"\nrestrict_oom_score_adj = true\ndisable_hugetlb_controller = true\n\
-             [{cri}.cni]\nbin_dir = \"/usr/lib/cni\"\nconf_dir = {:?}\n[{cri}.registry]\nconfig_path = {:?}\n[plugins.\"io.containerd.internal.v1.opt\"]\npath = \"/run/opt\"\n",
-            dir.join("cni"),
-            dir.join("hosts")
-        );
-        write("containerd.toml", containerd)?;
-        write(
-            &format!("hosts/{host}/hosts.toml"),
-            format!("server = \"http://{host}\"\n[host.\"http://{host}\"]\ncapabilities = [\"pull\", \"resolve\"]\n"),
-        )?;
-        let addresses =
-            json!({"type": "host-local", "subnet": format!("10.78.{number}.0/24"), "routes": [{"dst": "0.0.0.0/0"}]});
-        write(
-            "cni/lab.conf",
-            json!({"cniVersion": "1.0.0", "name": "lab", "type": "bridge", "isGateway": true, "ipam": addresses})
-                .to_string(),
-        )?;
-        let settings = json!({
-            "apiVersion": "kubelet.config.k8s.io/v1beta1",
-            "kind": "KubeletConfiguration",
-            "authentication": {"x509": {"clientCAFile": self.plane.authority.0.certificate}},
-            "cgroupDriver": "cgroupfs",
-            "failSwapOn": false,
-            "failCgroupV1": false,
-            "makeIPTablesUtilChains": false,
-            "resolvConf": "",
-            "imageGCHighThresholdPercent": 100,
-            "evictionHard": {"memory.available": "100Mi"},
-            "volumePluginDir": "/var/lib/volume-plugins",
-        });
-        write("kubelet.json", settings.to_string())?;
-        write("address", address)?;
-        let identity = self.plane.authority.issue(&name, &format!("/O=system:nodes/CN=system:node:{name}"), "")?;
-        fs::copy(self.plane.certificate_kubeconfig(&name, &identity)?, dir.join("kubeconfig"))?;
-        for program in ["ostree", "systemctl"] {
-            let script = format!(
-                "#!/bin/bash\n{}={dir:?} {}=/usr/bin exec -a {program} {:?} \"$@\"\n",
-                stand_in::NODE,
-                tools::REAL_PATH,
-                tools::sibling("stand-in")?
-            );
-            fs::set_permissions(write(&format!("sbin/{program}"), script)?, fs::Permissions::from_mode(0o755))?;
-        }
-        let mut node = inside(&own, tools::repository().join("e2e/templates/node.sh"));
-        node.arg(&dir);
-        let machine = Arc::new(Machine::start(&self.plane, &kubelet::node(&name), &base.tree, Some(node))?);
-        keep(&machine, Machine::tend);
-        self.machines.push(machine);
-        self.helpers.push(holder);
-        Ok(())
     }
 
     fn laminate(&self, args: &[&str]) -> Result<Command> {
@@ -193,7 +81,7 @@ impl Cluster {
             .run()?;
         let (packages, mut server) = (format!("{HUB}:{}", sandbox.port()?), sandbox.command("busybox"));
         server.args(["httpd", "-f", "-p", &packages, "-h"]).arg(trees.join("repository"));
-        self.helpers.push(sandbox.spawn("packages", server)?);
+        self.package_server = Some(sandbox.spawn("packages", server)?);
         api.create("namespaces", &json!({"metadata": {"name": "laminate"}}))?;
         api.create("configmaps", &json!({"metadata": {"name": "repositories"}, "data": {"lab.repo": format!("[lab]\nbaseurl=http://{packages}\ngpgcheck=0\n")}}))?;
         let settings =
@@ -233,7 +121,7 @@ impl Cluster {
         let settle = || self.laminate(&["status", "worker", "--wait", "--timeout", "10m"])?.run();
         let all_have = |path: &str, text: &str| {
             crate::require(
-                self.machines.iter().all(|node| node.text(path).as_deref() == Some(text)),
+                self.nodes.iter().all(|node| node.machine.text(path).as_deref() == Some(text)),
                 &format!("{path} is wrong"),
             )
         };
@@ -292,7 +180,7 @@ impl Cluster {
 
         api.apply("machineconfigs", &files_config("50-a", "worker", &[("/etc/a", "2")]))?;
         settle().and_then(|_| all_have("/etc/a", "2"))?;
-        ensure!(self.machines.iter().all(|node| node.boots() == 2) && api.list("jobs")?.is_empty());
+        ensure!(self.nodes.iter().all(|node| node.machine.boots() == 2) && api.list("jobs")?.is_empty());
         say("An edit reached both nodes live.");
         say(&wait_for("a clean bill", || self.laminate(&["doctor"])?.run())?);
         Ok(())

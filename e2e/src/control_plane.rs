@@ -11,7 +11,7 @@ use crate::pki::{Authority, KeyPair};
 use crate::{NAMESPACE, Process, Run, Sandbox};
 
 pub const SERVICE_RANGE: &str = "10.96.0.0/24";
-const SERVICE_ADDRESS: &str = "10.96.0.1";
+pub const SERVICE_ADDRESS: &str = "10.96.0.1";
 const AUDIT_LOG: &str = "logs/audit.log";
 
 pub struct ControlPlane {

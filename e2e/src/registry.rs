@@ -14,6 +14,8 @@ pub struct Registry {
     pub host: String,
     pub process: Process,
     pub sandbox: Sandbox,
+    /// The certificate that signed its own, if it has TLS.
+    pub authority: Option<PathBuf>,
     storage: PathBuf,
 }
 
@@ -36,7 +38,11 @@ impl Registry {
 
     /// `overrides` is merged into the registry's configuration, to add `auth` or `http.tls` for example.
     pub fn start_in(sandbox: &Sandbox, overrides: &Value) -> Result<Self> {
-        let port = sandbox.port()?;
+        Self::start_on(sandbox, sandbox.port()?, overrides)
+    }
+
+    /// A fixed port is safe only in a sandbox that has a network of its own.
+    pub fn start_on(sandbox: &Sandbox, port: u16, overrides: &Value) -> Result<Self> {
         let (host, name) = (format!("{}:{port}", sandbox.address()), format!("registry-{port}"));
         let storage = sandbox.subdir(&name)?;
         let mut config = json!({
@@ -48,8 +54,8 @@ impl Registry {
         crate::merge(&mut config, overrides);
         let mut command = sandbox.command("docker-registry");
         command.arg("serve").arg(sandbox.write(&format!("{name}.json"), config.to_string())?);
-        let registry =
-            Self { host, process: Process::new(sandbox, &name, command)?, sandbox: sandbox.clone(), storage };
+        let process = Process::new(sandbox, &name, command)?;
+        let registry = Self { host, process, sandbox: sandbox.clone(), authority: None, storage };
         registry.resume()?;
         Ok(registry)
     }
@@ -77,6 +83,9 @@ impl Registry {
     pub fn crane(&self, args: &[&str]) -> Command {
         let mut command = self.sandbox.command("crane");
         command.args(args);
+        if let Some(authority) = &self.authority {
+            command.env("SSL_CERT_FILE", authority);
+        }
         command
     }
 
@@ -94,6 +103,11 @@ impl Registry {
     pub fn push_layer(&self, lower: &str, layer: &Layer, tag: &str) -> Result<String> {
         let scratch = tempfile::tempdir_in(self.sandbox.dir())?;
         let archive = layer.archive(&scratch.path().join("tree"))?;
+        self.push_archive(lower, &archive, tag)
+    }
+
+    /// As `push_layer`, for a layer that is a tar file.
+    pub fn push_archive(&self, lower: &str, archive: &Path, tag: &str) -> Result<String> {
         self.crane(&["append", "--base", lower, "--new_tag", tag, "--new_layer"]).arg(archive).run()
     }
 

@@ -23,7 +23,8 @@ pub struct Sandbox(Arc<Inner>);
 
 struct Inner {
     dir: PathBuf,
-    janitor: Child,
+    /// A visitor has none.
+    janitor: Option<Child>,
     /// A UDP socket with the number of a TCP port reserves that number against other sandboxes.
     reservations: Mutex<Vec<UdpSocket>>,
     network: OnceLock<Network>,
@@ -57,11 +58,21 @@ impl Sandbox {
             .stdout(Stdio::null())
             .stderr(Stdio::null())
             .spawn()?;
-        let sandbox = Self(Arc::new(Inner { dir, janitor, reservations: Mutex::default(), network: OnceLock::new() }));
+        let sandbox = Self::with_janitor(dir, Some(janitor));
         for name in ["groups", "logs", "home", "tmp"] {
             sandbox.subdir(name)?;
         }
         Ok(sandbox)
+    }
+
+    /// The sandbox of another process, which stays its owner.
+    pub fn visit(dir: &Path) -> Result<Self> {
+        let dir = dir.canonicalize().with_context(|| format!("looking for a lab in {}", dir.display()))?;
+        Ok(Self::with_janitor(dir, None))
+    }
+
+    fn with_janitor(dir: PathBuf, janitor: Option<Child>) -> Self {
+        Self(Arc::new(Inner { dir, janitor, reservations: Mutex::default(), network: OnceLock::new() }))
     }
 
     pub fn dir(&self) -> &Path {
@@ -147,7 +158,9 @@ impl Sandbox {
 impl Drop for Inner {
     fn drop(&mut self) {
         // Waiting closes the janitor's input, which is its signal.
-        let _ = self.janitor.wait();
+        if let Some(janitor) = &mut self.janitor {
+            let _ = janitor.wait();
+        }
     }
 }
 

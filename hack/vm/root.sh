@@ -1,33 +1,50 @@
 #!/usr/bin/env bash
-# Assembles the guest's file tree from Debian packages, shaped like CoreOS.
+# Shapes Debian's packages into the guest's file tree, laid out like CoreOS.
 #
-#   root.sh OUT [TOOLS]    writes OUT/root, and the bootloader's disk OUT/grub.img
-#
-# The file TOOLS/packages, if there is one, lists Debian packages to add.
+#   root.sh OUT [TOOLS]    reads OUT/packages; writes OUT/root, and the bootloader's disk OUT/grub.img
 #
 # Every file costs time under software emulation, so whatever a node can boot without is left out.
 set -euo pipefail
 
 here=$(cd "$(dirname "$0")" && pwd)
-out=$(realpath --canonicalize-missing "$1")
+out=$1
+tools=${2:-}
 root=$out/root
 
-packages=(systemd systemd-sysv udev dbus kmod mount ostree ostree-boot passwd busybox grub-pc-bin)
-tools=${2:-}
-if [ -f "$tools/packages" ]; then mapfile -t -O ${#packages[@]} packages <"$tools/packages"; fi
-modules=(virtio_pci virtio_blk virtio_net virtio_console overlay)
+modules=(virtio_pci virtio_blk virtio_net overlay veth bridge)
 
-install_packages() {
-  # The kernel is only unpacked, as installing it would bring an initramfs generator along.
-  # shellcheck disable=SC2016 # mmdebstrap expands the hook.
-  mmdebstrap --quiet --mode=root --variant=essential --include="${packages[*]}" \
-    --dpkgopt=force-unsafe-io \
-    --dpkgopt='path-exclude=/usr/share/doc/*' \
-    --dpkgopt='path-exclude=/usr/share/locale/*' \
-    --dpkgopt='path-exclude=/usr/share/man/*' \
-    --customize-hook='export APT_CONFIG=$MMDEBSTRAP_APT_CONFIG && cd "$1/boot" &&
-      apt-get -qq download "$(apt-cache depends linux-image-cloud-amd64 | sed -n "s/^ *Depends: //p")"' \
-    trixie "$root" ${DEBIAN_MIRROR:+"$DEBIAN_MIRROR"}
+add_tools() {
+  cp -a --remove-destination "$tools/usr" "$root"
+  chroot "$root" systemd-sysusers 2>/dev/null
+}
+
+configure() {
+  cp -r "$here/overlay/." "$root"
+  chroot "$root" useradd --uid 1000 --home-dir /var/home/core --no-create-home --shell /bin/bash core
+  systemctl --quiet --root="$root" enable systemd-networkd.service containerd.service kubelet.service lab-shell.socket
+  systemctl --quiet --root="$root" mask getty.target systemd-firstboot.service ldconfig.service \
+    systemd-journal-catalog-update.service selinux-autorelabel-mark.service systemd-hwdb-update.service \
+    modprobe@.service systemd-pstore.service systemd-binfmt.service systemd-network-generator.service
+  rm -rf "$root"/etc/systemd/system/timers.target.wants
+
+  # What the packages' installer copied from this machine.
+  echo '127.0.0.1 localhost' >"$root/etc/hosts"
+  echo guest >"$root/etc/hostname"
+  echo '# The lab has no name server.' >"$root/etc/resolv.conf"
+}
+
+# update-ca-certificates starts several programs for each certificate.
+keep_one_authority() {
+  echo mozilla/ISRG_Root_X1.crt >"$root/etc/ca-certificates.conf"
+  find "$root/usr/share/ca-certificates" -type f ! -name ISRG_Root_X1.crt -delete
+  chroot "$root" update-ca-certificates --fresh >/dev/null
+}
+
+build_policy() {
+  cp "$here/selinux/lab.cil" "$root/tmp"
+  chroot "$root" semodule --noreload --install /tmp/lab.cil
+  cat "$here/selinux/equivalences" >>"$root/etc/selinux/default/contexts/files/file_contexts.subs_dist"
+  install "$here/selinux/semodule" "$root/usr/sbin/semodule"
 }
 
 install_kernel() {
@@ -62,30 +79,20 @@ make_initramfs() {
 
 # GRUB has a disk to itself, because putting it on the root disk would need a loop device.
 make_bootloader() {
-  cp "$here/grub.cfg" "$root/tmp"
-  chroot "$root" grub-mkimage --format=i386-pc --prefix=/ --config=/tmp/grub.cfg --output=/tmp/core.img \
-    biosdisk ext2 search normal syslinuxcfg linux linux16 test
+  chroot "$root" grub-mkimage --format=i386-pc --prefix='(hd1)/boot/grub2' --output=/tmp/core.img \
+    biosdisk ext2 normal configfile syslinuxcfg linux linux16 loadenv test echo serial terminal
   cat "$root/usr/lib/grub/i386-pc/boot.img" "$root/tmp/core.img" >"$out/grub.img"
   truncate --size=1M "$out/grub.img"
 }
 
-configure() {
-  cp -r "$here/overlay/." "$root"
-  chroot "$root" useradd --uid 1000 --home-dir /var/home/core --no-create-home --shell /bin/bash core
-  systemctl --quiet --root="$root" enable systemd-networkd.service kubelet.service lab-shell.socket
-  systemctl --quiet --root="$root" mask getty.target systemd-firstboot.service ldconfig.service \
-    systemd-journal-catalog-update.service
-  rm -rf "$root"/etc/systemd/system/timers.target.wants
-  # What the packages' installer copied from this machine.
-  echo '10.0.2.2 localhost' >"$root/etc/hosts"
-  echo guest >"$root/etc/hostname"
-  echo 'nameserver 10.0.2.3' >"$root/etc/resolv.conf"
-}
-
 trim() {
-  (cd "$root" && rm -rf etc/{apt,dpkg,grub.d} usr/{bin,sbin}/grub-* usr/bin/perl* \
-    usr/lib/{grub,udev/hwdb.d,udev/hwdb.bin,systemd/catalog} usr/lib/*/{gconv,perl-base} \
-    usr/share/{bash-completion,doc,grub,info,lintian,locale,man,perl5,zoneinfo,zsh})
+  (
+    cd "$root"
+    rm -rf etc/{apt,dpkg,grub.d} usr/{bin,sbin}/grub-* usr/bin/{perl*,ctr,containerd-{stress,shim,shim-runc-v1}}
+    rm -rf usr/lib/{grub,udev/hwdb.d,udev/hwdb.bin,systemd/catalog} usr/lib/*/{gconv,perl-base}
+    rm -rf usr/share/{bash-completion,doc,grub,info,lintian,locale,man,perl5,selinux,zoneinfo,zsh}
+    find usr/lib/cni -type f ! -name bridge ! -name host-local ! -name loopback -delete
+  )
 }
 
 link_into_var() {
@@ -100,9 +107,13 @@ link_into_var() {
   )
 }
 
-mkdir -p "$out"
-install_packages
+cp -a "$out/packages" "$root"
+if [ -n "$tools" ]; then
+  add_tools
+fi
 configure
+keep_one_authority
+build_policy
 install_kernel
 make_initramfs
 make_bootloader

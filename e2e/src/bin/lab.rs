@@ -8,6 +8,9 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, bail, ensure};
 use laminate_e2e::{Lab, Options, Sandbox, bench, chaos, cluster, process, story, tools, vm, wait_for, wait_until};
 
+const USAGE: &str = "usage: lab up | down | demo | bench [GROUP…] | chaos SEED FAULTS | cluster TREES
+  | node TREES GUEST [STEP…] | coreos TREES DISK BASE [STEP…] | held-node TREES LAB STEP…";
+
 fn main() -> Result<()> {
     let args: Vec<String> = std::env::args().skip(1).collect();
     let directory =
@@ -23,18 +26,13 @@ fn main() -> Result<()> {
         ["chaos", seed, faults] => chaos::run(seed.parse()?, faults.parse()?, &|line| println!("{line}")).map(drop),
         ["bench", ref groups @ ..] => bench::run(groups),
         ["cluster", trees] => cluster::run(&std::path::absolute(trees)?, &|line| println!("{line}")),
-        ["vm", directory, ref extra @ ..] => {
-            in_vm(vm::Guest::Assembled { directory: directory.into(), tools: extra.first().map(PathBuf::from) })
+        ["node", trees, guest, ref steps @ ..] => vm::run(Path::new(trees), &vm::Disk::Assembled(guest.into()), steps),
+        ["coreos", trees, disk, base, ref steps @ ..] => {
+            vm::run(Path::new(trees), &vm::Disk::CoreOs { qcow2: disk.into(), base: base.to_owned() }, steps)
         }
-        ["coreos", disk, base] => in_vm(vm::Guest::CoreOs { disk: disk.into(), base: base.to_owned() }),
-        _ => bail!(
-            "usage: lab up | down | demo | bench [GROUP…] | chaos SEED FAULTS | cluster TREES | vm DIRECTORY [TOOLS] | coreos DISK BASE"
-        ),
+        ["held-node", trees, lab, ref steps @ ..] => vm::run_in_held(Path::new(trees), Path::new(lab), steps),
+        _ => bail!(USAGE),
     }
-}
-
-fn in_vm(guest: vm::Guest) -> Result<()> {
-    vm::run(&guest, &tools::repository().join("target/vm/recordings"), &|line| println!("{line}"))
 }
 
 /// The process that serves the lab in `directory`, if it still runs.

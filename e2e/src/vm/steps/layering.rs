@@ -1,0 +1,94 @@
+//! A package that the host has layered with rpm-ostree. No other tool can do that, so elsewhere this does nothing.
+
+use std::fs;
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use serde_json::{Value, json};
+
+use super::{Scene, take_over};
+use crate::vm::admin::{PATIENCE, POOL};
+use crate::vm::guest::Guest;
+use crate::vm::registry;
+use crate::{Run, tools, wait_within};
+
+const PACKAGE: &str = "greeting";
+const PACKAGE_FILE: &str = "repository/noarch/greeting-1-1.noarch.rpm";
+const PACKAGED: &str = "/usr/share/packaged";
+
+/// The guest's copy, which also tells later steps that this one has run.
+const UPLOADED: &str = "/var/opt/greeting.rpm";
+
+pub fn refuse_until_the_image_has_it(scene: &Scene) -> Result<()> {
+    let Scene { admin, guest, .. } = scene;
+    if guest.tool()? != "rpm-ostree" {
+        println!("This host has no rpm-ostree to layer a package with.");
+        return Ok(());
+    }
+
+    // It stays pending, which saves a reboot.
+    guest.write(UPLOADED, fs::read(scene.trees.join(PACKAGE_FILE))?)?;
+    guest.run(&format!("rpm-ostree install --cache-only --idempotent {UPLOADED}"))?;
+    let pending = first_deployment(guest)?;
+
+    take_over::enable_paused(scene)?;
+    wait_within(PATIENCE / 5, "the refusal", || expect_named(scene, "status"))?;
+    expect_named(scene, "plan")?;
+    let afterwards = first_deployment(guest)?;
+    ensure!(afterwards["id"] == pending["id"], "the pending deployment has become {afterwards}");
+
+    admin.configure(json!({"baseImage": push_base_with_package(scene)?}))
+}
+
+/// The package is there, and comes from the image.
+pub fn expect_dropped(scene: &Scene) -> Result<()> {
+    expect_layered(&scene.guest, false)
+}
+
+pub fn expect_restored(scene: &Scene) -> Result<()> {
+    expect_layered(&scene.guest, true)
+}
+
+fn expect_layered(guest: &Guest, should_be: bool) -> Result<()> {
+    if guest.expect_absent(UPLOADED).is_ok() {
+        return Ok(());
+    }
+    let requested = first_deployment(guest)?["requested-local-packages"].to_string();
+    ensure!(requested.contains(PACKAGE) == should_be, "the layered packages are {requested}");
+    guest.expect_file(PACKAGED, "packaged")
+}
+
+fn expect_named(scene: &Scene, command: &str) -> Result<()> {
+    let outcome = scene.admin.laminate(&[command, POOL]).outcome()?;
+    let said = outcome.stdout + &outcome.stderr;
+    ensure!(said.contains(PACKAGE), "`laminate {command}` does not name the package:\n{said}");
+    Ok(())
+}
+
+fn first_deployment(guest: &Guest) -> Result<Value> {
+    let status: Value = serde_json::from_str(&guest.run("rpm-ostree status --json")?)?;
+    Ok(status["deployments"][0].clone())
+}
+
+/// The guest has no dnf, so this machine's rpm installs the package in one more layer of the base.
+fn push_base_with_package(scene: &Scene) -> Result<String> {
+    let admin = &scene.admin;
+    let base = registry::reference(registry::BASE);
+    let tree = admin.sandbox.subdir("with-package")?;
+    let archive: PathBuf = tree.with_extension("tar");
+
+    admin.command("crane", &["export", &base]).arg(&archive).run()?;
+    tools::command("tar").arg("-xf").arg(&archive).arg("-C").arg(&tree).arg("usr/share/rpm").run()?;
+
+    let mut rpm = tools::command("rpm");
+    rpm.args(["--install", "--nodeps", "--dbpath=/usr/share/rpm", "--root"]).arg(&tree);
+    rpm.arg(scene.trees.join(PACKAGE_FILE)).run()?;
+
+    let with_package = registry::reference("os:with-package");
+    tools::command("tar").arg("-cf").arg(&archive).arg("-C").arg(&tree).arg("usr").run()?;
+    admin
+        .command("crane", &["append", "--base", &base, "--new_tag", &with_package, "--new_layer"])
+        .arg(archive)
+        .run()?;
+    Ok(with_package)
+}

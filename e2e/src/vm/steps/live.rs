@@ -1,0 +1,67 @@
+//! Changes that need no reboot, and the way back from one.
+
+use std::fs;
+
+use anyhow::{Result, ensure};
+
+use super::Scene;
+use crate::pki::Authority;
+use crate::vm::admin::POOL;
+use crate::{Run, wait_until};
+
+pub fn edit_files(scene: &Scene) -> Result<()> {
+    let Scene { admin, guest, .. } = scene;
+    let anchor = fs::read_to_string(Authority::new(&admin.sandbox, "site")?.0.certificate)?;
+    let files = [
+        ("/etc/site/motd", "second"),
+        ("/etc/site/token", "a secret"),
+        ("/usr/local/bin/site", "second"),
+        ("/usr/local/share/ca-certificates/site.crt", &anchor),
+    ];
+    apply_live(scene, "20-site", &files)?;
+
+    for (path, text) in files {
+        guest.expect_file(path, text.trim_end())?;
+    }
+    let trusted = guest.run("cat /etc/ssl/certs/ca-certificates.crt")?;
+    ensure!(trusted.contains(anchor.trim_end()), "the anchor is not trusted");
+    guest.run(
+        "staged=$(ostree admin --print-current-dir); cd $staged/usr/etc/site; grep second motd; test ! -e token",
+    )?;
+    guest.expect_right_labels()
+}
+
+pub fn set_kubelet(scene: &Scene) -> Result<()> {
+    apply_live(
+        scene,
+        "30-kubelet",
+        &[("/etc/kubernetes/kubelet.conf.d/30-pods.conf", &kubelet_config("maxPods: 42"))],
+    )?;
+    wait_until("the Node to show the setting", || Ok(scene.admin.guest_node()?["status"]["capacity"]["pods"] == "42"))
+}
+
+pub fn roll_back(scene: &Scene) -> Result<()> {
+    let Scene { admin, guest, .. } = scene;
+    let path = "/etc/site/regretted/file";
+    apply_live(scene, "40-regretted", &[(path, "a mistake")])?;
+    guest.expect_file(path, "a mistake")?;
+
+    admin.follow(&["rollback", POOL, "--wait"])?;
+    guest.expect_absent(path)?;
+
+    admin.api.delete("machineconfigs", "40-regretted")?;
+    admin.laminate(&["resume", POOL]).run()?;
+    admin.settle()
+}
+
+pub fn kubelet_config(setting: &str) -> String {
+    format!("apiVersion: kubelet.config.k8s.io/v1beta1\nkind: KubeletConfiguration\n{setting}\n")
+}
+
+fn apply_live(scene: &Scene, name: &str, files: &[(&str, &str)]) -> Result<()> {
+    let boot = scene.guest.boot_id()?;
+    scene.admin.write_files(name, files)?;
+    scene.admin.settle()?;
+    ensure!(scene.guest.boot_id()? == boot, "the guest rebooted");
+    Ok(())
+}

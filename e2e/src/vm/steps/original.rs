@@ -1,0 +1,25 @@
+//! A description of the host as it was before laminate, to which a restore must return it.
+
+use std::fs;
+
+use anyhow::{Result, ensure};
+
+use super::Scene;
+use crate::{Run, tools};
+
+const DESCRIBE: &str = include_str!("../../../templates/describe-host.sh");
+const BEFORE: &str = "host-before";
+
+pub fn record(scene: &Scene) -> Result<()> {
+    scene.admin.sandbox.write(BEFORE, scene.guest.run(DESCRIBE)? + "\n").map(drop)
+}
+
+pub fn expect_restored(scene: &Scene) -> Result<()> {
+    let sandbox = &scene.admin.sandbox;
+    let before = sandbox.dir().join(BEFORE);
+    let after = sandbox.write("host-after", scene.guest.run(DESCRIBE)? + "\n")?;
+
+    let difference = tools::command("diff").arg(&before).arg(&after).outcome()?.stdout;
+    ensure!(fs::read(before)? == fs::read(after)?, "the host is not as it was:\n{difference}");
+    Ok(())
+}

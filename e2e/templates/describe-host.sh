@@ -1,0 +1,26 @@
+#!/usr/bin/env bash
+# Prints what a restore must bring back on the guest. A pending deployment counts as the host's own.
+set -euo pipefail
+
+deployment=$(ostree admin --print-current-dir)
+
+echo '# The commit, or that beneath the layered packages'
+commit=$(basename "${deployment%.*}")
+if grep -q '^\[packages\]' "$deployment.origin"; then
+    commit=$(ostree rev-parse "$commit^")
+fi
+echo "$commit"
+
+echo '# The origin'
+grep . "$deployment.origin" | sort
+
+echo '# The kernel arguments'
+tr ' ' '\n' </proc/cmdline | grep -v -e '^ostree=' -e '^BOOT_IMAGE='
+
+echo '# The bootloader'
+ls /boot/grub2
+cat /boot/grub2/custom.cfg 2>/dev/null || true
+
+echo '# The files'
+find /etc /var/home /var/opt /var/usrlocal | sort
+sha256sum /etc/ssl/certs/ca-certificates.crt
