@@ -182,7 +182,7 @@ pub enum State {
     Degraded,
 }
 
-/// All that a Node's annotations say to or from laminate. What cannot be read counts as absent.
+/// All that a Node's annotations say to or from laminate.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Exchange {
     pub order: Option<Order>,
@@ -194,19 +194,24 @@ pub struct Exchange {
     pub state: Option<State>,
     pub reason: String,
     pub repair: Option<String>,
+    /// Whether there is an order, or a report, that this release cannot read. It then counts as `None`.
+    pub is_order_unreadable: bool,
+    pub is_report_unreadable: bool,
 }
 
 impl Exchange {
     pub fn read(annotations: &BTreeMap<String, String>) -> Self {
-        fn json<T: DeserializeOwned>(text: Option<&String>) -> Option<T> {
-            serde_json::from_str(text?).ok()
-        }
         let image = |key: &str| annotations.get(key)?.parse().ok();
+        let order = annotations.get(names::ORDER).map(|text| of_this_protocol(text));
+        let report = annotations.get(names::REPORT).map(|text| of_this_protocol(text));
+
         Self {
-            order: json(annotations.get(names::ORDER)),
+            is_order_unreadable: matches!(order, Some(None)),
+            is_report_unreadable: matches!(report, Some(None)),
+            order: order.flatten(),
             stage_image: image(names::STAGE_IMAGE),
             desired_image: image(names::DESIRED_IMAGE),
-            report: json(annotations.get(names::REPORT)),
+            report: report.flatten(),
             staged_image: image(names::STAGED_IMAGE),
             current_image: image(names::CURRENT_IMAGE),
             state: annotations.get(names::STATE).and_then(|text| State::parse(text)),
@@ -240,6 +245,16 @@ impl Exchange {
         }
         self.current_image.clone().map(Goal::Image)
     }
+}
+
+/// The version is read first: a later one may give a known field another meaning.
+fn of_this_protocol<T: DeserializeOwned>(text: &str) -> Option<T> {
+    let json: serde_json::Value = serde_json::from_str(text).ok()?;
+    if json["version"].as_u64() > Some(PROTOCOL_VERSION.into()) {
+        return None;
+    }
+
+    serde_json::from_value(json).ok()
 }
 
 impl State {
@@ -276,5 +291,23 @@ impl fmt::Display for Goal {
             Self::Image(image) => image.fmt(f),
             Self::Original => f.write_str("original"),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_order_of_a_later_release_is_unreadable_and_not_absent() {
+        let read = |order: Option<&str>| {
+            let exchange = Exchange::read(&order.map(|text| (names::ORDER.into(), text.into())).into_iter().collect());
+            (exchange.order.is_some(), exchange.is_order_unreadable)
+        };
+
+        assert_eq!(read(None), (false, false));
+        assert_eq!(read(Some(r#"{"version": 1, "newField": true}"#)), (true, false));
+        assert_eq!(read(Some(r#"{"version": 1, "leave": "NewStep"}"#)), (false, true));
+        assert_eq!(read(Some(r#"{"version": 2}"#)), (false, true));
     }
 }

@@ -51,7 +51,11 @@ pub async fn run(args: Args, cluster: &ClusterArgs) -> Result<ExitCode> {
             let work = tokio::task::spawn_blocking(move || runtime.block_on(daemon::run(&cluster, host, name, probes)));
             tokio::select! {
                 ended = work => ended??,
-                () = stop_requested() => tracing::info!("stopping"),
+                () = stop_requested() => {
+                    tracing::info!("stopping");
+                    // Shutting the runtime down beneath that thread would make it panic.
+                    std::process::exit(0);
+                }
             }
         }
     }

@@ -1,4 +1,7 @@
 //! Waiting ever longer before trying the same thing again.
+//!
+//! Each wait is shortened at random by up to half, so that a fleet does not meet a recovering
+//! server in step.
 
 use std::time::{Duration, Instant};
 
@@ -6,7 +9,14 @@ use std::time::{Duration, Instant};
 pub struct Backoff<K> {
     first: Duration,
     longest: Duration,
-    failed: Option<(K, Instant, Duration)>,
+    failed: Option<Failed<K>>,
+}
+
+struct Failed<K> {
+    tried: K,
+    /// The wait before it was shortened.
+    step: Duration,
+    until: Instant,
 }
 
 impl<K: PartialEq> Backoff<K> {
@@ -16,18 +26,40 @@ impl<K: PartialEq> Backoff<K> {
 
     /// Notes a failure, and returns how long to wait.
     pub fn fail(&mut self, tried: K) -> Duration {
-        let last = self.failed.take().filter(|(before, ..)| *before == tried);
-        let wait = last.map_or(self.first, |(.., wait)| (2 * wait).min(self.longest));
-        self.failed = Some((tried, Instant::now(), wait));
+        let last = self.failed.take().filter(|failed| failed.tried == tried);
+        let step = last.map_or(self.first, |last| (2 * last.step).min(self.longest));
+        let wait = step.mul_f64(1.0 - fastrand::f64() / 2.0);
+
+        self.failed = Some(Failed { tried, step, until: Instant::now() + wait });
         wait
     }
 
     pub fn remaining(&self, next: &K) -> Option<Duration> {
-        let (_, at, wait) = self.failed.as_ref().filter(|(tried, ..)| tried == next)?;
-        wait.checked_sub(at.elapsed())
+        let failed = self.failed.as_ref().filter(|failed| failed.tried == *next)?;
+
+        failed.until.checked_duration_since(Instant::now())
     }
 
     pub fn reset(&mut self) {
         self.failed = None;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn waits_double_up_to_a_limit_and_two_processes_do_not_agree() {
+        fastrand::seed(1);
+        let waits = || {
+            let mut backoff = Backoff::new(Duration::from_secs(2), Duration::from_secs(8));
+            [(); 4].map(|()| backoff.fail(()).as_secs_f64())
+        };
+
+        let (one, other) = (waits(), waits());
+
+        assert!(one.iter().zip([2.0, 4.0, 8.0, 8.0]).all(|(wait, step)| (step / 2.0..=step).contains(wait)), "{one:?}");
+        assert!(one.iter().zip(other).all(|(one, other)| *one != other));
     }
 }

@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Debug;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use futures::StreamExt;
@@ -24,8 +24,8 @@ use crate::api::lock;
 
 /// A page of a list is in memory twice, whole.
 const PAGE: u32 = 100;
-/// A write that hangs would hold up its pool.
-const WRITE_TIMEOUT: Duration = Duration::from_secs(30);
+/// Longer than any request, and so than any answer that could still be on its way.
+const TOMBSTONE_LIFE: Duration = Duration::from_secs(120);
 
 /// Told of each object that comes, goes, or changes in what was kept of it: the old, then the new.
 pub type Changed<T> = Box<dyn Fn(Option<&T>, Option<&T>) + Send + Sync>;
@@ -43,6 +43,8 @@ struct Objects<T> {
     by_name: BTreeMap<String, (u64, Arc<T>)>,
     /// While the watch lists anew: the names that have not been written or listed since it began.
     unconfirmed: BTreeSet<String>,
+    /// By name: the version at which an object was deleted, and when that was seen.
+    deleted: BTreeMap<String, (u64, Instant)>,
 }
 
 impl<T, K> Cache<T, K>
@@ -52,7 +54,8 @@ where
 {
     /// Returns once the first list is in, or with the reason why it cannot be had.
     pub async fn start(api: Api<K>, kind: &str, decode: fn(K) -> T, changed: Changed<T>) -> Result<Arc<Self>> {
-        let objects = Mutex::new(Objects { by_name: BTreeMap::new(), unconfirmed: BTreeSet::new() });
+        let objects =
+            Mutex::new(Objects { by_name: BTreeMap::new(), unconfirmed: BTreeSet::new(), deleted: BTreeMap::new() });
         let cache = Arc::new(Self { api, kind: kind.to_owned(), decode, changed, objects });
         let (listed, mut first_list) = tokio::sync::mpsc::channel(1);
         tokio::spawn(Arc::clone(&cache).follow(listed));
@@ -126,7 +129,12 @@ where
 
     async fn call(&self, doing: &str, name: &str, request: impl Future<Output = kube::Result<K>>) -> Result<Arc<T>> {
         let context = || format!("{doing} {} {name}", self.kind);
-        let object = tokio::time::timeout(WRITE_TIMEOUT, request).await.with_context(context)?.with_context(context)?;
+        let answer = request.await;
+        if answer.as_ref().is_err_and(|error| refusal(error) == Some(404)) {
+            self.forget(name);
+        }
+
+        let object = answer.with_context(context)?;
         // The write that removes the last finalizer answers with an object that no longer exists.
         if object.meta().deletion_timestamp.is_some() && object.finalizers().is_empty() {
             self.forget(name);
@@ -136,7 +144,7 @@ where
     }
 
     fn decoded(&self, mut object: K) -> (String, u64, T) {
-        let version = object.resource_version().and_then(|version| version.parse().ok()).unwrap_or(0);
+        let version = version_of(&object);
         object.meta_mut().managed_fields = None;
         object.annotations_mut().remove("kubectl.kubernetes.io/last-applied-configuration");
         (object.name_any(), version, (self.decode)(object))
@@ -146,6 +154,12 @@ where
     /// versions start again when etcd is restored from a backup.
     fn store(&self, (name, version, new): (String, u64, T), listed: bool) -> Arc<T> {
         let (new, mut objects) = (Arc::new(new), lock(&self.objects));
+
+        // The answer to a write may arrive after the watch has told of the object's deletion.
+        if !listed && objects.deleted.get(&name).is_some_and(|(deleted, _)| *deleted > version) {
+            return new;
+        }
+
         let superseded = objects.unconfirmed.remove(&name) && listed;
         if let Some((_, newer)) = objects.by_name.get(&name).filter(|(known, _)| *known > version && !superseded) {
             return Arc::clone(newer);
@@ -158,6 +172,15 @@ where
         new
     }
 
+    fn bury(&self, object: &K) {
+        let mut objects = lock(&self.objects);
+        objects.deleted.retain(|_, (_, seen)| seen.elapsed() < TOMBSTONE_LIFE);
+        objects.deleted.insert(object.name_any(), (version_of(object), Instant::now()));
+        drop(objects);
+
+        self.forget(&object.name_any());
+    }
+
     fn forget(&self, name: &str) {
         let mut objects = lock(&self.objects);
         if let Some((_, old)) = objects.by_name.remove(name) {
@@ -166,7 +189,8 @@ where
     }
 
     async fn follow(self: Arc<Self>, listed: tokio::sync::mpsc::Sender<Result<(), watcher::Error>>) {
-        let mut events = watcher(self.api.clone(), watcher::Config::default().page_size(PAGE)).boxed();
+        let mut events =
+            watcher(self.api.clone(), watcher::Config::default().page_size(PAGE).timeout(super::WATCH_SECONDS)).boxed();
         // kube's own backoff grows to 30 s, which an edit made just after an outage would have to wait out.
         let mut backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(5));
         // A list is applied whole, so that no pass renders half of a set of edits.
@@ -174,10 +198,11 @@ where
         while let Some(event) = events.next().await {
             match event {
                 Ok(Event::Apply(object)) => drop(self.store(self.decoded(object), false)),
-                Ok(Event::Delete(object)) => self.forget(&object.name_any()),
+                Ok(Event::Delete(object)) => self.bury(&object),
                 Ok(Event::Init) => {
                     list.clear();
                     let mut objects = lock(&self.objects);
+                    objects.deleted.clear();
                     objects.unconfirmed = objects.by_name.keys().cloned().collect();
                 }
                 Ok(Event::InitApply(object)) => list.push(self.decoded(object)),
@@ -198,5 +223,60 @@ where
                 }
             }
         }
+    }
+}
+
+fn version_of(object: &impl ResourceExt) -> u64 {
+    object.resource_version().and_then(|version| version.parse().ok()).unwrap_or(0)
+}
+
+#[cfg(test)]
+mod tests {
+    use k8s_openapi::api::core::v1::Node;
+    use kube::api::ObjectMeta;
+
+    use super::*;
+
+    fn node(version: u64) -> Node {
+        let metadata =
+            ObjectMeta { name: Some("a".into()), resource_version: Some(version.to_string()), ..Default::default() };
+
+        Node { metadata, ..Node::default() }
+    }
+
+    fn cache() -> Cache<Node, Node> {
+        let client = kube::Client::try_from(kube::Config::new("http://127.0.0.1:1".parse().unwrap())).unwrap();
+        let objects = Objects { by_name: BTreeMap::new(), unconfirmed: BTreeSet::new(), deleted: BTreeMap::new() };
+
+        Cache {
+            api: Api::all(client),
+            kind: "Node".into(),
+            decode: |node| node,
+            changed: Box::new(|_, _| {}),
+            objects: objects.into(),
+        }
+    }
+
+    #[tokio::test]
+    async fn a_late_answer_does_not_bring_back_what_was_deleted() {
+        let cache = cache();
+        cache.bury(&node(6));
+
+        cache.call("updating", "a", async { Ok(node(5)) }).await.unwrap();
+        assert_eq!(cache.len(), 0);
+
+        cache.call("creating", "a", async { Ok(node(7)) }).await.unwrap();
+        assert_eq!(cache.len(), 1);
+    }
+
+    #[tokio::test]
+    async fn what_the_api_server_does_not_have_is_forgotten() {
+        let cache = cache();
+        cache.store(cache.decoded(node(1)), false);
+        let not_found = serde_json::from_value(serde_json::json!({"code": 404})).unwrap();
+
+        cache.call("updating", "a", async { Err(kube::Error::Api(not_found)) }).await.unwrap_err();
+
+        assert_eq!(cache.len(), 0);
     }
 }

@@ -2,6 +2,7 @@
 
 pub mod backoff;
 pub mod cache;
+mod deadline;
 pub mod events;
 pub mod registry;
 pub mod sealing;
@@ -21,6 +22,9 @@ use serde::de::DeserializeOwned;
 
 use crate::api::names;
 use crate::api::settings::{self, Settings};
+
+/// A watch is opened anew this often, which is how long a silent connection can hide a change.
+pub const WATCH_SECONDS: u32 = 60;
 
 /// Tells the controller that the named pool needs another look.
 pub type Wake = Arc<dyn Fn(&str) + Send + Sync>;
@@ -71,7 +75,9 @@ impl ClusterArgs {
     pub fn connect_with(&self, mut config: Config) -> Result<Cluster> {
         config.default_retry = false;
         config.connect_timeout = Some(std::time::Duration::from_secs(10));
-        Ok(Cluster { client: Client::try_from(config)?, namespace: self.namespace.clone() })
+
+        let client = deadline::with_deadline(Client::try_from(config)?, deadline::DEADLINE);
+        Ok(Cluster { client, namespace: self.namespace.clone() })
     }
 }
 

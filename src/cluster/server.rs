@@ -1,8 +1,9 @@
 //! What every long-running role has: probes, metrics and a clean stop.
 
 use std::net::SocketAddr;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, Weak};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use axum::Router;
@@ -13,6 +14,8 @@ use axum::routing::get;
 use prometheus_client::registry::Registry;
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
+
+use crate::api::lock;
 
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
@@ -30,16 +33,37 @@ pub struct Probes(Arc<Shared>);
 struct Shared {
     ready: AtomicBool,
     metrics: tokio::sync::RwLock<Registry>,
+    loops: Mutex<Vec<Weak<Heartbeat>>>,
+}
+
+/// A loop's promise to come round again. `/healthz` fails while one is broken.
+pub struct Heartbeat {
+    name: String,
+    due: Mutex<Option<Instant>>,
+}
+
+impl Heartbeat {
+    pub fn next_within(&self, limit: Duration) {
+        *lock(&self.due) = Some(Instant::now() + limit);
+    }
+
+    fn is_overdue(&self, now: Instant) -> bool {
+        lock(&self.due).is_some_and(|due| due < now)
+    }
 }
 
 impl ServerArgs {
     /// Starts serving, not yet ready.
     pub async fn start(&self, metrics: Registry) -> Result<Probes> {
-        let probes = Probes(Arc::new(Shared { ready: AtomicBool::new(false), metrics: metrics.into() }));
+        let probes = Probes(Arc::new(Shared {
+            ready: AtomicBool::new(false),
+            metrics: metrics.into(),
+            loops: Mutex::default(),
+        }));
         if let Some(address) = self.listen {
             let listener = TcpListener::bind(address).await.with_context(|| format!("--listen {address}"))?;
             let routes = Router::new()
-                .route("/healthz", get("ok\n"))
+                .route("/healthz", get(liveness))
                 .route("/readyz", get(readiness))
                 .route("/metrics", get(scrape))
                 .with_state(probes.clone());
@@ -54,9 +78,37 @@ impl Probes {
         self.0.ready.store(ready, Ordering::Relaxed);
     }
 
+    /// It counts until it is dropped.
+    pub fn heartbeat(&self, name: &str) -> Arc<Heartbeat> {
+        let heartbeat = Arc::new(Heartbeat { name: name.to_owned(), due: Mutex::default() });
+
+        let mut loops = lock(&self.0.loops);
+        loops.retain(|other| other.strong_count() > 0);
+        loops.push(Arc::downgrade(&heartbeat));
+
+        heartbeat
+    }
+
+    fn stalled_loop(&self, now: Instant) -> Option<String> {
+        let loops = lock(&self.0.loops);
+
+        loops
+            .iter()
+            .filter_map(Weak::upgrade)
+            .find(|heartbeat| heartbeat.is_overdue(now))
+            .map(|stalled| stalled.name.clone())
+    }
+
     /// For metrics that come to exist after start-up, such as a leader's.
     pub async fn register(&self, add: impl FnOnce(&mut Registry)) {
         add(&mut *self.0.metrics.write().await);
+    }
+}
+
+async fn liveness(State(probes): State<Probes>) -> (StatusCode, String) {
+    match probes.stalled_loop(Instant::now()) {
+        Some(name) => (StatusCode::SERVICE_UNAVAILABLE, format!("{name} has stopped making passes\n")),
+        None => (StatusCode::OK, "ok\n".to_owned()),
     }
 }
 
@@ -88,5 +140,26 @@ pub async fn stop_requested() {
         }
         // Without handlers the signals end the process, which every role survives.
         _ => std::future::pending().await,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_loop_that_is_late_is_named_until_it_comes_round_or_ends() {
+        let probes = ServerArgs { listen: None }.start(Registry::default()).await.unwrap();
+        let heartbeat = probes.heartbeat("the daemon");
+        let in_an_hour = Instant::now() + Duration::from_secs(3600);
+
+        heartbeat.next_within(Duration::from_secs(7200));
+        assert_eq!(probes.stalled_loop(in_an_hour), None);
+
+        heartbeat.next_within(Duration::from_secs(60));
+        assert_eq!(probes.stalled_loop(in_an_hour).as_deref(), Some("the daemon"));
+
+        drop(heartbeat);
+        assert_eq!(probes.stalled_loop(in_an_hour), None);
     }
 }

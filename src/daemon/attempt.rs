@@ -27,7 +27,6 @@ use crate::plan::health::{Baseline, Fault, Severity};
 
 /// After this many attempts that were cut short, or boots that ended unchecked, the node gives up.
 const MAX_TRIES: u32 = 3;
-const REMEMBERED_FAILURES: usize = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Next {
@@ -378,9 +377,9 @@ fn give_up(open: &mut Open<'_>, ended: Option<Setback>) -> Result<()> {
     if let Some(doubt) = ended.as_mut().and_then(|setback| setback.doubtful_after.as_mut()) {
         *doubt = attempt.timeout.after(Timestamp::now());
     }
-    open.journal.has_failed |= ended.is_some();
-    let failures = &mut open.journal.failures;
-    failures.extend(ended);
-    failures.drain(..failures.len().saturating_sub(REMEMBERED_FAILURES));
+    if let Some(setback) = ended {
+        open.journal.has_failed = true;
+        open.journal.remember(setback);
+    }
     open.save()
 }

@@ -20,6 +20,7 @@ use crate::plan::disruption::Step;
 use crate::plan::health::{Baseline, Check};
 
 const VERSION: u32 = 1;
+const REMEMBERED_FAILURES: usize = 8;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -163,6 +164,11 @@ impl Journal {
 
     pub fn current_goal(&self) -> Option<&Goal> {
         self.current.as_ref().filter(|current| !current.is_void).map(|current| &current.goal)
+    }
+
+    pub fn remember(&mut self, setback: Setback) {
+        self.failures.push(setback);
+        self.failures.drain(..self.failures.len().saturating_sub(REMEMBERED_FAILURES));
     }
 
     pub fn failure_of(&self, goal: &Goal) -> Option<&Failure> {

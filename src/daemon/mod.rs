@@ -29,6 +29,8 @@ use kube::runtime::{WatchStreamExt, watcher};
 use kube::{Resource, ResourceExt};
 use serde_json::json;
 use tokio::sync::Notify;
+use tracing::Instrument;
+use tracing::field::Empty;
 
 use self::journal::Journal;
 use self::metrics::Metrics;
@@ -36,19 +38,27 @@ use self::pass::Seen;
 use self::report::Findings;
 use crate::api::describe;
 use crate::api::layered_pool::{LayeredPool, LayeredPoolSpec, NodeSettings};
-use crate::api::node::{Exchange, Failure, FailureKind, Goal, Grant, Leave, Order, PROTOCOL_VERSION};
+use crate::api::node::{Exchange, Failure, FailureKind, Goal, Grant, Leave, Order};
+use crate::api::reference::ImageRef;
 use crate::cluster::backoff::Backoff;
 use crate::cluster::events::Events;
 use crate::cluster::sealing::NodeKey;
-use crate::cluster::server::Probes;
-use crate::cluster::{Cluster, ClusterArgs, refusal};
+use crate::cluster::server::{Heartbeat, Probes};
+use crate::cluster::{Cluster, ClusterArgs, WATCH_SECONDS, is_outage, unless};
 use crate::host::Host;
 use crate::host::backend::{self, Backend};
+use crate::host::command::DOWNLOAD_TIMEOUT;
 use crate::plan::health::Watch;
 
 /// Catches what a file watch can miss.
 const RESCAN: Duration = Duration::from_secs(300);
-const AFTER_ERROR: Duration = Duration::from_secs(2);
+const FIRST_RETRY: Duration = Duration::from_secs(1);
+/// Short, since a node that waits to be checked has a deadline.
+const LONGEST_RETRY: Duration = Duration::from_secs(15);
+/// For a step and the pause after it. Each of the host's commands has a limit of its own.
+const STEP_LIMIT: Duration = Duration::from_secs(30 * 60);
+/// For a step that may download an image twice.
+const DOWNLOAD_LIMIT: Duration = DOWNLOAD_TIMEOUT.saturating_mul(3);
 /// How long to wait for a shutdown before asking for it again.
 const REBOOT_PATIENCE: Duration = Duration::from_secs(300);
 
@@ -73,6 +83,9 @@ struct Daemon {
     started: Instant,
     probes: Probes,
     settings: NodeSettings,
+    /// The order's name for those. It is echoed, so that two releases need not agree on how it is made.
+    settings_token: String,
+    heartbeat: Arc<Heartbeat>,
     findings: Findings,
     /// Of staging, by all that could make another try go differently.
     backoff: Backoff<(Goal, Option<Grant>, bool)>,
@@ -105,6 +118,8 @@ pub async fn run(cluster: &ClusterArgs, host: Host, name: String, probes: Probes
         watcher: drift::Watcher::start(Arc::clone(&wake))?,
         settings: LayeredPoolSpec::default().node_settings(),
         backoff: Backoff::new(Duration::from_secs(1), Duration::from_secs(120)),
+        settings_token: String::new(),
+        heartbeat: probes.heartbeat("the daemon"),
         watch: Watch::default(),
         started: Instant::now(),
         key: None,
@@ -120,19 +135,31 @@ pub async fn run(cluster: &ClusterArgs, host: Host, name: String, probes: Probes
         findings,
     };
     tokio::spawn(follow_node(daemon.cluster.clone(), daemon.name.clone(), Arc::clone(&wake)));
+
+    let mut backoff = Backoff::new(FIRST_RETRY, LONGEST_RETRY);
     loop {
-        let pause = daemon.pass(backend.as_deref()).await.unwrap_or_else(|error| {
-            tracing::warn!("{}", describe(&error));
-            daemon.connected = if crate::cluster::is_outage(&error) { Instant::now() } else { daemon.connected };
-            AFTER_ERROR
-        });
+        let span = tracing::info_span!("pass", node = daemon.name, pool = Empty, revision = Empty);
+        let pause = match daemon.pass(backend.as_deref()).instrument(span).await {
+            Ok(pause) => {
+                backoff.reset();
+                pause
+            }
+            Err(error) => {
+                tracing::warn!(node = daemon.name, "{}", describe(&error));
+                if is_outage(&error) {
+                    daemon.connected = Instant::now();
+                }
+                backoff.fail(())
+            }
+        };
+
         let _ = tokio::time::timeout(pause, wake.notified()).await;
     }
 }
 
 /// Watches this Node alone, and wakes the daemon when what it is asked changes. Heartbeats do not.
 async fn follow_node(cluster: Cluster, name: String, wake: Arc<Notify>) {
-    let only_ours = watcher::Config::default().fields(&format!("metadata.name={name}"));
+    let only_ours = watcher::Config::default().fields(&format!("metadata.name={name}")).timeout(WATCH_SECONDS);
     let mut nodes = watcher(cluster.all::<Node>(), only_ours).default_backoff().applied_objects().boxed();
     let mut last = None;
     while let Some(node) = nodes.next().await {
@@ -152,33 +179,25 @@ impl Daemon {
     /// no step is taken on a permission that has been withdrawn.
     async fn pass(&mut self, backend: Option<&dyn Backend>) -> Result<Duration> {
         loop {
+            self.heartbeat.next_within(STEP_LIMIT);
             let node = self.cluster.all::<Node>().get(&self.name).await.context("reading the Node")?;
             let exchange = Exchange::read(node.annotations());
             self.probes.set_ready(true);
 
-            let (Some(order), Some(backend)) =
-                (exchange.order.as_ref().filter(|order| order.version <= PROTOCOL_VERSION), backend)
-            else {
-                return self.stand_by(&node, &exchange).await.map(|()| RESCAN);
+            let Some(backend) = backend else { return self.refuse_host(&node, &exchange).await.map(|()| RESCAN) };
+            let pause = match &exchange.order {
+                Some(order) => self.obey(&Seen { node: &node, exchange: &exchange, order, backend }).await,
+                None => self.finish_attempt(&exchange, backend).await,
             };
-
-            if order.leave != Some(Leave::Release) {
-                self.look_at_host()?;
-
-                // The first step may be a long download, and the controller should know that it has begun.
-                if exchange.report.is_none() {
-                    self.publish(&node, &exchange, &Journal::read(&self.host)?).await?;
-                    continue;
-                }
-            }
-
-            let pause = self.step(&Seen { node: &node, exchange: &exchange, order, backend }).await;
             if matches!(pause, Ok(Pause::None)) {
                 continue;
-            } else if let Some(error) = pause.as_ref().err().filter(|error| !crate::cluster::is_outage(error)) {
+            }
+
+            if let Some(error) = pause.as_ref().err().filter(|error| !is_outage(error)) {
                 self.findings.activity = Some(crate::api::clip(&describe(error), 1000));
             }
             let published = self.publish(&node, &exchange, &Journal::read(&self.host)?).await;
+
             return match pause? {
                 // The reboot does not wait for the API server: it may be the way back to it.
                 Pause::Reboot => {
@@ -190,6 +209,36 @@ impl Daemon {
                 Pause::Idle | Pause::None => published.map(|()| RESCAN),
             };
         }
+    }
+
+    async fn obey(&mut self, seen: &Seen<'_>) -> Result<Pause> {
+        let span = tracing::Span::current();
+        span.record("pool", &seen.order.pool);
+        span.record("revision", seen.exchange.stage_image.as_ref().map(ImageRef::short));
+
+        if seen.order.leave != Some(Leave::Release) {
+            self.look_at_host()?;
+
+            // The first step may be a long download, and the controller should know that it has begun.
+            if seen.exchange.report.is_none() {
+                self.publish(seen.node, seen.exchange, &Journal::read(&self.host)?).await?;
+                return Ok(Pause::None);
+            }
+        }
+
+        self.step(seen).await
+    }
+
+    /// With no order that it can read, the daemon begins nothing, and sees through what it has begun.
+    async fn finish_attempt(&mut self, exchange: &Exchange, backend: &dyn Backend) -> Result<Pause> {
+        if Journal::read(&self.host)?.attempt.is_some() {
+            return self.follow_attempt(exchange, backend).await;
+        }
+
+        self.findings.prepared = None;
+        self.findings.activity =
+            Some("the controller is newer than this daemon; run `laminate install` to upgrade it".to_owned());
+        Ok(Pause::Idle)
     }
 
     /// What every report says of a host that laminate manages.
@@ -205,22 +254,23 @@ impl Daemon {
         Ok(())
     }
 
-    /// Without an order the daemon writes nothing. On an unsupported host it only says so.
-    async fn stand_by(&mut self, node: &Node, exchange: &Exchange) -> Result<()> {
+    async fn refuse_host(&mut self, node: &Node, exchange: &Exchange) -> Result<()> {
+        const UNSUPPORTED: &str = "unsupported host: it has not booted with rpm-ostree, bootc or ostree; reinstall it, or take it out of the pool";
         let Some(order) = &exchange.order else { return Ok(()) };
-        let message = match order.version > PROTOCOL_VERSION {
-            true => "the controller is newer than this daemon; run `laminate install` to upgrade it",
-            false => {
-                "unsupported host: it has not booted with rpm-ostree, bootc or ostree; reinstall it, or take it out of the pool"
-            }
-        };
-        let refused = |goal: Goal| Failure { goal, kind: FailureKind::Refused, message: message.to_owned() };
+
+        let refused = |goal: Goal| Failure { goal, kind: FailureKind::Refused, message: UNSUPPORTED.to_owned() };
         self.findings.obstacle = exchange.goal_to_stage().map(refused);
         self.findings.released = order.leave == Some(Leave::Release);
+
         self.publish(node, exchange, &Journal { retry: order.retry.clone(), ..Journal::read(&self.host)? }).await
     }
 
+    /// A Node with no order is not laminate's, and nothing is written to it.
     async fn publish(&self, node: &Node, exchange: &Exchange, journal: &Journal) -> Result<()> {
+        if exchange.order.is_none() && !exchange.is_order_unreadable {
+            return Ok(());
+        }
+
         let mut changes = report::annotations(exchange, journal, &self.findings);
         changes.retain(|name, value| node.annotations().get(*name) != value.as_ref());
         // Once it is released, the controller removes the annotations, and they must stay away.
@@ -238,15 +288,16 @@ impl Daemon {
     }
 
     async fn load_settings(&mut self, order: &Order) -> Result<()> {
-        if order.settings != self.settings.fingerprint() {
-            match self.cluster.all::<LayeredPool>().get(&order.pool).await {
-                Err(error) if refusal(&error) == Some(404) => {}
-                pool => {
-                    self.settings =
-                        pool.with_context(|| format!("reading LayeredPool {}", order.pool))?.spec.node_settings()
-                }
-            }
+        if order.settings == self.settings_token {
+            return Ok(());
         }
+
+        let found = unless(404, self.cluster.all::<LayeredPool>().get(&order.pool).await);
+        if let Some(layered) = found.with_context(|| format!("reading LayeredPool {}", order.pool))? {
+            self.settings = layered.spec.node_settings();
+            self.settings_token.clone_from(&order.settings);
+        }
+
         Ok(())
     }
 

@@ -7,7 +7,7 @@ use kube::ResourceExt;
 use tokio::task::block_in_place;
 
 use super::journal::{Journal, Open};
-use super::{Daemon, Pause, adoption, attempt, staging, supplies};
+use super::{DOWNLOAD_LIMIT, Daemon, Pause, adoption, attempt, staging, supplies};
 use crate::api::node::{Exchange, Failure, FailureKind, Goal, Leave, Order};
 use crate::api::{describe, names};
 use crate::host::backend::{Backend, Busy, MissingPackages, Refused};
@@ -32,7 +32,7 @@ impl Daemon {
 
         let journal = self.heed(seen)?;
         if journal.attempt.is_some() {
-            return self.follow_attempt(seen).await;
+            return self.follow_attempt(seen.exchange, seen.backend).await;
         }
         if seen.order.leave == Some(Leave::Release) {
             block_in_place(|| adoption::release(Open::new(&self.host)?, seen.backend))?;
@@ -98,6 +98,7 @@ impl Daemon {
             return Ok(Pause::For(wait));
         }
         tracing::info!("staging {goal}");
+        self.heartbeat.next_within(DOWNLOAD_LIMIT);
         self.is_settled = false;
         let Err(error) = self.stage(seen, &goal).await else {
             (self.findings.obstacle, self.waiting_for) = (None, None);

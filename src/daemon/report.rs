@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::journal::Journal;
-use crate::api::node::{BootFallback, Exchange, Failure, Goal, PROTOCOL_VERSION, Prepared, Report, State};
+use crate::api::node::{BootFallback, Exchange, Failure, FailureKind, Goal, PROTOCOL_VERSION, Prepared, Report, State};
 use crate::api::{clip, names, some_of};
 
 /// The MCO's limit.
@@ -38,7 +38,7 @@ pub fn annotations(
     let failure = asked.as_ref().filter(|asked| Some(*asked) != current).and_then(|asked| {
         journal.failure_of(asked).or(findings.obstacle.as_ref().filter(|obstacle| obstacle.goal == *asked))
     });
-    let failure = failure.map(|failure| Failure { message: clip(&failure.message, REASON_LIMIT), ..failure.clone() });
+    let failure = failure.map(|failure| Failure { message: with_cure(failure), ..failure.clone() });
     let is_behind = exchange.desired_goal().is_some_and(|desired| Some(&desired) != current);
     let (state, reason) = match (&failure, &findings.activity) {
         _ if journal.attempt.is_some() => (Some(State::Working), findings.activity.clone()),
@@ -89,4 +89,13 @@ pub fn annotations(
         (names::REPORT, serde_json::to_string(&report).ok()),
     ]
     .into()
+}
+
+fn with_cure(failure: &Failure) -> String {
+    const CURE: &str = "; mend the host, then run `laminate repair` on it";
+
+    match failure.kind {
+        FailureKind::Host => clip(&failure.message, REASON_LIMIT - CURE.len()) + CURE,
+        _ => clip(&failure.message, REASON_LIMIT),
+    }
 }

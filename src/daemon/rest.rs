@@ -8,7 +8,7 @@ use tokio::task::block_in_place;
 use super::drift::FORCE_FILE;
 use super::journal::{Journal, Open};
 use super::pass::Seen;
-use super::{Daemon, Pause, attempt, examine, staging, supplies};
+use super::{DOWNLOAD_LIMIT, Daemon, Pause, attempt, examine, staging, supplies};
 use crate::api::layered_pool::Drift;
 use crate::api::node::Goal;
 use crate::api::{describe, some_of};
@@ -44,6 +44,7 @@ impl Daemon {
         if self.mismatch.is_some() {
             return Ok(());
         }
+        self.heartbeat.next_within(DOWNLOAD_LIMIT);
         let access = supplies::access(&self.cluster, &self.host, &Goal::Original).await?;
         block_in_place(|| {
             let mut open = Open::new(&self.host)?;

@@ -6,10 +6,11 @@ use std::io::Read;
 
 use anyhow::{Context, Result, ensure};
 
-use super::journal::{Journal, Open, Original, Revision, Staged};
+use super::journal::{Journal, Open, Original, Revision, Setback, Staged};
 use super::{adoption, examine, refusals};
+use crate::api::describe;
 use crate::api::disruption::Disruption;
-use crate::api::node::Goal;
+use crate::api::node::{Failure, FailureKind, Goal};
 use crate::config::secrets::Secrets;
 use crate::host::Host;
 use crate::host::backend::{self, Backend, Busy, Deployment, Refused, Source, Stage};
@@ -52,14 +53,32 @@ pub fn stage(
         }
     };
 
-    // What is refused must not stay staged.
-    let mut staged =
-        examine::staged(open, stager, goal, secrets).or_else(|error| backend.discard(host).and(Err(error)))?;
+    let mut staged = match examine::staged(open, stager, goal, secrets) {
+        Ok(staged) => staged,
+        Err(error) => {
+            // What is refused must not stay staged.
+            backend.discard(host)?;
+            remember_refusal(open, goal, &error)?;
+            return Err(error);
+        }
+    };
     if before.layering.is_some() {
         staged.needs_reboot.get_or_insert_with(|| "the image's packages take the place of layered ones".to_owned());
     }
 
     open.journal.staged = Some(staged);
+    open.save()
+}
+
+/// Finding this out took a download, so it is not tried again until someone asks.
+fn remember_refusal(open: &mut Open<'_>, goal: &Goal, error: &anyhow::Error) -> Result<()> {
+    if !error.is::<Refused>() {
+        return Ok(());
+    }
+
+    let message = format!("{}; after a change on the host, run `laminate repair`", describe(error));
+    let failure = Failure { goal: goal.clone(), kind: FailureKind::Refused, message };
+    open.journal.remember(Setback { failure, doubtful_after: None });
     open.save()
 }
 

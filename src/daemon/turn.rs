@@ -14,8 +14,9 @@ use super::journal::{Attempt, Journal, Open, Staged};
 use super::pass::Seen;
 use super::{Daemon, Pause, staging};
 use crate::api::disruption::Disruption;
-use crate::api::node::{BootFallback, Failure, FailureKind, Goal, Prepared};
+use crate::api::node::{BootFallback, Exchange, Failure, FailureKind, Goal, Prepared};
 use crate::api::some_of;
+use crate::host::backend::Backend;
 use crate::host::boot_fallback::GREENBOOT_UNIT;
 use crate::plan::disruption::{Rules, Verdict};
 use crate::plan::health::{Fault, Severity, Watch};
@@ -24,6 +25,8 @@ use crate::plan::kubelet::KUBELET;
 /// After a slow boot or an API outage, a node still gets this long to turn Ready.
 const LEAST_CHECK: Duration = Duration::from_secs(120);
 const LEAST_UNWANTED_CHECK: Duration = Duration::from_secs(20);
+/// Nothing tells the daemon that room has been made.
+const REFUSAL_POLL: Duration = Duration::from_secs(5);
 const HEALTH_POLL: Duration = Duration::from_millis(500);
 
 impl Daemon {
@@ -38,10 +41,14 @@ impl Daemon {
             units.unknown.clear();
         }
 
+        let full = block_in_place(|| self.host.without_room(&staged.revision.wanted()))?;
         self.findings.missing_packages.clear();
-        self.findings.obstacle = refusal(goal, &units);
+        self.findings.obstacle = refusal(goal, &units, full.as_deref());
         if self.findings.obstacle.is_some() {
-            return self.watch_files(seen, journal).await;
+            return Ok(match self.watch_files(seen, journal).await? {
+                Pause::Idle => Pause::For(REFUSAL_POLL),
+                sooner => sooner,
+            });
         }
 
         let rules = Rules::or_defaults(&self.settings.disruption);
@@ -50,7 +57,7 @@ impl Daemon {
             goal: goal.clone(),
             disruption: verdict.disruption,
             reason: verdict.reason.clone(),
-            settings: self.settings.fingerprint(),
+            settings: self.settings_token.clone(),
         });
 
         let is_permitted = seen.exchange.desired_goal().as_ref() == Some(goal);
@@ -64,11 +71,11 @@ impl Daemon {
         Ok(Pause::None)
     }
 
-    pub(super) async fn follow_attempt(&mut self, seen: &Seen<'_>) -> Result<Pause> {
+    pub(super) async fn follow_attempt(&mut self, exchange: &Exchange, backend: &dyn Backend) -> Result<Pause> {
         self.is_settled = false;
         let (next, journal) = block_in_place(|| {
             let mut open = Open::new(&self.host)?;
-            anyhow::Ok((attempt::advance(&mut open, seen.backend)?, open.journal))
+            anyhow::Ok((attempt::advance(&mut open, backend)?, open.journal))
         })?;
 
         let attempt = match (next, journal.attempt) {
@@ -82,7 +89,7 @@ impl Daemon {
 
         let observed = health::observe(&self.cluster, &self.host, &attempt, &self.name, self.started.elapsed()).await?;
         let fault = self.watch.judge(&attempt.check(), &observed);
-        if let Some(fault) = fault.as_ref().filter(|fault| self.may_wait(seen, &attempt, fault)) {
+        if let Some(fault) = fault.as_ref().filter(|fault| self.may_wait(exchange, &attempt, fault)) {
             self.findings.activity = Some(format!("checking: {}", fault.message));
             return Ok(Pause::For(HEALTH_POLL));
         }
@@ -146,9 +153,9 @@ impl Daemon {
         Ok(())
     }
 
-    fn may_wait(&self, seen: &Seen<'_>, attempt: &Attempt, fault: &Fault) -> bool {
+    fn may_wait(&self, exchange: &Exchange, attempt: &Attempt, fault: &Fault) -> bool {
         // Once something else is asked for, an unhealthy node does not sit out its whole deadline.
-        let is_unwanted = seen.exchange.goal_to_stage().is_some_and(|asked| asked != attempt.to.goal);
+        let is_unwanted = exchange.goal_to_stage().is_some_and(|asked| asked != attempt.to.goal);
         let is_cut_short = is_unwanted && fault.severity == Severity::Unwell;
 
         let least = if is_cut_short { LEAST_UNWANTED_CHECK } else { LEAST_CHECK };
@@ -178,15 +185,16 @@ impl Daemon {
     }
 }
 
-/// The node could only fail its check, after a drain and a wait.
-fn refusal(goal: &Goal, units: &HealthyUnits) -> Option<Failure> {
-    if units.unknown.is_empty() {
-        return None;
-    }
+/// What could only fail, after a drain. The node goes on by itself once it is put right.
+fn refusal(goal: &Goal, units: &HealthyUnits, full: Option<&str>) -> Option<Failure> {
+    let message = if !units.unknown.is_empty() {
+        format!(
+            "spec.rollout.healthyUnits names {}, which neither this host nor the image has; correct the name",
+            units.unknown.join(", ")
+        )
+    } else {
+        format!("the file system of {} is full; make room, and the node goes on by itself", full?)
+    };
 
-    let message = format!(
-        "spec.rollout.healthyUnits names {}, which neither this host nor the image has; correct the name",
-        units.unknown.join(", ")
-    );
     Some(Failure { goal: goal.clone(), kind: FailureKind::Refused, message })
 }

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{Read, Seek};
+use std::os::unix::fs::MetadataExt;
 
 use anyhow::{Context, Result, bail};
 use serde::{Deserialize, Serialize};
@@ -10,6 +11,7 @@ use sha2::{Digest, Sha256};
 use super::root::{Found, Meta, NotADirectory, Root, UNLABELLED};
 use super::{Host, STATE};
 use crate::api::sha256_hex;
+use crate::config::paths;
 
 /// With a user's name after it, this key stands for their password.
 pub const PASSWORD: &str = "password of ";
@@ -104,6 +106,30 @@ impl Host {
         Ok(changed)
     }
 
+    /// A directory whose file system lacks the room to bring the host to `files`.
+    pub fn without_room(&self, files: &Files) -> Result<Option<String>> {
+        let mut blocks_by_device: BTreeMap<u64, u64> = BTreeMap::new();
+
+        for key in self.differing(files)? {
+            let Some(Node::File { sha256, .. }) = files.get(&key) else { continue };
+            let Some(directory) = paths::ancestors(&key).find(|above| self.root.join(above).is_dir()) else { continue };
+
+            let path = self.root.join(directory);
+            let space = rustix::fs::statvfs(&path).with_context(|| format!("measuring {directory}"))?;
+            let blocks = blocks_by_device.entry(path.metadata()?.dev()).or_default();
+            *blocks += self.stored(sha256)?.metadata()?.len().div_ceil(space.f_frsize.max(1));
+
+            // A file system that counts neither blocks nor inodes reports none of either.
+            let lacks_blocks = space.f_blocks > 0 && *blocks > space.f_bfree;
+            let lacks_inodes = space.f_files > 0 && space.f_ffree == 0;
+            if lacks_blocks || lacks_inodes {
+                return Ok(Some(directory.to_owned()));
+            }
+        }
+
+        Ok(None)
+    }
+
     /// Removes from the store what none of `needed` refers to.
     pub fn sweep<'a>(&self, needed: impl Iterator<Item = &'a Node>) -> Result<()> {
         let names = needed.filter_map(|node| match node {
@@ -179,7 +205,7 @@ pub fn hash(file: &mut impl Read) -> std::io::Result<String> {
 
 #[cfg(test)]
 mod tests {
-    use std::os::unix::fs::{MetadataExt, symlink};
+    use std::os::unix::fs::symlink;
 
     use super::*;
 

@@ -172,3 +172,46 @@ fn a_host_that_is_the_mcos_or_not_ostree_is_left_untouched() -> Result<()> {
     assert!(theirs.path("/etc/systemd/system/zincati.service").is_symlink());
     Ok(())
 }
+
+#[test]
+fn a_refused_image_is_downloaded_once_and_a_full_disk_is_waited_out() -> Result<()> {
+    let lab = Lab::with_nodes(1)?;
+    let node = &lab.nodes()[0];
+    let stagings = || node.daemon.log().matches("\"staging ").count();
+    lab.take_over(live(&["/var/lib/small"]))?;
+
+    lab.api.apply("machineconfigs", &machine_config("50-fips", "worker", json!({"fips": true})))?;
+    lab.expect("NodeDegraded", "FIPS mode")?;
+    let before = stagings();
+    node.daemon.stop()?;
+    lab.api.patch("nodes", "node-1", &json!({"metadata": {"annotations": {"laminate.dev/report": null}}}))?;
+    node.daemon.start()?;
+    wait_until("its report", || Ok(lab.annotation("node-1", "laminate.dev/report")?.contains("FIPS mode")))?;
+    assert_eq!(stagings(), before);
+    lab.api.delete("machineconfigs", "50-fips")?;
+
+    let small = node.path("/var/lib/small");
+    fs::create_dir(&small)?;
+    laminate_e2e::tools::command("mount").args(["-t", "tmpfs", "-o", "size=4k", "tmpfs"]).arg(&small).run()?;
+    fs::write(small.join("filler"), "x")?;
+    lab.write_files("50-a", &[("/var/lib/small/a", "1")])?;
+    lab.expect("NodeDegraded", "/var/lib/small is full; make room")?;
+
+    fs::remove_file(small.join("filler"))?;
+    wait_until("the node to go on", || Ok(node.text("/var/lib/small/a").is_some()))
+}
+
+#[test]
+fn a_daemon_that_cannot_read_its_order_says_so_and_stops_cleanly() -> Result<()> {
+    let lab = Lab::with_nodes(1)?;
+    let node = &lab.nodes()[0];
+    lab.take_over(json!({}))?;
+    lab.controller.stop()?;
+
+    let later = json!({"version": 1, "pool": "worker", "leave": "SomethingNew"}).to_string();
+    lab.api.patch("nodes", "node-1", &json!({"metadata": {"annotations": {"laminate.dev/order": later}}}))?;
+
+    wait_until("its reason", || Ok(lab.annotation("node-1", "mco/reason")?.contains("newer than this daemon")))?;
+    assert!(node.daemon.stop()?.success());
+    Ok(())
+}

@@ -1,0 +1,70 @@
+//! One deadline on every request to the API server.
+//!
+//! A connection can go silent and stay open, as behind a load balancer whose back end froze. A
+//! request that is given up takes its connection with it, so the next one opens another.
+
+use std::time::Duration;
+
+use http::{Request, Response};
+use kube::Client;
+use kube::client::Body;
+use tower::BoxError;
+
+pub const DEADLINE: Duration = Duration::from_secs(30);
+
+#[derive(Debug, thiserror::Error)]
+#[error("the API server did not answer within {} s", .0.as_secs())]
+struct Silent(Duration);
+
+/// Watches and followed logs have the deadline only for their first byte.
+pub fn with_deadline(client: Client, deadline: Duration) -> Client {
+    let namespace = client.default_namespace().to_owned();
+
+    let service = tower::service_fn(move |request: Request<Body>| {
+        let answer = tokio::time::timeout(deadline, send(client.clone(), request));
+
+        async move { answer.await.map_err(|_| BoxError::from(Silent(deadline)))?.map_err(BoxError::from) }
+    });
+
+    Client::new(service, namespace)
+}
+
+async fn send(client: Client, request: Request<Body>) -> kube::Result<Response<Body>> {
+    let mut parameters = request.uri().query().unwrap_or_default().split('&');
+    let is_stream = parameters.any(|parameter| matches!(parameter, "watch=true" | "follow=true"));
+
+    let response = client.send(request).await?;
+    if is_stream {
+        return Ok(response);
+    }
+
+    let (head, body) = response.into_parts();
+    Ok(Response::from_parts(head, Body::from(body.collect_bytes().await?)))
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::AsyncWriteExt;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn silence_before_or_within_an_answer_is_an_outage() {
+        for sent in ["", "HTTP/1.1 200 OK\r\nContent-Length: 100\r\n\r\n{"] {
+            let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+            let config = kube::Config::new(format!("http://{}", listener.local_addr().unwrap()).parse().unwrap());
+            let client = with_deadline(Client::try_from(config).unwrap(), Duration::from_millis(100));
+            let server = tokio::spawn(async move {
+                let (mut stream, _) = listener.accept().await.unwrap();
+                stream.readable().await.unwrap();
+                stream.write_all(sent.as_bytes()).await.unwrap();
+                std::future::pending::<()>().await;
+            });
+
+            let error = client.apiserver_version().await.unwrap_err().into();
+
+            assert!(crate::cluster::is_outage(&error) && error.to_string().contains("did not answer"), "{error}");
+            server.abort();
+        }
+    }
+}
