@@ -66,6 +66,12 @@ impl Admin {
         self.api.get("nodes", guest::NAME)
     }
 
+    /// Why the guest's daemon says that it is not where it was sent, or null.
+    pub fn guest_failure(&self) -> Result<Value> {
+        let report = annotation(&self.guest_node()?, "laminate.dev/report");
+        Ok(serde_json::from_str::<Value>(&report)?["failure"].take())
+    }
+
     /// Applies a MachineConfig of these files.
     pub fn write_files(&self, name: &str, files: &[(&str, &str)]) -> Result<()> {
         self.api.apply("machineconfigs", &files_config(name, POOL, files)).map(drop)
@@ -103,8 +109,7 @@ impl Admin {
     /// Calls `probe` until it succeeds, and gives up as soon as the daemon says that it cannot download or deploy.
     pub fn wait_for_daemon<T>(&self, what: &str, mut probe: impl FnMut() -> Result<T>) -> Result<T> {
         wait_within(PATIENCE, what, || {
-            let report = annotation(&self.guest_node()?, "laminate.dev/report");
-            let failure = serde_json::from_str::<Value>(&report)?["failure"].take();
+            let failure = self.guest_failure()?;
             if failure["kind"] == "Pull" || failure["kind"] == "Host" {
                 return Ok(Err(anyhow!("while waiting for {what}, the daemon reported {failure}")));
             }

@@ -7,10 +7,10 @@ use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
 use super::{Scene, take_over};
-use crate::vm::admin::{PATIENCE, POOL};
+use crate::vm::admin::POOL;
 use crate::vm::guest::Guest;
 use crate::vm::registry;
-use crate::{Run, tools, wait_within};
+use crate::{Run, require, tools, wait_for};
 
 const PACKAGE: &str = "greeting";
 const PACKAGE_FILE: &str = "repository/noarch/greeting-1-1.noarch.rpm";
@@ -32,7 +32,8 @@ pub fn refuse_until_the_image_has_it(scene: &Scene) -> Result<()> {
     let pending = first_deployment(guest)?;
 
     take_over::enable_paused(scene)?;
-    wait_within(PATIENCE / 5, "the refusal", || expect_named(scene, "status"))?;
+    admin.wait_for_daemon("the refusal", || require(admin.guest_failure()?["kind"] == "Refused", "there is none"))?;
+    wait_for("the status to follow", || expect_named(scene, "status"))?;
     expect_named(scene, "plan")?;
     let afterwards = first_deployment(guest)?;
     ensure!(afterwards["id"] == pending["id"], "the pending deployment has become {afterwards}");
