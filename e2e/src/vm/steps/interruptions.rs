@@ -10,7 +10,8 @@ use crate::{holds, wait_until};
 /// Its rule restarts a unit, after which the daemon watches the node for long enough to be interrupted.
 const SERVICE_CONFIG: &str = "/etc/site/service.conf";
 
-const POD_NETWORK: &str = "/etc/cni/net.d/10-lab.conf";
+/// Besides the lab's own, this may hold a network of podman's.
+const POD_NETWORKS: &str = "/etc/cni/net.d";
 
 pub fn delete_pod(scene: &Scene) -> Result<()> {
     interrupt_change(scene, || scene.admin.delete_daemon_pod())
@@ -25,10 +26,11 @@ pub fn cut_power(scene: &Scene) -> Result<()> {
 
 pub fn fix_pod_network(scene: &Scene) -> Result<()> {
     let Scene { admin, guest, .. } = scene;
-    let settings = guest.run(&format!("cat {POD_NETWORK}"))?;
+    let settings = guest.run(&format!("cat {POD_NETWORKS}/10-lab.conf"))?;
 
+    guest.run(&format!("for file in {POD_NETWORKS}/*; do mv $file $file.off; done"))?;
     // The proxy that serves the API server's Service is often a part of the pod network.
-    guest.run(&format!("rm {POD_NETWORK}; busybox ip route add unreachable {SERVICE_ADDRESS}"))?;
+    guest.run(&format!("busybox ip route add unreachable {SERVICE_ADDRESS}"))?;
     wait_until("the guest to be NotReady", || Ok(!holds(&admin.guest_node()?, "Ready")))?;
     admin.delete_daemon_pod()?;
     wait_until("the old pod to end", || {
@@ -39,7 +41,7 @@ pub fn fix_pod_network(scene: &Scene) -> Result<()> {
     admin.settle()?;
 
     // A restore takes the fix away again.
-    guest.write(POD_NETWORK, settings + "\n")?;
+    guest.run(&format!("for file in {POD_NETWORKS}/*.off; do mv $file ${{file%.off}}; done"))?;
     guest.run(&format!("busybox ip route del unreachable {SERVICE_ADDRESS}")).map(drop)
 }
 
