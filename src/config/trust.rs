@@ -7,6 +7,8 @@ use super::paths;
 
 pub struct TrustStore {
     pub program: &'static str,
+    /// The arguments with which it also forgets an anchor that was removed.
+    pub afresh: &'static [&'static str],
     /// The directories that the program reads.
     pub anchors: &'static [&'static str],
     /// The file that it writes.
@@ -16,6 +18,7 @@ pub struct TrustStore {
 pub const STORES: [TrustStore; 2] = [
     TrustStore {
         program: "update-ca-trust",
+        afresh: &[],
         anchors: &[
             "/etc/pki/ca-trust/source/anchors",
             "/etc/pki/ca-trust/source/blocklist",
@@ -25,6 +28,7 @@ pub const STORES: [TrustStore; 2] = [
     },
     TrustStore {
         program: "update-ca-certificates",
+        afresh: &["--fresh"],
         anchors: &["/etc/pki/trust/anchors", "/usr/local/share/ca-certificates"],
         bundle: "/etc/ssl/certs/ca-certificates.crt",
     },

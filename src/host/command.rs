@@ -2,19 +2,16 @@
 
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
-use std::io::{Read, Seek};
 use std::os::fd::AsFd;
 use std::os::unix::process::CommandExt;
-use std::process::{Command, Stdio};
-use std::sync::mpsc;
+use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use rustix::fs::{MemfdFlags, memfd_create};
-use rustix::process::{Pid, Signal};
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
 use super::Host;
+use super::capture::output_within;
 
 /// As the first argument, makes this program [`enter_and_run`] the rest.
 pub const ENTER: &str = "--run-on-host";
@@ -57,27 +54,17 @@ impl Host {
         if self.enter {
             command.args([ENTER, program]).env_clear().env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin");
         }
-        // Files, not pipes: a service that the program starts may hold them open.
-        let capture = || memfd_create("output", MemfdFlags::CLOEXEC).map(std::fs::File::from);
-        let (stdout, stderr) = (capture()?, capture()?);
-        command
-            .args(args)
-            .envs(environment)
-            .env("LC_ALL", "C.UTF-8")
-            .stdin(Stdio::null())
-            .stdout(stdout.try_clone()?)
-            .stderr(stderr.try_clone()?);
-        let mut child = command.spawn().with_context(|| format!("starting {program}"))?;
-        let (pid, (finished, waiting)) = (Pid::from_child(&child), mpsc::channel());
-        std::thread::spawn(move || finished.send(child.wait()));
-        let Ok(status) = waiting.recv_timeout(limit) else {
-            rustix::process::kill_process(pid, Signal::KILL)?;
+        command.args(args).envs(environment).env("LC_ALL", "C.UTF-8");
+
+        let output = output_within(command, limit).with_context(|| format!("starting {program}"))?;
+        let Some(output) = output else {
             bail!("`{shown}` did not finish within {} s", limit.as_secs());
         };
-        if status?.success() {
-            return contents(stdout);
+        if output.status.success() {
+            return Ok(String::from_utf8_lossy(&output.stdout).into_owned());
         }
-        let said = contents(stderr)?;
+
+        let said = String::from_utf8_lossy(&output.stderr);
         let said = said.trim();
         let tail = &said[said.ceil_char_boundary(said.len().saturating_sub(QUOTED_BYTES))..];
         Err(Failed { command: shown, said: tail.replace('\n', "; ") }.into())
@@ -103,10 +90,4 @@ pub fn enter_and_run(mut argv: impl Iterator<Item = OsString>) -> Result<std::co
         .context("entering the host's mount namespace, which needs a privileged pod with hostPID")?;
     let program = argv.next().context("no program is named")?;
     Err(Command::new(&program).args(argv).exec()).with_context(|| format!("starting {}", program.display()))
-}
-
-fn contents(mut file: std::fs::File) -> Result<String> {
-    let mut bytes = Vec::new();
-    file.rewind().and_then(|()| file.read_to_end(&mut bytes))?;
-    Ok(String::from_utf8_lossy(&bytes).into_owned())
 }

@@ -2,6 +2,7 @@
 
 pub mod backend;
 pub mod boot_fallback;
+mod capture;
 pub mod command;
 pub mod files;
 mod pull_auth;

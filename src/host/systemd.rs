@@ -8,6 +8,8 @@ use crate::plan::health::{UnitState, Units};
 
 /// Enough to reach past a Go program's stack trace or usage text.
 const LOG_LINES: &str = "--lines=300";
+/// A read can come back empty while the unit is restarting and writing to the journal.
+const LOG_READS: usize = 3;
 
 impl Host {
     pub fn unit_states(&self, units: &[&str]) -> Result<Units> {
@@ -43,9 +45,12 @@ impl Host {
 
     /// What the unit's own processes last complained of, if the journal can be read.
     pub fn last_error(&self, unit: &str) -> Option<String> {
-        let log = self.run("journalctl", &["--boot", "--output=cat", LOG_LINES, &format!("_SYSTEMD_UNIT={unit}")]);
+        let args = ["--boot", "--output=cat", LOG_LINES, &format!("_SYSTEMD_UNIT={unit}")];
 
-        last_error(&log.ok()?).map(str::to_owned)
+        (0..LOG_READS).find_map(|_| {
+            let log = self.run("journalctl", &args).inspect_err(|error| tracing::warn!("{error:#}")).ok()?;
+            last_error(&log).map(str::to_owned)
+        })
     }
 
     /// Whether the boot has got past the point where the guard runs.

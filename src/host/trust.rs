@@ -16,11 +16,11 @@ const STAMP: &str = "/etc/.laminate-trust";
 impl Host {
     /// Does nothing where the bundle is current, or there never was an anchor.
     pub fn refresh_trust(&self) -> Result<()> {
-        let Some((programs, stamp)) = self.stale_trust()? else { return Ok(()) };
+        let Some((stores, stamp)) = self.stale_trust()? else { return Ok(()) };
 
-        for program in programs {
-            tracing::info!("running {program}");
-            self.run(program, &[""; 0])?;
+        for store in stores {
+            tracing::info!("running {}", store.program);
+            self.run(store.program, store.afresh)?;
         }
 
         self.stamp_trust(stamp)
@@ -30,8 +30,8 @@ impl Host {
         self.stamp_trust(None)
     }
 
-    /// The programs to run, and the stamp to leave afterwards.
-    fn stale_trust(&self) -> Result<Option<(Vec<&'static str>, Option<String>)>> {
+    /// The stores to compile, and the stamp to leave afterwards.
+    fn stale_trust(&self) -> Result<Option<(Vec<&'static TrustStore>, Option<String>)>> {
         let stores: Vec<&TrustStore> = STORES.iter().filter(|store| self.has_program(store.program)).collect();
 
         let mut sources = Vec::new();
@@ -48,7 +48,7 @@ impl Host {
         if stamp == self.root.text(STAMP)? {
             return Ok(None);
         }
-        Ok(Some((stores.iter().map(|store| store.program).collect(), stamp)))
+        Ok(Some((stores, stamp)))
     }
 
     fn stamp_trust(&self, stamp: Option<String>) -> Result<()> {
@@ -95,11 +95,13 @@ mod tests {
         let (_directory, host) = Host::temporary(&[("/usr/bin/update-ca-trust", ""), (IMAGES_BUNDLE, "2025")]);
         let write = |path, text: &str| host.write(path, text.as_bytes(), Meta::root(0o644)).unwrap();
         let is_compiled_once = || {
-            let (programs, stamp) = host.stale_trust().unwrap().expect("it is stale");
+            let (stores, stamp) = host.stale_trust().unwrap().expect("it is stale");
+            let programs: Vec<_> = stores.iter().map(|store| store.program).collect();
             host.stamp_trust(stamp).unwrap();
-            assert_eq!((programs, host.stale_trust().unwrap()), (vec!["update-ca-trust"], None));
+            assert_eq!(programs, ["update-ca-trust"]);
+            assert!(host.stale_trust().unwrap().is_none());
         };
-        assert_eq!(host.stale_trust().unwrap(), None);
+        assert!(host.stale_trust().unwrap().is_none());
 
         for (path, text) in [(ANCHOR, "one"), (ANCHOR, "two"), (IMAGES_BUNDLE, "2026")] {
             write(path, text);

@@ -136,7 +136,7 @@ fn builds_follow_the_pools_architectures_and_a_node_that_leaves_starts_none() ->
     lab.expect("InProgress", "0 of 1")?;
     lab.set_dockerfile("COPY --from=configs /etc/chrony.conf /usr/share/a")?;
     built(2)?;
-    assert_eq!(architectures()?, [own.clone()]);
+    assert_eq!(architectures()?, [own.as_str()]);
 
     join(&lab, "node-2", "s390x")?;
     assert_eq!(built(3)?, [own.as_str(), "s390x"]);

@@ -1,4 +1,4 @@
-//! The parsers, held to real output: upstream's samples, and what `make e2e-vm` recorded.
+//! The parsers, held to real output: upstream's samples, and what a guest recorded.
 
 use super::*;
 use crate::config::kernel_arguments::split;
