@@ -14,6 +14,7 @@ use crate::host::root::Root;
 use crate::host::{Host, tree};
 use crate::image::bootable::NO_KERNEL;
 use crate::image::record::Record;
+use crate::plan::layering::Requests;
 
 pub fn check_image(host: &Host, backend: &str, booted: &Root, next: &Root, record: Option<&Record>) -> Result<()> {
     ensure!(tree::has_kernel(next)?, Refused(format!("the image: {NO_KERNEL}")));
@@ -98,6 +99,14 @@ pub fn check_restore(layering: &Layering, original: Option<&Original>) -> Result
     Ok(())
 }
 
+/// A package that was applied live is in no deployment that the node could go back to.
+pub fn check_not_live(requests: &Requests) -> Result<()> {
+    let why = "packages were applied live on this host, and going back from an image would lose them";
+
+    ensure!(!requests.is_live, Refused(format!("{why}; drain the node and reboot it once")));
+    Ok(())
+}
+
 /// An image that was built elsewhere may have any record.
 pub fn check_path(path: &str) -> Result<()> {
     let is_sound = paths::clean(path).is_ok_and(|clean| clean == path) && paths::check_not_reserved(path).is_ok();
@@ -117,6 +126,15 @@ mod tests {
     const KERNEL: (&str, &str) = ("/usr/lib/modules/6.12/vmlinuz", "");
     const TRANSIENT: (&str, &str) = ("/usr/lib/ostree/prepare-root.conf", "[etc]\ntransient = true");
     const BOUND: (&str, &str) = ("/usr/lib/bootc/bound-images.d/agent.image", "");
+
+    #[test]
+    fn packages_that_were_applied_live_need_a_reboot_first() {
+        let booted = Requests { packages: ["kubelet".to_owned()].into(), ..Requests::default() };
+        let live = Requests { is_live: true, ..booted.clone() };
+
+        assert!(check_not_live(&booted).is_ok());
+        assert!(check_not_live(&live).unwrap_err().downcast::<Refused>().unwrap().0.ends_with("reboot it once"));
+    }
 
     fn refusal(backend: &str, booted: &[(&str, &str)], next: &[(&str, &str)]) -> String {
         let (_booted_directory, booted) = Host::temporary(booted);

@@ -20,6 +20,11 @@ const REPAIR_PAUSE: Duration = Duration::from_secs(5);
 
 impl Daemon {
     pub(super) async fn rest(&mut self, seen: &Seen<'_>, journal: &Journal) -> Result<Pause> {
+        // Settling may take a download, and the pool's rollback must not wait for that.
+        if !self.is_settled && !journal.failures.is_empty() {
+            self.publish(seen.node, seen.exchange, journal).await?;
+        }
+
         if !std::mem::replace(&mut self.is_settled, true) && journal.original.is_some() {
             // The files are right without it, so a failure only waits for the next revision.
             self.settle(seen, journal).await.unwrap_or_else(|error| tracing::warn!("settling: {}", describe(&error)));

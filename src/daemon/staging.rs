@@ -30,7 +30,10 @@ pub fn stage(
     ensure!(!before.is_busy, Busy(backend.name()));
 
     match (goal, &before.layering) {
-        (Goal::Image(image), Some(layering)) => backend.check_layering(host, layering, image, access)?,
+        (Goal::Image(image), Some(layering)) => {
+            backend.check_layering(host, layering, image, access)?;
+            refusals::check_not_live(&layering.requests)?;
+        }
         (Goal::Original, Some(layering)) => refusals::check_restore(layering, open.journal.original.as_ref())?,
         (_, None) => {}
     }

@@ -12,12 +12,13 @@ use super::attempt::{self, Next, Terms};
 use super::health::{self, HealthyUnits};
 use super::journal::{Attempt, Journal, Open, Staged};
 use super::pass::Seen;
-use super::{Daemon, Pause, staging};
+use super::{Daemon, Pause, adoption, staging};
 use crate::api::disruption::Disruption;
 use crate::api::node::{BootFallback, Exchange, Failure, FailureKind, Goal, Prepared};
 use crate::api::some_of;
 use crate::host::backend::Backend;
 use crate::host::boot_fallback::GREENBOOT_UNIT;
+use crate::host::tree;
 use crate::plan::disruption::{Rules, Verdict};
 use crate::plan::health::{Fault, Severity, Watch};
 use crate::plan::kubelet::KUBELET;
@@ -107,11 +108,20 @@ impl Daemon {
         if verdict.disruption != Disruption::Reboot {
             let kubelet = units.kubelet.unwrap_or(KUBELET);
             terms.steps = Some(verdict.steps.iter().map(|step| step.clone().renamed(KUBELET, kubelet)).collect());
-        } else if self.findings.boot_fallback == Some(BootFallback::Greenboot) {
+        } else if self.keeps_greenboot(staged)? {
             terms.healthy_units.push(GREENBOOT_UNIT.to_owned());
         }
 
         Ok(terms)
+    }
+
+    fn keeps_greenboot(&self, staged: &Staged) -> Result<bool> {
+        if self.findings.boot_fallback != Some(BootFallback::Greenboot) {
+            return Ok(false);
+        }
+        let Some(next) = &staged.deployment else { return Ok(true) };
+
+        tree::has_unit_file(&next.tree(&self.host)?, GREENBOOT_UNIT)
     }
 
     fn begin(
@@ -135,6 +145,9 @@ impl Daemon {
                 open.journal.staged = None;
                 return open.save().map(|()| false);
             }
+
+            // An earlier release may have staged this, and left its own guard.
+            adoption::install_guard(&self.host)?;
 
             tracing::info!("applying {}: {:?}, as {}", staged.revision.goal, verdict.disruption, verdict.reason);
             attempt::begin(&mut open, &status, staged.clone(), terms).map(|()| true)

@@ -64,13 +64,8 @@ pub fn has_transient_etc(tree: &Root) -> Result<bool> {
 
 /// Whether the image has the unit's file, its template's, or a Quadlet that makes it.
 pub fn has_unit(tree: &Root, unit: &str) -> Result<bool> {
-    let (stem, kind) = unit.rsplit_once('.').unwrap_or((unit, ""));
-    let template = stem.split_once('@').map_or(unit.to_owned(), |(prefix, _)| format!("{prefix}@.{kind}"));
-
-    for directory in ["/usr/etc/systemd/system", "/usr/lib/systemd/system"] {
-        if tree.list(directory)?.iter().any(|name| name == unit || *name == template) {
-            return Ok(true);
-        }
+    if has_unit_file(tree, unit)? {
+        return Ok(true);
     }
 
     // A Quadlet's service may have any name, so any Quadlet might make it.
@@ -83,10 +78,31 @@ pub fn has_unit(tree: &Root, unit: &str) -> Result<bool> {
     Ok(false)
 }
 
+pub fn has_unit_file(tree: &Root, unit: &str) -> Result<bool> {
+    let (stem, kind) = unit.rsplit_once('.').unwrap_or((unit, ""));
+    let template = stem.split_once('@').map_or(unit.to_owned(), |(prefix, _)| format!("{prefix}@.{kind}"));
+
+    for directory in ["/usr/etc/systemd/system", "/usr/lib/systemd/system"] {
+        if tree.list(directory)?.iter().any(|name| name == unit || *name == template) {
+            return Ok(true);
+        }
+    }
+
+    Ok(false)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::host::Host;
+
+    #[test]
+    fn a_quadlet_may_make_a_unit_and_is_not_its_file() {
+        let (_directory, host) = Host::temporary(&[("/usr/share/containers/systemd/agent.container", "")]);
+
+        assert!(has_unit(&host.root, "greenboot-healthcheck.service").unwrap());
+        assert!(!has_unit_file(&host.root, "greenboot-healthcheck.service").unwrap());
+    }
 
     #[test]
     fn kernel_arguments_are_those_for_this_architecture_in_the_files_order() {
