@@ -54,7 +54,9 @@ impl Cluster {
         real_node::push_pod_images(&registry, &base, trees)?;
 
         let host = &registry.host;
-        real_node::describe_registry(&sandbox, host, &format!("server = \"http://{host}\"\n"))?;
+        let hosts_toml =
+            format!("server = \"http://{host}\"\n[host.\"http://{host}\"]\ncapabilities = [\"pull\", \"resolve\"]\n");
+        real_node::describe_registry(&sandbox, host, &hosts_toml)?;
 
         let mut cluster = Self { nodes: Vec::new(), registry, plane, package_server: None, hub };
         for number in 1..=NODES {
