@@ -194,24 +194,21 @@ pub struct Exchange {
     pub state: Option<State>,
     pub reason: String,
     pub repair: Option<String>,
-    /// Whether there is an order, or a report, that this release cannot read. It then counts as `None`.
+    /// Whether there is an order that this release cannot read. It then counts as `None`.
     pub is_order_unreadable: bool,
-    pub is_report_unreadable: bool,
 }
 
 impl Exchange {
     pub fn read(annotations: &BTreeMap<String, String>) -> Self {
         let image = |key: &str| annotations.get(key)?.parse().ok();
         let order = annotations.get(names::ORDER).map(|text| of_this_protocol(text));
-        let report = annotations.get(names::REPORT).map(|text| of_this_protocol(text));
 
         Self {
             is_order_unreadable: matches!(order, Some(None)),
-            is_report_unreadable: matches!(report, Some(None)),
             order: order.flatten(),
             stage_image: image(names::STAGE_IMAGE),
             desired_image: image(names::DESIRED_IMAGE),
-            report: report.flatten(),
+            report: annotations.get(names::REPORT).and_then(|text| of_this_protocol(text)),
             staged_image: image(names::STAGED_IMAGE),
             current_image: image(names::CURRENT_IMAGE),
             state: annotations.get(names::STATE).and_then(|text| State::parse(text)),
@@ -245,6 +242,11 @@ impl Exchange {
         }
         self.current_image.clone().map(Goal::Image)
     }
+}
+
+/// Whether a Node with these labels is a part of the control plane.
+pub fn is_control_plane(labels: &BTreeMap<String, String>) -> bool {
+    names::CONTROL_PLANE_ROLES.iter().any(|role| labels.contains_key(*role))
 }
 
 /// The version is read first: a later one may give a known field another meaning.

@@ -11,7 +11,8 @@ use kube::{Api, ResourceExt};
 use tokio::task::block_in_place;
 
 use super::journal::{Attempt, Staged};
-use crate::api::{clip, names};
+use crate::api::clip;
+use crate::api::node::is_control_plane;
 use crate::cluster::Cluster;
 use crate::config::paths;
 use crate::host::{Host, tree};
@@ -65,8 +66,8 @@ pub fn healthy_units(host: &Host, declared: &[String], staged: &Staged) -> Resul
 
 /// How the node is just before a change to these paths.
 pub async fn baseline(cluster: &Cluster, node: &Node, is_trial: bool, changing: &[String]) -> Result<Baseline> {
-    let is_control_plane = names::CONTROL_PLANE_ROLES.iter().any(|role| node.labels().contains_key(*role));
-    let pods = if is_control_plane { static_pods(cluster, &node.name_any()).await? } else { BTreeMap::new() };
+    let pods =
+        if is_control_plane(node.labels()) { static_pods(cluster, &node.name_any()).await? } else { BTreeMap::new() };
     let is_manifest = |path: &String| paths::split(path).0.ends_with("manifests");
 
     Ok(Baseline {

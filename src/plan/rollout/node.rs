@@ -4,8 +4,7 @@ use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 
-use crate::api::names;
-use crate::api::node::{Exchange, Goal, Leave, Order};
+use crate::api::node::{Exchange, Goal, Leave, Order, is_control_plane};
 use crate::api::pool::{MachineConfigPool, selects};
 
 const ZONE: &str = "topology.kubernetes.io/zone";
@@ -65,7 +64,7 @@ impl NodeView {
     }
 
     pub fn is_control_plane(&self) -> bool {
-        names::CONTROL_PLANE_ROLES.iter().any(|role| self.labels.contains_key(*role))
+        is_control_plane(&self.labels)
     }
 
     /// Whether workloads cannot count on it.
