@@ -14,6 +14,10 @@ pub fn restore(scene: &Scene) -> Result<()> {
     wait_for("the daemon to remove its state", || guest.expect_absent("/var/lib/laminate"))?;
     original::expect_restored(scene)?;
     layering::expect_restored(scene)?;
+
+    // Where the image lacks this file, systemd-sysusers makes it at boot, and Debian's policy
+    // gives it the label of /etc/shadow.
+    guest.run("restorecon -i /etc/.pwd.lock")?;
     guest.expect_right_labels()
 }
 
