@@ -8,8 +8,6 @@ use serde_json::json;
 use crate::api::build::{BuildConfig, Volume};
 use crate::api::layered_pool::LayeredPoolSpec;
 use crate::api::reference::ImageRef;
-use crate::build::ladder::inputs::Inputs;
-use crate::build::ladder::recipe;
 use crate::config::Input;
 use crate::config::rendered::Rendered;
 use crate::config::secrets::{self, Patterns};
@@ -17,6 +15,8 @@ use crate::config::tests::{file, ignition, input, render};
 use crate::image::archive::Blob;
 use crate::image::manifest::Image;
 use crate::image::tests::made;
+use crate::plan::build::inputs::Inputs;
+use crate::plan::build::recipe;
 
 /// Something of each kind that a config can declare.
 fn configs() -> Vec<Input> {
@@ -40,7 +40,10 @@ fn configs() -> Vec<Input> {
         "passwd": {"users": [{"name": "core", "sshAuthorizedKeys": ["ssh-ed25519 AAAA"]}]},
     });
 
-    vec![ignition("50-a", config), input("60-b", json!({"kernelArguments": ["a=1", "b"]}))]
+    vec![
+        ignition("50-a", config),
+        input("60-b", json!({"kernelArguments": ["a=1", "b"]})),
+    ]
 }
 
 #[test]
@@ -52,7 +55,10 @@ fn rendered_names_are_as_released() {
 
     assert_eq!(
         [plain.name("worker"), with_secret.name("worker")],
-        ["rendered-worker-d9b39317773d33d47f9e81a40f14080a", "rendered-worker-aff798c75bb334807349563018cc69c2"]
+        [
+            "rendered-worker-d9b39317773d33d47f9e81a40f14080a",
+            "rendered-worker-aff798c75bb334807349563018cc69c2"
+        ]
     );
 }
 
@@ -60,10 +66,15 @@ fn rendered_names_are_as_released() {
 /// `layer::VERSION`, and should leave alone the configs that it has no correction for.
 #[test]
 fn an_image_that_needs_no_correction_has_its_released_digest() {
-    let lower = Image::of_parts(Blob::new(json!({"rootfs": {"diff_ids": []}}).to_string()), &[]);
+    let lower = Image::of_parts(
+        Blob::new(json!({"rootfs": {"diff_ids": []}}).to_string()),
+        &[],
+    );
     let layer = made(&configs()).unwrap();
 
-    let image = lower.append(&layer.packed, "worker", "rendered-worker-1").unwrap();
+    let image = lower
+        .append(&layer.packed, "worker", "rendered-worker-1")
+        .unwrap();
 
     assert_eq!(
         [layer.layer.record.lower, image.manifest.blob.digest.clone()],
@@ -78,17 +89,23 @@ fn an_image_that_needs_no_correction_has_its_released_digest() {
 fn build_inputs_hash_as_released() {
     let rendered = render(&configs()).unwrap().rendered;
     let visible = recipe::visible(&LayeredPoolSpec::default(), &rendered).unwrap();
-    let packages = recipe::packages_dockerfile(&["tcpdump".into()], Some("registry.example/ext:1")).unwrap();
+    let packages =
+        recipe::packages_dockerfile(&["tcpdump".into()], Some("registry.example/ext:1")).unwrap();
     let packages = Inputs {
         below: &ImageRef::numbered(1),
         dockerfile: packages.as_deref(),
         visible: &visible,
         config: None,
-        volumes: &[Volume { is_secret: false, source: "repos".into(), path: "/etc/yum.repos.d".into() }],
+        volumes: &[Volume {
+            is_secret: false,
+            source: "repos".into(),
+            path: "/etc/yum.repos.d".into(),
+        }],
     };
 
     let strategy = json!({"dockerStrategy": {"buildArgs": [{"name": "A", "value": "1"}], "volumes": [{"name": "v"}]}});
-    let config = serde_json::from_value(json!({"metadata": {}, "spec": {"strategy": strategy}})).unwrap();
+    let config =
+        serde_json::from_value(json!({"metadata": {}, "spec": {"strategy": strategy}})).unwrap();
     let custom = recipe::custom_dockerfile("RUN echo a >/usr/share/a").unwrap();
     let custom = Inputs {
         below: &ImageRef::numbered(2),
@@ -100,7 +117,10 @@ fn build_inputs_hash_as_released() {
 
     assert_eq!(
         [packages.hash(), custom.hash()],
-        ["b5da5a333c74e513c2e1ae5c33721919", "dc5b18143c974c99c03ded60c8306a2d"]
+        [
+            "b5da5a333c74e513c2e1ae5c33721919",
+            "dc5b18143c974c99c03ded60c8306a2d"
+        ]
     );
 }
 
@@ -116,7 +136,13 @@ fn node_settings_have_their_released_fingerprints() {
         "rollout": {"healthyUnits": ["kubelet.service", "crio.service"], "nodeTimeout": "90s"},
         "drift": "Repair",
     });
-    let specs = [LayeredPoolSpec::default(), serde_json::from_value(spec).unwrap()];
+    let specs = [
+        LayeredPoolSpec::default(),
+        serde_json::from_value(spec).unwrap(),
+    ];
 
-    assert_eq!(specs.map(|spec| spec.node_settings().fingerprint()), ["0cccd7756c7b", "2567b78dd77d"]);
+    assert_eq!(
+        specs.map(|spec| spec.node_settings().fingerprint()),
+        ["0cccd7756c7b", "2567b78dd77d"]
+    );
 }

@@ -25,14 +25,37 @@ impl Base {
         let layers = [("system", system()?), ("settings", settings()?)];
         let mut append = registry.crane(&["append", "--oci-empty-base", "--new_tag", &reference]);
         for (name, layer) in &layers {
-            append.arg("--new_layer").arg(layer.archive(&scratch.join(name))?);
+            append
+                .arg("--new_layer")
+                .arg(layer.archive(&scratch.join(name))?);
             layer.write(&tree)?;
         }
         append.run()?;
-        let mut mutate = registry.crane(&["mutate", &reference, "--tag", &reference, "--set-platform", &platform()]);
-        mutate.args(["--label", "ostree.bootable=true", "--label", "containers.bootc=1"]);
-        mutate.args(["--env", "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin", "--cmd", "/usr/bin/sh"]);
-        Ok(Self { pinned: mutate.run()?, reference, tree })
+        let mut mutate = registry.crane(&[
+            "mutate",
+            &reference,
+            "--tag",
+            &reference,
+            "--set-platform",
+            &platform(),
+        ]);
+        mutate.args([
+            "--label",
+            "ostree.bootable=true",
+            "--label",
+            "containers.bootc=1",
+        ]);
+        mutate.args([
+            "--env",
+            "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin",
+            "--cmd",
+            "/usr/bin/sh",
+        ]);
+        Ok(Self {
+            pinned: mutate.run()?,
+            reference,
+            tree,
+        })
     }
 }
 
@@ -50,10 +73,25 @@ pub fn platform() -> String {
 fn system() -> Result<Layer> {
     let busybox = tools::find("busybox")?;
     let mut layer = Layer::default().file("/usr/bin/busybox", 0o755, fs::read(&busybox)?);
-    for applet in tools::command(&busybox).arg("--list").run()?.lines().filter(|name| *name != "busybox") {
+    for applet in tools::command(&busybox)
+        .arg("--list")
+        .run()?
+        .lines()
+        .filter(|name| *name != "busybox")
+    {
         layer = layer.link(&format!("/usr/bin/{applet}"), "busybox");
     }
-    for dir in ["/boot", "/dev", "/proc", "/run", "/sys", "/sysroot", "/usr/sbin", "/usr/share", "/var"] {
+    for dir in [
+        "/boot",
+        "/dev",
+        "/proc",
+        "/run",
+        "/sys",
+        "/sysroot",
+        "/usr/sbin",
+        "/usr/share",
+        "/var",
+    ] {
         layer = layer.dir(dir, 0o755);
     }
     let links = [
@@ -73,8 +111,16 @@ fn system() -> Result<Layer> {
         .fold(layer, |layer, (path, target)| layer.link(path, target))
         .dir("/tmp", 0o1777)
         .dir("/var/tmp", 0o1777)
-        .file("/usr/lib/modules/6.12.0-lab/vmlinuz", 0o644, "not a kernel\n")
-        .file("/usr/lib/modules/6.12.0-lab/initramfs.img", 0o644, "not an initramfs\n"))
+        .file(
+            "/usr/lib/modules/6.12.0-lab/vmlinuz",
+            0o644,
+            "not a kernel\n",
+        )
+        .file(
+            "/usr/lib/modules/6.12.0-lab/initramfs.img",
+            0o644,
+            "not an initramfs\n",
+        ))
 }
 
 /// The text files of `e2e/base`, and what git cannot hold of them.
@@ -122,26 +168,37 @@ impl Layer {
         }
         for entry in fs::read_dir(source)? {
             let entry = entry?;
-            self = self.copy(&entry.path(), &format!("{path}/{}", entry.file_name().display()))?;
+            self = self.copy(
+                &entry.path(),
+                &format!("{path}/{}", entry.file_name().display()),
+            )?;
         }
         Ok(self)
     }
 
     fn with(mut self, path: &str, entry: Entry) -> Self {
-        self.0.push((path.trim_start_matches('/').to_owned(), entry));
+        self.0
+            .push((path.trim_start_matches('/').to_owned(), entry));
         self
     }
 
     fn write(&self, root: &Path) -> Result<()> {
-        let set_mode = |path: &Path, mode| fs::set_permissions(path, fs::Permissions::from_mode(mode));
+        let set_mode =
+            |path: &Path, mode| fs::set_permissions(path, fs::Permissions::from_mode(mode));
         for (name, entry) in &self.0 {
             let path = root.join(name);
-            let missing: Vec<&Path> = path.ancestors().skip(1).take_while(|dir| !dir.exists()).collect();
+            let missing: Vec<&Path> = path
+                .ancestors()
+                .skip(1)
+                .take_while(|dir| !dir.exists())
+                .collect();
             for dir in missing.iter().rev() {
                 fs::create_dir(dir).and_then(|()| set_mode(dir, 0o755))?;
             }
             match entry {
-                Entry::File(mode, contents) => fs::write(&path, contents).and_then(|()| set_mode(&path, *mode)),
+                Entry::File(mode, contents) => {
+                    fs::write(&path, contents).and_then(|()| set_mode(&path, *mode))
+                }
                 Entry::Dir(mode) => fs::create_dir_all(&path).and_then(|()| set_mode(&path, *mode)),
                 Entry::Link(target) => symlink(target, &path),
             }
@@ -153,12 +210,27 @@ impl Layer {
     /// Writes the files into the new directory `tree`, and a repeatable tar of them beside it.
     pub fn archive(&self, tree: &Path) -> Result<PathBuf> {
         self.write(tree)?;
-        let mut top: Vec<_> = fs::read_dir(tree)?.map(|entry| Ok(entry?.file_name())).collect::<Result<_>>()?;
+        let mut top: Vec<_> = fs::read_dir(tree)?
+            .map(|entry| Ok(entry?.file_name()))
+            .collect::<Result<_>>()?;
         top.sort();
         let archive = tree.with_extension("tar");
         let mut tar = tools::command("tar");
-        tar.args(["--create", "--sort=name", "--mtime=@0", "--owner=0", "--group=0", "--numeric-owner", "--file"]);
-        tar.arg(&archive).arg("--directory").arg(tree).arg("--").args(top).run()?;
+        tar.args([
+            "--create",
+            "--sort=name",
+            "--mtime=@0",
+            "--owner=0",
+            "--group=0",
+            "--numeric-owner",
+            "--file",
+        ]);
+        tar.arg(&archive)
+            .arg("--directory")
+            .arg(tree)
+            .arg("--")
+            .args(top)
+            .run()?;
         Ok(archive)
     }
 }

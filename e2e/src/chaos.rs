@@ -9,7 +9,9 @@ use serde_json::{Value, json};
 
 use crate::proxy::{self, Verdict};
 use crate::watch::NodeWatch;
-use crate::{Lab, Options, Random, Registry, Run, Sandbox, annotation, lock, process, tools, wait_for};
+use crate::{
+    Lab, Options, Random, Registry, Run, Sandbox, annotation, lock, process, tools, wait_for,
+};
 
 pub const FAULTS: [&str; 12] = [
     "kill the controller",
@@ -56,10 +58,17 @@ pub fn run(seed: u64, count: usize, say: &dyn Fn(&str)) -> Result<usize> {
             round.push(fault);
         }
         injected += round.len();
-        chaos
-            .check(&watch)
-            .with_context(|| format!("seed {seed}, after: {}\n{}", round.join(", "), chaos.lab.logs()))?;
-        say(&format!("{injected} faults, all invariants hold; last: {}", round.join(", ")));
+        chaos.check(&watch).with_context(|| {
+            format!(
+                "seed {seed}, after: {}\n{}",
+                round.join(", "),
+                chaos.lab.logs()
+            )
+        })?;
+        say(&format!(
+            "{injected} faults, all invariants hold; last: {}",
+            round.join(", ")
+        ));
     }
     Ok(injected)
 }
@@ -67,14 +76,32 @@ pub fn run(seed: u64, count: usize, say: &dyn Fn(&str)) -> Result<usize> {
 impl Chaos {
     fn start(seed: u64) -> Result<Self> {
         let (sandbox, troubles) = (Sandbox::new()?, Arc::<Mutex<Vec<Verdict>>>::default());
-        let (registry, next) = (Registry::start_in(&sandbox, &json!({}))?, Arc::clone(&troubles));
-        let front = proxy::start(&sandbox, &registry.host, move |_| lock(&next).pop().unwrap_or(Verdict::Pass))?;
+        let (registry, next) = (
+            Registry::start_in(&sandbox, &json!({}))?,
+            Arc::clone(&troubles),
+        );
+        let front = proxy::start(&sandbox, &registry.host, move |_| {
+            lock(&next).pop().unwrap_or(Verdict::Pass)
+        })?;
         let settings = json!({"registry": {"repository": format!("{front}/laminate")}});
-        let lab = Lab::start(Options { settings, sandbox: Some(sandbox), ..Options::default() })?;
-        let mut chaos = Self { lab, registry, troubles, random: Random(seed), versions: [0; 2] };
+        let lab = Lab::start(Options {
+            settings,
+            sandbox: Some(sandbox),
+            ..Options::default()
+        })?;
+        let mut chaos = Self {
+            lab,
+            registry,
+            troubles,
+            random: Random(seed),
+            versions: [0; 2],
+        };
         chaos.edit()?;
         let rule = json!({"path": "/etc/live", "actions": [{"type": "None"}]});
-        chaos.lab.take_over(json!({"disruption": {"files": [rule]}, "retention": {"revisions": 5}})).map(|()| chaos)
+        chaos
+            .lab
+            .take_over(json!({"disruption": {"files": [rule]}, "retention": {"revisions": 5}}))
+            .map(|()| chaos)
     }
 
     fn edit(&mut self) -> Result<()> {
@@ -85,23 +112,35 @@ impl Chaos {
             ("/etc/cold", &cold),
             ("/var/lib/kubelet/config.json", &format!("{SECRET}{live}")),
         ];
-        wait_for("the API server", || self.lab.write_files("50-chaos", &files))
+        wait_for("the API server", || {
+            self.lab.write_files("50-chaos", &files)
+        })
     }
 
     fn inject(&mut self, fault: &str) -> Result<()> {
         let (lab, plane) = (&self.lab, &self.lab.plane);
         let node = lab.nodes().swap_remove(self.random.below(3));
-        let trouble =
-            |verdict: &dyn Fn() -> Verdict, count: usize| lock(&self.troubles).extend((0..count).map(|_| verdict()));
+        let trouble = |verdict: &dyn Fn() -> Verdict, count: usize| {
+            lock(&self.troubles).extend((0..count).map(|_| verdict()))
+        };
         match fault {
             "kill the controller" => lab.controller.interrupt(),
             "kill a daemon" => node.daemon.interrupt(),
             "cut a node's power" => node.reboot(false)?,
-            "restart the API server" => plane.apiserver.restart().and_then(|()| plane.wait_until_ready())?,
-            "restart etcd" => plane.etcd.restart().and_then(|()| plane.wait_until_ready())?,
+            "restart the API server" => plane
+                .apiserver
+                .restart()
+                .and_then(|()| plane.wait_until_ready())?,
+            "restart etcd" => plane
+                .etcd
+                .restart()
+                .and_then(|()| plane.wait_until_ready())?,
             // A restarted API server has no history, so a watch that was frozen meanwhile is told that it is too old.
             "expire watches" => {
-                let frozen = wait_for("the controller", || lab.controller.pid().context("it is down"))?.to_string();
+                let frozen = wait_for("the controller", || {
+                    lab.controller.pid().context("it is down")
+                })?
+                .to_string();
                 process::send("STOP", &frozen)?;
                 let restarted = self
                     .edit()
@@ -109,14 +148,19 @@ impl Chaos {
                     .and_then(|()| self.lab.plane.wait_until_ready());
                 process::send("CONT", &frozen).and(restarted)?;
             }
-            "fail the registry" => trouble(&|| Verdict::Answer(500, String::new(), String::new()), 8),
+            "fail the registry" => {
+                trouble(&|| Verdict::Answer(500, String::new(), String::new()), 8)
+            }
             "stall the registry" => trouble(&|| Verdict::Stall(Duration::from_secs(3)), 3),
             "cut transfers short" => trouble(&|| Verdict::Cut(100), 8),
             // For one edit, no file of the daemon's may grow: its writes fail as on a full disk.
             "fill a node's disk" => {
-                let pid = wait_for("the daemon", || node.daemon.pid().context("it is down"))?.to_string();
+                let pid =
+                    wait_for("the daemon", || node.daemon.pid().context("it is down"))?.to_string();
                 let limit = |bytes: &str| {
-                    tools::command("prlimit").args(["--pid", &pid, &format!("--fsize={bytes}:")]).outcome()
+                    tools::command("prlimit")
+                        .args(["--pid", &pid, &format!("--fsize={bytes}:")])
+                        .outcome()
                 };
                 limit("0").and_then(|_| self.edit())?;
                 std::thread::sleep(Duration::from_millis(1500));
@@ -135,17 +179,24 @@ impl Chaos {
                 let kind = kinds[self.random.below(kinds.len())];
                 // What only the running controller remembers is not taken while none runs.
                 wait_for("a leader", || {
-                    let is_observed = lab.api.get("layeredpools", "worker")?["status"]["observedInputs"].is_string();
+                    let is_observed =
+                        lab.api.get("layeredpools", "worker")?["status"]["observedInputs"]
+                            .is_string();
                     crate::require(is_observed && self.is_leading()?, "no controller leads")
                 })?;
                 let all = lab.api.list(kind)?;
-                lab.api.delete(kind, crate::objects::name(&all[self.random.below(all.len())]))?;
+                lab.api.delete(
+                    kind,
+                    crate::objects::name(&all[self.random.below(all.len())]),
+                )?;
                 let needed = [
                     ("layeredpools", "worker"),
                     ("secrets", "laminate-cluster-key"),
                     ("configmaps", "laminate-settings"),
                 ];
-                needed.iter().try_for_each(|(kind, name)| wait_for(name, || lab.api.get(kind, name).map(drop)))?;
+                needed.iter().try_for_each(|(kind, name)| {
+                    wait_for(name, || lab.api.get(kind, name).map(drop))
+                })?;
             }
             _ => (0..8).try_for_each(|_| self.edit())?,
         }
@@ -160,7 +211,10 @@ impl Chaos {
     fn check(&self, watch: &NodeWatch) -> Result<()> {
         let lab = &self.lab;
         // Once faults stop, the pool converges with no human step.
-        wait_for("the pool to converge", || lab.laminate(&["status", "worker", "--wait", "--timeout", "60s"]).run())?;
+        wait_for("the pool to converge", || {
+            lab.laminate(&["status", "worker", "--wait", "--timeout", "60s"])
+                .run()
+        })?;
         lock(&self.troubles).clear();
         let (history, seen) = (lab.history()?, watch.seen());
         ensure!(
@@ -175,7 +229,8 @@ impl Chaos {
         for machine in lab.nodes() {
             let node: Value = lab.api.get("nodes", &machine.name)?;
             ensure!(
-                annotation(&node, "mco/currentImage") == *image && node["spec"]["unschedulable"].is_null(),
+                annotation(&node, "mco/currentImage") == *image
+                    && node["spec"]["unschedulable"].is_null(),
                 "{} is not done: {node}",
                 machine.name
             );
@@ -193,19 +248,28 @@ impl Chaos {
                 machine.name
             );
             ensure!(
-                !machine.daemon.log().contains(SECRET) && !machine.daemon.log().contains("panicked"),
+                !machine.daemon.log().contains(SECRET)
+                    && !machine.daemon.log().contains("panicked"),
                 "{}'s log has a secret or a panic",
                 machine.name
             );
         }
         let planned = lab.laminate(&["plan", "worker", "-o", "json"]).json()?;
-        ensure!(planned[0]["image"] == *image, "another process makes another digest of the same config: {planned}");
+        ensure!(
+            planned[0]["image"] == *image,
+            "another process makes another digest of the same config: {planned}"
+        );
         let blobs = tools::command("find")
             .arg(self.registry.storage())
-            .args(["-name", "data", "-size", "-20k", "-exec", "gzip", "-cdf", "{}", "+"])
+            .args([
+                "-name", "data", "-size", "-20k", "-exec", "gzip", "-cdf", "{}", "+",
+            ])
             .outcome()?
             .stdout;
-        let shown = lab.plane.kubectl(&["get", "-A", "-o", "json", "nodes,events,mcp,laminate"]).run()?
+        let shown = lab
+            .plane
+            .kubectl(&["get", "-A", "-o", "json", "nodes,events,mcp,laminate"])
+            .run()?
             + &fs::read_to_string(lab.controller.log_path())?;
         ensure!(
             !blobs.contains(SECRET) && !shown.contains(SECRET) && !shown.contains("panicked"),

@@ -52,7 +52,10 @@ impl ControlPlane {
         let admin = authority.issue("admin", "/O=system:masters/CN=admin", "")?;
         let port = sandbox.port()?;
         let mut command = apiserver(sandbox, &authority, &admin)?;
-        command.args([format!("--etcd-servers={etcd_url}"), format!("--secure-port={port}")]);
+        command.args([
+            format!("--etcd-servers={etcd_url}"),
+            format!("--secure-port={port}"),
+        ]);
         let mut plane = Self {
             api: Api::new(sandbox.dir())?,
             kubeconfig: PathBuf::new(),
@@ -87,16 +90,23 @@ impl ControlPlane {
     pub fn start_controllers(&mut self) -> Result<()> {
         let common = |program| {
             let mut command = self.sandbox.command(program);
-            command.args(["--leader-elect=false", "--secure-port=0"]).arg(flag("kubeconfig", &self.kubeconfig));
+            command
+                .args(["--leader-elect=false", "--secure-port=0"])
+                .arg(flag("kubeconfig", &self.kubeconfig));
             command
         };
         let mut manager = common("kube-controller-manager");
         manager.arg(flag("root-ca-file", &self.authority.0.certificate));
-        manager.arg(flag("flex-volume-plugin-dir", &self.sandbox.subdir("flex-volumes")?));
+        manager.arg(flag(
+            "flex-volume-plugin-dir",
+            &self.sandbox.subdir("flex-volumes")?,
+        ));
         manager.args(["--kube-api-qps=200", "--kube-api-burst=400"]);
         let scheduler = common("kube-scheduler");
-        self.helpers.push(self.sandbox.spawn("kube-controller-manager", manager)?);
-        self.helpers.push(self.sandbox.spawn("kube-scheduler", scheduler)?);
+        self.helpers
+            .push(self.sandbox.spawn("kube-controller-manager", manager)?);
+        self.helpers
+            .push(self.sandbox.spawn("kube-scheduler", scheduler)?);
         Ok(())
     }
 
@@ -113,7 +123,9 @@ impl ControlPlane {
 
     /// `kubectl apply` of YAML or JSON.
     pub fn apply(&self, manifests: impl ToString) -> Result<()> {
-        self.kubectl(&["apply", "--validate=false", "-f", "-"]).run_with(manifests.to_string().as_bytes()).map(drop)
+        self.kubectl(&["apply", "--validate=false", "-f", "-"])
+            .run_with(manifests.to_string().as_bytes())
+            .map(drop)
     }
 
     /// A kubeconfig for a ServiceAccount of laminate's. Bound to a node, the token names it as a pod's there would.
@@ -121,18 +133,25 @@ impl ControlPlane {
         const YEAR: u64 = 365 * 24 * 3600;
         let bound = node.map(|name| json!({"apiVersion": "v1", "kind": "Node", "name": name}));
         let request = json!({"spec": {"expirationSeconds": YEAR, "boundObjectRef": bound}});
-        let answer =
-            self.api.expect("POST", &api::path("serviceaccounts", &format!("{account}/token")), Some(&request))?;
+        let answer = self.api.expect(
+            "POST",
+            &api::path("serviceaccounts", &format!("{account}/token")),
+            Some(&request),
+        )?;
         let name = format!("{account}-{}", node.unwrap_or("unbound"));
         self.write_kubeconfig(&name, &json!({"token": answer["status"]["token"]}))
     }
 
     pub fn certificate_kubeconfig(&self, name: &str, pair: &KeyPair) -> Result<PathBuf> {
-        self.write_kubeconfig(name, &json!({"client-certificate": pair.certificate, "client-key": pair.key}))
+        self.write_kubeconfig(
+            name,
+            &json!({"client-certificate": pair.certificate, "client-key": pair.key}),
+        )
     }
 
     fn write_kubeconfig(&self, name: &str, user: &Value) -> Result<PathBuf> {
-        let cluster = json!({"server": self.url, "certificate-authority": self.authority.0.certificate});
+        let cluster =
+            json!({"server": self.url, "certificate-authority": self.authority.0.certificate});
         let config = json!({
             "apiVersion": "v1",
             "kind": "Config",
@@ -141,19 +160,31 @@ impl ControlPlane {
             "clusters": [{"name": "lab", "cluster": cluster}],
             "users": [{"name": name, "user": user}],
         });
-        self.sandbox.write(&format!("kubeconfigs/{name}"), config.to_string())
+        self.sandbox
+            .write(&format!("kubeconfigs/{name}"), config.to_string())
     }
 
     /// What laminate's ServiceAccounts have asked so far, oldest first, from the API server's audit log.
     pub fn calls(&self) -> Result<Vec<Call>> {
-        let log = std::fs::read_to_string(self.sandbox.dir().join(AUDIT_LOG)).context("reading the audit log")?;
+        let log = std::fs::read_to_string(self.sandbox.dir().join(AUDIT_LOG))
+            .context("reading the audit log")?;
         let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
-        let events = log.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
+        let events = log
+            .lines()
+            .filter_map(|line| serde_json::from_str::<Value>(line).ok());
         let calls = events.map(|event| {
             let object = &event["objectRef"];
-            let resource = format!("{}/{}", text(&object["resource"]), text(&object["subresource"]));
+            let resource = format!(
+                "{}/{}",
+                text(&object["resource"]),
+                text(&object["subresource"])
+            );
             Call {
-                account: text(&event["user"]["username"]).rsplit(':').next().unwrap_or_default().to_owned(),
+                account: text(&event["user"]["username"])
+                    .rsplit(':')
+                    .next()
+                    .unwrap_or_default()
+                    .to_owned(),
                 verb: text(&event["verb"]),
                 resource: resource.trim_end_matches('/').to_owned(),
                 name: text(&object["name"]),
@@ -174,16 +205,34 @@ fn start_etcd(sandbox: &Sandbox) -> Result<(Process, String)> {
     let peer = format!("http://127.0.0.1:{}", sandbox.port()?);
     let mut etcd = sandbox.command("etcd");
     etcd.arg(flag("data-dir", &sandbox.dir().join("etcd")));
-    etcd.args(["--listen-client-urls", &client, "--advertise-client-urls", &client]);
-    etcd.args(["--listen-peer-urls", &peer, "--initial-advertise-peer-urls", &peer]);
+    etcd.args([
+        "--listen-client-urls",
+        &client,
+        "--advertise-client-urls",
+        &client,
+    ]);
+    etcd.args([
+        "--listen-peer-urls",
+        &peer,
+        "--initial-advertise-peer-urls",
+        &peer,
+    ]);
     // Tests kill the process, never the machine, so what it has written survives without syncing.
-    etcd.args(["--initial-cluster", &format!("default={peer}"), "--unsafe-no-fsync"]);
+    etcd.args([
+        "--initial-cluster",
+        &format!("default={peer}"),
+        "--unsafe-no-fsync",
+    ]);
     Ok((sandbox.spawn("etcd", etcd)?, client))
 }
 
 fn apiserver(sandbox: &Sandbox, authority: &Authority, admin: &KeyPair) -> Result<Command> {
     let address = sandbox.address();
-    let serving = authority.issue("apiserver", "/CN=kube-apiserver", &format!("IP:{address},IP:{SERVICE_ADDRESS}"))?;
+    let serving = authority.issue(
+        "apiserver",
+        "/CN=kube-apiserver",
+        &format!("IP:{address},IP:{SERVICE_ADDRESS}"),
+    )?;
     let accounts = authority.issue("accounts", "/CN=accounts", "")?;
     let proxy_authority = Authority::new(sandbox, "front-proxy")?;
     let proxy = proxy_authority.issue("client", "/CN=front-proxy-client", "")?;
@@ -205,10 +254,16 @@ fn apiserver(sandbox: &Sandbox, authority: &Authority, admin: &KeyPair) -> Resul
         flag("service-account-signing-key-file", &accounts.key),
         flag("kubelet-client-certificate", &admin.certificate),
         flag("kubelet-client-key", &admin.key),
-        flag("requestheader-client-ca-file", &proxy_authority.0.certificate),
+        flag(
+            "requestheader-client-ca-file",
+            &proxy_authority.0.certificate,
+        ),
         flag("proxy-client-cert-file", &proxy.certificate),
         flag("proxy-client-key-file", &proxy.key),
-        flag("audit-policy-file", &sandbox.write("audit-policy.json", audit.to_string())?),
+        flag(
+            "audit-policy-file",
+            &sandbox.write("audit-policy.json", audit.to_string())?,
+        ),
         flag("audit-log-path", &sandbox.dir().join(AUDIT_LOG)),
     ]);
     command.args([
@@ -224,7 +279,11 @@ fn apiserver(sandbox: &Sandbox, authority: &Authority, admin: &KeyPair) -> Resul
         "--requestheader-extra-headers-prefix=X-Remote-Extra-",
     ]);
     // Endpoints may not be on loopback, and only real pods need them.
-    command.arg(if address.is_loopback() { "--endpoint-reconciler-type=none" } else { "--enable-aggregator-routing" });
+    command.arg(if address.is_loopback() {
+        "--endpoint-reconciler-type=none"
+    } else {
+        "--enable-aggregator-routing"
+    });
     // Most of a cold start goes to collecting garbage otherwise.
     command.env("GOGC", "300");
     Ok(command)

@@ -55,15 +55,26 @@ impl Network {
 
     /// In place of kube-proxy, for the one Service that pods use.
     pub fn forward_api_service(&self, plane: &ControlPlane) -> Result<()> {
-        let rule = format!("ip daddr {SERVICE_ADDRESS} tcp dport 443 dnat to {}", plane.address());
-        let table = format!("table ip lab {{ chain in {{ type nat hook prerouting priority -100; {rule}; }}; }}");
-        self.command("nft")?.args(["-f", "-"]).run_with(table.as_bytes()).map(drop)
+        let rule = format!(
+            "ip daddr {SERVICE_ADDRESS} tcp dport 443 dnat to {}",
+            plane.address()
+        );
+        let table = format!(
+            "table ip lab {{ chain in {{ type nat hook prerouting priority -100; {rule}; }}; }}"
+        );
+        self.command("nft")?
+            .args(["-f", "-"])
+            .run_with(table.as_bytes())
+            .map(drop)
     }
 
     /// Returns a new namespace for a node, which is plugged into this hub.
     pub fn add_namespace(&self, sandbox: &Sandbox, name: &str, number: u8) -> Result<Self> {
         let own = Self::new(sandbox, &format!("{name}-network"))?;
-        self.ip(&[&format!("link add {name} type veth peer name eth0 netns {}", own.pid()?)])?;
+        self.ip(&[&format!(
+            "link add {name} type veth peer name eth0 netns {}",
+            own.pid()?
+        )])?;
         self.plug_in(name, number)?;
 
         own.ip(&[
@@ -83,7 +94,9 @@ impl Network {
     /// A command that runs in this namespace.
     pub fn command(&self, program: impl AsRef<OsStr>) -> Result<Command> {
         let mut command = tools::command("nsenter");
-        command.arg(format!("--net={}", self.path()?.display())).arg(program);
+        command
+            .arg(format!("--net={}", self.path()?.display()))
+            .arg(program);
         Ok(command)
     }
 
@@ -93,20 +106,29 @@ impl Network {
         unshare.args(["--net", "sh", "-c", script]);
 
         let holder = sandbox.spawn(name, unshare)?;
-        holder.wait_for("its network is up", || require(holder.log().contains("ready"), "not yet"))?;
+        holder.wait_for("its network is up", || {
+            require(holder.log().contains("ready"), "not yet")
+        })?;
         Ok(Self { holder })
     }
 
     fn plug_in(&self, device: &str, number: u8) -> Result<()> {
         self.ip(&[
             &format!("link set {device} master lab up"),
-            &format!("route add {} via {}", pod_range(number), node_address(number)),
+            &format!(
+                "route add {} via {}",
+                pod_range(number),
+                node_address(number)
+            ),
         ])
     }
 
     fn ip(&self, lines: &[&str]) -> Result<()> {
         let batch = lines.join("\n") + "\n";
-        self.command("ip")?.args(["-batch", "-"]).run_with(batch.as_bytes()).map(drop)
+        self.command("ip")?
+            .args(["-batch", "-"])
+            .run_with(batch.as_bytes())
+            .map(drop)
     }
 
     fn pid(&self) -> Result<u32> {

@@ -17,16 +17,27 @@ pub fn machine_config(name: &str, role: &str, spec: Value) -> Value {
 
 /// A MachineConfig that writes `(path, contents)` pairs with mode 0644.
 pub fn files_config(name: &str, role: &str, files: &[(&str, &str)]) -> Value {
-    let file =
-        |(path, text): &(&str, &str)| json!({"path": path, "mode": 0o644, "contents": {"source": data_url(text)}});
+    let file = |(path, text): &(&str, &str)| json!({"path": path, "mode": 0o644, "contents": {"source": data_url(text)}});
     let files: Vec<Value> = files.iter().map(file).collect();
-    machine_config(name, role, json!({"config": {"ignition": {"version": "3.4.0"}, "storage": {"files": files}}}))
+    machine_config(
+        name,
+        role,
+        json!({"config": {"ignition": {"version": "3.4.0"}, "storage": {"files": files}}}),
+    )
 }
 
 pub fn data_url(contents: impl AsRef<[u8]>) -> String {
-    let escape =
-        |byte: &u8| if byte.is_ascii_alphanumeric() { char::from(*byte).to_string() } else { format!("%{byte:02X}") };
-    format!("data:,{}", contents.as_ref().iter().map(escape).collect::<String>())
+    let escape = |byte: &u8| {
+        if byte.is_ascii_alphanumeric() {
+            char::from(*byte).to_string()
+        } else {
+            format!("%{byte:02X}")
+        }
+    };
+    format!(
+        "data:,{}",
+        contents.as_ref().iter().map(escape).collect::<String>()
+    )
 }
 
 /// A pool, not yet labelled, of the nodes and MachineConfigs whose role is its name.
@@ -44,14 +55,24 @@ pub fn pool(name: &str) -> Value {
 
 /// An annotation, or the empty string. `mco/` stands for the MCO's prefix.
 pub fn annotation(object: &Value, key: &str) -> String {
-    let key = key.strip_prefix("mco/").map_or_else(|| key.to_owned(), |name| format!("{MCO}/{name}"));
-    object["metadata"]["annotations"][key].as_str().unwrap_or_default().to_owned()
+    let key = key
+        .strip_prefix("mco/")
+        .map_or_else(|| key.to_owned(), |name| format!("{MCO}/{name}"));
+    object["metadata"]["annotations"][key]
+        .as_str()
+        .unwrap_or_default()
+        .to_owned()
 }
 
 /// The status condition of this type, or null.
 pub fn condition<'a>(object: &'a Value, kind: &str) -> &'a Value {
-    let mut conditions = object["status"]["conditions"].as_array().into_iter().flatten();
-    conditions.find(|condition| condition["type"] == kind).unwrap_or(&Value::Null)
+    let mut conditions = object["status"]["conditions"]
+        .as_array()
+        .into_iter()
+        .flatten();
+    conditions
+        .find(|condition| condition["type"] == kind)
+        .unwrap_or(&Value::Null)
 }
 
 pub fn holds(object: &Value, kind: &str) -> bool {

@@ -17,8 +17,18 @@ pub struct Authority(pub KeyPair);
 
 impl Authority {
     pub fn new(sandbox: &Sandbox, name: &str) -> Result<Self> {
-        let (pair, mut openssl) = request(&sandbox.subdir(&format!("pki/{name}"))?.join("ca"), &format!("/CN={name}"));
-        openssl.args(["-addext", "basicConstraints=critical,CA:TRUE", "-addext", "keyUsage=keyCertSign"]).run()?;
+        let (pair, mut openssl) = request(
+            &sandbox.subdir(&format!("pki/{name}"))?.join("ca"),
+            &format!("/CN={name}"),
+        );
+        openssl
+            .args([
+                "-addext",
+                "basicConstraints=critical,CA:TRUE",
+                "-addext",
+                "keyUsage=keyCertSign",
+            ])
+            .run()?;
         Ok(Self(pair))
     }
 
@@ -26,8 +36,17 @@ impl Authority {
     /// `alternatives` like `IP:127.0.0.1,DNS:localhost` or empty.
     pub fn issue(&self, name: &str, subject: &str, alternatives: &str) -> Result<KeyPair> {
         let (pair, mut openssl) = request(&self.0.key.with_file_name(name), subject);
-        openssl.arg("-CA").arg(&self.0.certificate).arg("-CAkey").arg(&self.0.key);
-        openssl.args(["-addext", "basicConstraints=CA:FALSE", "-addext", "extendedKeyUsage=serverAuth,clientAuth"]);
+        openssl
+            .arg("-CA")
+            .arg(&self.0.certificate)
+            .arg("-CAkey")
+            .arg(&self.0.key);
+        openssl.args([
+            "-addext",
+            "basicConstraints=CA:FALSE",
+            "-addext",
+            "extendedKeyUsage=serverAuth,clientAuth",
+        ]);
         if !alternatives.is_empty() {
             openssl.args(["-addext", &format!("subjectAltName={alternatives}")]);
         }
@@ -37,11 +56,33 @@ impl Authority {
 }
 
 fn request(stem: &Path, subject: &str) -> (KeyPair, Command) {
-    let pair = KeyPair { certificate: stem.with_added_extension("crt"), key: stem.with_added_extension("key") };
+    let pair = KeyPair {
+        certificate: stem.with_added_extension("crt"),
+        key: stem.with_added_extension("key"),
+    };
     let mut openssl = tools::command("openssl");
     // The system's configuration would add extensions of its own.
-    openssl.args(["req", "-config", "/dev/null", "-x509", "-days", "365", "-subj", subject]);
-    openssl.args(["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-noenc"]);
-    openssl.arg("-out").arg(&pair.certificate).arg("-keyout").arg(&pair.key);
+    openssl.args([
+        "req",
+        "-config",
+        "/dev/null",
+        "-x509",
+        "-days",
+        "365",
+        "-subj",
+        subject,
+    ]);
+    openssl.args([
+        "-newkey",
+        "ec",
+        "-pkeyopt",
+        "ec_paramgen_curve:P-256",
+        "-noenc",
+    ]);
+    openssl
+        .arg("-out")
+        .arg(&pair.certificate)
+        .arg("-keyout")
+        .arg(&pair.key);
     (pair, openssl)
 }

@@ -36,25 +36,49 @@ impl Process {
     pub fn new(sandbox: &Sandbox, name: &str, mut command: Command) -> Result<Self> {
         let log = sandbox.dir().join(format!("logs/{name}.log"));
         let file = File::options().create(true).append(true).open(&log)?;
-        command.process_group(0).stdin(Stdio::null()).stdout(file.try_clone()?).stderr(file);
-        let state = State { command, child: None, wanted: false, started: None, starts: 0 };
-        Ok(Self { name: name.to_owned(), log, state: Mutex::new(state), sandbox: sandbox.clone() })
+        command
+            .process_group(0)
+            .stdin(Stdio::null())
+            .stdout(file.try_clone()?)
+            .stderr(file);
+        let state = State {
+            command,
+            child: None,
+            wanted: false,
+            started: None,
+            starts: 0,
+        };
+        Ok(Self {
+            name: name.to_owned(),
+            log,
+            state: Mutex::new(state),
+            sandbox: sandbox.clone(),
+        })
     }
 
     /// Does nothing if it runs already.
     pub fn start(&self) -> Result<()> {
         let mut state = lock(&self.state);
         state.wanted = true;
-        if self.is_alive(&mut state) { Ok(()) } else { self.launch(&mut state) }
+        if self.is_alive(&mut state) {
+            Ok(())
+        } else {
+            self.launch(&mut state)
+        }
     }
 
     /// Asks it to end, and waits until it has. It stays down until `start`.
     pub fn stop(&self) -> Result<ExitStatus> {
         let mut state = lock(&self.state);
         state.wanted = false;
-        let child = state.child.as_mut().with_context(|| format!("{} is not running", self.name))?;
+        let child = state
+            .child
+            .as_mut()
+            .with_context(|| format!("{} is not running", self.name))?;
         send("TERM", &child.id().to_string())?;
-        let status = wait_for(&format!("{} to stop", self.name), || child.try_wait()?.context("it still runs"))?;
+        let status = wait_for(&format!("{} to stop", self.name), || {
+            child.try_wait()?.context("it still runs")
+        })?;
         self.bury(&mut state);
         Ok(status)
     }
@@ -82,13 +106,25 @@ impl Process {
     /// Starts it again if it ended by itself, as a kubelet would.
     pub fn revive(&self) -> Result<()> {
         let mut state = lock(&self.state);
-        let is_due = state.started.is_none_or(|started| started.elapsed() > RESTART_PAUSE);
-        if state.wanted && !self.is_alive(&mut state) && is_due { self.launch(&mut state) } else { Ok(()) }
+        let is_due = state
+            .started
+            .is_none_or(|started| started.elapsed() > RESTART_PAUSE);
+        if state.wanted && !self.is_alive(&mut state) && is_due {
+            self.launch(&mut state)
+        } else {
+            Ok(())
+        }
     }
 
     /// Sends a signal such as `STOP` or `CONT`.
     pub fn signal(&self, name: &str) -> Result<()> {
-        send(name, &self.pid().with_context(|| format!("{} is not running", self.name))?.to_string())
+        send(
+            name,
+            &self
+                .pid()
+                .with_context(|| format!("{} is not running", self.name))?
+                .to_string(),
+        )
     }
 
     /// Sets a variable for every later start; an empty value removes it.
@@ -125,12 +161,22 @@ impl Process {
     pub fn log_tail(&self, lines: usize) -> String {
         let log = self.log();
         let all: Vec<&str> = log.lines().collect();
-        format!("--- {} ---\n{}", self.name, all[all.len().saturating_sub(lines)..].join("\n"))
+        format!(
+            "--- {} ---\n{}",
+            self.name,
+            all[all.len().saturating_sub(lines)..].join("\n")
+        )
     }
 
     /// Like [`wait_for`], but gives up as soon as the process has ended, and shows its log.
     pub fn wait_for<T>(&self, what: &str, mut probe: impl FnMut() -> Result<T>) -> Result<T> {
-        match wait_for(what, || if self.pid().is_some() { probe().map(Some) } else { Ok(None) }) {
+        match wait_for(what, || {
+            if self.pid().is_some() {
+                probe().map(Some)
+            } else {
+                Ok(None)
+            }
+        }) {
             Ok(Some(value)) => Ok(value),
             Ok(None) => bail!("{} ended before {what}\n{}", self.name, self.log_tail(20)),
             Err(error) => bail!("{error:#}\n{}", self.log_tail(20)),
@@ -138,7 +184,10 @@ impl Process {
     }
 
     fn launch(&self, state: &mut State) -> Result<()> {
-        let child = state.command.spawn().with_context(|| format!("starting {}; has hack/tools.sh run?", self.name))?;
+        let child = state
+            .command
+            .spawn()
+            .with_context(|| format!("starting {}; has hack/tools.sh run?", self.name))?;
         let entry = self.janitor_entry(&child);
         (state.child, state.started) = (Some(child), Some(Instant::now()));
         state.starts += 1;
@@ -146,7 +195,10 @@ impl Process {
     }
 
     fn is_alive(&self, state: &mut State) -> bool {
-        let is_alive = state.child.as_mut().is_some_and(|child| matches!(child.try_wait(), Ok(None)));
+        let is_alive = state
+            .child
+            .as_mut()
+            .is_some_and(|child| matches!(child.try_wait(), Ok(None)));
         if !is_alive {
             self.bury(state);
         }
@@ -163,7 +215,10 @@ impl Process {
     }
 
     fn janitor_entry(&self, child: &Child) -> PathBuf {
-        self.sandbox.dir().join("groups").join(child.id().to_string())
+        self.sandbox
+            .dir()
+            .join("groups")
+            .join(child.id().to_string())
     }
 }
 
@@ -175,5 +230,8 @@ impl Drop for Process {
 
 /// Signals a process, or a group if `target` is negative. The shell has `kill` even where procps is absent.
 pub fn send(signal: &str, target: &str) -> Result<()> {
-    crate::tools::command("sh").args(["-c", r#"kill -s "$1" -- "$2""#, "sh", signal, target]).run().map(drop)
+    crate::tools::command("sh")
+        .args(["-c", r#"kill -s "$1" -- "$2""#, "sh", signal, target])
+        .run()
+        .map(drop)
 }

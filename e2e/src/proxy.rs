@@ -25,7 +25,11 @@ pub fn start(
     judge: impl Fn(&str) -> Verdict + Send + Sync + 'static,
 ) -> Result<String> {
     let listener = TcpListener::bind(("127.0.0.1", sandbox.port()?))?;
-    let (address, upstream, judge) = (listener.local_addr()?.to_string(), upstream.to_owned(), Arc::new(judge));
+    let (address, upstream, judge) = (
+        listener.local_addr()?.to_string(),
+        upstream.to_owned(),
+        Arc::new(judge),
+    );
     std::thread::spawn(move || {
         for client in listener.incoming().flatten() {
             let (upstream, judge) = (upstream.clone(), Arc::clone(&judge));
@@ -38,9 +42,15 @@ pub fn start(
 /// One request to a connection, so that each is judged.
 fn relay(mut client: TcpStream, upstream: &str, judge: &dyn Fn(&str) -> Verdict) -> Result<()> {
     let mut reader = BufReader::new(client.try_clone()?);
-    let lines = reader.by_ref().lines().map_while(Result::ok).take_while(|line| !line.is_empty());
-    let head: String =
-        lines.filter(|line| !line.to_lowercase().starts_with("connection:")).map(|line| line + "\r\n").collect();
+    let lines = reader
+        .by_ref()
+        .lines()
+        .map_while(Result::ok)
+        .take_while(|line| !line.is_empty());
+    let head: String = lines
+        .filter(|line| !line.to_lowercase().starts_with("connection:"))
+        .map(|line| line + "\r\n")
+        .collect();
     let limit = match judge(&head) {
         Verdict::Answer(status, headers, body) => {
             write!(
@@ -62,7 +72,8 @@ fn relay(mut client: TcpStream, upstream: &str, judge: &dyn Fn(&str) -> Verdict)
     write!(server, "{head}Connection: close\r\n\r\n")?;
     let mut towards = server.try_clone()?;
     std::thread::spawn(move || {
-        std::io::copy(&mut reader.take(limit), &mut towards).and_then(|_| towards.shutdown(Shutdown::Both))
+        std::io::copy(&mut reader.take(limit), &mut towards)
+            .and_then(|_| towards.shutdown(Shutdown::Both))
     });
     std::io::copy(&mut server.take(limit), &mut client)?;
     Ok(client.shutdown(Shutdown::Both)?)

@@ -41,7 +41,10 @@ impl RealNode {
         write("cni/lab.conf", cni_settings(number).to_string())?;
         write("kubelet.json", kubelet_settings(plane).to_string())?;
         write("address", network::node_address(number))?;
-        fs::copy(plane.certificate_kubeconfig(name, &identity(plane, name)?)?, dir.join("kubeconfig"))?;
+        fs::copy(
+            plane.certificate_kubeconfig(name, &identity(plane, name)?)?,
+            dir.join("kubeconfig"),
+        )?;
         for program in ["ostree", "systemctl"] {
             let script = write(&format!("sbin/{program}"), stand_in_script(program, &dir)?)?;
             fs::set_permissions(script, fs::Permissions::from_mode(0o755))?;
@@ -53,13 +56,18 @@ impl RealNode {
 
         let machine = Arc::new(Machine::start(plane, node, &base.tree, Some(kubelet))?);
         keep(&machine, Machine::tend);
-        Ok(Self { machine, _network: network })
+        Ok(Self {
+            machine,
+            _network: network,
+        })
     }
 }
 
 /// The certificate by which the API server knows a node's kubelet.
 pub fn identity(plane: &ControlPlane, name: &str) -> Result<KeyPair> {
-    plane.authority.issue(name, &format!("/O=system:nodes/CN=system:node:{name}"), "")
+    plane
+        .authority
+        .issue(name, &format!("/O=system:nodes/CN=system:node:{name}"), "")
 }
 
 /// Gives every node's containerd this `hosts.toml` for a registry, and returns the directory that holds it.
@@ -71,11 +79,26 @@ pub fn describe_registry(sandbox: &Sandbox, host: &str, hosts_toml: &str) -> Res
 
 /// Pushes the images `pause` and `builder`. `trees` is what `hack/builder-trees.sh` made.
 pub fn push_pod_images(registry: &Registry, base: &Base, trees: &Path) -> Result<()> {
-    registry.push_archive(&base.reference, &trees.join("builder.tar"), &registry.reference("builder"))?;
+    registry.push_archive(
+        &base.reference,
+        &trees.join("builder.tar"),
+        &registry.reference("builder"),
+    )?;
 
     // A process 1 with no handler ignores the signal to end, which would hold up every shutdown.
-    let mut pause = registry.crane(&["mutate", &base.reference, "--tag", &registry.reference("pause")]);
-    pause.args(["--entrypoint", "/usr/bin/sh,-c,trap exit TERM; sleep inf & wait"]).run().map(drop)
+    let mut pause = registry.crane(&[
+        "mutate",
+        &base.reference,
+        "--tag",
+        &registry.reference("pause"),
+    ]);
+    pause
+        .args([
+            "--entrypoint",
+            "/usr/bin/sh,-c,trap exit TERM; sleep inf & wait",
+        ])
+        .run()
+        .map(drop)
 }
 
 fn containerd_settings(registry: &Registry, dir: &Path) -> String {
@@ -97,8 +120,7 @@ path = "/run/opt"
 }
 
 fn cni_settings(number: u8) -> Value {
-    let addresses =
-        json!({"type": "host-local", "subnet": network::pod_range(number), "routes": [{"dst": "0.0.0.0/0"}]});
+    let addresses = json!({"type": "host-local", "subnet": network::pod_range(number), "routes": [{"dst": "0.0.0.0/0"}]});
     json!({"cniVersion": "1.0.0", "name": "lab", "type": "bridge", "isGateway": true, "ipam": addresses})
 }
 
@@ -122,5 +144,7 @@ fn kubelet_settings(plane: &ControlPlane) -> Value {
 fn stand_in_script(program: &str, dir: &Path) -> Result<String> {
     let variables = format!("{}={dir:?} {}=/usr/bin", stand_in::NODE, tools::REAL_PATH);
     let stand_in = tools::sibling("stand-in")?;
-    Ok(format!("#!/bin/bash\n{variables} exec -a {program} {stand_in:?} \"$@\"\n"))
+    Ok(format!(
+        "#!/bin/bash\n{variables} exec -a {program} {stand_in:?} \"$@\"\n"
+    ))
 }

@@ -43,7 +43,10 @@ impl Registry {
 
     /// A fixed port is safe only in a sandbox that has a network of its own.
     pub fn start_on(sandbox: &Sandbox, port: u16, overrides: &Value) -> Result<Self> {
-        let (host, name) = (format!("{}:{port}", sandbox.address()), format!("registry-{port}"));
+        let (host, name) = (
+            format!("{}:{port}", sandbox.address()),
+            format!("registry-{port}"),
+        );
         let storage = sandbox.subdir(&name)?;
         let mut config = json!({
             "version": "0.1",
@@ -53,9 +56,17 @@ impl Registry {
         });
         crate::merge(&mut config, overrides);
         let mut command = sandbox.command("docker-registry");
-        command.arg("serve").arg(sandbox.write(&format!("{name}.json"), config.to_string())?);
+        command
+            .arg("serve")
+            .arg(sandbox.write(&format!("{name}.json"), config.to_string())?);
         let process = Process::new(sandbox, &name, command)?;
-        let registry = Self { host, process, sandbox: sandbox.clone(), authority: None, storage };
+        let registry = Self {
+            host,
+            process,
+            sandbox: sandbox.clone(),
+            authority: None,
+            storage,
+        };
         registry.resume()?;
         Ok(registry)
     }
@@ -65,7 +76,10 @@ impl Registry {
         self.process.start()?;
         self.process.wait_for("the registry listens", || {
             let listened = self.process.log().matches("listening on").count();
-            ensure!(listened >= self.process.starts() as usize, "it has not said so");
+            ensure!(
+                listened >= self.process.starts() as usize,
+                "it has not said so"
+            );
             Ok(())
         })
     }
@@ -108,19 +122,27 @@ impl Registry {
 
     /// As `push_layer`, for a layer that is a tar file.
     pub fn push_archive(&self, lower: &str, archive: &Path, tag: &str) -> Result<String> {
-        self.crane(&["append", "--base", lower, "--new_tag", tag, "--new_layer"]).arg(archive).run()
+        self.crane(&["append", "--base", lower, "--new_tag", tag, "--new_layer"])
+            .arg(archive)
+            .run()
     }
 
     /// Every request answered so far, oldest first. To see what a step did, skip as many as there were before it.
     pub fn requests(&self) -> Vec<Request> {
-        self.process.log().lines().filter_map(Request::parse).collect()
+        self.process
+            .log()
+            .lines()
+            .filter_map(Request::parse)
+            .collect()
     }
 }
 
 impl Request {
     /// Reads `ADDRESS - USER [TIME] "METHOD PATH PROTOCOL" STATUS BYTES …`.
     fn parse(line: &str) -> Option<Self> {
-        let (_, rest) = line.split_once("] \"").filter(|_| !line.starts_with("time="))?;
+        let (_, rest) = line
+            .split_once("] \"")
+            .filter(|_| !line.starts_with("time="))?;
         let mut words = rest.split(' ');
         Some(Self {
             method: words.next()?.to_owned(),

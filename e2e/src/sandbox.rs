@@ -38,13 +38,21 @@ struct Network {
 impl Sandbox {
     /// A sandbox in the system's temporary directory.
     pub fn new() -> Result<Self> {
-        Self::guard(&tempfile::Builder::new().prefix("laminate-lab-").tempdir()?.keep())
+        Self::guard(
+            &tempfile::Builder::new()
+                .prefix("laminate-lab-")
+                .tempdir()?
+                .keep(),
+        )
     }
 
     /// A sandbox in `dir`, which must not exist yet.
     pub fn at(dir: &Path) -> Result<Self> {
         fs::create_dir_all(dir.parent().unwrap_or(dir))?;
-        fs::DirBuilder::new().mode(0o700).create(dir).with_context(|| format!("creating {}", dir.display()))?;
+        fs::DirBuilder::new()
+            .mode(0o700)
+            .create(dir)
+            .with_context(|| format!("creating {}", dir.display()))?;
         Self::guard(dir)
     }
 
@@ -67,12 +75,19 @@ impl Sandbox {
 
     /// The sandbox of another process, which stays its owner.
     pub fn visit(dir: &Path) -> Result<Self> {
-        let dir = dir.canonicalize().with_context(|| format!("looking for a lab in {}", dir.display()))?;
+        let dir = dir
+            .canonicalize()
+            .with_context(|| format!("looking for a lab in {}", dir.display()))?;
         Ok(Self::with_janitor(dir, None))
     }
 
     fn with_janitor(dir: PathBuf, janitor: Option<Child>) -> Self {
-        Self(Arc::new(Inner { dir, janitor, reservations: Mutex::default(), network: OnceLock::new() }))
+        Self(Arc::new(Inner {
+            dir,
+            janitor,
+            reservations: Mutex::default(),
+            network: OnceLock::new(),
+        }))
     }
 
     pub fn dir(&self) -> &Path {
@@ -96,7 +111,9 @@ impl Sandbox {
     /// A TCP port that is free, and that no other sandbox gets while this one lives.
     pub fn port(&self) -> Result<u16> {
         for attempt in 0..1000 {
-            let port = u16::try_from(PORTS.start + RandomState::new().hash_one(attempt) % (PORTS.end - PORTS.start))?;
+            let port = u16::try_from(
+                PORTS.start + RandomState::new().hash_one(attempt) % (PORTS.end - PORTS.start),
+            )?;
             let address = (Ipv4Addr::LOCALHOST, port);
             if let Ok(reservation) = UdpSocket::bind(address)
                 && TcpListener::bind(address).is_ok()
@@ -110,12 +127,17 @@ impl Sandbox {
 
     /// The address that this sandbox's servers listen on.
     pub fn address(&self) -> Ipv4Addr {
-        self.0.network.get().map_or(Ipv4Addr::LOCALHOST, |network| network.address)
+        self.0
+            .network
+            .get()
+            .map_or(Ipv4Addr::LOCALHOST, |network| network.address)
     }
 
     /// From now on, commands run in this network namespace and servers listen on this address of it.
     pub fn move_to_network(&self, namespace: PathBuf, address: Ipv4Addr) {
-        self.0.network.get_or_init(|| Network { namespace, address });
+        self.0
+            .network
+            .get_or_init(|| Network { namespace, address });
     }
 
     /// A command whose home and temporary files are in the sandbox, so that it meets none of the user's settings.
@@ -124,14 +146,24 @@ impl Sandbox {
             None => tools::command(program),
             Some(network) => {
                 // By its path, as the caller may change PATH.
-                let mut nsenter = tools::command(tools::find("nsenter").unwrap_or_else(|_| "nsenter".into()));
-                nsenter.arg(format!("--net={}", network.namespace.display())).arg(program);
+                let mut nsenter =
+                    tools::command(tools::find("nsenter").unwrap_or_else(|_| "nsenter".into()));
+                nsenter
+                    .arg(format!("--net={}", network.namespace.display()))
+                    .arg(program);
                 nsenter
             }
         };
-        command.env("HOME", self.dir().join("home")).env("TMPDIR", self.dir().join("tmp"));
-        for inherited in ["DOCKER_CONFIG", "REGISTRY_AUTH_FILE", "XDG_RUNTIME_DIR", "XDG_CONFIG_HOME", "XDG_CACHE_HOME"]
-        {
+        command
+            .env("HOME", self.dir().join("home"))
+            .env("TMPDIR", self.dir().join("tmp"));
+        for inherited in [
+            "DOCKER_CONFIG",
+            "REGISTRY_AUTH_FILE",
+            "XDG_RUNTIME_DIR",
+            "XDG_CONFIG_HOME",
+            "XDG_CACHE_HOME",
+        ] {
             command.env_remove(inherited);
         }
         for proxy in ["http_proxy", "https_proxy", "all_proxy"] {
@@ -167,8 +199,16 @@ impl Drop for Inner {
 impl Sandbox {
     /// With `LAB_HOLD` set, a failure keeps everything running, for a look, until this process is ended.
     pub fn hold_if_failed<T>(&self, outcome: Result<T>) -> Result<T> {
-        if let Some(error) = outcome.as_ref().err().filter(|_| std::env::var_os("LAB_HOLD").is_some()) {
-            eprintln!("{error:?}\nHolding {}; end process {}.", self.dir().display(), std::process::id());
+        if let Some(error) = outcome
+            .as_ref()
+            .err()
+            .filter(|_| std::env::var_os("LAB_HOLD").is_some())
+        {
+            eprintln!(
+                "{error:?}\nHolding {}; end process {}.",
+                self.dir().display(),
+                std::process::id()
+            );
             loop {
                 std::thread::park();
             }

@@ -31,20 +31,34 @@ pub fn shared(relative: &str) -> Option<PathBuf> {
 pub fn path() -> OsString {
     let mut path = repository().join("target/tools/bin").into_os_string();
     path.push(":");
-    path.push(std::env::var_os(REAL_PATH).or_else(|| std::env::var_os("PATH")).unwrap_or_default());
+    path.push(
+        std::env::var_os(REAL_PATH)
+            .or_else(|| std::env::var_os("PATH"))
+            .unwrap_or_default(),
+    );
     path
 }
 
 pub fn find(name: &str) -> Result<PathBuf> {
-    let mut candidates = std::env::split_paths(&path()).map(|dir| dir.join(name)).collect::<Vec<_>>().into_iter();
-    candidates.find(|file| file.is_file()).with_context(|| format!("{name} is not installed; run hack/tools.sh"))
+    let mut candidates = std::env::split_paths(&path())
+        .map(|dir| dir.join(name))
+        .collect::<Vec<_>>()
+        .into_iter();
+    candidates
+        .find(|file| file.is_file())
+        .with_context(|| format!("{name} is not installed; run hack/tools.sh"))
 }
 
 /// A program that cargo built along with the running one.
 pub fn sibling(name: &str) -> Result<PathBuf> {
     let running = std::env::current_exe()?;
     // Tests run from `deps`, one level below the binaries.
-    let found = running.ancestors().skip(1).take(2).map(|dir| dir.join(name)).find(|file| file.is_file());
+    let found = running
+        .ancestors()
+        .skip(1)
+        .take(2)
+        .map(|dir| dir.join(name))
+        .find(|file| file.is_file());
     found.with_context(|| format!("{name} has not been built; run `cargo build --workspace`"))
 }
 
@@ -53,7 +67,8 @@ pub fn laminate() -> Result<PathBuf> {
     match std::env::var_os("LAMINATE_BIN").filter(|path| !path.is_empty()) {
         Some(path) => {
             let path = repository().join(path);
-            path.canonicalize().with_context(|| format!("LAMINATE_BIN names {}", path.display()))
+            path.canonicalize()
+                .with_context(|| format!("LAMINATE_BIN names {}", path.display()))
         }
         None => sibling("laminate"),
     }
@@ -62,7 +77,10 @@ pub fn laminate() -> Result<PathBuf> {
 /// A command that finds the lab's tools, and that can reach no cluster until it is given one.
 pub fn command(program: impl AsRef<OsStr>) -> Command {
     let mut command = Command::new(program);
-    command.env("PATH", path()).env("KUBECONFIG", "/dev/null").env_remove("KUBERNETES_SERVICE_HOST");
+    command
+        .env("PATH", path())
+        .env("KUBECONFIG", "/dev/null")
+        .env_remove("KUBERNETES_SERVICE_HOST");
     command
 }
 
@@ -93,20 +111,33 @@ pub trait Run {
     }
 
     fn run_with(&mut self, input: &[u8]) -> Result<String> {
-        let Outcome { code, stdout, stderr } = self.outcome_with(input)?;
-        ensure!(code == Some(0), "`{}` failed:\n{stdout}{stderr}", self.quoted());
+        let Outcome {
+            code,
+            stdout,
+            stderr,
+        } = self.outcome_with(input)?;
+        ensure!(
+            code == Some(0),
+            "`{}` failed:\n{stdout}{stderr}",
+            self.quoted()
+        );
         Ok(stdout.trim_end_matches('\n').to_owned())
     }
 
     fn json(&mut self) -> Result<Value> {
         let text = self.run()?;
-        serde_json::from_str(&text).with_context(|| format!("`{}` printed no JSON:\n{text}", self.quoted()))
+        serde_json::from_str(&text)
+            .with_context(|| format!("`{}` printed no JSON:\n{text}", self.quoted()))
     }
 
     /// The standard error of a command that must fail.
     fn refusal(&mut self) -> Result<String> {
         match self.outcome()? {
-            Outcome { code: Some(0), stdout, .. } => bail!("`{}` should have failed:\n{stdout}", self.quoted()),
+            Outcome {
+                code: Some(0),
+                stdout,
+                ..
+            } => bail!("`{}` should have failed:\n{stdout}", self.quoted()),
             failed => Ok(failed.stderr),
         }
     }
@@ -114,8 +145,13 @@ pub trait Run {
 
 impl Run for Command {
     fn outcome_with(&mut self, input: &[u8]) -> Result<Outcome> {
-        let spawned = self.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
-        let mut child = spawned.with_context(|| format!("starting `{}`; has hack/tools.sh run?", self.quoted()))?;
+        let spawned = self
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .spawn();
+        let mut child = spawned
+            .with_context(|| format!("starting `{}`; has hack/tools.sh run?", self.quoted()))?;
         let stdin = child.stdin.take();
         let output = std::thread::scope(|scope| {
             // A command that leaves its input unread reports why through its own exit status.
@@ -123,11 +159,18 @@ impl Run for Command {
             child.wait_with_output()
         })?;
         let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
-        Ok(Outcome { code: output.status.code(), stdout: text(&output.stdout), stderr: text(&output.stderr) })
+        Ok(Outcome {
+            code: output.status.code(),
+            stdout: text(&output.stdout),
+            stderr: text(&output.stderr),
+        })
     }
 
     fn quoted(&self) -> String {
         let words = std::iter::once(self.get_program()).chain(self.get_args());
-        words.map(OsStr::to_string_lossy).collect::<Vec<_>>().join(" ")
+        words
+            .map(OsStr::to_string_lossy)
+            .collect::<Vec<_>>()
+            .join(" ")
     }
 }

@@ -19,16 +19,25 @@ pub fn wait_until(what: &str, mut holds: impl FnMut() -> Result<bool>) -> Result
     })
 }
 
-pub fn wait_within<T>(limit: Duration, what: &str, mut probe: impl FnMut() -> Result<T>) -> Result<T> {
+pub fn wait_within<T>(
+    limit: Duration,
+    what: &str,
+    mut probe: impl FnMut() -> Result<T>,
+) -> Result<T> {
     let started = Instant::now();
     loop {
         match probe() {
             Ok(value) => return Ok(value),
             Err(error) if started.elapsed() > limit => {
-                return Err(anyhow!("waited {} s for {what}: {error:#}", limit.as_secs()));
+                return Err(anyhow!(
+                    "waited {} s for {what}: {error:#}",
+                    limit.as_secs()
+                ));
             }
             // Quick things are seen quickly, and slow ones are not slowed further by the asking.
-            Err(_) => std::thread::sleep((started.elapsed() / 10).clamp(SHORTEST_PAUSE, LONGEST_PAUSE)),
+            Err(_) => {
+                std::thread::sleep((started.elapsed() / 10).clamp(SHORTEST_PAUSE, LONGEST_PAUSE))
+            }
         }
     }
 }

@@ -48,14 +48,21 @@ impl NodeWatch {
 impl Seen {
     fn note(&mut self, node: &Value, is_change: bool) {
         let name = objects::name(node).to_owned();
-        self.permitted.entry(annotation(node, "mco/desiredImage")).or_default().insert(name.clone());
-        if annotation(node, "laminate.dev/cordoned") != "true" || node["spec"]["unschedulable"] != true {
+        self.permitted
+            .entry(annotation(node, "mco/desiredImage"))
+            .or_default()
+            .insert(name.clone());
+        if annotation(node, "laminate.dev/cordoned") != "true"
+            || node["spec"]["unschedulable"] != true
+        {
             self.cordoned.remove(&name);
             return;
         }
-        let [asked, staged] = ["stageImage", "stagedImage"].map(|key| annotation(node, &format!("laminate.dev/{key}")));
+        let [asked, staged] = ["stageImage", "stagedImage"]
+            .map(|key| annotation(node, &format!("laminate.dev/{key}")));
         if self.cordoned.insert(name.clone()) && is_change && asked != staged {
-            self.early_cordons.push(format!("{name} was asked for {asked:?} and had {staged:?}"));
+            self.early_cordons
+                .push(format!("{name} was asked for {asked:?} and had {staged:?}"));
         }
         self.most_cordoned = self.most_cordoned.max(self.cordoned.len());
         self.ever_cordoned.insert(name);

@@ -52,14 +52,18 @@ impl BuildConfig {
 
     /// The first field that is set and that only OpenShift's builder understands.
     pub fn foreign_field(&self) -> Option<&'static str> {
-        let (source, is_set) =
-            (&self.0.data["spec"]["source"], |value: &Value| value.is_object() || items(value).next().is_some());
+        let (source, is_set) = (&self.0.data["spec"]["source"], |value: &Value| {
+            value.is_object() || items(value).next().is_some()
+        });
         [
             ("spec.source.git", is_set(&source["git"])),
             ("spec.source.secrets", is_set(&source["secrets"])),
             ("spec.source.configMaps", is_set(&source["configMaps"])),
             ("spec.source.images", items(&source["images"]).count() > 1),
-            ("spec.strategy.dockerStrategy.env", is_set(&self.strategy()["env"])),
+            (
+                "spec.strategy.dockerStrategy.env",
+                is_set(&self.strategy()["env"]),
+            ),
         ]
         .into_iter()
         .find_map(|(field, is_set)| is_set.then_some(field))
@@ -75,17 +79,37 @@ impl BuildConfig {
         let mut strategy = self.strategy().as_object().cloned().unwrap_or_default();
         let options = &request["dockerStrategyOptions"];
         let asked = || items(&options["buildArgs"]);
-        let kept =
-            items(&self.strategy()["buildArgs"]).filter(|own| asked().all(|argument| argument["name"] != own["name"]));
+        let kept = items(&self.strategy()["buildArgs"])
+            .filter(|own| asked().all(|argument| argument["name"] != own["name"]));
         let arguments: Vec<&Value> = kept.chain(asked()).collect();
-        strategy.extend((!arguments.is_empty()).then(|| ("buildArgs".to_owned(), json!(arguments))));
-        strategy.extend(options["noCache"].as_bool().map(|no_cache| ("noCache".to_owned(), json!(no_cache))));
+        strategy
+            .extend((!arguments.is_empty()).then(|| ("buildArgs".to_owned(), json!(arguments))));
+        strategy.extend(
+            options["noCache"]
+                .as_bool()
+                .map(|no_cache| ("noCache".to_owned(), json!(no_cache))),
+        );
 
         let mut labels = self.0.labels().clone();
-        labels.insert(CONFIG_NAME.to_owned(), format!("{name:.63}").trim_end_matches(['-', '.']).to_owned());
-        let mut annotations = request["metadata"]["annotations"].as_object().cloned().unwrap_or_default();
-        annotations.extend([(CONFIG_NAME.to_owned(), json!(name)), (NUMBER.to_owned(), json!(number.to_string()))]);
-        let api_version = self.0.types.as_ref().map(|types| types.api_version.as_str());
+        labels.insert(
+            CONFIG_NAME.to_owned(),
+            format!("{name:.63}")
+                .trim_end_matches(['-', '.'])
+                .to_owned(),
+        );
+        let mut annotations = request["metadata"]["annotations"]
+            .as_object()
+            .cloned()
+            .unwrap_or_default();
+        annotations.extend([
+            (CONFIG_NAME.to_owned(), json!(name)),
+            (NUMBER.to_owned(), json!(number.to_string())),
+        ]);
+        let api_version = self
+            .0
+            .types
+            .as_ref()
+            .map(|types| types.api_version.as_str());
         let owner = json!({"apiVersion": api_version, "kind": "BuildConfig", "name": name, "uid": self.0.uid(), "controller": true});
         json!({
             "apiVersion": api_version,
@@ -115,11 +139,15 @@ impl Build {
     }
 
     pub fn number(&self) -> u64 {
-        self.annotation(NUMBER).and_then(|number| number.parse().ok()).unwrap_or(0)
+        self.annotation(NUMBER)
+            .and_then(|number| number.parse().ok())
+            .unwrap_or(0)
     }
 
     pub fn tries(&self) -> u32 {
-        self.annotation(TRY).and_then(|tries| tries.parse::<u16>().ok()).map_or(1, u32::from)
+        self.annotation(TRY)
+            .and_then(|tries| tries.parse::<u16>().ok())
+            .map_or(1, u32::from)
     }
 
     pub fn spec(&self) -> &Value {
@@ -165,14 +193,26 @@ impl Build {
 
     /// How it ended badly, for a pool's condition.
     pub fn failure(&self) -> String {
-        let said = [self.status("reason"), self.status("message"), self.status("logSnippet")].map(text);
+        let said = [
+            self.status("reason"),
+            self.status("message"),
+            self.status("logSnippet"),
+        ]
+        .map(text);
         let said: Vec<&str> = said.into_iter().filter(|part| !part.is_empty()).collect();
-        format!("Build {} ended as {}: {}", self.name(), self.phase(), said.join(": "))
+        format!(
+            "Build {} ended as {}: {}",
+            self.name(),
+            self.phase(),
+            said.join(": ")
+        )
     }
 
     pub fn arguments(&self) -> Vec<String> {
         let arguments = items(&self.spec()["strategy"]["dockerStrategy"]["buildArgs"]);
-        arguments.map(|argument| format!("{}={}", text(&argument["name"]), text(&argument["value"]))).collect()
+        arguments
+            .map(|argument| format!("{}={}", text(&argument["name"]), text(&argument["value"])))
+            .collect()
     }
 
     pub fn volumes(&self) -> Vec<Volume> {
@@ -180,8 +220,13 @@ impl Build {
         for volume in items(&self.spec()["strategy"]["dockerStrategy"]["volumes"]) {
             let secret = volume["source"]["secret"]["secretName"].as_str();
             let source = secret.unwrap_or(text(&volume["source"]["configMap"]["name"]));
-            let mounts = items(&volume["mounts"]).map(|mount| text(&mount["destinationPath"]).to_owned());
-            volumes.extend(mounts.map(|path| Volume { is_secret: secret.is_some(), source: source.to_owned(), path }));
+            let mounts =
+                items(&volume["mounts"]).map(|mount| text(&mount["destinationPath"]).to_owned());
+            volumes.extend(mounts.map(|path| Volume {
+                is_secret: secret.is_some(),
+                source: source.to_owned(),
+                path,
+            }));
         }
         volumes
     }

@@ -63,7 +63,11 @@ impl BuildSettings {
         named
             .into_iter()
             .filter_map(|(is_secret, source, path)| {
-                Some(Volume { is_secret, source: source.clone()?, path: path.to_owned() })
+                Some(Volume {
+                    is_secret,
+                    source: source.clone()?,
+                    path: path.to_owned(),
+                })
             })
             .collect()
     }

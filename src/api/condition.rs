@@ -67,7 +67,11 @@ mod tests {
     fn a_time_moves_only_with_its_status() {
         let at = |second| Timestamp::from_second(second).unwrap();
         let foreign = Condition::new("Other", true, "", "");
-        let first = merge(std::slice::from_ref(&foreign), vec![Condition::new("A", true, "", "x")], at(1));
+        let first = merge(
+            std::slice::from_ref(&foreign),
+            vec![Condition::new("A", true, "", "x")],
+            at(1),
+        );
         let same = merge(&first, vec![Condition::new("A", true, "", "y")], at(2));
         let flipped = merge(&same, vec![Condition::new("A", false, "", "y")], at(3));
         assert_eq!(same[1].last_transition_time, Some(at(1)));

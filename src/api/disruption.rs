@@ -62,7 +62,9 @@ pub struct Service {
 
 /// How much a change disturbs a node: not at all; files and services only; the same after a
 /// drain; or a drain and a reboot.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
 pub enum Disruption {
     None,
     Live,

@@ -113,7 +113,10 @@ pub struct Retention {
 
 impl Default for Retention {
     fn default() -> Self {
-        Self { revisions: 20, max_age: None }
+        Self {
+            revisions: 20,
+            max_age: None,
+        }
     }
 }
 
@@ -182,7 +185,9 @@ impl NodeSettings {
 pub fn check_package(name: &str) -> anyhow::Result<()> {
     let allowed = |c: char| c.is_ascii_alphanumeric() || "._+-:~^".contains(c);
     anyhow::ensure!(
-        name.starts_with(|c: char| c.is_ascii_alphanumeric()) && name.len() <= 255 && name.chars().all(allowed),
+        name.starts_with(|c: char| c.is_ascii_alphanumeric())
+            && name.len() <= 255
+            && name.chars().all(allowed),
         "{name:?} is not a package name; give one name for each entry, such as tcpdump"
     );
     Ok(())

@@ -6,5 +6,9 @@ use kube::api::{ApiResource, DynamicObject, GroupVersionKind};
 pub type MachineConfig = DynamicObject;
 
 pub fn resource() -> ApiResource {
-    ApiResource::from_gvk(&GroupVersionKind::gvk("machineconfiguration.openshift.io", "v1", "MachineConfig"))
+    ApiResource::from_gvk(&GroupVersionKind::gvk(
+        "machineconfiguration.openshift.io",
+        "v1",
+        "MachineConfig",
+    ))
 }

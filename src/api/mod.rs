@@ -4,6 +4,7 @@ pub mod build;
 pub mod build_settings;
 pub mod condition;
 pub mod disruption;
+pub mod image_name;
 pub mod layered_pool;
 pub mod machine_config;
 pub mod names;
@@ -24,7 +25,11 @@ pub fn sha256_hex(bytes: &[u8]) -> String {
 }
 
 /// Reads a stored JSON document, after checking that its `version` is one that this release knows.
-pub fn versioned<T: serde::de::DeserializeOwned>(what: &str, known: u32, bytes: &[u8]) -> anyhow::Result<T> {
+pub fn versioned<T: serde::de::DeserializeOwned>(
+    what: &str,
+    known: u32,
+    bytes: &[u8],
+) -> anyhow::Result<T> {
     use anyhow::Context;
     #[derive(serde::Deserialize)]
     struct Header {
@@ -32,13 +37,18 @@ pub fn versioned<T: serde::de::DeserializeOwned>(what: &str, known: u32, bytes: 
     }
     let malformed = || format!("{what} is malformed");
     let Header { version } = serde_json::from_slice(bytes).with_context(malformed)?;
-    anyhow::ensure!(version == known, "{what} has format {version} and this laminate reads {known}; upgrade laminate");
+    anyhow::ensure!(
+        version == known,
+        "{what} has format {version} and this laminate reads {known}; upgrade laminate"
+    );
     serde_json::from_slice(bytes).with_context(malformed)
 }
 
 /// Locks even after a panic elsewhere: no lock here guards data that a panic could leave half changed.
 pub fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+    mutex
+        .lock()
+        .unwrap_or_else(std::sync::PoisonError::into_inner)
 }
 
 /// `1 file`, `2 files`.
@@ -48,8 +58,17 @@ pub fn count(number: usize, noun: &str) -> String {
 
 /// The first few names, and how many more there are.
 pub fn some_of(names: &[impl AsRef<str>], shown: usize) -> String {
-    let listed = names.iter().take(shown).map(AsRef::as_ref).collect::<Vec<_>>().join(", ");
-    if names.len() > shown { format!("{listed} and {} more", names.len() - shown) } else { listed }
+    let listed = names
+        .iter()
+        .take(shown)
+        .map(AsRef::as_ref)
+        .collect::<Vec<_>>()
+        .join(", ");
+    if names.len() > shown {
+        format!("{listed} and {} more", names.len() - shown)
+    } else {
+        listed
+    }
 }
 
 /// The longest prefix of `text` within `limit` bytes, ending in `…` if anything was cut.

@@ -15,7 +15,8 @@ pub const POOL: &str = "laminate.dev/pool";
 pub const LAYERED: &str = "machineconfiguration.openshift.io/layered";
 pub const SELECTED_IMAGE_STREAM: &str = "machineconfiguration.openshift.io/selected-image-stream";
 pub const NEWEST_IMAGE: &str = "machineconfiguration.openshift.io/newestImage";
-pub const NEWEST_IMAGE_CONFIG: &str = "machineconfiguration.openshift.io/newestImageEquivalentConfig";
+pub const NEWEST_IMAGE_CONFIG: &str =
+    "machineconfiguration.openshift.io/newestImageEquivalentConfig";
 /// Annotation that asks for nodes to return to what they ran before, once the label is gone.
 pub const RESTORE: &str = "laminate.dev/restore";
 /// Holds a pool until its nodes have been let go.
@@ -59,11 +60,23 @@ pub const REPORT: &str = "laminate.dev/report";
 pub const REPAIR: &str = "laminate.dev/repair";
 
 /// What goes from a node when laminate lets it go, besides [`CORDONED`].
-pub const NODE_ANNOTATIONS: [&str; 9] =
-    [DESIRED_IMAGE, STAGE_IMAGE, ORDER, CURRENT_IMAGE, STAGED_IMAGE, STATE, REASON, REPORT, REPAIR];
+pub const NODE_ANNOTATIONS: [&str; 9] = [
+    DESIRED_IMAGE,
+    STAGE_IMAGE,
+    ORDER,
+    CURRENT_IMAGE,
+    STAGED_IMAGE,
+    STATE,
+    REASON,
+    REPORT,
+    REPAIR,
+];
 
 // On a Node, written by whatever installed the cluster.
-pub const CONTROL_PLANE_ROLES: [&str; 2] = ["node-role.kubernetes.io/control-plane", "node-role.kubernetes.io/master"];
+pub const CONTROL_PLANE_ROLES: [&str; 2] = [
+    "node-role.kubernetes.io/control-plane",
+    "node-role.kubernetes.io/master",
+];
 
 // On a Node, written by an administrator.
 /// Annotation that lets the daemon take a host that the MCO once managed.
@@ -88,5 +101,9 @@ pub const REGISTRY: &str = "laminate-registry";
 
 /// Whether laminate created the object.
 pub fn is_ours(metadata: &kube::api::ObjectMeta) -> bool {
-    metadata.labels.as_ref().and_then(|labels| labels.get(MANAGED_BY)).is_some_and(|manager| manager == MANAGER)
+    metadata
+        .labels
+        .as_ref()
+        .and_then(|labels| labels.get(MANAGED_BY))
+        .is_some_and(|manager| manager == MANAGER)
 }

@@ -184,7 +184,7 @@ pub enum State {
 
 /// All that a Node's annotations say to or from laminate.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Exchange {
+pub struct NodeAnnotations {
     pub order: Option<Order>,
     pub stage_image: Option<ImageRef>,
     pub desired_image: Option<ImageRef>,
@@ -198,20 +198,26 @@ pub struct Exchange {
     pub is_order_unreadable: bool,
 }
 
-impl Exchange {
+impl NodeAnnotations {
     pub fn read(annotations: &BTreeMap<String, String>) -> Self {
         let image = |key: &str| annotations.get(key)?.parse().ok();
-        let order = annotations.get(names::ORDER).map(|text| of_this_protocol(text));
+        let order = annotations
+            .get(names::ORDER)
+            .map(|text| of_this_protocol(text));
 
         Self {
             is_order_unreadable: matches!(order, Some(None)),
             order: order.flatten(),
             stage_image: image(names::STAGE_IMAGE),
             desired_image: image(names::DESIRED_IMAGE),
-            report: annotations.get(names::REPORT).and_then(|text| of_this_protocol(text)),
+            report: annotations
+                .get(names::REPORT)
+                .and_then(|text| of_this_protocol(text)),
             staged_image: image(names::STAGED_IMAGE),
             current_image: image(names::CURRENT_IMAGE),
-            state: annotations.get(names::STATE).and_then(|text| State::parse(text)),
+            state: annotations
+                .get(names::STATE)
+                .and_then(|text| State::parse(text)),
             reason: annotations.get(names::REASON).cloned().unwrap_or_default(),
             repair: annotations.get(names::REPAIR).cloned(),
         }
@@ -246,7 +252,9 @@ impl Exchange {
 
 /// Whether a Node with these labels is a part of the control plane.
 pub fn is_control_plane(labels: &BTreeMap<String, String>) -> bool {
-    names::CONTROL_PLANE_ROLES.iter().any(|role| labels.contains_key(*role))
+    names::CONTROL_PLANE_ROLES
+        .iter()
+        .any(|role| labels.contains_key(*role))
 }
 
 /// The version is read first: a later one may give a known field another meaning.
@@ -261,7 +269,9 @@ fn of_this_protocol<T: DeserializeOwned>(text: &str) -> Option<T> {
 
 impl State {
     fn parse(text: &str) -> Option<Self> {
-        [Self::Done, Self::Working, Self::Degraded].into_iter().find(|state| state.as_str() == text)
+        [Self::Done, Self::Working, Self::Degraded]
+            .into_iter()
+            .find(|state| state.as_str() == text)
     }
 
     pub fn as_str(self) -> &'static str {
@@ -277,7 +287,11 @@ impl TryFrom<String> for Goal {
     type Error = BadImageRef;
 
     fn try_from(text: String) -> Result<Self, BadImageRef> {
-        if text == "original" { Ok(Self::Original) } else { text.parse().map(Self::Image) }
+        if text == "original" {
+            Ok(Self::Original)
+        } else {
+            text.parse().map(Self::Image)
+        }
     }
 }
 
@@ -303,13 +317,24 @@ mod tests {
     #[test]
     fn an_order_of_a_later_release_is_unreadable_and_not_absent() {
         let read = |order: Option<&str>| {
-            let exchange = Exchange::read(&order.map(|text| (names::ORDER.into(), text.into())).into_iter().collect());
+            let exchange = NodeAnnotations::read(
+                &order
+                    .map(|text| (names::ORDER.into(), text.into()))
+                    .into_iter()
+                    .collect(),
+            );
             (exchange.order.is_some(), exchange.is_order_unreadable)
         };
 
         assert_eq!(read(None), (false, false));
-        assert_eq!(read(Some(r#"{"version": 1, "newField": true}"#)), (true, false));
-        assert_eq!(read(Some(r#"{"version": 1, "leave": "NewStep"}"#)), (false, true));
+        assert_eq!(
+            read(Some(r#"{"version": 1, "newField": true}"#)),
+            (true, false)
+        );
+        assert_eq!(
+            read(Some(r#"{"version": 1, "leave": "NewStep"}"#)),
+            (false, true)
+        );
         assert_eq!(read(Some(r#"{"version": 2}"#)), (false, true));
     }
 }

@@ -80,7 +80,9 @@ pub struct PoolStatus {
 impl MachineConfigPool {
     /// Whether laminate has marked the pool's nodes, and not yet let them all go.
     pub fn has_finalizer(&self) -> bool {
-        self.finalizers().iter().any(|finalizer| finalizer == names::FINALIZER)
+        self.finalizers()
+            .iter()
+            .any(|finalizer| finalizer == names::FINALIZER)
     }
 
     /// Whether it is layered, or still leaving.
@@ -91,7 +93,10 @@ impl MachineConfigPool {
     /// Whether the administrator has handed this pool to laminate.
     pub fn is_layered(&self) -> bool {
         self.metadata.deletion_timestamp.is_none()
-            && self.labels().get(names::LAYERED).is_some_and(|value| value != "false")
+            && self
+                .labels()
+                .get(names::LAYERED)
+                .is_some_and(|value| value != "false")
     }
 }
 
@@ -104,5 +109,7 @@ pub fn selects(selector: Option<&LabelSelector>, labels: &BTreeMap<String, Strin
 
 /// Few distributions give workers a role label, so this is a common first mistake.
 pub fn no_nodes(pool: &str) -> String {
-    format!("pool {pool} selects no node; compare its spec.nodeSelector with `kubectl get nodes --show-labels`")
+    format!(
+        "pool {pool} selects no node; compare its spec.nodeSelector with `kubectl get nodes --show-labels`"
+    )
 }

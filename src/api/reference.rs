@@ -15,7 +15,9 @@ pub struct ImageRef(String);
 const DIGEST_LEN: usize = "sha256:".len() + 64;
 
 #[derive(Debug, thiserror::Error)]
-#[error("{0:?} is not an image pinned by digest; write it as registry/repository@sha256:<64 hex digits>")]
+#[error(
+    "{0:?} is not an image pinned by digest; write it as registry/repository@sha256:<64 hex digits>"
+)]
 pub struct BadImageRef(String);
 
 impl ImageRef {
@@ -48,15 +50,24 @@ impl FromStr for ImageRef {
 
     fn from_str(text: &str) -> Result<Self, BadImageRef> {
         let pinned = text.split_once("@sha256:").is_some_and(|(name, hex)| {
-            let untagged = name.rsplit('/').next().is_some_and(|last| !last.contains(':'));
+            let untagged = name
+                .rsplit('/')
+                .next()
+                .is_some_and(|last| !last.contains(':'));
             untagged
                 && hex.len() == 64
                 && hex.bytes().all(|b| matches!(b, b'0'..=b'9' | b'a'..=b'f'))
                 && name.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '[')
-                && name.bytes().all(|b| b.is_ascii_alphanumeric() || b"._-/:[]".contains(&b))
+                && name
+                    .bytes()
+                    .all(|b| b.is_ascii_alphanumeric() || b"._-/:[]".contains(&b))
                 && name.split('/').all(|part| !matches!(part, "" | "." | ".."))
         });
-        if pinned { Ok(Self(text.to_owned())) } else { Err(BadImageRef(text.to_owned())) }
+        if pinned {
+            Ok(Self(text.to_owned()))
+        } else {
+            Err(BadImageRef(text.to_owned()))
+        }
     }
 }
 
@@ -115,7 +126,15 @@ mod tests {
     #[test]
     fn refuses_what_could_be_read_as_something_else() {
         let digest = format!("sha256:{}", "ab".repeat(32));
-        for name in ["", "-flag", "a b", "r/a:tag", "r/a\nRUN x", "r/../a", "r//a"] {
+        for name in [
+            "",
+            "-flag",
+            "a b",
+            "r/a:tag",
+            "r/a\nRUN x",
+            "r/../a",
+            "r//a",
+        ] {
             assert!(ImageRef::new(name, &digest).is_err(), "{name:?}");
         }
         assert!(ImageRef::new("r/a", "sha256:abc").is_err());

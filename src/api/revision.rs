@@ -52,13 +52,13 @@ pub struct RevisionSpec {
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub held: bool,
     #[serde(flatten)]
-    pub product: Product,
+    pub product: BuiltImage,
 }
 
 /// An image, and what it was made of.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-pub struct Product {
+pub struct BuiltImage {
     pub image: ImageRef,
     /// `rendered-<pool>-<hash>`. Empty for an image built elsewhere.
     #[serde(default)]
@@ -142,14 +142,25 @@ pub enum Outcome {
 impl Trigger {
     /// Whether the entry only points the pool at an image that an earlier entry made.
     pub fn is_move(self) -> bool {
-        matches!(self, Self::Rollback | Self::AutomaticRollback | Self::Resume)
+        matches!(
+            self,
+            Self::Rollback | Self::AutomaticRollback | Self::Resume
+        )
     }
 }
 
-impl Product {
+impl BuiltImage {
     /// Every image that it stands on, and its own.
     pub fn images(&self) -> impl Iterator<Item = &ImageRef> {
-        [&self.base, &self.packages_image, &self.lower, &self.rendered_image].into_iter().flatten().chain([&self.image])
+        [
+            &self.base,
+            &self.packages_image,
+            &self.lower,
+            &self.rendered_image,
+        ]
+        .into_iter()
+        .flatten()
+        .chain([&self.image])
     }
 }
 

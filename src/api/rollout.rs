@@ -64,7 +64,10 @@ pub struct Canary {
 
 impl Default for Canary {
     fn default() -> Self {
-        Self { nodes: 1, soak: Span::default() }
+        Self {
+            nodes: 1,
+            soak: Span::default(),
+        }
     }
 }
 
@@ -109,7 +112,7 @@ pub struct NodesStatus {
 
 /// A node's place in a rollout: the list that it is in, and the value of its state label.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Place {
+pub enum NodeState {
     Installed,
     Installing,
     WaitingToInstall,
@@ -119,7 +122,7 @@ pub enum Place {
     FailedToUninstall,
 }
 
-impl Place {
+impl NodeState {
     pub const ALL: [Self; 7] = [
         Self::Installed,
         Self::Installing,
@@ -151,32 +154,41 @@ impl NodesStatus {
     const LISTED: usize = 50;
     const MESSAGE_LIMIT: usize = 600;
 
-    pub fn new<'a>(nodes: impl Iterator<Item = (&'a str, Place, &'a str)>) -> Self {
-        let mut status =
-            Self { counts: Place::ALL.map(|place| (place.as_str().to_owned(), 0)).into(), ..Self::default() };
+    pub fn new<'a>(nodes: impl Iterator<Item = (&'a str, NodeState, &'a str)>) -> Self {
+        let mut status = Self {
+            counts: NodeState::ALL
+                .map(|place| (place.as_str().to_owned(), 0))
+                .into(),
+            ..Self::default()
+        };
         for (name, place, message) in nodes {
             status.total += 1;
-            status.counts.entry(place.as_str().to_owned()).and_modify(|count| *count += 1);
+            status
+                .counts
+                .entry(place.as_str().to_owned())
+                .and_modify(|count| *count += 1);
             let list = match place {
-                Place::Installed => &mut status.installed,
-                Place::Installing => &mut status.installing,
-                Place::WaitingToInstall => &mut status.waiting_to_install,
-                Place::FailedToInstall => &mut status.failed_to_install,
-                Place::Uninstalling => &mut status.uninstalling,
-                Place::WaitingToUninstall => &mut status.waiting_to_uninstall,
-                Place::FailedToUninstall => &mut status.failed_to_uninstall,
+                NodeState::Installed => &mut status.installed,
+                NodeState::Installing => &mut status.installing,
+                NodeState::WaitingToInstall => &mut status.waiting_to_install,
+                NodeState::FailedToInstall => &mut status.failed_to_install,
+                NodeState::Uninstalling => &mut status.uninstalling,
+                NodeState::WaitingToUninstall => &mut status.waiting_to_uninstall,
+                NodeState::FailedToUninstall => &mut status.failed_to_uninstall,
             };
             if list.len() < Self::LISTED {
                 list.push(name.to_owned());
                 if !message.is_empty() {
-                    status.messages.insert(name.to_owned(), super::clip(message, Self::MESSAGE_LIMIT));
+                    status
+                        .messages
+                        .insert(name.to_owned(), super::clip(message, Self::MESSAGE_LIMIT));
                 }
             }
         }
         status
     }
 
-    pub fn count(&self, place: Place) -> u32 {
+    pub fn count(&self, place: NodeState) -> u32 {
         self.counts.get(place.as_str()).copied().unwrap_or(0)
     }
 }

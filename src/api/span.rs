@@ -39,8 +39,13 @@ impl FromStr for Span {
         if text == "0" {
             return Ok(Self::default());
         }
-        let signed = text.parse::<jiff::Span>().and_then(|span| span.to_duration(SpanRelativeTo::days_are_24_hours()));
-        signed.and_then(Duration::try_from).map(Self).map_err(|_| BadSpan(text.to_owned()))
+        let signed = text
+            .parse::<jiff::Span>()
+            .and_then(|span| span.to_duration(SpanRelativeTo::days_are_24_hours()));
+        signed
+            .and_then(Duration::try_from)
+            .map(Self)
+            .map_err(|_| BadSpan(text.to_owned()))
     }
 }
 
@@ -71,7 +76,8 @@ impl JsonSchema for Span {
     }
 
     fn json_schema(_: &mut SchemaGenerator) -> Schema {
-        let pattern = "^(0|([0-9]{1,5}d)?([0-9]{1,7}h)?([0-9]{1,7}m)?([0-9]{1,9}s)?([0-9]{1,9}ms)?)$";
+        let pattern =
+            "^(0|([0-9]{1,5}d)?([0-9]{1,7}h)?([0-9]{1,7}m)?([0-9]{1,9}s)?([0-9]{1,9}ms)?)$";
         json_schema!({"type": "string", "minLength": 1, "pattern": pattern})
     }
 }

@@ -48,13 +48,16 @@ impl Stream {
 
     /// The entry of `spec.tags` that says where a tag comes from.
     pub fn spec_tag(&self, tag: &str) -> Option<&Value> {
-        self.spec_tags().find(|entry| entry["name"] == tag && entry["from"]["name"].is_string())
+        self.spec_tags()
+            .find(|entry| entry["name"] == tag && entry["from"]["name"].is_string())
     }
 
     /// What a tag has pointed at, newest first.
     pub fn history(&self, tag: &str) -> impl Iterator<Item = ImageRef> {
-        let entries =
-            self.status_tags().filter(move |entry| entry["tag"] == tag).flat_map(|entry| items(&entry["items"]));
+        let entries = self
+            .status_tags()
+            .filter(move |entry| entry["tag"] == tag)
+            .flat_map(|entry| items(&entry["items"]));
         entries.filter_map(|item| text(&item["dockerImageReference"]).parse().ok())
     }
 
@@ -63,20 +66,32 @@ impl Stream {
     }
 
     pub fn find(&self, digest: &str) -> Option<ImageRef> {
-        let mut all = self.status_tags().flat_map(|entry| self.history(text(&entry["tag"])));
+        let mut all = self
+            .status_tags()
+            .flat_map(|entry| self.history(text(&entry["tag"])));
         all.find(|image| image.digest().starts_with(digest))
     }
 }
 
 /// Points a tag in `status.tags` at `image`, unless it does already.
 pub fn point(tags: &mut Vec<Value>, tag: &str, image: &ImageRef, now: Timestamp) {
-    let index = tags.iter().position(|entry| entry["tag"] == tag).unwrap_or_else(|| {
-        tags.push(Value::Null);
-        tags.len() - 1
-    });
+    let index = tags
+        .iter()
+        .position(|entry| entry["tag"] == tag)
+        .unwrap_or_else(|| {
+            tags.push(Value::Null);
+            tags.len() - 1
+        });
     let mut history: Vec<Value> = items(&tags[index]["items"]).cloned().collect();
-    if history.first().is_none_or(|item| item["dockerImageReference"] != image.as_str()) {
-        let generation = history.first().and_then(|item| item["generation"].as_u64()).unwrap_or(0) + 1;
+    if history
+        .first()
+        .is_none_or(|item| item["dockerImageReference"] != image.as_str())
+    {
+        let generation = history
+            .first()
+            .and_then(|item| item["generation"].as_u64())
+            .unwrap_or(0)
+            + 1;
         let created = format!("{now:.0}");
         history.insert(0, json!({"created": created, "dockerImageReference": image, "image": image.digest(), "generation": generation}));
         history.truncate(TAG_HISTORY);

@@ -39,7 +39,11 @@ pub struct User {
 impl Identity {
     pub fn generate(name: &str) -> Result<Self> {
         let made = rcgen::generate_simple_self_signed([name.to_owned()])?;
-        Ok(Self { pem: made.cert.pem(), certificate: made.cert.der().clone(), key: made.signing_key.serialize_der() })
+        Ok(Self {
+            pem: made.cert.pem(),
+            certificate: made.cert.der().clone(),
+            key: made.signing_key.serialize_der(),
+        })
     }
 }
 
@@ -52,25 +56,28 @@ impl FrontProxy {
             .context("reading the front proxy's CA")?
             .data
             .unwrap_or_default();
-        let authority = data
-            .get("requestheader-client-ca-file")
-            .context("kube-apiserver has no --requestheader-client-ca-file, so it cannot aggregate APIs")?;
+        let authority = data.get("requestheader-client-ca-file").context(
+            "kube-apiserver has no --requestheader-client-ca-file, so it cannot aggregate APIs",
+        )?;
         let mut roots = RootCertStore::empty();
         for certificate in CertificateDer::pem_slice_iter(authority.as_bytes()) {
             roots.add(certificate?)?;
         }
         // A client without a certificate gets as far as a 401.
         let provider = Arc::new(tokio_rustls::rustls::crypto::aws_lc_rs::default_provider());
-        let verifier = WebPkiClientVerifier::builder_with_provider(Arc::new(roots), Arc::clone(&provider))
-            .allow_unauthenticated()
-            .build()?;
+        let verifier =
+            WebPkiClientVerifier::builder_with_provider(Arc::new(roots), Arc::clone(&provider))
+                .allow_unauthenticated()
+                .build()?;
         let key = PrivatePkcs8KeyDer::from(identity.key.clone()).into();
         let tls = ServerConfig::builder_with_provider(provider)
             .with_safe_default_protocol_versions()?
             .with_client_cert_verifier(verifier)
             .with_single_cert(vec![identity.certificate.clone()], key)?;
         let list = |name: &str| {
-            let text = data.get(&format!("requestheader-{name}")).map_or("[]", String::as_str);
+            let text = data
+                .get(&format!("requestheader-{name}"))
+                .map_or("[]", String::as_str);
             serde_json::from_str::<Option<Vec<String>>>(text)
                 .map(Option::unwrap_or_default)
                 .with_context(|| format!("reading requestheader-{name}"))
@@ -86,9 +93,19 @@ impl FrontProxy {
 
     /// `certificate` has passed the TLS handshake, and so is the CA's.
     pub fn is_allowed(&self, certificate: &CertificateDer<'_>) -> bool {
-        let Ok((_, parsed)) = x509_parser::parse_x509_certificate(certificate) else { return false };
-        let name = parsed.subject().iter_common_name().last().and_then(|name| name.as_str().ok());
-        self.allowed_names.is_empty() || self.allowed_names.iter().any(|allowed| Some(allowed.as_str()) == name)
+        let Ok((_, parsed)) = x509_parser::parse_x509_certificate(certificate) else {
+            return false;
+        };
+        let name = parsed
+            .subject()
+            .iter_common_name()
+            .last()
+            .and_then(|name| name.as_str().ok());
+        self.allowed_names.is_empty()
+            || self
+                .allowed_names
+                .iter()
+                .any(|allowed| Some(allowed.as_str()) == name)
     }
 
     pub fn user(&self, headers: &HeaderMap) -> Option<User> {
@@ -100,13 +117,28 @@ impl FrontProxy {
                 .collect::<Vec<_>>()
         };
         let extra = headers.keys().filter_map(|name| {
-            let key =
-                self.extra_prefixes.iter().find_map(|prefix| name.as_str().strip_prefix(&prefix.to_lowercase()))?;
-            Some((percent_encoding::percent_decode_str(key).decode_utf8_lossy().into_owned(), values(name.as_str())))
+            let key = self
+                .extra_prefixes
+                .iter()
+                .find_map(|prefix| name.as_str().strip_prefix(&prefix.to_lowercase()))?;
+            Some((
+                percent_encoding::percent_decode_str(key)
+                    .decode_utf8_lossy()
+                    .into_owned(),
+                values(name.as_str()),
+            ))
         });
         Some(User {
-            name: self.user_headers.iter().flat_map(|name| values(name)).find(|name| !name.is_empty())?,
-            groups: self.group_headers.iter().flat_map(|name| values(name)).collect(),
+            name: self
+                .user_headers
+                .iter()
+                .flat_map(|name| values(name))
+                .find(|name| !name.is_empty())?,
+            groups: self
+                .group_headers
+                .iter()
+                .flat_map(|name| values(name))
+                .collect(),
             extra: extra.collect(),
         })
     }

@@ -36,7 +36,9 @@ const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 pub async fn run(cluster: Cluster, address: SocketAddr, probes: Probes) -> Result<()> {
     let identity = Identity::generate(&format!("{}.{}.svc", names::APISERVER, cluster.namespace))?;
     let proxy = Mutex::new(Arc::new(FrontProxy::read(&cluster, &identity).await?));
-    let listener = TcpListener::bind(address).await.with_context(|| format!("--serve {address}"))?;
+    let listener = TcpListener::bind(address)
+        .await
+        .with_context(|| format!("--serve {address}"))?;
     register(&cluster, &identity, address.port()).await?;
     probes.set_ready(true);
     let refresh = async {
@@ -52,7 +54,10 @@ pub async fn run(cluster: Cluster, address: SocketAddr, probes: Probes) -> Resul
         loop {
             let (socket, _) = listener.accept().await.context("accepting a connection")?;
             tokio::spawn(connection(
-                Kinds { cluster: cluster.clone(), is_native: false },
+                Kinds {
+                    cluster: cluster.clone(),
+                    is_native: false,
+                },
                 Arc::clone(&lock(&proxy)),
                 socket,
             ));
@@ -66,7 +71,9 @@ pub async fn run(cluster: Cluster, address: SocketAddr, probes: Probes) -> Resul
 
 async fn connection(kinds: Kinds, proxy: Arc<FrontProxy>, socket: TcpStream) {
     let handshake = TlsAcceptor::from(Arc::clone(&proxy.tls)).accept(socket);
-    let Ok(Ok(stream)) = tokio::time::timeout(HANDSHAKE_TIMEOUT, handshake).await else { return };
+    let Ok(Ok(stream)) = tokio::time::timeout(HANDSHAKE_TIMEOUT, handshake).await else {
+        return;
+    };
     let is_proxy = stream
         .get_ref()
         .1
@@ -74,10 +81,19 @@ async fn connection(kinds: Kinds, proxy: Arc<FrontProxy>, socket: TcpStream) {
         .and_then(<[_]>::first)
         .is_some_and(|certificate| proxy.is_allowed(certificate));
     let service = service_fn(|request: http::Request<hyper::body::Incoming>| {
-        let (kinds, user) = (kinds.clone(), proxy.user(request.headers()).filter(|_| is_proxy));
-        async move { Ok::<_, std::convert::Infallible>(serve::answer(kinds, user, request.map(Body::new)).await) }
+        let (kinds, user) = (
+            kinds.clone(),
+            proxy.user(request.headers()).filter(|_| is_proxy),
+        );
+        async move {
+            Ok::<_, std::convert::Infallible>(
+                serve::answer(kinds, user, request.map(Body::new)).await,
+            )
+        }
     });
-    if let Err(error) = hyper::server::conn::http1::Builder::new().serve_connection(TokioIo::new(stream), service).await
+    if let Err(error) = hyper::server::conn::http1::Builder::new()
+        .serve_connection(TokioIo::new(stream), service)
+        .await
     {
         tracing::debug!("serving: {error}");
     }

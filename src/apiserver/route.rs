@@ -24,15 +24,26 @@ pub fn parse(method: &Method, path: &str, query: &str) -> Option<Route> {
     let parts: Vec<String> = path
         .trim_matches('/')
         .split('/')
-        .map(|part| percent_encoding::percent_decode_str(part).decode_utf8_lossy().into_owned())
+        .map(|part| {
+            percent_encoding::percent_decode_str(part)
+                .decode_utf8_lossy()
+                .into_owned()
+        })
         .collect();
     // A name goes into the URL of the request that is passed on.
     let is_name = |part: &String| {
         part.starts_with(|c: char| c.is_ascii_alphanumeric())
-            && part.chars().all(|c| c.is_ascii_alphanumeric() || "-._:".contains(c))
+            && part
+                .chars()
+                .all(|c| c.is_ascii_alphanumeric() || "-._:".contains(c))
     };
-    let parts: Vec<&str> = parts.iter().all(is_name).then(|| parts.iter().map(String::as_str).collect())?;
-    let ["apis", group, "v1", rest @ ..] = &parts[..] else { return None };
+    let parts: Vec<&str> = parts
+        .iter()
+        .all(is_name)
+        .then(|| parts.iter().map(String::as_str).collect())?;
+    let ["apis", group, "v1", rest @ ..] = &parts[..] else {
+        return None;
+    };
     let group = [BUILD, IMAGE].into_iter().find(|known| known == group)?;
     let (namespace, rest) = match rest {
         [] => return Some(Route::Discovery(group)),
@@ -46,10 +57,17 @@ pub fn parse(method: &Method, path: &str, query: &str) -> Option<Route> {
         [resource, name, subresource] => (format!("{resource}/{subresource}"), Some(*name)),
         _ => return None,
     };
-    let resource = RESOURCES.iter().find(|known| known.group == group && known.name == resource)?;
-    let query: BTreeMap<String, String> =
-        reqwest::Url::parse(&format!("http://query/?{query}")).ok()?.query_pairs().into_owned().collect();
-    let is_watch = query.get("watch").is_some_and(|watch| !matches!(watch.to_lowercase().as_str(), "0" | "false"));
+    let resource = RESOURCES
+        .iter()
+        .find(|known| known.group == group && known.name == resource)?;
+    let query: BTreeMap<String, String> = reqwest::Url::parse(&format!("http://query/?{query}"))
+        .ok()?
+        .query_pairs()
+        .into_owned()
+        .collect();
+    let is_watch = query
+        .get("watch")
+        .is_some_and(|watch| !matches!(watch.to_lowercase().as_str(), "0" | "false"));
     let verb = match (method.as_str(), name) {
         ("GET", None) if is_watch => "watch",
         ("GET", None) => "list",
@@ -61,7 +79,13 @@ pub fn parse(method: &Method, path: &str, query: &str) -> Option<Route> {
         ("DELETE", Some(_)) => "delete",
         _ => return None,
     };
-    Some(Route::Call(Call { resource, verb, namespace, name: name.map(str::to_owned), query }))
+    Some(Route::Call(Call {
+        resource,
+        verb,
+        namespace,
+        name: name.map(str::to_owned),
+        query,
+    }))
 }
 
 #[cfg(test)]
@@ -71,15 +95,27 @@ mod tests {
     #[test]
     fn a_subresource_is_its_own_resource_and_no_name_can_climb() {
         let builds = "/apis/build.openshift.io/v1/namespaces/a";
-        let Some(Route::Call(call)) = parse(&Method::POST, &format!("{builds}/buildconfigs/b/instantiate"), "") else {
+        let Some(Route::Call(call)) = parse(
+            &Method::POST,
+            &format!("{builds}/buildconfigs/b/instantiate"),
+            "",
+        ) else {
             panic!()
         };
         assert_eq!(
             (call.resource.name, call.verb, call.name.as_deref()),
             ("buildconfigs/instantiate", "create", Some("b"))
         );
-        for rest in ["builds/..", "builds/a%2F..%2Fb", "builds/a%3Fwatch=1", "secrets"] {
-            assert!(parse(&Method::GET, &format!("{builds}/{rest}"), "").is_none(), "{rest}");
+        for rest in [
+            "builds/..",
+            "builds/a%2F..%2Fb",
+            "builds/a%3Fwatch=1",
+            "secrets",
+        ] {
+            assert!(
+                parse(&Method::GET, &format!("{builds}/{rest}"), "").is_none(),
+                "{rest}"
+            );
         }
     }
 }

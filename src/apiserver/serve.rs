@@ -55,11 +55,21 @@ pub async fn answer(kinds: Kinds, user: Option<User>, request: Request<Body>) ->
 
 async fn serve(kinds: Kinds, user: Option<User>, request: Request<Body>) -> Result<Response> {
     let user = user.ok_or_else(|| {
-        Refused(StatusCode::UNAUTHORIZED, "this server answers only through kube-apiserver".to_owned())
+        Refused(
+            StatusCode::UNAUTHORIZED,
+            "this server answers only through kube-apiserver".to_owned(),
+        )
     })?;
     let (head, body) = request.into_parts();
-    let call = match route::parse(&head.method, head.uri.path(), head.uri.query().unwrap_or_default()) {
-        None => bail!(Refused(StatusCode::NOT_FOUND, "the server could not find the requested resource".to_owned())),
+    let call = match route::parse(
+        &head.method,
+        head.uri.path(),
+        head.uri.query().unwrap_or_default(),
+    ) {
+        None => bail!(Refused(
+            StatusCode::NOT_FOUND,
+            "the server could not find the requested resource".to_owned()
+        )),
         Some(Route::Discovery(group)) => return Ok(Json(discovery::list(group)).into_response()),
         Some(Route::Call(call)) => call,
     };
@@ -70,35 +80,63 @@ async fn serve(kinds: Kinds, user: Option<User>, request: Request<Body>) -> Resu
             format!("{} does not support {}", call.resource.name, call.verb)
         ));
     }
-    let header = |name| head.headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default();
-    let mut served = Served { form: Form::accepted(header(header::ACCEPT)), kinds, call };
+    let header = |name| {
+        head.headers
+            .get(name)
+            .and_then(|value| value.to_str().ok())
+            .unwrap_or_default()
+    };
+    let mut served = Served {
+        form: Form::accepted(header(header::ACCEPT)),
+        kinds,
+        call,
+    };
     served.confine()?;
     let bytes = axum::body::to_bytes(body, BODY_LIMIT)
         .await
         .map_err(|error| Refused(StatusCode::PAYLOAD_TOO_LARGE, error.to_string()))?;
     let content_type = header(header::CONTENT_TYPE);
     let body: Value = match served.call.verb {
-        "create" | "update" | "patch" => {
-            serde_json::from_slice(&bytes).ok().or_else(|| crate::config::documents::parse(&bytes).ok()?.pop())
-        }
+        "create" | "update" | "patch" => serde_json::from_slice(&bytes)
+            .ok()
+            .or_else(|| crate::config::documents::parse(&bytes).ok()?.pop()),
         _ => Some(serde_json::from_slice(&bytes).unwrap_or_default()),
     }
-    .ok_or_else(|| Refused(StatusCode::BAD_REQUEST, "the body is not JSON or YAML".to_owned()))?;
+    .ok_or_else(|| {
+        Refused(
+            StatusCode::BAD_REQUEST,
+            "the body is not JSON or YAML".to_owned(),
+        )
+    })?;
     let answer = match (served.call.resource.name, served.call.verb) {
         ("builds/log", _) => return served.log().await,
         (_, "watch") => return served.watch().await,
         ("imagestreamtags", _) => served.tags().await?,
         ("buildconfigs/instantiate" | "builds/clone", _) => served.start_build(&body).await?,
-        (_, "patch") if content_type.starts_with("application/strategic") => served.patch(&body).await?,
+        (_, "patch") if content_type.starts_with("application/strategic") => {
+            served.patch(&body).await?
+        }
         (_, "patch") => served.pass_on(Method::PATCH, content_type, body).await?,
-        _ => served.pass_on(head.method.clone(), "application/json", body).await?,
+        _ => {
+            served
+                .pass_on(head.method.clone(), "application/json", body)
+                .await?
+        }
     };
-    let code = if served.call.verb == "create" { StatusCode::CREATED } else { StatusCode::OK };
+    let code = if served.call.verb == "create" {
+        StatusCode::CREATED
+    } else {
+        StatusCode::OK
+    };
     Ok((code, Json(served.form.show(served.call.resource, answer))).into_response())
 }
 
 async fn authorise(kinds: &Kinds, user: &User, call: &Call) -> Result<()> {
-    let (resource, subresource) = call.resource.name.split_once('/').unwrap_or((call.resource.name, ""));
+    let (resource, subresource) = call
+        .resource
+        .name
+        .split_once('/')
+        .unwrap_or((call.resource.name, ""));
     // As in kube-apiserver, a list that selects one name counts as being of that name.
     let selected = call
         .query
@@ -118,7 +156,10 @@ async fn authorise(kinds: &Kinds, user: &User, call: &Call) -> Result<()> {
     if !verdict.status.is_some_and(|status| status.allowed) {
         bail!(Refused(
             StatusCode::FORBIDDEN,
-            format!("user {:?} may not {} {}.{}", user.name, call.verb, call.resource.name, call.resource.group)
+            format!(
+                "user {:?} may not {} {}.{}",
+                user.name, call.verb, call.resource.name, call.resource.group
+            )
         ));
     }
     Ok(())
@@ -129,13 +170,21 @@ impl Served {
     fn confine(&mut self) -> Result<()> {
         let own = &self.kinds.cluster.namespace;
         match self.call.verb {
-            _ if self.call.namespace.as_ref().is_none_or(|namespace| namespace == own) => {}
-            "list" | "watch" | "deletecollection" => {
-                drop(self.call.query.insert("labelSelector".to_owned(), "nothing,!nothing".to_owned()))
-            }
+            _ if self
+                .call
+                .namespace
+                .as_ref()
+                .is_none_or(|namespace| namespace == own) => {}
+            "list" | "watch" | "deletecollection" => drop(
+                self.call
+                    .query
+                    .insert("labelSelector".to_owned(), "nothing,!nothing".to_owned()),
+            ),
             _ => bail!(Refused(
                 StatusCode::NOT_FOUND,
-                format!("laminate keeps streams and builds in namespace {own} alone; pass -n {own}")
+                format!(
+                    "laminate keeps streams and builds in namespace {own} alone; pass -n {own}"
+                )
             )),
         }
         Ok(())
@@ -156,22 +205,38 @@ impl Served {
         if body["kind"] == kind {
             body["apiVersion"] = json!(self.kinds.resource(kind).api_version);
         }
-        let bytes = if body.is_null() { Vec::new() } else { serde_json::to_vec(&body)? };
+        let bytes = if body.is_null() {
+            Vec::new()
+        } else {
+            serde_json::to_vec(&body)?
+        };
         let request = Request::builder()
             .method(method)
             .uri(self.url(kind, self.call.name.as_deref())?)
             .header(header::CONTENT_TYPE, content_type);
-        Ok(self.kinds.cluster.client.request(request.body(bytes)?).await?)
+        Ok(self
+            .kinds
+            .cluster
+            .client
+            .request(request.body(bytes)?)
+            .await?)
     }
 
     async fn patch(&self, patch: &Value) -> Result<Value> {
         let mut tries = 0;
         loop {
-            let mut object = serde_json::to_value(self.kinds.api(self.call.resource.kind).get(self.name()).await?)?;
+            let mut object = serde_json::to_value(
+                self.kinds
+                    .api(self.call.resource.kind)
+                    .get(self.name())
+                    .await?,
+            )?;
             strategic::apply(&mut object, patch, "");
             tries += 1;
             match self.pass_on(Method::PUT, "application/json", object).await {
-                Err(error) if error.downcast_ref().and_then(refusal) == Some(409) && tries < CONFLICT_TRIES => {}
+                Err(error)
+                    if error.downcast_ref().and_then(refusal) == Some(409)
+                        && tries < CONFLICT_TRIES => {}
                 outcome => return outcome,
             }
         }
@@ -180,24 +245,44 @@ impl Served {
     async fn watch(self) -> Result<Response> {
         let request = Request::get(self.url(self.call.resource.kind, None)?).body(Vec::new())?;
         let (form, resource) = (self.form, self.call.resource);
-        let events = self.kinds.cluster.client.request_stream(request).await?.lines().map_ok(move |line| {
-            let mut event: Value = serde_json::from_str(&line).unwrap_or_default();
-            event["object"] = form.show(resource, event["object"].take());
-            format!("{event}\n")
-        });
-        Ok(([(header::CONTENT_TYPE, "application/json")], Body::from_stream(events)).into_response())
+        let events = self
+            .kinds
+            .cluster
+            .client
+            .request_stream(request)
+            .await?
+            .lines()
+            .map_ok(move |line| {
+                let mut event: Value = serde_json::from_str(&line).unwrap_or_default();
+                event["object"] = form.show(resource, event["object"].take());
+                format!("{event}\n")
+            });
+        Ok((
+            [(header::CONTENT_TYPE, "application/json")],
+            Body::from_stream(events),
+        )
+            .into_response())
     }
 
     async fn tags(&self) -> Result<Value> {
-        let streams: Value =
-            self.kinds.cluster.client.request(Request::get(self.url("ImageStream", None)?).body(Vec::new())?).await?;
+        let streams: Value = self
+            .kinds
+            .cluster
+            .client
+            .request(Request::get(self.url("ImageStream", None)?).body(Vec::new())?)
+            .await?;
         let mut tags = items(&streams["items"]).flat_map(present::tags);
         let Some(name) = &self.call.name else {
             return Ok(json!({"metadata": streams["metadata"], "items": tags.collect::<Vec<_>>()}));
         };
-        Ok(tags.find(|tag| tag["metadata"]["name"] == **name).ok_or_else(|| {
-            Refused(StatusCode::NOT_FOUND, format!("imagestreamtags.image.openshift.io {name:?} not found"))
-        })?)
+        Ok(tags
+            .find(|tag| tag["metadata"]["name"] == **name)
+            .ok_or_else(|| {
+                Refused(
+                    StatusCode::NOT_FOUND,
+                    format!("imagestreamtags.image.openshift.io {name:?} not found"),
+                )
+            })?)
     }
 
     async fn start_build(&self, request: &Value) -> Result<Value> {
@@ -208,29 +293,52 @@ impl Served {
         );
         if self.call.resource.name == "builds/clone" {
             let earlier = Build(self.kinds.api("Build").get(self.name()).await?);
-            config = earlier.annotation(build::CONFIG_NAME).unwrap_or_default().to_owned();
+            config = earlier
+                .annotation(build::CONFIG_NAME)
+                .unwrap_or_default()
+                .to_owned();
             request["dockerStrategyOptions"] = earlier.spec()["strategy"]["dockerStrategy"].clone();
         }
-        Ok(serde_json::to_value(self.kinds.instantiate(&config, None, &request).await?.0)?)
+        Ok(serde_json::to_value(
+            self.kinds.instantiate(&config, None, &request).await?.0,
+        )?)
     }
 
     /// A follower is kept waiting until there is a log: on an error, oc would ask again without a pause.
     async fn log(self) -> Result<Response> {
-        let (build, query) = (Build(self.kinds.api("Build").get(self.name()).await?), &self.call.query);
-        if build.phase() == "Cancelled" && text(build.status("outputDockerImageReference")).is_empty() {
+        let (build, query) = (
+            Build(self.kinds.api("Build").get(self.name()).await?),
+            &self.call.query,
+        );
+        if build.phase() == "Cancelled"
+            && text(build.status("outputDockerImageReference")).is_empty()
+        {
             bail!(Refused(
                 StatusCode::BAD_REQUEST,
-                format!("build {} was cancelled before it started, and has no log", build.name())
+                format!(
+                    "build {} was cancelled before it started, and has no log",
+                    build.name()
+                )
             ));
         }
         let mut tail: Option<usize> = query.get("tailLines").and_then(|count| count.parse().ok());
-        let pieces =
-            logs::read(self.kinds.clone(), build.name(), query.get("follow").is_some_and(|follow| follow == "true"))
-                .map_ok(move |piece| {
-                    let lines: Vec<&[u8]> = piece.split_inclusive(|byte| *byte == b'\n').collect();
-                    lines[tail.take().map_or(0, |count| lines.len().saturating_sub(count))..].concat()
-                });
-        Ok(([(header::CONTENT_TYPE, "text/plain")], Body::from_stream(pieces)).into_response())
+        let pieces = logs::read(
+            self.kinds.clone(),
+            build.name(),
+            query.get("follow").is_some_and(|follow| follow == "true"),
+        )
+        .map_ok(move |piece| {
+            let lines: Vec<&[u8]> = piece.split_inclusive(|byte| *byte == b'\n').collect();
+            lines[tail
+                .take()
+                .map_or(0, |count| lines.len().saturating_sub(count))..]
+                .concat()
+        });
+        Ok((
+            [(header::CONTENT_TYPE, "text/plain")],
+            Body::from_stream(pieces),
+        )
+            .into_response())
     }
 
     fn name(&self) -> &str {

@@ -28,7 +28,13 @@ pub fn apply(target: &mut Value, patch: &Value, parent: &str) {
             (Value::Null, _) => drop(fields.remove(field)),
             (Value::Array(changes), Some(key)) => {
                 let list = fields.entry(field).or_insert(Value::Null);
-                *list = merge_list(list.as_array().cloned().unwrap_or_default(), changes, key, field).into();
+                *list = merge_list(
+                    list.as_array().cloned().unwrap_or_default(),
+                    changes,
+                    key,
+                    field,
+                )
+                .into();
             }
             _ => apply(fields.entry(field).or_insert(Value::Null), change, field),
         }
@@ -38,9 +44,16 @@ pub fn apply(target: &mut Value, patch: &Value, parent: &str) {
 
 fn merge_list(mut items: Vec<Value>, changes: &[Value], key: &str, field: &str) -> Vec<Value> {
     for change in changes {
-        match (change["$patch"].as_str(), items.iter().position(|item| item[key] == change[key])) {
+        match (
+            change["$patch"].as_str(),
+            items.iter().position(|item| item[key] == change[key]),
+        ) {
             (Some("replace"), _) if change[key].is_null() => {
-                return changes.iter().filter(|change| !change[key].is_null()).cloned().collect();
+                return changes
+                    .iter()
+                    .filter(|change| !change[key].is_null())
+                    .cloned()
+                    .collect();
             }
             (Some("delete"), _) => items.retain(|item| item[key] != change[key]),
             (_, Some(index)) => apply(&mut items[index], change, field),
@@ -57,7 +70,8 @@ mod tests {
     #[test]
     fn keyed_lists_merge_and_others_are_replaced() {
         let mut stream = json!({"spec": {"tags": [{"name": "a", "from": 1}, {"name": "b"}], "other": [1], "gone": 1}});
-        let tags = json!([{"name": "a", "policy": 2}, {"name": "b", "$patch": "delete"}, {"name": "c"}]);
+        let tags =
+            json!([{"name": "a", "policy": 2}, {"name": "b", "$patch": "delete"}, {"name": "c"}]);
         super::apply(
             &mut stream,
             &json!({"spec": {"$setElementOrder/tags": [], "tags": tags, "other": [2], "gone": null}}),

@@ -24,7 +24,10 @@ const LIMIT: usize = 900_000;
 const POLL: Duration = Duration::from_millis(250);
 
 pub async fn save(cluster: &Cluster, build: &Build, log: &str) -> Result<()> {
-    let (name, skipped) = (format!("{}-log", build.name()), log.ceil_char_boundary(log.len().saturating_sub(LIMIT)));
+    let (name, skipped) = (
+        format!("{}-log", build.name()),
+        log.ceil_char_boundary(log.len().saturating_sub(LIMIT)),
+    );
     let object = json!({
         "apiVersion": "v1",
         "kind": "ConfigMap",
@@ -33,9 +36,15 @@ pub async fn save(cluster: &Cluster, build: &Build, log: &str) -> Result<()> {
     });
     let saved = cluster
         .own::<ConfigMap>()
-        .patch(&name, &PatchParams::apply(names::MANAGER).force(), &Patch::Apply(object))
+        .patch(
+            &name,
+            &PatchParams::apply(names::MANAGER).force(),
+            &Patch::Apply(object),
+        )
         .await;
-    saved.map(drop).with_context(|| format!("keeping the log of Build {}", build.0.name_any()))
+    saved
+        .map(drop)
+        .with_context(|| format!("keeping the log of Build {}", build.0.name_any()))
 }
 
 /// The log so far, and with `follow` the rest as it comes.
@@ -59,11 +68,16 @@ pub fn read(kinds: Kinds, build: String, follow: bool) -> BoxStream<'static, Res
                     .unwrap_or_default();
                 let (text, skipped) = (
                     data.get(TEXT).map_or(&[][..], String::as_bytes),
-                    data.get(SKIPPED).and_then(|count| count.parse().ok()).unwrap_or(0),
+                    data.get(SKIPPED)
+                        .and_then(|count| count.parse().ok())
+                        .unwrap_or(0),
                 );
                 let fresh = text.get(sent.saturating_sub(skipped)..).unwrap_or_default();
                 if is_last || !fresh.is_empty() {
-                    return Ok(Some((fresh.to_vec(), Some(skipped + text.len()).filter(|_| !is_last))));
+                    return Ok(Some((
+                        fresh.to_vec(),
+                        Some(skipped + text.len()).filter(|_| !is_last),
+                    )));
                 }
                 tokio::time::sleep(POLL).await;
             }
@@ -75,8 +89,17 @@ pub fn read(kinds: Kinds, build: String, follow: bool) -> BoxStream<'static, Res
 fn native(kinds: Kinds, build: String, follow: bool) -> BoxStream<'static, Result<Vec<u8>>> {
     use futures::TryStreamExt;
     let open = async move {
-        let url = format!("{}/{build}/log?follow={follow}", kinds.api("Build").resource_url());
-        let reader = Box::pin(kinds.cluster.client.request_stream(http::Request::get(url).body(Vec::new())?).await?);
+        let url = format!(
+            "{}/{build}/log?follow={follow}",
+            kinds.api("Build").resource_url()
+        );
+        let reader = Box::pin(
+            kinds
+                .cluster
+                .client
+                .request_stream(http::Request::get(url).body(Vec::new())?)
+                .await?,
+        );
         anyhow::Ok(stream::try_unfold(reader, |mut reader| async move {
             let mut piece = vec![0; 16 << 10];
             let length = reader.read(&mut piece).await?;

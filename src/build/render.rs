@@ -60,19 +60,28 @@ pub fn input_of(config: &MachineConfig) -> Input {
 impl Renderer {
     /// `allowed` are the URL prefixes that may be fetched.
     pub fn new(allowed: Vec<String>) -> Self {
-        Self { allowed, fetched: Mutex::default() }
+        Self {
+            allowed,
+            fetched: Mutex::default(),
+        }
     }
 
     pub async fn render(&self, inputs: &[Input]) -> Result<Rendering> {
         let checked = tokio::task::block_in_place(|| config::check(inputs))?;
-        let (mut fetched, mut warnings, mut budget) = (Fetched::new(), Vec::new(), Budget::default());
+        let (mut fetched, mut warnings, mut budget) =
+            (Fetched::new(), Vec::new(), Budget::default());
         for remote in checked.remotes() {
             let known = lock(&self.fetched).get(remote).cloned();
             let bytes = match known {
                 Some(bytes) => bytes,
-                None => self.fetch(remote).await.with_context(|| remote.place.clone())?,
+                None => self
+                    .fetch(remote)
+                    .await
+                    .with_context(|| remote.place.clone())?,
             };
-            budget.spend(bytes.len()).with_context(|| remote.place.clone())?;
+            budget
+                .spend(bytes.len())
+                .with_context(|| remote.place.clone())?;
             if remote.packing.hash.is_none() {
                 warnings.push(format!(
                     "{}: has no verification.hash, so a change at the server changes the image",
@@ -94,17 +103,39 @@ impl Renderer {
         inputs: &[Input],
         key: &ClusterKey,
     ) -> Result<Prepared> {
-        let extra =
-            Patterns::new(&spec.secret_paths).with_context(|| format!("LayeredPool {pool}: spec.secretPaths"))?;
-        let Rendering { mut rendered, order, suppliers, warnings, .. } = self.render(inputs).await?;
+        let extra = Patterns::new(&spec.secret_paths)
+            .with_context(|| format!("LayeredPool {pool}: spec.secretPaths"))?;
+        let Rendering {
+            mut rendered,
+            order,
+            suppliers,
+            warnings,
+            ..
+        } = self.render(inputs).await?;
         let secrets = secrets::take(&mut rendered, &extra, &key.naming_key())?;
-        let specs: BTreeMap<&str, &Input> = inputs.iter().map(|input| (input.name.as_str(), input)).collect();
+        let specs: BTreeMap<&str, &Input> = inputs
+            .iter()
+            .map(|input| (input.name.as_str(), input))
+            .collect();
         let source = |name: String| {
-            let spec = specs.get(name.as_str()).map(|input| input.spec.to_string()).unwrap_or_default();
-            Source { fingerprint: key.fingerprint(spec.as_bytes()), name }
+            let spec = specs
+                .get(name.as_str())
+                .map(|input| input.spec.to_string())
+                .unwrap_or_default();
+            Source {
+                fingerprint: key.fingerprint(spec.as_bytes()),
+                name,
+            }
         };
         let sources = order.into_iter().map(source).collect();
-        Ok(Prepared { name: rendered.name(pool), rendered, secrets, sources, suppliers, warnings })
+        Ok(Prepared {
+            name: rendered.name(pool),
+            rendered,
+            secrets,
+            sources,
+            suppliers,
+            warnings,
+        })
     }
 
     async fn fetch(&self, remote: &Remote) -> Result<Bytes> {
@@ -116,13 +147,26 @@ impl Renderer {
             "the remote source {shown} is not allowed; put the contents in a data: URL, or allow its prefix \
              with --allow-remote (the setting remoteSources)"
         );
-        let (allowed, origin, has_headers) = (self.allowed.clone(), url.origin(), !remote.headers.is_empty());
+        let (allowed, origin, has_headers) = (
+            self.allowed.clone(),
+            url.origin(),
+            !remote.headers.is_empty(),
+        );
         let redirects = Policy::custom(move |attempt| {
             // Headers may hold a token, which another server must not see.
-            let is_safe = is_allowed(attempt.url(), &allowed) && (!has_headers || attempt.url().origin() == origin);
-            if is_safe && attempt.previous().len() <= MAX_REDIRECTS { attempt.follow() } else { attempt.stop() }
+            let is_safe = is_allowed(attempt.url(), &allowed)
+                && (!has_headers || attempt.url().origin() == origin);
+            if is_safe && attempt.previous().len() <= MAX_REDIRECTS {
+                attempt.follow()
+            } else {
+                attempt.stop()
+            }
         });
-        let mut request = http_client().timeout(FETCH_TIMEOUT).redirect(redirects).build()?.get(url);
+        let mut request = http_client()
+            .timeout(FETCH_TIMEOUT)
+            .redirect(redirects)
+            .build()?
+            .get(url);
         for (name, value) in &remote.headers {
             request = request.header(name, value);
         }
@@ -136,17 +180,22 @@ impl Renderer {
                 _ => body(response, MAX_FILE_BYTES).await,
             }
         };
-        fetched.await.map_err(|error| Unfetched(format!("fetching {shown}: {}", describe(&error))).into())
+        fetched
+            .await
+            .map_err(|error| Unfetched(format!("fetching {shown}: {}", describe(&error))).into())
     }
 }
 
 /// Compares parsed URLs, so that neither `host.evil` nor `/allowed/../` passes for a prefix.
 fn is_allowed(url: &Url, prefixes: &[String]) -> bool {
-    let hides_a_slash = ["%2f", "%5c"].iter().any(|escape| url.path().to_lowercase().contains(escape));
+    let hides_a_slash = ["%2f", "%5c"]
+        .iter()
+        .any(|escape| url.path().to_lowercase().contains(escape));
     let mut prefixes = prefixes.iter().filter_map(|prefix| Url::parse(prefix).ok());
     prefixes.any(|prefix| {
         prefix.origin() == url.origin()
-            && (prefix.path() == "/" || (paths::within(url.path(), prefix.path()) && !hides_a_slash))
+            && (prefix.path() == "/"
+                || (paths::within(url.path(), prefix.path()) && !hides_a_slash))
     })
 }
 
@@ -156,7 +205,12 @@ mod tests {
 
     #[test]
     fn a_prefix_covers_only_its_own_server_and_directory() {
-        let allowed = |url| is_allowed(&Url::parse(url).unwrap(), &["https://files.example/os".to_owned()]);
+        let allowed = |url| {
+            is_allowed(
+                &Url::parse(url).unwrap(),
+                &["https://files.example/os".to_owned()],
+            )
+        };
         assert!(allowed("https://files.example:443/os/a?b"));
         for url in [
             "http://files.example/os/a",

@@ -20,7 +20,10 @@ pub struct Args {
 }
 
 pub async fn run(args: Args, cluster: &ClusterArgs) -> Result<ExitCode> {
-    let (cluster, probes) = (cluster.connect().await?, args.server.start(Default::default()).await?);
+    let (cluster, probes) = (
+        cluster.connect().await?,
+        args.server.start(Default::default()).await?,
+    );
     tokio::select! {
         ended = apiserver::run(cluster, args.serve, probes) => ended?,
         () = stop_requested() => tracing::info!("stopping"),

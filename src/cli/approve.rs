@@ -23,11 +23,24 @@ pub struct Args {
 
 pub async fn run(args: Args, cluster: &ClusterArgs) -> Result<ExitCode> {
     let pool = args.pool.open(cluster).await?;
-    let waiting = pool.layered().await?.status.and_then(|status| status.waiting_base);
+    let waiting = pool
+        .layered()
+        .await?
+        .status
+        .and_then(|status| status.waiting_base);
     let base = waiting.with_context(|| {
-        format!("no base waits for approval in pool {0}; `laminate status {0}` shows one that does", pool.name)
+        format!(
+            "no base waits for approval in pool {0}; `laminate status {0}` shows one that does",
+            pool.name
+        )
     })?;
-    pool.patch_settings(&json!({"metadata": {"annotations": {names::APPROVED_BASE: base.digest()}}})).await?;
+    pool.patch_settings(
+        &json!({"metadata": {"annotations": {names::APPROVED_BASE: base.digest()}}}),
+    )
+    .await?;
     output::print(&format!("pool {} may use the base {base}\n", pool.name))?;
-    args.wait.follow(&pool.cluster, &pool.name).await.map(|()| ExitCode::SUCCESS)
+    args.wait
+        .follow(&pool.cluster, &pool.name)
+        .await
+        .map(|()| ExitCode::SUCCESS)
 }

@@ -8,6 +8,7 @@ use serde_json::json;
 use super::input::OfflineArgs;
 use super::output::{self, OutputArgs};
 use super::transfers;
+use crate::api::image_name::Name;
 use crate::build::append::cache::CacheArgs;
 use crate::build::append::{Appender, Recipe};
 use crate::config::Rendering;
@@ -15,7 +16,6 @@ use crate::config::secrets::{self, Patterns};
 use crate::image::bootable::NO_KERNEL;
 use crate::registry::Registry;
 use crate::registry::access::{Access, AccessArgs};
-use crate::registry::name::Name;
 
 /// Append MachineConfigs to a base image and push the result, with no cluster
 #[derive(clap::Args)]
@@ -45,18 +45,30 @@ pub struct Args {
 pub async fn run(args: Args) -> Result<ExitCode> {
     let base: Name = args.base.parse().context("--base")?;
     let tag: Name = args.tag.parse().context("--tag")?;
-    ensure!(!tag.is_pinned(), "--tag: {tag} names a digest, which only the build can tell; give a tag");
+    ensure!(
+        !tag.is_pinned(),
+        "--tag: {tag} names a digest, which only the build can tell; give a tag"
+    );
     let extra = Patterns::new(&args.secret_path).context("--secret-path")?;
     let mut access = Access::default();
     args.access.add_to(&mut access)?;
-    let appender = Appender::new(Registry::new(access, transfers::progress()), args.cache.open());
+    let appender = Appender::new(
+        Registry::new(access, transfers::progress()),
+        args.cache.open(),
+    );
 
     // The base is looked up while the files are read.
     let registry = appender.registry.clone();
     let lower = tokio::spawn(async move { registry.resolve(&base).await });
-    let Rendering { mut rendered, mut warnings, .. } = args.input.render().await?;
+    let Rendering {
+        mut rendered,
+        mut warnings,
+        ..
+    } = args.input.render().await?;
     for secret in secrets::leave_out(&mut rendered, &extra)? {
-        warnings.push(format!("{secret} is secret and was left out of the image; only a cluster delivers secrets"));
+        warnings.push(format!(
+            "{secret} is secret and was left out of the image; only a cluster delivers secrets"
+        ));
     }
     if !rendered.extensions.is_empty() || rendered.kernel_type.is_some() {
         warnings.push(
@@ -64,7 +76,9 @@ pub async fn run(args: Args) -> Result<ExitCode> {
         );
     }
     if let Some(url) = &rendered.os_image_url {
-        warnings.push(format!("osImageURL names {url}, and --base is used instead"));
+        warnings.push(format!(
+            "osImageURL names {url}, and --base is used instead"
+        ));
     }
     let (pool, lower) = (args.input.pool(), lower.await?.context("--base")?);
     let name = rendered.name(pool);
@@ -86,7 +100,8 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     appender.push(&assembled, &tag).await?;
 
     let image = tag.pinned(&assembled.top.blob.digest)?;
-    let result = json!({"image": image, "base": lower, "renderedConfig": name, "warnings": warnings});
+    let result =
+        json!({"image": image, "base": lower, "renderedConfig": name, "warnings": warnings});
     args.output.report(&result, || format!("{image}\n"))?;
     Ok(ExitCode::SUCCESS)
 }

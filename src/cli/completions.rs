@@ -24,13 +24,10 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<ExitCode> {
     let (shells, mut script) = (Shells::builtins(), Vec::new());
-    shells.completer(&args.shell).context("that shell is not known")?.write_registration(
-        "COMPLETE",
-        "laminate",
-        "laminate",
-        "laminate",
-        &mut script,
-    )?;
+    shells
+        .completer(&args.shell)
+        .context("that shell is not known")?
+        .write_registration("COMPLETE", "laminate", "laminate", "laminate", &mut script)?;
     output::print(&String::from_utf8(script)?).map(|()| ExitCode::SUCCESS)
 }
 
@@ -39,14 +36,29 @@ pub fn pools() -> ArgValueCandidates {
     ArgValueCandidates::new(|| {
         let list = async {
             super::pools::all(
-                &ClusterArgs { kubeconfig: None, context: None, namespace: String::new() }.connect().await?,
+                &ClusterArgs {
+                    kubeconfig: None,
+                    context: None,
+                    namespace: String::new(),
+                }
+                .connect()
+                .await?,
             )
             .await
         };
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-        let found = runtime
-            .ok()
-            .and_then(|runtime| runtime.block_on(async { tokio::time::timeout(PATIENCE, list).await }).ok()?.ok());
-        found.iter().flatten().map(|pool| CompletionCandidate::new(pool.name_any())).collect::<Vec<_>>()
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .build();
+        let found = runtime.ok().and_then(|runtime| {
+            runtime
+                .block_on(async { tokio::time::timeout(PATIENCE, list).await })
+                .ok()?
+                .ok()
+        });
+        found
+            .iter()
+            .flatten()
+            .map(|pool| CompletionCandidate::new(pool.name_any()))
+            .collect::<Vec<_>>()
     })
 }

@@ -29,7 +29,17 @@ pub struct Args {
 
 pub async fn run(args: Args, cluster: &ClusterArgs) -> Result<ExitCode> {
     let identity = args.identity.unwrap_or_else(super::token);
-    let options = Options { identity, own_node: args.node, cache: args.cache, daemon_image: args.daemon_image };
-    controller::run(cluster.connect().await?, options, args.server.start(Default::default()).await?).await?;
+    let options = Options {
+        identity,
+        own_node: args.node,
+        cache: args.cache,
+        daemon_image: args.daemon_image,
+    };
+    controller::run(
+        cluster.connect().await?,
+        options,
+        args.server.start(Default::default()).await?,
+    )
+    .await?;
     Ok(ExitCode::SUCCESS)
 }

@@ -44,11 +44,15 @@ pub async fn run(args: Args, cluster: &ClusterArgs) -> Result<ExitCode> {
         Some(Guard::Boot) => block_in_place(|| guard::boot(&host))?,
         Some(Guard::Deadline) => block_in_place(|| guard::deadline(&host))?,
         None => {
-            let name = args.node.context("name this host's Node with --node, or in NODE_NAME")?;
+            let name = args
+                .node
+                .context("name this host's Node with --node, or in NODE_NAME")?;
             let probes = args.server.start(Default::default()).await?;
             // On a thread of its own, so that a stop is heard during a long download. The journal makes that safe.
             let (cluster, runtime) = (cluster.clone(), tokio::runtime::Handle::current());
-            let work = tokio::task::spawn_blocking(move || runtime.block_on(daemon::run(&cluster, host, name, probes)));
+            let work = tokio::task::spawn_blocking(move || {
+                runtime.block_on(daemon::run(&cluster, host, name, probes))
+            });
             tokio::select! {
                 ended = work => ended??,
                 () = stop_requested() => {

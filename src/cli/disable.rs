@@ -29,8 +29,11 @@ pub struct Args {
 
 pub async fn run(args: Args, cluster: &ClusterArgs) -> Result<ExitCode> {
     let pool = args.pool.open(cluster).await?;
-    let is_mcos =
-        pool.settings().await?.and_then(|layered| layered.status).is_some_and(|status| status.mode == "MachineConfig");
+    let is_mcos = pool
+        .settings()
+        .await?
+        .and_then(|layered| layered.status)
+        .is_some_and(|status| status.mode == "MachineConfig");
     let is_held = pool.object.is_held() || is_mcos;
     ensure!(
         is_held || !args.restore,
@@ -41,7 +44,12 @@ pub async fn run(args: Args, cluster: &ClusterArgs) -> Result<ExitCode> {
     pool.patch(&json!({"metadata": {"labels": {names::LAYERED: null}, "annotations": {names::RESTORE: restore}}}))
         .await?;
     if !args.no_wait {
-        wait::until_rest(&pool.cluster, std::slice::from_ref(&pool.name), args.timeout).await?;
+        wait::until_rest(
+            &pool.cluster,
+            std::slice::from_ref(&pool.name),
+            args.timeout,
+        )
+        .await?;
     }
     output::print(&format!("pool {} is no longer layered\n", pool.name)).map(|()| ExitCode::SUCCESS)
 }

@@ -41,5 +41,8 @@ pub async fn run(args: Args, cluster: &ClusterArgs) -> Result<ExitCode> {
             "it is paused; after `laminate doctor {name}`, go on with `kubectl patch mcp {name} --type=merge -p '{{\"spec\":{{\"paused\":false}}}}'`"
         ));
     }
-    args.wait.follow(&pool.cluster, &pool.name).await.map(|()| ExitCode::SUCCESS)
+    args.wait
+        .follow(&pool.cluster, &pool.name)
+        .await
+        .map(|()| ExitCode::SUCCESS)
 }

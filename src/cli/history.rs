@@ -13,7 +13,9 @@ use crate::cluster::ClusterArgs;
 
 /// List a pool's revisions, newest first
 #[derive(clap::Args)]
-#[command(after_help = "Examples:\n  laminate history worker\n  laminate history worker -o json | jq -r '.[0].image'")]
+#[command(
+    after_help = "Examples:\n  laminate history worker\n  laminate history worker -o json | jq -r '.[0].image'"
+)]
 pub struct Args {
     #[command(flatten)]
     pool: PoolArg,
@@ -28,7 +30,10 @@ pub async fn run(args: Args, cluster: &ClusterArgs) -> Result<ExitCode> {
     if target.is_none() {
         output::progress(&pool.has_no_revision());
     }
-    let entries: Vec<Value> = history.newest_first().map(|revision| entry(revision, target)).collect();
+    let entries: Vec<Value> = history
+        .newest_first()
+        .map(|revision| entry(revision, target))
+        .collect();
     let rows = history.newest_first().map(|revision| {
         let (spec, outcome) = (&revision.spec, revision.outcome());
         let style = match outcome {
@@ -36,8 +41,19 @@ pub async fn run(args: Args, cluster: &ClusterArgs) -> Result<ExitCode> {
             Outcome::Failed => BAD,
             _ => BUSY,
         };
-        let number = format!("{}{}", spec.revision, if Some(spec.revision) == target { " *" } else { "" });
-        let (age, image) = (crate::api::span::age(spec.created_at, now), revision.image().short().to_owned());
+        let number = format!(
+            "{}{}",
+            spec.revision,
+            if Some(spec.revision) == target {
+                " *"
+            } else {
+                ""
+            }
+        );
+        let (age, image) = (
+            crate::api::span::age(spec.created_at, now),
+            revision.image().short().to_owned(),
+        );
         vec![
             number,
             age,
@@ -49,13 +65,28 @@ pub async fn run(args: Args, cluster: &ClusterArgs) -> Result<ExitCode> {
         ]
     });
     args.output.report(&entries, || {
-        output::table(&["REVISION", "AGE", "IMAGE", "OUTCOME", "DISRUPTION", "CAUSE", "CHANGES"], rows.collect())
+        output::table(
+            &[
+                "REVISION",
+                "AGE",
+                "IMAGE",
+                "OUTCOME",
+                "DISRUPTION",
+                "CAUSE",
+                "CHANGES",
+            ],
+            rows.collect(),
+        )
     })?;
     Ok(ExitCode::SUCCESS)
 }
 
 fn entry(revision: &PoolRevision, target: Option<u64>) -> Value {
-    let (spec, product, status) = (&revision.spec, &revision.spec.product, revision.status.clone().unwrap_or_default());
+    let (spec, product, status) = (
+        &revision.spec,
+        &revision.spec.product,
+        revision.status.clone().unwrap_or_default(),
+    );
     json!({
         "revision": spec.revision,
         "current": Some(spec.revision) == target,

@@ -42,7 +42,10 @@ impl OfflineArgs {
     }
 
     pub async fn render(&self) -> Result<Rendering> {
-        let Objects { mut configs, others } = read(&self.files)?;
+        let Objects {
+            mut configs,
+            others,
+        } = read(&self.files)?;
         ensure!(
             !configs.is_empty(),
             "{}: no MachineConfig is there; check the kind and the file names",
@@ -67,7 +70,10 @@ impl OfflineArgs {
         }
         let mut seen: BTreeMap<&str, &Input> = BTreeMap::new();
         for config in &configs {
-            if let Some(other) = seen.insert(&config.name, config).filter(|other| other.spec != config.spec) {
+            if let Some(other) = seen
+                .insert(&config.name, config)
+                .filter(|other| other.spec != config.spec)
+            {
                 let origin = other.origin.as_deref().unwrap_or_default();
                 warnings.push(format!(
                     "{}: {origin} has one of that name too; both are merged, but a cluster would keep one",
@@ -78,7 +84,9 @@ impl OfflineArgs {
         // The same object given twice is one object.
         configs.sort_by(|a, b| (&a.name, &a.origin).cmp(&(&b.name, &b.origin)));
         configs.dedup_by(|a, b| (&a.name, &a.labels, &a.spec) == (&b.name, &b.labels, &b.spec));
-        let mut rendering = Renderer::new(self.allow_remote.clone()).render(&configs).await?;
+        let mut rendering = Renderer::new(self.allow_remote.clone())
+            .render(&configs)
+            .await?;
         rendering.warnings.extend(warnings);
         Ok(rendering)
     }
@@ -88,15 +96,21 @@ type Selection = Box<dyn Fn(&BTreeMap<String, String>) -> bool>;
 
 /// The selector of a MachineConfigPool among the files, or else the one that such a pool usually has.
 fn selection(pool: &str, others: &[Value]) -> Result<Selection> {
-    let is_it = |object: &&Value| documents::kind(object) == "MachineConfigPool" && object["metadata"]["name"] == pool;
+    let is_it = |object: &&Value| {
+        documents::kind(object) == "MachineConfigPool" && object["metadata"]["name"] == pool
+    };
     if let Some(object) = others.iter().rfind(is_it) {
         let spec: PoolSpec = serde_json::from_value(object["spec"].clone())
             .with_context(|| format!("MachineConfigPool {pool}: spec"))?;
-        return Ok(Box::new(move |labels| selects(spec.machine_config_selector.as_ref(), labels)));
+        return Ok(Box::new(move |labels| {
+            selects(spec.machine_config_selector.as_ref(), labels)
+        }));
     }
     let (own, inherits) = (pool.to_owned(), !matches!(pool, "master" | "arbiter"));
     Ok(Box::new(move |labels| {
-        labels.get(names::ROLE).is_some_and(|role| *role == own || (inherits && role == "worker"))
+        labels
+            .get(names::ROLE)
+            .is_some_and(|role| *role == own || (inherits && role == "worker"))
     }))
 }
 
@@ -115,22 +129,41 @@ fn read_path(path: &Path, depth: usize, objects: &mut Objects) -> Result<()> {
     let shown = path.display().to_string();
     if !path.is_dir() {
         let file = std::fs::File::open(path).with_context(|| format!("reading {shown}"))?;
-        return read_file(file, &shown, &path.file_stem().unwrap_or_default().to_string_lossy(), objects);
+        return read_file(
+            file,
+            &shown,
+            &path.file_stem().unwrap_or_default().to_string_lossy(),
+            objects,
+        );
     }
     if depth > MAX_DEPTH {
-        bail!("{shown} lies more than {MAX_DEPTH} directories deep; look for a symbolic link that loops");
+        bail!(
+            "{shown} lies more than {MAX_DEPTH} directories deep; look for a symbolic link that loops"
+        );
     }
-    let entries = std::fs::read_dir(path).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
+    let entries = std::fs::read_dir(path)
+        .and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
     let mut entries: Vec<PathBuf> = entries.with_context(|| format!("reading {shown}"))?;
-    entries.retain(|entry| !entry.file_name().unwrap_or_default().to_string_lossy().starts_with('.'));
+    entries.retain(|entry| {
+        !entry
+            .file_name()
+            .unwrap_or_default()
+            .to_string_lossy()
+            .starts_with('.')
+    });
     entries.sort();
     for entry in entries {
-        match entry.extension().map(|extension| extension.to_string_lossy().to_lowercase()).as_deref() {
+        match entry
+            .extension()
+            .map(|extension| extension.to_string_lossy().to_lowercase())
+            .as_deref()
+        {
             _ if entry.is_dir() => read_path(&entry, depth + 1, objects)?,
             Some("yaml" | "yml" | "json") => read_path(&entry, depth + 1, objects)?,
-            Some("bu") => {
-                output::warning(&format!("{}: skipped; run Butane files through butane first", entry.display()))
-            }
+            Some("bu") => output::warning(&format!(
+                "{}: skipped; run Butane files through butane first",
+                entry.display()
+            )),
             _ => {}
         }
     }
@@ -154,8 +187,13 @@ fn read_file(reader: impl Read, origin: &str, stem: &str, objects: &mut Objects)
             continue;
         }
         // Padded, so that the nameless objects of one file merge in the file's order.
-        let fallback = if nameless == 0 { stem.to_owned() } else { format!("{stem}-{:05}", nameless + 1) };
-        let input = documents::input(object, origin, &fallback).with_context(|| origin.to_owned())?;
+        let fallback = if nameless == 0 {
+            stem.to_owned()
+        } else {
+            format!("{stem}-{:05}", nameless + 1)
+        };
+        let input =
+            documents::input(object, origin, &fallback).with_context(|| origin.to_owned())?;
         nameless += usize::from(input.name == fallback);
         objects.configs.push(input);
     }
@@ -164,7 +202,9 @@ fn read_file(reader: impl Read, origin: &str, stem: &str, objects: &mut Objects)
 
 /// Whether an object of another kind was meant as a MachineConfig, and so must not be passed over.
 fn is_mislabelled(object: &Value) -> bool {
-    let is_mcos = object["apiVersion"].as_str().is_some_and(|version| version.starts_with("machineconfiguration."));
+    let is_mcos = object["apiVersion"]
+        .as_str()
+        .is_some_and(|version| version.starts_with("machineconfiguration."));
     let has_ignition = object["spec"]["config"]["ignition"].is_object();
     match documents::kind(object) {
         "" => is_mcos || has_ignition || object["variant"].is_string(),
@@ -173,5 +213,11 @@ fn is_mislabelled(object: &Value) -> bool {
 }
 
 fn listed(paths: &[PathBuf]) -> String {
-    crate::api::some_of(&paths.iter().map(|path| path.display().to_string()).collect::<Vec<_>>(), 3)
+    crate::api::some_of(
+        &paths
+            .iter()
+            .map(|path| path.display().to_string())
+            .collect::<Vec<_>>(),
+        3,
+    )
 }

@@ -16,10 +16,10 @@ use crate::api::span::Span;
 use crate::api::stream::text;
 use crate::build::catalog::Kinds;
 use crate::cluster::{Cluster, ClusterArgs, parse_settings};
-use crate::controller::mco::detect::{self, Driver};
 use crate::install::objects::{self, Shape};
 use crate::install::rollouts::{self, Rollout};
 use crate::install::{self, checks};
+use crate::plan::mode::NodeUpdater;
 
 /// Install laminate, upgrade it, or change its settings
 #[derive(clap::Args)]
@@ -53,7 +53,12 @@ pub struct Args {
 }
 
 pub async fn run(args: Args, cluster: &ClusterArgs) -> Result<ExitCode> {
-    let Args { image, with_registry, settings: flags, .. } = args;
+    let Args {
+        image,
+        with_registry,
+        settings: flags,
+        ..
+    } = args;
     let default_image = || objects::DEFAULT_IMAGE.to_owned();
     let mut shape = Shape {
         namespace: cluster.namespace.clone(),
@@ -63,22 +68,52 @@ pub async fn run(args: Args, cluster: &ClusterArgs) -> Result<ExitCode> {
         is_openshift: false,
     };
     if args.dry_run {
-        (shape.image, shape.settings) = (image.unwrap_or_else(default_image), flags.apply(shape.settings)?);
+        (shape.image, shape.settings) = (
+            image.unwrap_or_else(default_image),
+            flags.apply(shape.settings)?,
+        );
         let all = shape.objects()?;
-        let list = || Format::Json.encode(&serde_json::json!({"apiVersion": "v1", "kind": "List", "items": all}));
-        return output::print(&if args.output == Format::Yaml { objects::to_yaml(&all)? } else { list()? })
-            .map(|()| ExitCode::SUCCESS);
+        let list = || {
+            Format::Json
+                .encode(&serde_json::json!({"apiVersion": "v1", "kind": "List", "items": all}))
+        };
+        return output::print(&if args.output == Format::Yaml {
+            objects::to_yaml(&all)?
+        } else {
+            list()?
+        })
+        .map(|()| ExitCode::SUCCESS);
     }
     let cluster = cluster.connect().await?;
     output::progress(&checks::version(&cluster).await?);
     checks::not_elsewhere(&cluster).await?;
-    let installed =
-        cluster.own::<ConfigMap>().get_opt(names::SETTINGS_CONFIG_MAP).await?.as_ref().map(parse_settings).transpose();
-    shape.settings = flags
-        .apply(installed.context("the installed settings; correct or delete that ConfigMap")?.unwrap_or_default())?;
-    let running = cluster.own::<Deployment>().get_opt(names::CONTROLLER).await?;
+    let installed = cluster
+        .own::<ConfigMap>()
+        .get_opt(names::SETTINGS_CONFIG_MAP)
+        .await?
+        .as_ref()
+        .map(parse_settings)
+        .transpose();
+    shape.settings = flags.apply(
+        installed
+            .context("the installed settings; correct or delete that ConfigMap")?
+            .unwrap_or_default(),
+    )?;
+    let running = cluster
+        .own::<Deployment>()
+        .get_opt(names::CONTROLLER)
+        .await?;
     shape.image = image
-        .or_else(|| running?.spec?.template.spec?.containers.into_iter().next()?.image)
+        .or_else(|| {
+            running?
+                .spec?
+                .template
+                .spec?
+                .containers
+                .into_iter()
+                .next()?
+                .image
+        })
         .unwrap_or_else(default_image);
     shape.is_openshift = Kinds::detect(&cluster).await?.is_native;
     check(&cluster, &mut shape, args.skip_registry_check).await?;
@@ -101,11 +136,25 @@ async fn check(cluster: &Cluster, shape: &mut Shape, skip_registry: bool) -> Res
         !(settings.oc_api && shape.is_openshift),
         "this cluster has OpenShift's own APIs for oc; leave out --oc-api"
     );
-    let choice = detect::choose(settings.mode, &detect::look(cluster).await);
-    ensure!(choice.driver != Driver::Nobody || settings.mode != Mode::DaemonSet, "{}", choice.why);
+    let choice =
+        crate::plan::mode::choose(settings.mode, &crate::cluster::mco::look(cluster).await);
+    ensure!(
+        choice.updater != NodeUpdater::Nobody || settings.mode != Mode::DaemonSet,
+        "{}",
+        choice.why
+    );
     // Earlier keys stay trusted, so that earlier revisions can still be rolled back to.
-    for key in cluster.signer(settings).await?.map(|signer| signer.public_keys()).transpose()?.unwrap_or_default() {
-        settings.signing.public_keys.extend(Some(key).filter(|key| !settings.signing.public_keys.contains(key)));
+    for key in cluster
+        .signer(settings)
+        .await?
+        .map(|signer| signer.public_keys())
+        .transpose()?
+        .unwrap_or_default()
+    {
+        settings
+            .signing
+            .public_keys
+            .extend(Some(key).filter(|key| !settings.signing.public_keys.contains(key)));
     }
     checks::references(cluster, settings).await?;
     if shape.registry_image.is_none()
@@ -121,7 +170,10 @@ async fn check(cluster: &Cluster, shape: &mut Shape, skip_registry: bool) -> Res
 async fn apply(cluster: &Cluster, shape: &mut Shape) -> Result<Vec<Value>> {
     let mut namespace = shape.namespace_object();
     // Only a namespace that is made here is laminate's to delete later.
-    if install::find(cluster, &namespace).await?.is_none_or(|found| names::is_ours(&found.metadata)) {
+    if install::find(cluster, &namespace)
+        .await?
+        .is_none_or(|found| names::is_ours(&found.metadata))
+    {
         namespace = objects::labelled(namespace);
     }
     install::apply(cluster, &namespace).await?;
@@ -131,10 +183,16 @@ async fn apply(cluster: &Cluster, shape: &mut Shape) -> Result<Vec<Value>> {
         .iter()
         .filter(|object| shape.registry_image.is_some() && object["kind"] == "Service")
     {
-        let address = text(&install::apply(cluster, service).await?.data["spec"]["clusterIP"]).parse()?;
-        let (host, registry) = (std::net::SocketAddr::new(address, 5000).to_string(), &mut shape.settings.registry);
+        let address =
+            text(&install::apply(cluster, service).await?.data["spec"]["clusterIP"]).parse()?;
+        let (host, registry) = (
+            std::net::SocketAddr::new(address, 5000).to_string(),
+            &mut shape.settings.registry,
+        );
         registry.repository = format!("{host}/laminate");
-        registry.insecure.extend(Some(host).filter(|host| !registry.insecure.contains(host)));
+        registry
+            .insecure
+            .extend(Some(host).filter(|host| !registry.insecure.contains(host)));
     }
     if !shape.settings.oc_api {
         install::remove_api_services(cluster).await?;
@@ -151,7 +209,10 @@ async fn apply(cluster: &Cluster, shape: &mut Shape) -> Result<Vec<Value>> {
         }
     }
     output::progress(&format!("applied {} objects", all.len()));
-    Ok(all.into_iter().filter(|object| object["spec"]["template"].is_object()).collect())
+    Ok(all
+        .into_iter()
+        .filter(|object| object["spec"]["template"].is_object())
+        .collect())
 }
 
 async fn wait(cluster: &Cluster, workloads: &[Value], timeout: Span) -> Result<()> {
@@ -161,9 +222,9 @@ async fn wait(cluster: &Cluster, workloads: &[Value], timeout: Span) -> Result<(
         loop {
             match rollouts::observe(cluster, workload).await? {
                 Rollout::Done(skipped) => {
-                    skipped
-                        .iter()
-                        .for_each(|node| output::warning(&format!("node {node} is NotReady, and was not waited for")));
+                    skipped.iter().for_each(|node| {
+                        output::warning(&format!("node {node} is NotReady, and was not waited for"))
+                    });
                     break output::progress(&format!("{title} has rolled out"));
                 }
                 Rollout::Waiting(why) if jiff::Timestamp::now() > deadline => {

@@ -56,24 +56,30 @@ impl SettingsArgs {
     pub fn apply(self, mut settings: Settings) -> Result<Settings> {
         if let Some(path) = &self.settings {
             let mut merged = serde_json::to_value(settings)?;
-            let given = std::fs::read(path).map_err(Into::into).and_then(|bytes| documents::parse(&bytes));
+            let given = std::fs::read(path)
+                .map_err(Into::into)
+                .and_then(|bytes| documents::parse(&bytes));
             given
                 .with_context(|| path.display().to_string())?
                 .iter()
                 .for_each(|document| json_patch::merge(&mut merged, document));
-            settings = serde_json::from_value(merged).with_context(|| path.display().to_string())?;
+            settings =
+                serde_json::from_value(merged).with_context(|| path.display().to_string())?;
         }
         // An empty value takes a setting away.
         let set = |slot: &mut Option<String>, flag: Option<String>| {
             *slot = flag.or(slot.take()).filter(|value| !value.is_empty())
         };
         let add = |list: &mut Vec<String>, more: Vec<String>| {
-            more.into_iter().for_each(|one| list.extend(Some(one).filter(|one| !list.contains(one))))
+            more.into_iter()
+                .for_each(|one| list.extend(Some(one).filter(|one| !list.contains(one))))
         };
         let registry = &mut settings.registry;
         registry.repository = self
             .registry
-            .map_or(std::mem::take(&mut registry.repository), |given| given.trim_end_matches('/').to_owned());
+            .map_or(std::mem::take(&mut registry.repository), |given| {
+                given.trim_end_matches('/').to_owned()
+            });
         set(&mut registry.push_secret, self.push_secret);
         set(&mut registry.pull_secret, self.pull_secret);
         set(&mut registry.ca_config_map, self.ca_config_map);
@@ -89,7 +95,8 @@ impl SettingsArgs {
         settings.builds.runner = self.runner.unwrap_or(settings.builds.runner);
         settings.builds.image = self.builder_image.unwrap_or(settings.builds.image);
         if let Some(base) = &settings.base {
-            base.parse::<crate::registry::name::Name>().context("--base")?;
+            base.parse::<crate::api::image_name::Name>()
+                .context("--base")?;
         }
         ensure!(
             settings.version == crate::api::settings::VERSION,

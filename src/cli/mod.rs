@@ -86,14 +86,20 @@ enum Command {
 /// Runs the command that this process's arguments name.
 pub fn run() -> ExitCode {
     let mut arguments = std::env::args_os().skip(1);
-    if arguments.next().is_some_and(|first| first == host::command::ENTER) {
+    if arguments
+        .next()
+        .is_some_and(|first| first == host::command::ENTER)
+    {
         let Err(error) = host::command::enter_and_run(arguments);
         output::error(&crate::api::describe(&error));
         return ExitCode::FAILURE;
     }
     clap_complete::CompleteEnv::with_factory(Cli::command).complete();
     let Cli { command, cluster } = Cli::parse();
-    let is_role = matches!(command, Command::Controller(_) | Command::Daemon(_) | Command::Apiserver(_));
+    let is_role = matches!(
+        command,
+        Command::Controller(_) | Command::Daemon(_) | Command::Apiserver(_)
+    );
     runtime::run(is_role, dispatch(command, &cluster))
 }
 

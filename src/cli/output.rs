@@ -32,7 +32,11 @@ pub struct ReaderGone;
 
 impl OutputArgs {
     /// Prints `value` in the chosen format, or else the text that `for_people` makes.
-    pub fn report<T: Serialize>(self, value: &T, for_people: impl FnOnce() -> String) -> Result<()> {
+    pub fn report<T: Serialize>(
+        self,
+        value: &T,
+        for_people: impl FnOnce() -> String,
+    ) -> Result<()> {
         match self.output {
             Some(format) => print(&format.encode(value)?),
             None => print(&for_people()),
@@ -52,7 +56,10 @@ impl Format {
 /// Writes a result as it is; the caller ends its lines.
 pub fn print(text: &str) -> Result<()> {
     let mut stdout = anstream::stdout().lock();
-    match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {
+    match stdout
+        .write_all(text.as_bytes())
+        .and_then(|()| stdout.flush())
+    {
         Err(error) if error.kind() == ErrorKind::BrokenPipe => Err(ReaderGone.into()),
         written => Ok(written?),
     }
@@ -78,11 +85,23 @@ pub fn paint(style: Style, text: &str) -> String {
 /// Aligned columns without borders, as kubectl prints them. Cells may be painted.
 pub fn table(header: &[&str], rows: Vec<Vec<String>>) -> String {
     const GAP: usize = 3;
-    let width = |cell: &str| anstream::adapter::strip_str(cell).map(|part| part.chars().count()).sum::<usize>();
-    let mut lines: Vec<Vec<String>> = vec![header.iter().map(|title| paint(STRONG, title)).collect()];
+    let width = |cell: &str| {
+        anstream::adapter::strip_str(cell)
+            .map(|part| part.chars().count())
+            .sum::<usize>()
+    };
+    let mut lines: Vec<Vec<String>> =
+        vec![header.iter().map(|title| paint(STRONG, title)).collect()];
     lines.extend(rows);
     let widths: Vec<usize> = (0..header.len())
-        .map(|column| lines.iter().filter_map(|line| line.get(column)).map(|cell| width(cell)).max().unwrap_or(0))
+        .map(|column| {
+            lines
+                .iter()
+                .filter_map(|line| line.get(column))
+                .map(|cell| width(cell))
+                .max()
+                .unwrap_or(0)
+        })
         .collect();
     let mut text = String::new();
     for cells in lines {
@@ -103,7 +122,10 @@ mod tests {
 
     #[test]
     fn colour_does_not_upset_alignment() {
-        let rows = vec![vec![paint(GOOD, "ok"), "1".into()], vec!["longer".into(), String::new()]];
+        let rows = vec![
+            vec![paint(GOOD, "ok"), "1".into()],
+            vec!["longer".into(), String::new()],
+        ];
         let plain = anstream::adapter::strip_str(&table(&["A", "B"], rows)).to_string();
         assert_eq!(plain, "A        B\nok       1\nlonger\n");
     }

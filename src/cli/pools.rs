@@ -49,9 +49,17 @@ impl PoolArg {
 }
 
 pub async fn all(cluster: &Cluster) -> Result<Vec<MachineConfigPool>> {
-    let listed = unless(404, cluster.all::<MachineConfigPool>().list(&ListParams::default()).await)
-        .context("listing MachineConfigPools")?;
-    Ok(listed.context("the cluster has no MachineConfigPools; run `laminate install`")?.items)
+    let listed = unless(
+        404,
+        cluster
+            .all::<MachineConfigPool>()
+            .list(&ListParams::default())
+            .await,
+    )
+    .context("listing MachineConfigPools")?;
+    Ok(listed
+        .context("the cluster has no MachineConfigPools; run `laminate install`")?
+        .items)
 }
 
 impl Pool {
@@ -61,10 +69,18 @@ impl Pool {
             let names: Vec<String> = pools.iter().map(ResourceExt::name_any).collect();
             bail!(
                 "there is no MachineConfigPool {name:?}; {}",
-                if names.is_empty() { "create one".to_owned() } else { format!("the pools are {}", names.join(", ")) }
+                if names.is_empty() {
+                    "create one".to_owned()
+                } else {
+                    format!("the pools are {}", names.join(", "))
+                }
             );
         };
-        Ok(Self { cluster, name: name.to_owned(), object: pools.swap_remove(index) })
+        Ok(Self {
+            cluster,
+            name: name.to_owned(),
+            object: pools.swap_remove(index),
+        })
     }
 
     pub async fn settings(&self) -> Result<Option<LayeredPool>> {
@@ -75,17 +91,32 @@ impl Pool {
     /// The settings of a pool that laminate manages.
     pub async fn layered(&self) -> Result<LayeredPool> {
         let found = self.settings().await?.filter(|_| self.object.is_layered());
-        found.with_context(|| format!("laminate does not manage pool {0}; run `laminate enable {0}`", self.name))
+        found.with_context(|| {
+            format!(
+                "laminate does not manage pool {0}; run `laminate enable {0}`",
+                self.name
+            )
+        })
     }
 
     pub async fn history(&self) -> Result<History> {
         let ours = ListParams::default().labels(&format!("{}={}", names::POOL, self.name));
-        let revisions = self.cluster.all::<PoolRevision>().list(&ours).await.context("listing PoolRevisions")?;
-        Ok(History::new(revisions.items.into_iter().map(Arc::new).collect()))
+        let revisions = self
+            .cluster
+            .all::<PoolRevision>()
+            .list(&ours)
+            .await
+            .context("listing PoolRevisions")?;
+        Ok(History::new(
+            revisions.items.into_iter().map(Arc::new).collect(),
+        ))
     }
 
     pub fn has_no_revision(&self) -> String {
-        format!("pool {0} has no revision yet; see `laminate status {0}`", self.name)
+        format!(
+            "pool {0} has no revision yet; see `laminate status {0}`",
+            self.name
+        )
     }
 
     pub async fn patch(&self, patch: &Value) -> Result<()> {
@@ -94,13 +125,20 @@ impl Pool {
             .all::<MachineConfigPool>()
             .patch(&self.name, &PatchParams::default(), &Patch::Merge(patch))
             .await;
-        patched.map(drop).with_context(|| format!("updating MachineConfigPool {}", self.name))
+        patched
+            .map(drop)
+            .with_context(|| format!("updating MachineConfigPool {}", self.name))
     }
 
     pub async fn patch_settings(&self, patch: &Value) -> Result<()> {
-        let patched =
-            self.cluster.all::<LayeredPool>().patch(&self.name, &PatchParams::default(), &Patch::Merge(patch)).await;
-        patched.map(drop).with_context(|| format!("updating LayeredPool {}", self.name))
+        let patched = self
+            .cluster
+            .all::<LayeredPool>()
+            .patch(&self.name, &PatchParams::default(), &Patch::Merge(patch))
+            .await;
+        patched
+            .map(drop)
+            .with_context(|| format!("updating LayeredPool {}", self.name))
     }
 }
 
@@ -109,15 +147,23 @@ impl ImageArgs {
     pub async fn appender(&self, cluster: &Cluster) -> Result<Appender> {
         let settings = cluster.settings().await?;
         let registry = &settings.registry;
-        let mut access =
-            cluster.access(&settings, &[&registry.pull_secret, &registry.push_secret]).await.unwrap_or_else(|error| {
+        let mut access = cluster
+            .access(&settings, &[&registry.pull_secret, &registry.push_secret])
+            .await
+            .unwrap_or_else(|error| {
                 output::warning(&format!("{}; using your own logins", describe(&error)));
-                Access { insecure: registry.insecure.clone(), ..Access::default() }
+                Access {
+                    insecure: registry.insecure.clone(),
+                    ..Access::default()
+                }
             });
         // The cluster's proxy is not this machine's.
         access.proxy.clear();
         self.access.add_to(&mut access)?;
-        let appender = Appender::new(Registry::new(access, transfers::progress()), self.cache.open());
+        let appender = Appender::new(
+            Registry::new(access, transfers::progress()),
+            self.cache.open(),
+        );
         Ok(match registry.repository_of(FACTS_REPOSITORY).parse() {
             Ok(facts) => appender.with_shared_facts(facts, false),
             Err(_) => appender,

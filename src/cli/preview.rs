@@ -13,14 +13,14 @@ use crate::api::pool::MachineConfigPool;
 use crate::api::reference::ImageRef;
 use crate::api::some_of;
 use crate::build::append::Recipe;
-use crate::build::ladder::{Ask, Ladder, Top};
+use crate::build::builder::{BuildOutcome, Builder, ImageFacts};
 use crate::build::render::Renderer;
 use crate::cluster::sealing::ClusterKey;
 use crate::config::Input;
-use crate::controller::mco::detect::{Choice, Driver};
 use crate::plan::diff::{self, Snapshot};
 use crate::plan::disruption::{self, Rules, Verdict};
 use crate::plan::history::History;
+use crate::plan::mode::{ModeChoice, NodeUpdater};
 use crate::plan::rollout::node::NodeView;
 
 /// One pool as it would be.
@@ -63,17 +63,42 @@ pub struct NodeCounts {
     pub reboot: usize,
 }
 
-pub async fn preview(ladder: &Ladder, key: &ClusterKey, choice: &Choice, proposal: Proposal<'_>) -> Result<Preview> {
-    let Proposal { pool, layered, mut inputs, dockerfile, nodes, architectures, history } = proposal;
-    let (name, appender, is_mcos) = (pool.name_any(), &ladder.appender, choice.driver == Driver::Mco);
-    let rules = Rules::new(&layered.spec.disruption).map_err(|error| error.context(format!("LayeredPool {name}")))?;
+pub async fn preview(
+    builder: &Builder,
+    key: &ClusterKey,
+    choice: &ModeChoice,
+    proposal: Proposal<'_>,
+) -> Result<Preview> {
+    let Proposal {
+        pool,
+        layered,
+        mut inputs,
+        dockerfile,
+        nodes,
+        architectures,
+        history,
+    } = proposal;
+    let (name, appender, is_mcos) = (
+        pool.name_any(),
+        &builder.appender,
+        choice.updater == NodeUpdater::Mco,
+    );
+    let rules = Rules::new(&layered.spec.disruption)
+        .map_err(|error| error.context(format!("LayeredPool {name}")))?;
     inputs.retain(|_| !is_mcos);
-    let mut prepared =
-        Renderer::new(ladder.settings.remote_sources.clone()).prepare(&name, &layered.spec, &inputs, key).await?;
-    let built = history.latest_built().map(|built| &built.spec.product).filter(|_| pool.is_layered());
-    let (release_base, previous_base) = (choice.release_base.as_deref(), built.and_then(|built| built.base.as_ref()));
-    let climb = ladder
-        .preview(Ask {
+    let mut prepared = Renderer::new(builder.settings.remote_sources.clone())
+        .prepare(&name, &layered.spec, &inputs, key)
+        .await?;
+    let built = history
+        .latest_built()
+        .map(|built| &built.spec.product)
+        .filter(|_| pool.is_layered());
+    let (release_base, previous_base) = (
+        choice.release_base.as_deref(),
+        built.and_then(|built| built.base.as_ref()),
+    );
+    let climb = builder
+        .preview(ImageFacts {
             pool,
             layered: &layered,
             rendered: &prepared.rendered,
@@ -89,7 +114,11 @@ pub async fn preview(ladder: &Ladder, key: &ClusterKey, choice: &Choice, proposa
     };
     let (mut build, mut notes) = (None, node_notes(&nodes, &climb.packages));
     let (image, new) = match &climb.top {
-        Top::Lower { image: lower, stream, rendered } => {
+        BuildOutcome::Lower {
+            image: lower,
+            stream,
+            rendered,
+        } => {
             let recipe = Recipe {
                 lower,
                 base: climb.base.as_ref(),
@@ -98,23 +127,36 @@ pub async fn preview(ladder: &Ladder, key: &ClusterKey, choice: &Choice, proposa
                 pool: &name,
                 rendered_name: &prepared.name,
             };
-            let output = ladder.output(stream, recipe, &climb, &history).await?;
+            let output = builder.output(stream, recipe, &climb, &history).await?;
             prepared.warnings.extend(output.warnings);
 
             let layer = match output.assembled {
                 Some(assembled) => Some(assembled.layer),
                 None => appender.layer_of(&output.image).await?,
             };
-            (Some(output.image), appender.snapshot_over(layer, Some(lower)).await?)
+            (
+                Some(output.image),
+                appender.snapshot_over(layer, Some(lower)).await?,
+            )
         }
-        Top::External(image) => {
-            notes.push("the pool follows an image built elsewhere, so its MachineConfigs are not applied".to_owned());
-            (Some(image.clone()), appender.snapshot_over(appender.layer_of(image).await?, None).await?)
+        BuildOutcome::External(image) => {
+            notes.push(
+                "the pool follows an image built elsewhere, so its MachineConfigs are not applied"
+                    .to_owned(),
+            );
+            (
+                Some(image.clone()),
+                appender
+                    .snapshot_over(appender.layer_of(image).await?, None)
+                    .await?,
+            )
         }
         // The files are shown over the image that is there, since the one to come is not.
-        Top::Building(config) => {
+        BuildOutcome::Building(config) => {
             build = Some(config.clone());
-            let lower = built.and_then(|built| built.lower.as_ref()).or(climb.base.as_ref());
+            let lower = built
+                .and_then(|built| built.lower.as_ref())
+                .or(climb.base.as_ref());
             let lower = lower.context("the pool has no base")?;
             let base = built.and_then(|built| built.base.as_ref());
             let recipe = Recipe {
@@ -128,10 +170,15 @@ pub async fn preview(ladder: &Ladder, key: &ClusterKey, choice: &Choice, proposa
 
             let assembled = appender.assemble(recipe).await?;
             prepared.warnings.extend(assembled.warnings);
-            (None, appender.snapshot_over(Some(assembled.layer), Some(lower)).await?)
+            (
+                None,
+                appender
+                    .snapshot_over(Some(assembled.layer), Some(lower))
+                    .await?,
+            )
         }
-        Top::Waiting(why) => anyhow::bail!("pool {name} would wait: {why}"),
-        Top::Stuck => anyhow::bail!("pool {name} cannot be built"),
+        BuildOutcome::Waiting(why) => anyhow::bail!("pool {name} would wait: {why}"),
+        BuildOutcome::Stuck => anyhow::bail!("pool {name} cannot be built"),
     };
     let is_new = |other: Option<&ImageRef>| {
         image.is_none() || image.as_ref().map(ImageRef::digest) != other.map(ImageRef::digest)
@@ -146,12 +193,22 @@ pub async fn preview(ladder: &Ladder, key: &ClusterKey, choice: &Choice, proposa
     let mut groups: BTreeMap<Option<&ImageRef>, usize> = BTreeMap::new();
     for node in nodes {
         *groups
-            .entry(if is_mcos { built.map(|built| &built.image) } else { node.exchange.current_image.as_ref() })
+            .entry(if is_mcos {
+                built.map(|built| &built.image)
+            } else {
+                node.annotations.current_image.as_ref()
+            })
             .or_default() += 1;
     }
-    let (mut counts, mut worst) = (NodeCounts::default(), verdict(&old, built.map(|built| &built.image)));
+    let (mut counts, mut worst) = (
+        NodeCounts::default(),
+        verdict(&old, built.map(|built| &built.image)),
+    );
     for (runs, count) in groups {
-        let from = match history.newest_first().find(|revision| Some(revision.image()) == runs) {
+        let from = match history
+            .newest_first()
+            .find(|revision| Some(revision.image()) == runs)
+        {
             Some(revision) => appender.snapshot(&revision.spec.product).await?,
             None => Snapshot::default(),
         };
@@ -172,20 +229,28 @@ pub async fn preview(ladder: &Ladder, key: &ClusterKey, choice: &Choice, proposa
         }),
     );
     notes.extend(pool.spec.paused.then(|| "the pool is paused".to_owned()));
+    notes.extend(is_mcos.then(|| {
+        "the MCO applies MachineConfigs here; this shows only the base, packages and Dockerfile"
+            .to_owned()
+    }));
     notes.extend(
-        is_mcos.then(|| {
-            "the MCO applies MachineConfigs here; this shows only the base, packages and Dockerfile".to_owned()
-        }),
+        climb
+            .waiting_base
+            .as_ref()
+            .map(|base| format!("the base {base} waits for `laminate approve {name}`")),
     );
-    notes
-        .extend(climb.waiting_base.as_ref().map(|base| format!("the base {base} waits for `laminate approve {name}`")));
     Ok(Preview {
         changed: is_new(built.map(|built| &built.image)),
         take_over: !pool.is_layered(),
         disruption: worst.disruption,
         reason: worst.reason,
         actions: worst.steps.iter().map(ToString::to_string).collect(),
-        changes: Changes::new(built, climb.base.as_ref(), &climb.packages, diff::between(&old, &new)),
+        changes: Changes::new(
+            built,
+            climb.base.as_ref(),
+            &climb.packages,
+            diff::between(&old, &new),
+        ),
         pool: name,
         warnings: prepared.warnings,
         nodes: counts,
@@ -199,10 +264,18 @@ pub async fn preview(ladder: &Ladder, key: &ClusterKey, choice: &Choice, proposa
 fn node_notes(nodes: &[&NodeView], packages: &[String]) -> Vec<String> {
     let mut lacking: BTreeMap<Vec<&str>, Vec<&str>> = BTreeMap::new();
     for node in nodes {
-        let Some(report) = &node.exchange.report else { continue };
-        let missing = report.missing_packages.iter().filter(|name| !packages.contains(name));
+        let Some(report) = &node.annotations.report else {
+            continue;
+        };
+        let missing = report
+            .missing_packages
+            .iter()
+            .filter(|name| !packages.contains(name));
 
-        lacking.entry(missing.map(String::as_str).collect()).or_default().push(&node.name);
+        lacking
+            .entry(missing.map(String::as_str).collect())
+            .or_default()
+            .push(&node.name);
     }
     lacking.remove(&Vec::new());
 

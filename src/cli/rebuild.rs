@@ -11,8 +11,8 @@ use super::{logs, output};
 use crate::api::build::{self, Build, BuildConfig};
 use crate::api::stream::{CONTENT, CUSTOM};
 use crate::build::catalog::Kinds;
-use crate::build::ladder::recipe;
 use crate::cluster::ClusterArgs;
+use crate::plan::build::recipe;
 
 /// Run a pool's container builds again, without the layer cache
 #[derive(clap::Args)]
@@ -34,18 +34,22 @@ pub async fn run(args: Args, cluster: &ClusterArgs) -> Result<ExitCode> {
     let pool = args.pool.open(cluster).await?;
     pool.layered().await?;
     let argument = |pair: &String| {
-        let (name, value) =
-            pair.split_once('=').with_context(|| format!("--build-arg {pair:?} has no value; write NAME=VALUE"))?;
+        let (name, value) = pair
+            .split_once('=')
+            .with_context(|| format!("--build-arg {pair:?} has no value; write NAME=VALUE"))?;
         Ok(json!({"name": name, "value": value}))
     };
-    let options =
-        json!({"noCache": true, "buildArgs": args.build_arg.iter().map(argument).collect::<Result<Vec<_>>>()?});
+    let options = json!({"noCache": true, "buildArgs": args.build_arg.iter().map(argument).collect::<Result<Vec<_>>>()?});
     let request = json!({"dockerStrategyOptions": options, "triggeredBy": [{"message": "Manually triggered"}]});
     let kinds = Kinds::detect(&pool.cluster).await?;
     let mut configs = Vec::new();
     for name in [CONTENT, CUSTOM].map(|suffix| build::config_name(&pool.name, suffix)) {
         let config = BuildConfig(
-            kinds.api("BuildConfig").get(&name).await.with_context(|| format!("reading BuildConfig {name}"))?,
+            kinds
+                .api("BuildConfig")
+                .get(&name)
+                .await
+                .with_context(|| format!("reading BuildConfig {name}"))?,
         );
         match recipe::custom_dockerfile(config.dockerfile()) {
             Ok(None) => {}
@@ -53,7 +57,9 @@ pub async fn run(args: Args, cluster: &ClusterArgs) -> Result<ExitCode> {
         }
     }
     if configs.is_empty() {
-        output::progress("the pool has no packages and no Dockerfile steps, so only its config layer is made again");
+        output::progress(
+            "the pool has no packages and no Dockerfile steps, so only its config layer is made again",
+        );
         configs.push((build::config_name(&pool.name, CONTENT), None));
     }
     let mut builds: Vec<String> = Vec::new();
@@ -63,24 +69,48 @@ pub async fn run(args: Args, cluster: &ClusterArgs) -> Result<ExitCode> {
         {
             break;
         }
-        builds.push(kinds.instantiate(&config, whole.as_deref(), &request).await?.name());
+        builds.push(
+            kinds
+                .instantiate(&config, whole.as_deref(), &request)
+                .await?
+                .name(),
+        );
         output::print(&format!("build {} started\n", builds[builds.len() - 1]))?;
     }
     for name in builds.iter().filter(|_| args.follow) {
         logs::print(&kinds, name, true).await?;
         let build = Build(kinds.api("Build").get(name).await?);
-        ensure!(build.phase() == "Complete" || !build.is_finished(), "{}", build.failure());
+        ensure!(
+            build.phase() == "Complete" || !build.is_finished(),
+            "{}",
+            build.failure()
+        );
     }
-    args.wait.follow(&pool.cluster, &pool.name).await.map(|()| ExitCode::SUCCESS)
+    args.wait
+        .follow(&pool.cluster, &pool.name)
+        .await
+        .map(|()| ExitCode::SUCCESS)
 }
 
 /// OpenShift starts a Build at once, on the image that is below it then. Where the packages change,
 /// the controller starts the custom build itself.
 async fn comes_out_unchanged(kinds: &Kinds, name: &str) -> Result<bool> {
-    output::progress(&format!("waiting for build {name}, which the custom build stands on"));
+    output::progress(&format!(
+        "waiting for build {name}, which the custom build stands on"
+    ));
     loop {
-        let build = Build(kinds.api("Build").get(name).await.with_context(|| format!("reading Build {name}"))?);
-        ensure!(build.phase() == "Complete" || !build.is_finished(), "{}", build.failure());
+        let build = Build(
+            kinds
+                .api("Build")
+                .get(name)
+                .await
+                .with_context(|| format!("reading Build {name}"))?,
+        );
+        ensure!(
+            build.phase() == "Complete" || !build.is_finished(),
+            "{}",
+            build.failure()
+        );
         if let Some(verdict) = build.annotation(build::VERDICT) {
             return Ok(verdict == "unchanged");
         }

@@ -63,9 +63,15 @@ struct User {
 }
 
 pub async fn run(args: Args) -> Result<ExitCode> {
-    let Rendering { mut rendered, written, warnings, .. } = args.input.render().await?;
+    let Rendering {
+        mut rendered,
+        written,
+        warnings,
+        ..
+    } = args.input.render().await?;
     warnings.iter().for_each(|warning| output::warning(warning));
-    let (mut files, mut directories, mut links) = (BTreeMap::new(), BTreeMap::new(), BTreeMap::new());
+    let (mut files, mut directories, mut links) =
+        (BTreeMap::new(), BTreeMap::new(), BTreeMap::new());
     for (path, entry) in &rendered.entries {
         // A hard link to a declared file is that file under a second name.
         let entry = match &entry.kind {
@@ -73,9 +79,13 @@ pub async fn run(args: Args) -> Result<ExitCode> {
             _ => entry,
         };
         match &entry.kind {
-            Kind::File(bytes) | Kind::Appended(bytes) => drop(files.insert(path.clone(), node(entry, Some(bytes)))),
+            Kind::File(bytes) | Kind::Appended(bytes) => {
+                drop(files.insert(path.clone(), node(entry, Some(bytes))))
+            }
             Kind::Directory => drop(directories.insert(path.clone(), node(entry, None))),
-            Kind::Link(target) | Kind::HardLink(target) => drop(links.insert(path.clone(), target.clone())),
+            Kind::Link(target) | Kind::HardLink(target) => {
+                drop(links.insert(path.clone(), target.clone()))
+            }
             Kind::Secret(_) | Kind::Absent | Kind::Unmasked => {}
         }
     }
@@ -91,8 +101,16 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     let users = users.collect();
     secrets::leave_out(&mut rendered, &Patterns::new(&[""; 0])?)?;
     let name = rendered.name(args.input.pool());
-    let shown =
-        Shown { name, files, directories, links, users, written, os_image_url: rendered.os_image_url, warnings };
+    let shown = Shown {
+        name,
+        files,
+        directories,
+        links,
+        users,
+        written,
+        os_image_url: rendered.os_image_url,
+        warnings,
+    };
     args.output.report(&shown, || for_people(&shown))?;
     Ok(ExitCode::SUCCESS)
 }
@@ -104,26 +122,48 @@ fn node(entry: &Entry, bytes: Option<&[u8]>) -> Node {
         Some(Owner::Name(name)) => (None, Some(name.clone())),
     };
     let ((uid, user), (gid, group)) = (split(&entry.user), split(&entry.group));
-    let mode = entry.mode.unwrap_or(if bytes.is_some() { FILE_MODE } else { DIRECTORY_MODE });
-    Node { sha256: bytes.map(sha256_hex), mode: format!("{mode:04o}"), uid, gid, user, group }
+    let mode = entry.mode.unwrap_or(if bytes.is_some() {
+        FILE_MODE
+    } else {
+        DIRECTORY_MODE
+    });
+    Node {
+        sha256: bytes.map(sha256_hex),
+        mode: format!("{mode:04o}"),
+        uid,
+        gid,
+        user,
+        group,
+    }
 }
 
 fn for_people(shown: &Shown) -> String {
     let mut rows: Vec<Vec<String>> = Vec::new();
-    let mut row = |kind: &str, name: &str, detail: String| rows.push(vec![kind.to_owned(), name.to_owned(), detail]);
+    let mut row = |kind: &str, name: &str, detail: String| {
+        rows.push(vec![kind.to_owned(), name.to_owned(), detail])
+    };
     for (kind, nodes) in [("directory", &shown.directories), ("file", &shown.files)] {
         for (path, node) in nodes {
-            let who =
-                |name: &Option<String>, id: Option<u32>| name.clone().unwrap_or_else(|| id.unwrap_or(0).to_string());
+            let who = |name: &Option<String>, id: Option<u32>| {
+                name.clone().unwrap_or_else(|| id.unwrap_or(0).to_string())
+            };
             let hash = node.sha256.as_deref().unwrap_or_default();
             row(
                 kind,
                 path,
-                format!("{} {}:{} {hash:.12}", node.mode, who(&node.user, node.uid), who(&node.group, node.gid)),
+                format!(
+                    "{} {}:{} {hash:.12}",
+                    node.mode,
+                    who(&node.user, node.uid),
+                    who(&node.group, node.gid)
+                ),
             );
         }
     }
-    shown.links.iter().for_each(|(path, target)| row("link", path, format!("-> {target}")));
+    shown
+        .links
+        .iter()
+        .for_each(|(path, target)| row("link", path, format!("-> {target}")));
     for (name, unit) in &shown.written.units {
         let state = match (unit.mask, unit.enabled) {
             (true, _) => "masked",
@@ -135,17 +175,44 @@ fn for_people(shown: &Shown) -> String {
     }
     for (name, user) in &shown.users {
         let password = if user.has_password { ", password" } else { "" };
-        row("user", name, format!("{}{password}", crate::api::count(user.ssh_authorized_keys.len(), "SSH key")));
+        row(
+            "user",
+            name,
+            format!(
+                "{}{password}",
+                crate::api::count(user.ssh_authorized_keys.len(), "SSH key")
+            ),
+        );
     }
-    shown.written.kernel_arguments.iter().for_each(|argument| row("kernel argument", argument, String::new()));
-    shown.written.extensions.iter().for_each(|name| row("extension", name, String::new()));
+    shown
+        .written
+        .kernel_arguments
+        .iter()
+        .for_each(|argument| row("kernel argument", argument, String::new()));
+    shown
+        .written
+        .extensions
+        .iter()
+        .for_each(|name| row("extension", name, String::new()));
     shown
         .written
         .kernel_type
         .iter()
         .filter(|kind| !kind.is_empty())
         .for_each(|kind| row("kernel", kind, String::new()));
-    shown.written.fips.iter().filter(|fips| **fips).for_each(|_| row("fips", "true", String::new()));
-    shown.os_image_url.iter().for_each(|url| row("base", url, String::new()));
-    format!("{}\n\n{}", shown.name, output::table(&["KIND", "NAME", "DETAIL"], rows))
+    shown
+        .written
+        .fips
+        .iter()
+        .filter(|fips| **fips)
+        .for_each(|_| row("fips", "true", String::new()));
+    shown
+        .os_image_url
+        .iter()
+        .for_each(|url| row("base", url, String::new()));
+    format!(
+        "{}\n\n{}",
+        shown.name,
+        output::table(&["KIND", "NAME", "DETAIL"], rows)
+    )
 }

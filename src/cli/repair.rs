@@ -10,7 +10,7 @@ use serde_json::json;
 
 use super::output;
 use crate::api::names;
-use crate::api::node::Exchange;
+use crate::api::node::NodeAnnotations;
 use crate::api::span::Span;
 use crate::cluster::ClusterArgs;
 
@@ -26,11 +26,24 @@ pub struct Args {
 }
 
 pub async fn run(args: Args, cluster: &ClusterArgs) -> Result<ExitCode> {
-    let (nodes, name, token) = (cluster.connect().await?.all::<Node>(), &args.node, super::token());
+    let (nodes, name, token) = (
+        cluster.connect().await?.all::<Node>(),
+        &args.node,
+        super::token(),
+    );
     let read = async || {
-        anyhow::Ok(Exchange::read(nodes.get(name).await.with_context(|| format!("reading Node {name}"))?.annotations()))
+        anyhow::Ok(NodeAnnotations::read(
+            nodes
+                .get(name)
+                .await
+                .with_context(|| format!("reading Node {name}"))?
+                .annotations(),
+        ))
     };
-    ensure!(read().await?.order.is_some(), "laminate does not manage Node {name}; see `laminate status`");
+    ensure!(
+        read().await?.order.is_some(),
+        "laminate does not manage Node {name}; see `laminate status`"
+    );
     nodes
         .patch(
             name,
@@ -39,13 +52,24 @@ pub async fn run(args: Args, cluster: &ClusterArgs) -> Result<ExitCode> {
         )
         .await?;
     let answered = async {
-        while read().await?.report.is_none_or(|report| report.repaired.as_ref() != Some(&token)) {
+        while read()
+            .await?
+            .report
+            .is_none_or(|report| report.repaired.as_ref() != Some(&token))
+        {
             tokio::time::sleep(std::time::Duration::from_millis(100)).await;
         }
         anyhow::Ok(())
     };
-    let silent =
-        || format!("the daemon of {name} has not answered within {}; it repairs the node when it can", args.timeout);
-    tokio::time::timeout(args.timeout.duration(), answered).await.ok().with_context(silent)??;
+    let silent = || {
+        format!(
+            "the daemon of {name} has not answered within {}; it repairs the node when it can",
+            args.timeout
+        )
+    };
+    tokio::time::timeout(args.timeout.duration(), answered)
+        .await
+        .ok()
+        .with_context(silent)??;
     output::print(&format!("node {name} is repaired\n")).map(|()| ExitCode::SUCCESS)
 }

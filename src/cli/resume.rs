@@ -29,5 +29,8 @@ pub async fn run(args: Args, cluster: &ClusterArgs) -> Result<ExitCode> {
     )
     .await?;
     output::print(&format!("pool {} follows its configs\n", pool.name))?;
-    args.wait.follow(&pool.cluster, &pool.name).await.map(|()| ExitCode::SUCCESS)
+    args.wait
+        .follow(&pool.cluster, &pool.name)
+        .await
+        .map(|()| ExitCode::SUCCESS)
 }

@@ -33,21 +33,37 @@ pub async fn run(args: Args, cluster: &ClusterArgs) -> Result<ExitCode> {
         Some(number) => history.get(&pool.name, number)?,
         None => {
             // From the pin, since the controller may not have acted on it yet.
-            let pinned = layered.spec.pinned_revision.and_then(|pin| history.get(&pool.name, pin).ok());
-            let from = pinned.or(history.target()).with_context(|| pool.has_no_revision())?;
+            let pinned = layered
+                .spec
+                .pinned_revision
+                .and_then(|pin| history.get(&pool.name, pin).ok());
+            let from = pinned
+                .or(history.target())
+                .with_context(|| pool.has_no_revision())?;
             let cure = format!("choose one from `laminate history {}` with --to", pool.name);
-            history
-                .previous_good(from)
-                .with_context(|| format!("pool {} has no good revision before {}; {cure}", pool.name, from.number()))?
+            history.previous_good(from).with_context(|| {
+                format!(
+                    "pool {} has no good revision before {}; {cure}",
+                    pool.name,
+                    from.number()
+                )
+            })?
         }
     };
     if revision.outcome() == Outcome::Failed {
-        output::warning(&format!("revision {} failed when it was rolled out", revision.number()));
+        output::warning(&format!(
+            "revision {} failed when it was rolled out",
+            revision.number()
+        ));
     }
-    pool.patch_settings(&json!({"spec": {"pinnedRevision": revision.number()}})).await?;
+    pool.patch_settings(&json!({"spec": {"pinnedRevision": revision.number()}}))
+        .await?;
     let (name, number, image) = (&pool.name, revision.number(), revision.image().short());
     output::print(&format!(
         "pool {name} is pinned to revision {number} ({image}); `laminate resume {name}` follows the configs again\n"
     ))?;
-    args.wait.follow(&pool.cluster, name).await.map(|()| ExitCode::SUCCESS)
+    args.wait
+        .follow(&pool.cluster, name)
+        .await
+        .map(|()| ExitCode::SUCCESS)
 }

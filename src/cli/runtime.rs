@@ -40,13 +40,24 @@ pub fn run(is_role: bool, command: impl Future<Output = Result<ExitCode>>) -> Ex
 
 /// Roles log JSON unless a person is watching. `LAMINATE_LOG` sets the level.
 fn start_logging(is_role: bool) {
-    let for_roles = Targets::new().with_default(LevelFilter::WARN).with_target("laminate", LevelFilter::INFO);
-    let asked = std::env::var("LAMINATE_LOG").ok().and_then(|levels| levels.parse().ok());
+    let for_roles = Targets::new()
+        .with_default(LevelFilter::WARN)
+        .with_target("laminate", LevelFilter::INFO);
+    let asked = std::env::var("LAMINATE_LOG")
+        .ok()
+        .and_then(|levels| levels.parse().ok());
     let filter: Targets = asked.unwrap_or(if is_role { for_roles } else { Targets::new() });
-    let logs = tracing_subscriber::fmt().with_max_level(LevelFilter::TRACE).with_writer(std::io::stderr);
+    let logs = tracing_subscriber::fmt()
+        .with_max_level(LevelFilter::TRACE)
+        .with_writer(std::io::stderr);
     if std::io::stderr().is_terminal() {
         logs.finish().with(filter).init();
     } else {
-        logs.json().flatten_event(true).with_span_list(false).finish().with(filter).init();
+        logs.json()
+            .flatten_event(true)
+            .with_span_list(false)
+            .finish()
+            .with(filter)
+            .init();
     }
 }

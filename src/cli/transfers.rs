@@ -25,8 +25,13 @@ pub fn progress() -> Progress {
         let mut bars = lock(&bars);
         let bar = bars.entry(what.to_owned()).or_insert_with(|| {
             let style = ProgressStyle::with_template("{msg} {bar:30} {bytes}/{total_bytes}");
-            let bar = if is_terminal { all.add(ProgressBar::new(total)) } else { ProgressBar::hidden() };
-            bar.with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar())).with_message(what.to_owned())
+            let bar = if is_terminal {
+                all.add(ProgressBar::new(total))
+            } else {
+                ProgressBar::hidden()
+            };
+            bar.with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()))
+                .with_message(what.to_owned())
         });
         if !is_terminal && (done == 0 || done * STEPS / total > bar.position() * STEPS / total) {
             output::progress(&format!("{what}: {} of {} MiB", done >> 20, total >> 20));

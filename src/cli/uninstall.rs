@@ -46,14 +46,24 @@ pub async fn run(args: Args, cluster: &ClusterArgs) -> Result<ExitCode> {
             .await?;
     }
     if !held.is_empty()
-        && let Err(error) = wait::until_rest(&cluster, &names, Timeout { timeout: Some(args.timeout) }).await
+        && let Err(error) = wait::until_rest(
+            &cluster,
+            &names,
+            Timeout {
+                timeout: Some(args.timeout),
+            },
+        )
+        .await
     {
         output::warning(&format!(
             "{}; some nodes keep laminate's annotations, and perhaps its cordon",
             describe(&error)
         ));
     }
-    let settings = Settings { oc_api: true, ..Settings::default() };
+    let settings = Settings {
+        oc_api: true,
+        ..Settings::default()
+    };
     let shape = Shape {
         namespace: cluster.namespace.clone(),
         image: String::new(),
@@ -66,25 +76,45 @@ pub async fn run(args: Args, cluster: &ClusterArgs) -> Result<ExitCode> {
         removed += usize::from(install::remove(&cluster, object).await?);
     }
     // A namespace that stays stops admitting privileged pods.
-    let bare = json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": cluster.namespace}});
-    if install::find(&cluster, &bare).await?.is_some_and(|found| !names::is_ours(&found.metadata)) {
+    let bare =
+        json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": cluster.namespace}});
+    if install::find(&cluster, &bare)
+        .await?
+        .is_some_and(|found| !names::is_ours(&found.metadata))
+    {
         install::apply(&cluster, &bare).await?;
     }
     for pool in held_pools(&cluster).await? {
-        let others: Vec<&String> =
-            pool.object.finalizers().iter().filter(|finalizer| *finalizer != names::FINALIZER).collect();
+        let others: Vec<&String> = pool
+            .object
+            .finalizers()
+            .iter()
+            .filter(|finalizer| *finalizer != names::FINALIZER)
+            .collect();
         pool.patch(&json!({"metadata": {"finalizers": others, "resourceVersion": pool.object.resource_version()}}))
             .await?;
     }
     // An osImageURL MachineConfig stays, since the MCO would reboot the pool without it.
     let (configs, rendered) = (
-        cluster.dynamic("machineconfiguration.openshift.io/v1", "MachineConfig", None),
+        cluster.dynamic(
+            "machineconfiguration.openshift.io/v1",
+            "MachineConfig",
+            None,
+        ),
         ListParams::default().labels(&format!("{}=rendered", names::GENERATED)),
     );
-    unless(404, configs.delete_collection(&DeleteParams::default(), &rendered).await)
-        .context("deleting rendered configs")?;
-    output::print(&format!("laminate is uninstalled: {} removed\n", crate::api::count(removed, "object")))
-        .map(|()| ExitCode::SUCCESS)
+    unless(
+        404,
+        configs
+            .delete_collection(&DeleteParams::default(), &rendered)
+            .await,
+    )
+    .context("deleting rendered configs")?;
+    output::print(&format!(
+        "laminate is uninstalled: {} removed\n",
+        crate::api::count(removed, "object")
+    ))
+    .map(|()| ExitCode::SUCCESS)
 }
 
 async fn held_pools(cluster: &Cluster) -> Result<Vec<Pool>> {
@@ -93,5 +123,11 @@ async fn held_pools(cluster: &Cluster) -> Result<Vec<Pool>> {
         listed => listed?,
     };
     let held = all.into_iter().filter(|pool| pool.is_held());
-    Ok(held.map(|object| Pool { cluster: cluster.clone(), name: object.name_any(), object }).collect())
+    Ok(held
+        .map(|object| Pool {
+            cluster: cluster.clone(),
+            name: object.name_any(),
+            object,
+        })
+        .collect())
 }

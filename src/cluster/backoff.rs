@@ -21,7 +21,11 @@ struct Failed<K> {
 
 impl<K: PartialEq> Backoff<K> {
     pub fn new(first: Duration, longest: Duration) -> Self {
-        Self { first, longest, failed: None }
+        Self {
+            first,
+            longest,
+            failed: None,
+        }
     }
 
     /// Notes a failure, and returns how long to wait.
@@ -30,12 +34,19 @@ impl<K: PartialEq> Backoff<K> {
         let step = last.map_or(self.first, |last| (2 * last.step).min(self.longest));
         let wait = step.mul_f64(1.0 - fastrand::f64() / 2.0);
 
-        self.failed = Some(Failed { tried, step, until: Instant::now() + wait });
+        self.failed = Some(Failed {
+            tried,
+            step,
+            until: Instant::now() + wait,
+        });
         wait
     }
 
     pub fn remaining(&self, next: &K) -> Option<Duration> {
-        let failed = self.failed.as_ref().filter(|failed| failed.tried == *next)?;
+        let failed = self
+            .failed
+            .as_ref()
+            .filter(|failed| failed.tried == *next)?;
 
         failed.until.checked_duration_since(Instant::now())
     }
@@ -59,7 +70,12 @@ mod tests {
 
         let (one, other) = (waits(), waits());
 
-        assert!(one.iter().zip([2.0, 4.0, 8.0, 8.0]).all(|(wait, step)| (step / 2.0..=step).contains(wait)), "{one:?}");
+        assert!(
+            one.iter()
+                .zip([2.0, 4.0, 8.0, 8.0])
+                .all(|(wait, step)| (step / 2.0..=step).contains(wait)),
+            "{one:?}"
+        );
         assert!(one.iter().zip(other).all(|(one, other)| *one != other));
     }
 }

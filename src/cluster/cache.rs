@@ -53,13 +53,31 @@ where
     K: Resource + Clone + Debug + Serialize + DeserializeOwned + Send + Sync + 'static,
 {
     /// Returns once the first list is in, or with the reason why it cannot be had.
-    pub async fn start(api: Api<K>, kind: &str, decode: fn(K) -> T, changed: Changed<T>) -> Result<Arc<Self>> {
-        let objects =
-            Mutex::new(Objects { by_name: BTreeMap::new(), unconfirmed: BTreeSet::new(), deleted: BTreeMap::new() });
-        let cache = Arc::new(Self { api, kind: kind.to_owned(), decode, changed, objects });
+    pub async fn start(
+        api: Api<K>,
+        kind: &str,
+        decode: fn(K) -> T,
+        changed: Changed<T>,
+    ) -> Result<Arc<Self>> {
+        let objects = Mutex::new(Objects {
+            by_name: BTreeMap::new(),
+            unconfirmed: BTreeSet::new(),
+            deleted: BTreeMap::new(),
+        });
+        let cache = Arc::new(Self {
+            api,
+            kind: kind.to_owned(),
+            decode,
+            changed,
+            objects,
+        });
         let (listed, mut first_list) = tokio::sync::mpsc::channel(1);
         tokio::spawn(Arc::clone(&cache).follow(listed));
-        first_list.recv().await.context("the watch ended")?.with_context(|| format!("listing {kind}s"))?;
+        first_list
+            .recv()
+            .await
+            .context("the watch ended")?
+            .with_context(|| format!("listing {kind}s"))?;
         Ok(cache)
     }
 
@@ -69,12 +87,19 @@ where
 
     /// With its `resourceVersion`, for a write that must fail if the object has changed since.
     pub fn versioned(&self, name: &str) -> Option<(String, Arc<T>)> {
-        lock(&self.objects).by_name.get(name).map(|(version, object)| (version.to_string(), Arc::clone(object)))
+        lock(&self.objects)
+            .by_name
+            .get(name)
+            .map(|(version, object)| (version.to_string(), Arc::clone(object)))
     }
 
     /// In name order.
     pub fn all(&self) -> Vec<Arc<T>> {
-        lock(&self.objects).by_name.values().map(|(_, object)| Arc::clone(object)).collect()
+        lock(&self.objects)
+            .by_name
+            .values()
+            .map(|(_, object)| Arc::clone(object))
+            .collect()
     }
 
     pub fn len(&self) -> usize {
@@ -90,24 +115,42 @@ where
     pub async fn create(&self, object: &impl Serialize) -> Result<Arc<T>> {
         let object: K = serde_json::from_value(serde_json::to_value(object)?)?;
         let name = object.name_any();
-        match self.call("creating", &name, self.api.create(&PostParams::default(), &object)).await {
-            Err(error) if error.downcast_ref().and_then(refusal) == Some(409) => self.refresh(&name).await,
+        match self
+            .call(
+                "creating",
+                &name,
+                self.api.create(&PostParams::default(), &object),
+            )
+            .await
+        {
+            Err(error) if error.downcast_ref().and_then(refusal) == Some(409) => {
+                self.refresh(&name).await
+            }
             created => created,
         }
     }
 
     /// A JSON merge patch.
     pub async fn patch(&self, name: &str, patch: &Value) -> Result<Arc<T>> {
-        self.call("updating", name, self.api.patch(name, &PatchParams::default(), &Patch::Merge(patch))).await
+        self.call(
+            "updating",
+            name,
+            self.api
+                .patch(name, &PatchParams::default(), &Patch::Merge(patch)),
+        )
+        .await
     }
 
     /// Replaces the whole status.
     pub async fn set_status(&self, name: &str, status: &impl Serialize) -> Result<Arc<T>> {
-        let patch = serde_json::from_value(serde_json::json!([{"op": "add", "path": "/status", "value": status}]))?;
+        let patch = serde_json::from_value(
+            serde_json::json!([{"op": "add", "path": "/status", "value": status}]),
+        )?;
         self.call(
             "updating the status of",
             name,
-            self.api.patch_status(name, &PatchParams::default(), &Patch::<()>::Json(patch)),
+            self.api
+                .patch_status(name, &PatchParams::default(), &Patch::<()>::Json(patch)),
         )
         .await
     }
@@ -117,20 +160,34 @@ where
         self.call(
             "updating the status of",
             name,
-            self.api.patch_status(name, &PatchParams::default(), &Patch::Merge(patch)),
+            self.api
+                .patch_status(name, &PatchParams::default(), &Patch::Merge(patch)),
         )
         .await
     }
 
     pub async fn delete(&self, name: &str) -> Result<()> {
-        let deleted = unless(404, self.api.delete(name, &DeleteParams::background()).await);
-        deleted.with_context(|| format!("deleting {} {name}", self.kind)).map(|_| self.forget(name))
+        let deleted = unless(
+            404,
+            self.api.delete(name, &DeleteParams::background()).await,
+        );
+        deleted
+            .with_context(|| format!("deleting {} {name}", self.kind))
+            .map(|_| self.forget(name))
     }
 
-    async fn call(&self, doing: &str, name: &str, request: impl Future<Output = kube::Result<K>>) -> Result<Arc<T>> {
+    async fn call(
+        &self,
+        doing: &str,
+        name: &str,
+        request: impl Future<Output = kube::Result<K>>,
+    ) -> Result<Arc<T>> {
         let context = || format!("{doing} {} {name}", self.kind);
         let answer = request.await;
-        if answer.as_ref().is_err_and(|error| refusal(error) == Some(404)) {
+        if answer
+            .as_ref()
+            .is_err_and(|error| refusal(error) == Some(404))
+        {
             self.forget(name);
         }
 
@@ -146,7 +203,9 @@ where
     fn decoded(&self, mut object: K) -> (String, u64, T) {
         let version = version_of(&object);
         object.meta_mut().managed_fields = None;
-        object.annotations_mut().remove("kubectl.kubernetes.io/last-applied-configuration");
+        object
+            .annotations_mut()
+            .remove("kubectl.kubernetes.io/last-applied-configuration");
         (object.name_any(), version, (self.decode)(object))
     }
 
@@ -156,15 +215,27 @@ where
         let (new, mut objects) = (Arc::new(new), lock(&self.objects));
 
         // The answer to a write may arrive after the watch has told of the object's deletion.
-        if !listed && objects.deleted.get(&name).is_some_and(|(deleted, _)| *deleted > version) {
+        if !listed
+            && objects
+                .deleted
+                .get(&name)
+                .is_some_and(|(deleted, _)| *deleted > version)
+        {
             return new;
         }
 
         let superseded = objects.unconfirmed.remove(&name) && listed;
-        if let Some((_, newer)) = objects.by_name.get(&name).filter(|(known, _)| *known > version && !superseded) {
+        if let Some((_, newer)) = objects
+            .by_name
+            .get(&name)
+            .filter(|(known, _)| *known > version && !superseded)
+        {
             return Arc::clone(newer);
         }
-        let old = objects.by_name.insert(name, (version, Arc::clone(&new))).map(|(_, old)| old);
+        let old = objects
+            .by_name
+            .insert(name, (version, Arc::clone(&new)))
+            .map(|(_, old)| old);
         // Under the lock, so that changes are told in order. A listener must not call back.
         if old.as_ref() != Some(&new) {
             (self.changed)(old.as_deref(), Some(&new));
@@ -174,8 +245,12 @@ where
 
     fn bury(&self, object: &K) {
         let mut objects = lock(&self.objects);
-        objects.deleted.retain(|_, (_, seen)| seen.elapsed() < TOMBSTONE_LIFE);
-        objects.deleted.insert(object.name_any(), (version_of(object), Instant::now()));
+        objects
+            .deleted
+            .retain(|_, (_, seen)| seen.elapsed() < TOMBSTONE_LIFE);
+        objects
+            .deleted
+            .insert(object.name_any(), (version_of(object), Instant::now()));
         drop(objects);
 
         self.forget(&object.name_any());
@@ -188,9 +263,17 @@ where
         }
     }
 
-    async fn follow(self: Arc<Self>, listed: tokio::sync::mpsc::Sender<Result<(), watcher::Error>>) {
-        let mut events =
-            watcher(self.api.clone(), watcher::Config::default().page_size(PAGE).timeout(super::WATCH_SECONDS)).boxed();
+    async fn follow(
+        self: Arc<Self>,
+        listed: tokio::sync::mpsc::Sender<Result<(), watcher::Error>>,
+    ) {
+        let mut events = watcher(
+            self.api.clone(),
+            watcher::Config::default()
+                .page_size(PAGE)
+                .timeout(super::WATCH_SECONDS),
+        )
+        .boxed();
         // kube's own backoff grows to 30 s, which an edit made just after an outage would have to wait out.
         let mut backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(5));
         // A list is applied whole, so that no pass renders half of a set of edits.
@@ -207,7 +290,9 @@ where
                 }
                 Ok(Event::InitApply(object)) => list.push(self.decoded(object)),
                 Ok(Event::InitDone) => {
-                    std::mem::take(&mut list).into_iter().for_each(|object| drop(self.store(object, true)));
+                    std::mem::take(&mut list)
+                        .into_iter()
+                        .for_each(|object| drop(self.store(object, true)));
                     let gone = std::mem::take(&mut lock(&self.objects).unconfirmed);
                     gone.iter().for_each(|name| self.forget(name));
                     backoff.reset();
@@ -227,7 +312,10 @@ where
 }
 
 fn version_of(object: &impl ResourceExt) -> u64 {
-    object.resource_version().and_then(|version| version.parse().ok()).unwrap_or(0)
+    object
+        .resource_version()
+        .and_then(|version| version.parse().ok())
+        .unwrap_or(0)
 }
 
 #[cfg(test)]
@@ -238,15 +326,27 @@ mod tests {
     use super::*;
 
     fn node(version: u64) -> Node {
-        let metadata =
-            ObjectMeta { name: Some("a".into()), resource_version: Some(version.to_string()), ..Default::default() };
+        let metadata = ObjectMeta {
+            name: Some("a".into()),
+            resource_version: Some(version.to_string()),
+            ..Default::default()
+        };
 
-        Node { metadata, ..Node::default() }
+        Node {
+            metadata,
+            ..Node::default()
+        }
     }
 
     fn cache() -> Cache<Node, Node> {
-        let client = kube::Client::try_from(kube::Config::new("http://127.0.0.1:1".parse().unwrap())).unwrap();
-        let objects = Objects { by_name: BTreeMap::new(), unconfirmed: BTreeSet::new(), deleted: BTreeMap::new() };
+        let client =
+            kube::Client::try_from(kube::Config::new("http://127.0.0.1:1".parse().unwrap()))
+                .unwrap();
+        let objects = Objects {
+            by_name: BTreeMap::new(),
+            unconfirmed: BTreeSet::new(),
+            deleted: BTreeMap::new(),
+        };
 
         Cache {
             api: Api::all(client),
@@ -262,10 +362,16 @@ mod tests {
         let cache = cache();
         cache.bury(&node(6));
 
-        cache.call("updating", "a", async { Ok(node(5)) }).await.unwrap();
+        cache
+            .call("updating", "a", async { Ok(node(5)) })
+            .await
+            .unwrap();
         assert_eq!(cache.len(), 0);
 
-        cache.call("creating", "a", async { Ok(node(7)) }).await.unwrap();
+        cache
+            .call("creating", "a", async { Ok(node(7)) })
+            .await
+            .unwrap();
         assert_eq!(cache.len(), 1);
     }
 
@@ -275,7 +381,10 @@ mod tests {
         cache.store(cache.decoded(node(1)), false);
         let not_found = serde_json::from_value(serde_json::json!({"code": 404})).unwrap();
 
-        cache.call("updating", "a", async { Err(kube::Error::Api(not_found)) }).await.unwrap_err();
+        cache
+            .call("updating", "a", async { Err(kube::Error::Api(not_found)) })
+            .await
+            .unwrap_err();
 
         assert_eq!(cache.len(), 0);
     }

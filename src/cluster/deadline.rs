@@ -23,7 +23,12 @@ pub fn with_deadline(client: Client, deadline: Duration) -> Client {
     let service = tower::service_fn(move |request: Request<Body>| {
         let answer = tokio::time::timeout(deadline, send(client.clone(), request));
 
-        async move { answer.await.map_err(|_| BoxError::from(Silent(deadline)))?.map_err(BoxError::from) }
+        async move {
+            answer
+                .await
+                .map_err(|_| BoxError::from(Silent(deadline)))?
+                .map_err(BoxError::from)
+        }
     });
 
     Client::new(service, namespace)
@@ -39,7 +44,10 @@ async fn send(client: Client, request: Request<Body>) -> kube::Result<Response<B
     }
 
     let (head, body) = response.into_parts();
-    Ok(Response::from_parts(head, Body::from(body.collect_bytes().await?)))
+    Ok(Response::from_parts(
+        head,
+        Body::from(body.collect_bytes().await?),
+    ))
 }
 
 #[cfg(test)]
@@ -52,8 +60,15 @@ mod tests {
     async fn silence_before_or_within_an_answer_is_an_outage() {
         for sent in ["", "HTTP/1.1 200 OK\r\nContent-Length: 100\r\n\r\n{"] {
             let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
-            let config = kube::Config::new(format!("http://{}", listener.local_addr().unwrap()).parse().unwrap());
-            let client = with_deadline(Client::try_from(config).unwrap(), Duration::from_millis(100));
+            let config = kube::Config::new(
+                format!("http://{}", listener.local_addr().unwrap())
+                    .parse()
+                    .unwrap(),
+            );
+            let client = with_deadline(
+                Client::try_from(config).unwrap(),
+                Duration::from_millis(100),
+            );
             let server = tokio::spawn(async move {
                 let (mut stream, _) = listener.accept().await.unwrap();
                 stream.readable().await.unwrap();
@@ -63,7 +78,10 @@ mod tests {
 
             let error = client.apiserver_version().await.unwrap_err().into();
 
-            assert!(crate::cluster::is_outage(&error) && error.to_string().contains("did not answer"), "{error}");
+            assert!(
+                crate::cluster::is_outage(&error) && error.to_string().contains("did not answer"),
+                "{error}"
+            );
             server.abort();
         }
     }

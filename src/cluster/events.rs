@@ -36,7 +36,11 @@ struct Notice {
 impl Events {
     pub fn new(cluster: &Cluster, component: &str) -> Self {
         let (queue, notices) = mpsc::channel(QUEUE);
-        tokio::spawn(send_all(cluster.client.clone(), component.to_owned(), notices));
+        tokio::spawn(send_all(
+            cluster.client.clone(),
+            component.to_owned(),
+            notices,
+        ));
         Self { queue }
     }
 
@@ -51,7 +55,13 @@ impl Events {
     fn record(&self, about: &ObjectReference, kind: &'static str, reason: &str, message: &str) {
         tracing::info!(kind = about.kind, name = about.name, reason, "{message}");
         let message = clip(message, MESSAGE_LIMIT);
-        let notice = Notice { about: about.clone(), kind, reason: reason.to_owned(), message, at: Timestamp::now() };
+        let notice = Notice {
+            about: about.clone(),
+            kind,
+            reason: reason.to_owned(),
+            message,
+            at: Timestamp::now(),
+        };
         if self.queue.try_send(notice).is_err() {
             tracing::debug!("the event queue is full");
         }
@@ -68,13 +78,21 @@ async fn send_all(client: Client, component: String, mut notices: mpsc::Receiver
         }
         let object = format!("{:?}/{:?}", notice.about.kind, notice.about.name);
         let text = format!("{}: {}", notice.reason, notice.message);
-        if last.get(&object).is_some_and(|(previous, sent)| *previous == text && sent.elapsed() < QUIET) {
+        if last
+            .get(&object)
+            .is_some_and(|(previous, sent)| *previous == text && sent.elapsed() < QUIET)
+        {
             continue;
         }
         // The API server keeps events about cluster-scoped objects in `default`.
-        let events: Api<Event> =
-            Api::namespaced(client.clone(), notice.about.namespace.as_deref().unwrap_or("default"));
-        match events.create(&PostParams::default(), &event(notice, &component)).await {
+        let events: Api<Event> = Api::namespaced(
+            client.clone(),
+            notice.about.namespace.as_deref().unwrap_or("default"),
+        );
+        match events
+            .create(&PostParams::default(), &event(notice, &component))
+            .await
+        {
             Ok(_) => drop(last.insert(object, (text, Instant::now()))),
             Err(error) => tracing::warn!("sending an event: {error}"),
         }
@@ -82,9 +100,16 @@ async fn send_all(client: Client, component: String, mut notices: mpsc::Receiver
 }
 
 fn event(notice: Notice, component: &str) -> Event {
-    let name = format!("{:.200}.{:x}", notice.about.name.as_deref().unwrap_or("laminate"), notice.at.as_nanosecond());
+    let name = format!(
+        "{:.200}.{:x}",
+        notice.about.name.as_deref().unwrap_or("laminate"),
+        notice.at.as_nanosecond()
+    );
     Event {
-        metadata: ObjectMeta { name: Some(name), ..ObjectMeta::default() },
+        metadata: ObjectMeta {
+            name: Some(name),
+            ..ObjectMeta::default()
+        },
         involved_object: notice.about,
         type_: Some(notice.kind.to_owned()),
         reason: Some(notice.reason),
@@ -92,7 +117,10 @@ fn event(notice: Notice, component: &str) -> Event {
         count: Some(1),
         first_timestamp: Some(Time(notice.at)),
         last_timestamp: Some(Time(notice.at)),
-        source: Some(EventSource { component: Some(component.to_owned()), host: None }),
+        source: Some(EventSource {
+            component: Some(component.to_owned()),
+            host: None,
+        }),
         reporting_component: Some(component.to_owned()),
         ..Event::default()
     }

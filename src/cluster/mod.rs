@@ -4,6 +4,8 @@ pub mod backoff;
 pub mod cache;
 mod deadline;
 pub mod events;
+pub mod mco;
+pub mod nodes;
 pub mod registry;
 pub mod sealing;
 pub mod server;
@@ -58,15 +60,21 @@ impl ClusterArgs {
     }
 
     pub async fn config(&self) -> Result<Config> {
-        let options = KubeConfigOptions { context: self.context.clone(), ..KubeConfigOptions::default() };
+        let options = KubeConfigOptions {
+            context: self.context.clone(),
+            ..KubeConfigOptions::default()
+        };
         let config = match &self.kubeconfig {
             Some(path) => {
-                let file = Kubeconfig::read_from(path).with_context(|| format!("reading {}", path.display()))?;
+                let file = Kubeconfig::read_from(path)
+                    .with_context(|| format!("reading {}", path.display()))?;
                 Config::from_custom_kubeconfig(file, &options).await?
             }
             None if self.context.is_some() => Config::from_kubeconfig(&options).await?,
             None => Config::infer().await.map_err(|error| {
-                anyhow::anyhow!("no cluster to talk to; set KUBECONFIG or pass --kubeconfig ({error})")
+                anyhow::anyhow!(
+                    "no cluster to talk to; set KUBECONFIG or pass --kubeconfig ({error})"
+                )
             })?,
         };
         Ok(config)
@@ -77,7 +85,10 @@ impl ClusterArgs {
         config.connect_timeout = Some(std::time::Duration::from_secs(10));
 
         let client = deadline::with_deadline(Client::try_from(config)?, deadline::DEADLINE);
-        Ok(Cluster { client, namespace: self.namespace.clone() })
+        Ok(Cluster {
+            client,
+            namespace: self.namespace.clone(),
+        })
     }
 }
 
@@ -96,7 +107,12 @@ impl Cluster {
     }
 
     /// Objects of a kind that has no type here.
-    pub fn dynamic(&self, api_version: &str, kind: &str, namespace: Option<&str>) -> Api<DynamicObject> {
+    pub fn dynamic(
+        &self,
+        api_version: &str,
+        kind: &str,
+        namespace: Option<&str>,
+    ) -> Api<DynamicObject> {
         let (group, version) = api_version.rsplit_once('/').unwrap_or(("", api_version));
         let resource = ApiResource::from_gvk(&GroupVersionKind::gvk(group, version, kind));
         match namespace {
@@ -108,28 +124,48 @@ impl Cluster {
     /// An object in laminate's namespace that a setting or a BuildConfig names.
     pub async fn named<K>(&self, name: &str) -> Result<K>
     where
-        K: Resource<Scope = NamespaceResourceScope, DynamicType = ()> + Clone + DeserializeOwned + Debug,
+        K: Resource<Scope = NamespaceResourceScope, DynamicType = ()>
+            + Clone
+            + DeserializeOwned
+            + Debug,
     {
         let object = format!("{} {}/{name}", K::kind(&()), self.namespace);
-        let found = self.own::<K>().get_opt(name).await.with_context(|| format!("reading {object}"))?;
+        let found = self
+            .own::<K>()
+            .get_opt(name)
+            .await
+            .with_context(|| format!("reading {object}"))?;
         found.with_context(|| format!("{object} does not exist; create it, or correct the name"))
     }
 
     pub async fn settings(&self) -> Result<Settings> {
         let (namespace, name) = (&self.namespace, names::SETTINGS_CONFIG_MAP);
         let found = self.own::<ConfigMap>().get_opt(name).await;
-        let Some(config_map) = found.with_context(|| format!("reading ConfigMap {namespace}/{name}"))? else {
-            bail!("ConfigMap {namespace}/{name} does not exist; run `laminate install`, or pass the right -n");
+        let Some(config_map) =
+            found.with_context(|| format!("reading ConfigMap {namespace}/{name}"))?
+        else {
+            bail!(
+                "ConfigMap {namespace}/{name} does not exist; run `laminate install`, or pass the right -n"
+            );
         };
-        parse_settings(&config_map).with_context(|| format!("ConfigMap {namespace}/{name}, key {}", settings::KEY))
+        parse_settings(&config_map)
+            .with_context(|| format!("ConfigMap {namespace}/{name}, key {}", settings::KEY))
     }
 }
 
 pub fn parse_settings(config_map: &ConfigMap) -> Result<Settings> {
-    let text = config_map.data.as_ref().and_then(|data| data.get(settings::KEY)).context("the key is missing")?;
+    let text = config_map
+        .data
+        .as_ref()
+        .and_then(|data| data.get(settings::KEY))
+        .context("the key is missing")?;
     let parsed: Settings = serde_saphyr::from_str(text)?;
     if parsed.version != settings::VERSION {
-        bail!("version is {}, and this laminate reads {}; upgrade laminate", parsed.version, settings::VERSION);
+        bail!(
+            "version is {}, and this laminate reads {}; upgrade laminate",
+            parsed.version,
+            settings::VERSION
+        );
     }
     Ok(parsed)
 }
@@ -152,5 +188,7 @@ pub fn unless<T>(status: u16, answer: kube::Result<T>) -> kube::Result<Option<T>
 
 /// Whether the API server was out of reach, or out of order.
 pub fn is_outage(error: &anyhow::Error) -> bool {
-    error.downcast_ref::<kube::Error>().is_some_and(|error| refusal(error).is_none_or(|status| status >= 429))
+    error
+        .downcast_ref::<kube::Error>()
+        .is_some_and(|error| refusal(error).is_none_or(|status| status >= 429))
 }

@@ -42,9 +42,21 @@ impl ClusterKey {
     pub async fn read(cluster: &Cluster) -> Result<Option<Self>> {
         let name = names::CLUSTER_KEY_SECRET;
         let context = || format!("reading Secret {}/{name}", cluster.namespace);
-        let Some(secret) = cluster.own::<Secret>().get_opt(name).await.with_context(context)? else { return Ok(None) };
-        let key = secret.data.as_ref().and_then(|data| Key::try_from(data.get(KEY_ENTRY)?.0.as_slice()).ok());
-        let key = key.with_context(|| format!("{KEY_ENTRY} is not {KEY_LEN} bytes; restore the Secret from a backup"));
+        let Some(secret) = cluster
+            .own::<Secret>()
+            .get_opt(name)
+            .await
+            .with_context(context)?
+        else {
+            return Ok(None);
+        };
+        let key = secret
+            .data
+            .as_ref()
+            .and_then(|data| Key::try_from(data.get(KEY_ENTRY)?.0.as_slice()).ok());
+        let key = key.with_context(|| {
+            format!("{KEY_ENTRY} is not {KEY_LEN} bytes; restore the Secret from a backup")
+        });
         Ok(Some(Self(key.with_context(context)?)))
     }
 
@@ -57,7 +69,9 @@ impl ClusterKey {
             return Ok(key);
         }
         Self::generate()?.store(cluster).await?;
-        Self::read(cluster).await?.context("the cluster key was deleted as it was made")
+        Self::read(cluster)
+            .await?
+            .context("the cluster key was deleted as it was made")
     }
 
     /// Creates the Secret unless there is one.
@@ -72,8 +86,14 @@ impl ClusterKey {
             immutable: Some(true),
             ..Secret::default()
         };
-        match cluster.own::<Secret>().create(&PostParams::default(), &secret).await {
-            Err(error) if refusal(&error) != Some(409) => Err(error).context("creating the cluster key"),
+        match cluster
+            .own::<Secret>()
+            .create(&PostParams::default(), &secret)
+            .await
+        {
+            Err(error) if refusal(&error) != Some(409) => {
+                Err(error).context("creating the cluster key")
+            }
             _ => Ok(()),
         }
     }
@@ -91,24 +111,37 @@ impl ClusterKey {
     /// The name of the ConfigMap that holds these secrets of a pool.
     pub fn config_map_name(&self, pool: &str, secrets: &Secrets) -> String {
         let ids: Vec<&str> = secrets.keys().map(String::as_str).collect();
-        format!("{pool}-secrets-{}", self.fingerprint(ids.join(",").as_bytes()))
+        format!(
+            "{pool}-secrets-{}",
+            self.fingerprint(ids.join(",").as_bytes())
+        )
     }
 
     pub fn seal(&self, pool: &str, secrets: &Secrets) -> Result<ConfigMap> {
         let name = self.config_map_name(pool, secrets);
-        let encoded: BTreeMap<&SecretId, String> =
-            secrets.iter().map(|(id, bytes)| (id, BASE64.encode(bytes))).collect();
+        let encoded: BTreeMap<&SecretId, String> = secrets
+            .iter()
+            .map(|(id, bytes)| (id, BASE64.encode(bytes)))
+            .collect();
         let sealed = encrypt(&self.key_of(&name), &name, serde_json::to_vec(&encoded)?)?;
         ensure!(
             sealed.len() <= SEALED_LIMIT,
             "the pool's secret files come to {} bytes when encoded, and the limit is {SEALED_LIMIT}; narrow spec.secretPaths",
             sealed.len()
         );
-        let labels = [(names::MANAGED_BY, names::MANAGER), (names::POOL, pool), (SEALED_LABEL, "true")];
+        let labels = [
+            (names::MANAGED_BY, names::MANAGER),
+            (names::POOL, pool),
+            (SEALED_LABEL, "true"),
+        ];
         Ok(ConfigMap {
             metadata: ObjectMeta {
                 name: Some(name),
-                labels: Some(labels.map(|(key, value)| (key.to_owned(), value.to_owned())).into()),
+                labels: Some(
+                    labels
+                        .map(|(key, value)| (key.to_owned(), value.to_owned()))
+                        .into(),
+                ),
                 ..ObjectMeta::default()
             },
             binary_data: Some([(SEALED_ENTRY.to_owned(), ByteString(sealed))].into()),
@@ -119,7 +152,9 @@ impl ClusterKey {
 
     /// Lets the holder of the `recipient` key open one ConfigMap. No two grants are alike.
     pub fn grant(&self, config_map: &str, recipient: &str) -> Result<Grant> {
-        let theirs = BASE64.decode(recipient).context("the node's public key is not base64")?;
+        let theirs = BASE64
+            .decode(recipient)
+            .context("the node's public key is not base64")?;
         let ephemeral = NodeKey::generate()?;
         let wrapping = ephemeral.agree(&theirs, &[&ephemeral.public[..], &theirs].concat())?;
         let sealed = encrypt(&wrapping, config_map, self.key_of(config_map).to_vec())?;
@@ -148,9 +183,12 @@ impl NodeKey {
     }
 
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
-        let private =
-            Key::try_from(bytes).map_err(|_| anyhow!("a node key is {KEY_LEN} bytes, not {}", bytes.len()))?;
-        let public = PrivateKey::from_private_key(&X25519, &private)?.compute_public_key()?.as_ref().to_vec();
+        let private = Key::try_from(bytes)
+            .map_err(|_| anyhow!("a node key is {KEY_LEN} bytes, not {}", bytes.len()))?;
+        let public = PrivateKey::from_private_key(&X25519, &private)?
+            .compute_public_key()?
+            .as_ref()
+            .to_vec();
         Ok(Self { private, public })
     }
 
@@ -166,33 +204,60 @@ impl NodeKey {
     fn agree(&self, peer: &[u8], transcript: &[u8]) -> Result<Key> {
         let ours = PrivateKey::from_private_key(&X25519, &self.private)?;
         let invalid = anyhow!("the public key is not an X25519 key");
-        agreement::agree(&ours, UnparsedPublicKey::new(&X25519, peer), invalid, |shared| {
-            Ok(derive(shared, "grant", transcript))
-        })
+        agreement::agree(
+            &ours,
+            UnparsedPublicKey::new(&X25519, peer),
+            invalid,
+            |shared| Ok(derive(shared, "grant", transcript)),
+        )
     }
 
     fn open(&self, grant: &Grant, config_map: &ConfigMap) -> Result<Secrets> {
         let sealed_key = BASE64.decode(&grant.sealed_key)?;
-        let (ephemeral, sealed_key) = sealed_key.split_at_checked(KEY_LEN).context("the grant is cut short")?;
+        let (ephemeral, sealed_key) = sealed_key
+            .split_at_checked(KEY_LEN)
+            .context("the grant is cut short")?;
         let wrapping = self.agree(ephemeral, &[ephemeral, &self.public].concat())?;
-        let key = decrypt(&wrapping, &grant.config_map, sealed_key).context("the grant is not for this node")?;
-        let Some(sealed) = config_map.binary_data.as_ref().and_then(|data| data.get(SEALED_ENTRY)) else {
+        let key = decrypt(&wrapping, &grant.config_map, sealed_key)
+            .context("the grant is not for this node")?;
+        let Some(sealed) = config_map
+            .binary_data
+            .as_ref()
+            .and_then(|data| data.get(SEALED_ENTRY))
+        else {
             bail!("it has no entry {SEALED_ENTRY}; if the controller is newer, upgrade the daemon");
         };
-        let plain = decrypt(&key, &grant.config_map, &sealed.0).context("it was altered, or the cluster key was")?;
+        let plain = decrypt(&key, &grant.config_map, &sealed.0)
+            .context("it was altered, or the cluster key was")?;
         // A parser's message could quote the plain text.
-        let encoded: BTreeMap<SecretId, String> = serde_json::from_slice(&plain).ok().context("it is malformed")?;
+        let encoded: BTreeMap<SecretId, String> = serde_json::from_slice(&plain)
+            .ok()
+            .context("it is malformed")?;
         encoded
             .into_iter()
-            .map(|(id, text)| Ok((id, BASE64.decode(text).ok().context("it is malformed")?.into())))
+            .map(|(id, text)| {
+                Ok((
+                    id,
+                    BASE64.decode(text).ok().context("it is malformed")?.into(),
+                ))
+            })
             .collect()
     }
 }
 
 /// The secrets that `grant` gives this node.
 pub async fn fetch(cluster: &Cluster, grant: &Grant, key: &NodeKey) -> Result<Secrets> {
-    let context = || format!("reading the image's secrets from ConfigMap {}/{}", cluster.namespace, grant.config_map);
-    let config_map = cluster.own::<ConfigMap>().get(&grant.config_map).await.with_context(context)?;
+    let context = || {
+        format!(
+            "reading the image's secrets from ConfigMap {}/{}",
+            cluster.namespace, grant.config_map
+        )
+    };
+    let config_map = cluster
+        .own::<ConfigMap>()
+        .get(&grant.config_map)
+        .await
+        .with_context(context)?;
     key.open(grant, &config_map).with_context(context)
 }
 
@@ -214,7 +279,8 @@ fn derive(key: &[u8], purpose: &str, input: &[u8]) -> Key {
 
 /// The nonce, then the ciphertext. It opens only under the same `name`.
 fn encrypt(key: &Key, name: &str, mut plain: Vec<u8>) -> Result<Vec<u8>> {
-    let nonce = RandomizedNonceKey::new(&AES_256_GCM, key)?.seal_in_place_append_tag(Aad::from(name), &mut plain)?;
+    let nonce = RandomizedNonceKey::new(&AES_256_GCM, key)?
+        .seal_in_place_append_tag(Aad::from(name), &mut plain)?;
     Ok([&nonce.as_ref()[..], &plain].concat())
 }
 
@@ -222,7 +288,11 @@ fn decrypt(key: &[u8], name: &str, sealed: &[u8]) -> Option<Vec<u8>> {
     let (nonce, rest) = sealed.split_at_checked(NONCE_LEN)?;
     let (nonce, mut buffer) = (Nonce::try_assume_unique_for_key(nonce).ok()?, rest.to_vec());
     let key = RandomizedNonceKey::new(&AES_256_GCM, key).ok()?;
-    Some(key.open_in_place(nonce, Aad::from(name), &mut buffer).ok()?.to_vec())
+    Some(
+        key.open_in_place(nonce, Aad::from(name), &mut buffer)
+            .ok()?
+            .to_vec(),
+    )
 }
 
 #[cfg(test)]
@@ -259,13 +329,25 @@ mod tests {
         let theirs = cluster.seal("infra", &secrets()).unwrap();
         let grant = cluster.grant(&ours.name_any(), &node.public()).unwrap();
         assert!(node.open(&grant, &theirs).is_err());
-        assert!(node.open(&Grant { config_map: theirs.name_any(), ..grant }, &theirs).is_err());
+        assert!(
+            node.open(
+                &Grant {
+                    config_map: theirs.name_any(),
+                    ..grant
+                },
+                &theirs
+            )
+            .is_err()
+        );
     }
 
     #[test]
     fn a_malformed_public_key_is_an_error() {
         for recipient in ["", "!", "AAAA", &BASE64.encode([0; KEY_LEN])] {
-            assert!(ClusterKey::fixed(1).grant("name", recipient).is_err(), "{recipient:?}");
+            assert!(
+                ClusterKey::fixed(1).grant("name", recipient).is_err(),
+                "{recipient:?}"
+            );
         }
     }
 }

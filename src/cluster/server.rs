@@ -61,7 +61,9 @@ impl ServerArgs {
             loops: Mutex::default(),
         }));
         if let Some(address) = self.listen {
-            let listener = TcpListener::bind(address).await.with_context(|| format!("--listen {address}"))?;
+            let listener = TcpListener::bind(address)
+                .await
+                .with_context(|| format!("--listen {address}"))?;
             let routes = Router::new()
                 .route("/healthz", get(liveness))
                 .route("/readyz", get(readiness))
@@ -80,7 +82,10 @@ impl Probes {
 
     /// It counts until it is dropped.
     pub fn heartbeat(&self, name: &str) -> Arc<Heartbeat> {
-        let heartbeat = Arc::new(Heartbeat { name: name.to_owned(), due: Mutex::default() });
+        let heartbeat = Arc::new(Heartbeat {
+            name: name.to_owned(),
+            due: Mutex::default(),
+        });
 
         let mut loops = lock(&self.0.loops);
         loops.retain(|other| other.strong_count() > 0);
@@ -107,7 +112,10 @@ impl Probes {
 
 async fn liveness(State(probes): State<Probes>) -> (StatusCode, String) {
     match probes.stalled_loop(Instant::now()) {
-        Some(name) => (StatusCode::SERVICE_UNAVAILABLE, format!("{name} has stopped making passes\n")),
+        Some(name) => (
+            StatusCode::SERVICE_UNAVAILABLE,
+            format!("{name} has stopped making passes\n"),
+        ),
         None => (StatusCode::OK, "ok\n".to_owned()),
     }
 }
@@ -131,7 +139,10 @@ async fn scrape(State(probes): State<Probes>) -> Response {
 /// Completes on SIGTERM or SIGINT. Keep one such future for the life of the role: a signal that
 /// arrives between two of them is lost.
 pub async fn stop_requested() {
-    match (signal(SignalKind::terminate()), signal(SignalKind::interrupt())) {
+    match (
+        signal(SignalKind::terminate()),
+        signal(SignalKind::interrupt()),
+    ) {
         (Ok(mut terminate), Ok(mut interrupt)) => {
             tokio::select! {
                 _ = terminate.recv() => {}
@@ -149,7 +160,10 @@ mod tests {
 
     #[tokio::test]
     async fn a_loop_that_is_late_is_named_until_it_comes_round_or_ends() {
-        let probes = ServerArgs { listen: None }.start(Registry::default()).await.unwrap();
+        let probes = ServerArgs { listen: None }
+            .start(Registry::default())
+            .await
+            .unwrap();
         let heartbeat = probes.heartbeat("the daemon");
         let in_an_hour = Instant::now() + Duration::from_secs(3600);
 
@@ -157,7 +171,10 @@ mod tests {
         assert_eq!(probes.stalled_loop(in_an_hour), None);
 
         heartbeat.next_within(Duration::from_secs(60));
-        assert_eq!(probes.stalled_loop(in_an_hour).as_deref(), Some("the daemon"));
+        assert_eq!(
+            probes.stalled_loop(in_an_hour).as_deref(),
+            Some("the daemon")
+        );
 
         drop(heartbeat);
         assert_eq!(probes.stalled_loop(in_an_hour), None);

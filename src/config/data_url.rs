@@ -19,39 +19,61 @@ pub fn decode(url: &str) -> Result<Vec<u8>> {
         c == ',' && !quoted
     });
     let (Some(comma), true) = (comma, url.starts_with("data:")) else {
-        bail!("a data URL needs a comma before its contents; write data:,TEXT or data:;base64,BASE64");
+        bail!(
+            "a data URL needs a comma before its contents; write data:,TEXT or data:;base64,BASE64"
+        );
     };
     let (header, start) = (&url["data:".len()..comma], comma + 1);
     let mut parts: Vec<&str> = header.split(';').map(str::trim).collect();
     let is_base64 = parts.len() > 1 && parts.pop_if(|last| *last == "base64").is_some();
     ensure!(
-        (parts[0].is_empty() || parts[0].contains('/')) && parts[1..].iter().all(|part| part.contains('=')),
+        (parts[0].is_empty() || parts[0].contains('/'))
+            && parts[1..].iter().all(|part| part.contains('=')),
         "what stands before the data URL's comma is not a media type; write data:,TEXT or data:;base64,BASE64"
     );
-    if is_base64 { base64(url, start) } else { text(url, start) }
+    if is_base64 {
+        base64(url, start)
+    } else {
+        text(url, start)
+    }
 }
 
 fn base64(url: &str, start: usize) -> Result<Vec<u8>> {
     let allowed = |c: char| c.is_ascii_alphanumeric() || matches!(c, '+' | '/' | '=' | '\n' | '\r');
     if let Some((offset, bad)) = url[start..].char_indices().find(|(_, c)| !allowed(*c)) {
         let offset = start + offset;
-        bail!("{bad:?} at offset {offset} is not base64; encode the contents again with `base64 -w0`");
+        bail!(
+            "{bad:?} at offset {offset} is not base64; encode the contents again with `base64 -w0`"
+        );
     }
-    let digits: Vec<u8> = url[start..].bytes().filter(|byte| !matches!(byte, b'\n' | b'\r')).collect();
-    BASE64
-        .decode(digits)
-        .map_err(|_| anyhow!("the base64 is cut short or wrongly padded; encode the contents again with `base64 -w0`"))
+    let digits: Vec<u8> = url[start..]
+        .bytes()
+        .filter(|byte| !matches!(byte, b'\n' | b'\r'))
+        .collect();
+    BASE64.decode(digits).map_err(|_| {
+        anyhow!(
+            "the base64 is cut short or wrongly padded; encode the contents again with `base64 -w0`"
+        )
+    })
 }
 
 fn text(url: &str, start: usize) -> Result<Vec<u8>> {
     for (offset, c) in url.char_indices().skip_while(|(offset, _)| *offset < start) {
         if !c.is_ascii_graphic() || "<>#\"{}|\\^[]`".contains(c) {
-            let escaped: String = c.to_string().bytes().map(|byte| format!("%{byte:02X}")).collect();
-            bail!("{c:?} at offset {offset} may not stand in a data URL; write it as {escaped}, or use base64");
+            let escaped: String = c
+                .to_string()
+                .bytes()
+                .map(|byte| format!("%{byte:02X}"))
+                .collect();
+            bail!(
+                "{c:?} at offset {offset} may not stand in a data URL; write it as {escaped}, or use base64"
+            );
         }
         let digits = url.as_bytes().get(offset + 1..offset + 3);
         if c == '%' && !digits.is_some_and(|digits| digits.iter().all(u8::is_ascii_hexdigit)) {
-            bail!("'%' at offset {offset} is not followed by two hex digits; write a percent sign as %25");
+            bail!(
+                "'%' at offset {offset} is not followed by two hex digits; write a percent sign as %25"
+            );
         }
     }
     Ok(percent_encoding::percent_decode_str(&url[start..]).collect())

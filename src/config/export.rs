@@ -11,10 +11,14 @@ impl Rendered {
         let (mut files, mut directories, mut links) = (Vec::new(), Vec::new(), Vec::new());
         for (path, entry) in &self.entries {
             let (list, mut node) = match &entry.kind {
-                Kind::File(bytes) => {
-                    (&mut files, json!({"overwrite": true, "contents": {"source": data_url::encode(bytes)}}))
-                }
-                Kind::Appended(bytes) => (&mut files, json!({"append": [{"source": data_url::encode(bytes)}]})),
+                Kind::File(bytes) => (
+                    &mut files,
+                    json!({"overwrite": true, "contents": {"source": data_url::encode(bytes)}}),
+                ),
+                Kind::Appended(bytes) => (
+                    &mut files,
+                    json!({"append": [{"source": data_url::encode(bytes)}]}),
+                ),
                 Kind::Secret(_) => (&mut files, json!({})),
                 Kind::Directory => (&mut directories, json!({})),
                 Kind::Link(target) => (&mut links, json!({"target": target})),
@@ -34,8 +38,14 @@ impl Rendered {
             }
             list.push(node);
         }
-        let units = self.enabled.iter().map(|(name, enabled)| json!({"name": name, "enabled": enabled}));
-        let users = self.users.iter().map(|(name, user)| json!({"name": name, "sshAuthorizedKeys": user.ssh_keys}));
+        let units = self
+            .enabled
+            .iter()
+            .map(|(name, enabled)| json!({"name": name, "enabled": enabled}));
+        let users = self
+            .users
+            .iter()
+            .map(|(name, user)| json!({"name": name, "sshAuthorizedKeys": user.ssh_keys}));
         json!({
             "config": {
                 "ignition": {"version": "3.5.0"},

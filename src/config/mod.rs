@@ -85,17 +85,31 @@ impl Input {
 
     /// The MCO's order: worker's configs first, so that a custom pool's override them, then by name.
     fn rank(&self) -> (bool, &str) {
-        (self.labels.get(crate::api::names::ROLE).is_none_or(|role| role != "worker"), &self.name)
+        (
+            self.labels
+                .get(crate::api::names::ROLE)
+                .is_none_or(|role| role != "worker"),
+            &self.name,
+        )
     }
 }
 
 pub fn check(inputs: &[Input]) -> Result<Checked> {
-    ensure!(inputs.len() <= MAX_CONFIGS, "there are {} MachineConfigs, and the limit is {MAX_CONFIGS}", inputs.len());
+    ensure!(
+        inputs.len() <= MAX_CONFIGS,
+        "there are {} MachineConfigs, and the limit is {MAX_CONFIGS}",
+        inputs.len()
+    );
     let mut ordered: Vec<&Input> = inputs.iter().collect();
     ordered.sort_by_key(|input| input.rank());
     let mut budget = Budget::default();
-    let specs = ordered.iter().map(|input| decode::spec(input, &mut budget).with_context(|| input.title()));
-    Ok(Checked { specs: specs.collect::<Result<_>>()?, budget })
+    let specs = ordered
+        .iter()
+        .map(|input| decode::spec(input, &mut budget).with_context(|| input.title()));
+    Ok(Checked {
+        specs: specs.collect::<Result<_>>()?,
+        budget,
+    })
 }
 
 impl Checked {

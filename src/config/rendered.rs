@@ -97,7 +97,13 @@ pub const DIRECTORY_MODE: u32 = 0o755;
 impl Entry {
     /// With nothing said of its mode or owner.
     pub fn plain(kind: Kind) -> Self {
-        Self { kind, mode: None, user: None, group: None }.normalised()
+        Self {
+            kind,
+            mode: None,
+            user: None,
+            group: None,
+        }
+        .normalised()
     }
 
     /// What replaces the base's file takes nothing from it, so there the defaults are spelt out.
@@ -108,13 +114,22 @@ impl Entry {
             _ => return self,
         };
         let root = || Some(Owner::Id(0));
-        Self { kind: self.kind, mode, user: self.user.or_else(root), group: self.group.or_else(root) }
+        Self {
+            kind: self.kind,
+            mode,
+            user: self.user.or_else(root),
+            group: self.group.or_else(root),
+        }
     }
 }
 
 impl Rendered {
     pub fn to_bytes(&self) -> Vec<u8> {
-        serde_json::to_vec(&Stored { version: VERSION, config: self }).unwrap_or_default()
+        serde_json::to_vec(&Stored {
+            version: VERSION,
+            config: self,
+        })
+        .unwrap_or_default()
     }
 
     pub fn parse(bytes: &[u8]) -> Result<Self> {
@@ -123,7 +138,10 @@ impl Rendered {
 
     /// `rendered-<pool>-<hash>`. Take the secrets out first: the name must not depend on them unkeyed.
     pub fn name(&self, pool: &str) -> String {
-        format!("rendered-{pool}-{}", &sha256_hex(&self.to_bytes())[..NAME_DIGITS])
+        format!(
+            "rendered-{pool}-{}",
+            &sha256_hex(&self.to_bytes())[..NAME_DIGITS]
+        )
     }
 }
 
@@ -138,6 +156,9 @@ pub mod as_base64 {
     }
 
     pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Bytes, D::Error> {
-        STANDARD.decode(String::deserialize(deserializer)?).map(Bytes::from).map_err(serde::de::Error::custom)
+        STANDARD
+            .decode(String::deserialize(deserializer)?)
+            .map(Bytes::from)
+            .map_err(serde::de::Error::custom)
     }
 }

@@ -45,7 +45,11 @@ pub struct Budget(usize);
 impl Budget {
     pub fn spend(&mut self, bytes: usize) -> Result<()> {
         let cure = "ship large files in the base image or the Dockerfile";
-        ensure!(bytes <= MAX_FILE_BYTES, "the contents exceed the limit of {} MiB; {cure}", MAX_FILE_BYTES / MIB);
+        ensure!(
+            bytes <= MAX_FILE_BYTES,
+            "the contents exceed the limit of {} MiB; {cure}",
+            MAX_FILE_BYTES / MIB
+        );
         self.0 += bytes;
         ensure!(
             self.0 <= MAX_TOTAL_BYTES,
@@ -62,7 +66,9 @@ impl Source {
             Self::Inline(bytes) => Ok(bytes),
             Self::Remote(remote) => {
                 let served = fetched.get(&remote).context("it was not fetched");
-                served.and_then(|served| remote.packing.unpack(served.clone(), budget)).context(remote.place)
+                served
+                    .and_then(|served| remote.packing.unpack(served.clone(), budget))
+                    .context(remote.place)
             }
         }
     }
@@ -92,9 +98,13 @@ impl Packing {
 /// Stops just past the limit, so that a small input cannot fill memory.
 fn gunzip(packed: &[u8]) -> Result<Bytes> {
     let mut bytes = Vec::new();
-    let read = flate2::read::MultiGzDecoder::new(packed).take(MAX_FILE_BYTES as u64 + 1).read_to_end(&mut bytes);
+    let read = flate2::read::MultiGzDecoder::new(packed)
+        .take(MAX_FILE_BYTES as u64 + 1)
+        .read_to_end(&mut bytes);
     match read {
         Ok(_) if !packed.is_empty() => Ok(bytes.into()),
-        _ => bail!("compression is gzip, but the contents are not; compress them, or remove that field"),
+        _ => bail!(
+            "compression is gzip, but the contents are not; compress them, or remove that field"
+        ),
     }
 }

@@ -8,11 +8,22 @@ use super::rendered::{Kind, Owner};
 use super::*;
 
 pub fn seeded(cases: u32) -> Config {
-    Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
+    Config {
+        cases,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..Config::default()
+    }
 }
 
 pub fn input(name: &str, spec: Value) -> Input {
-    Input { name: name.into(), origin: None, labels: BTreeMap::new(), spec, strays: Vec::new() }
+    Input {
+        name: name.into(),
+        origin: None,
+        labels: BTreeMap::new(),
+        spec,
+        strays: Vec::new(),
+    }
 }
 
 pub fn versioned(name: &str, version: &str, mut config: Value) -> Input {
@@ -58,7 +69,10 @@ fn a_later_entry_inherits_what_it_leaves_out() {
     let rendering = render(&[files("b", second), files("a", first)]).unwrap();
     let entry = &rendering.rendered.entries["/etc/a"];
     assert_eq!(entry.kind, Kind::File("two+!".into()));
-    assert_eq!((entry.mode, entry.user.clone()), (Some(0o600), Some(Owner::Name("core".into()))));
+    assert_eq!(
+        (entry.mode, entry.user.clone()),
+        (Some(0o600), Some(Owner::Name("core".into())))
+    );
     assert_eq!(rendering.suppliers["/etc/a"], ["a", "b"]);
 }
 
@@ -69,14 +83,27 @@ fn a_custom_pools_first_config_overrides_workers_last() {
         ..files(name, json!([file("/etc/a", role)]))
     };
     let rendering = render(&[with_role("00-a", "infra"), with_role("99-z", "worker")]).unwrap();
-    assert_eq!(rendering.rendered.entries["/etc/a"].kind, Kind::File("infra".into()));
+    assert_eq!(
+        rendering.rendered.entries["/etc/a"].kind,
+        Kind::File("infra".into())
+    );
 }
 
 #[test]
 fn an_entry_of_another_kind_inherits_nothing() {
-    let directory = ignition("b", json!({"storage": {"directories": [{"path": "/etc/a"}]}}));
-    let rendering = render(&[files("a", json!([{"path": "/etc/a", "mode": 0o600}])), directory]).unwrap();
-    assert_eq!(rendering.rendered.entries["/etc/a"], rendered::Entry::plain(Kind::Directory));
+    let directory = ignition(
+        "b",
+        json!({"storage": {"directories": [{"path": "/etc/a"}]}}),
+    );
+    let rendering = render(&[
+        files("a", json!([{"path": "/etc/a", "mode": 0o600}])),
+        directory,
+    ])
+    .unwrap();
+    assert_eq!(
+        rendering.rendered.entries["/etc/a"],
+        rendered::Entry::plain(Kind::Directory)
+    );
 }
 
 #[test]
@@ -91,10 +118,18 @@ fn spec_2_keeps_the_last_duplicate_and_overrides_nothing_with_defaults() {
         "networkd": {},
     });
     let masked = units("a", json!([{"name": "a.service", "mask": true}]));
-    let Rendering { rendered, warnings, .. } = render(&[masked, versioned("b", "2.2.0", old)]).unwrap();
-    assert_eq!(rendered.entries["/etc/a"], rendered::Entry::plain(Kind::File("2".into())));
+    let Rendering {
+        rendered, warnings, ..
+    } = render(&[masked, versioned("b", "2.2.0", old)]).unwrap();
+    assert_eq!(
+        rendered.entries["/etc/a"],
+        rendered::Entry::plain(Kind::File("2".into()))
+    );
     assert_eq!(rendered.entries["/etc/b"].kind, Kind::Appended("3".into()));
-    assert_eq!(rendered.entries["/etc/systemd/system/a.service"].kind, Kind::Link("/dev/null".into()));
+    assert_eq!(
+        rendered.entries["/etc/systemd/system/a.service"].kind,
+        Kind::Link("/dev/null".into())
+    );
     assert_eq!(rendered.enabled, [("b.service".into(), true)].into());
     assert_eq!(warnings, [""; 0]);
 }
@@ -106,47 +141,116 @@ fn machine_settings_merge_as_in_the_mco() {
             "a",
             json!({"kernelType": "realtime", "fips": true, "kernelArguments": ["a=1 b=\"x y\""], "osImageURL": "x"}),
         ),
-        input("b", json!({"kernelType": "default", "fips": false, "kernelArguments": ["a=1"], "osImageURL": ""})),
+        input(
+            "b",
+            json!({"kernelType": "default", "fips": false, "kernelArguments": ["a=1"], "osImageURL": ""}),
+        ),
     ]);
     let rendered = rendered.unwrap().rendered;
     assert_eq!(rendered.kernel_arguments, ["a=1", "b=\"x y\"", "a=1"]);
-    assert_eq!((rendered.kernel_type, rendered.fips), (Some("realtime".into()), true));
+    assert_eq!(
+        (rendered.kernel_type, rendered.fips),
+        (Some("realtime".into()), true)
+    );
     assert_eq!(rendered.os_image_url.as_deref(), Some("x"));
 }
 
 #[test]
 fn refusals_name_the_object_the_field_and_the_cure() {
     let one = |mut entry: Value| {
-        entry.as_object_mut().unwrap().entry("path").or_insert("/etc/a".into());
+        entry
+            .as_object_mut()
+            .unwrap()
+            .entry("path")
+            .or_insert("/etc/a".into());
         files("bad", json!([entry]))
     };
     let links = |links: Value| ignition("bad", json!({"storage": {"links": links}}));
     let special = json!({"storage": {"files": [{"path": "/etc/a", "mode": 0o4755}]}});
     for (input, expected) in [
-        (one(json!({"mode": 644})), "files[0] (/etc/a): mode: 644 is read as a decimal number"),
+        (
+            one(json!({"mode": 644})),
+            "files[0] (/etc/a): mode: 644 is read as a decimal number",
+        ),
         (one(json!({"mode": 4755})), "write 04755"),
-        (one(json!({"mode": "0644"})), "it is \"0644\", and must be a whole number"),
+        (
+            one(json!({"mode": "0644"})),
+            "it is \"0644\", and must be a whole number",
+        ),
         (one(json!({"mode": -1})), "it is -1"),
-        (versioned("bad", "3.2.0", special), "needs ignition.version 3.4.0"),
-        (one(json!({"contents": {"source": "data:,a b"}})), "(/etc/a): contents.source: ' ' at offset 7"),
-        (one(json!({"contents": {"inline": "a"}})), "contents.inline: this is Butane's field"),
-        (one(json!({"contents": {"source": "data:,a", "compression": "gzip"}})), "but the contents are not"),
-        (one(json!({"contents": {"source": "data:,a", "verification": {"hash": "sha512-00"}}})), "do not match"),
+        (
+            versioned("bad", "3.2.0", special),
+            "needs ignition.version 3.4.0",
+        ),
+        (
+            one(json!({"contents": {"source": "data:,a b"}})),
+            "(/etc/a): contents.source: ' ' at offset 7",
+        ),
+        (
+            one(json!({"contents": {"inline": "a"}})),
+            "contents.inline: this is Butane's field",
+        ),
+        (
+            one(json!({"contents": {"source": "data:,a", "compression": "gzip"}})),
+            "but the contents are not",
+        ),
+        (
+            one(json!({"contents": {"source": "data:,a", "verification": {"hash": "sha512-00"}}})),
+            "do not match",
+        ),
         (one(json!({"path": "etc/a"})), "\"etc/a\" is relative"),
         (one(json!({"path": "/etc/../a"})), "holds \"..\""),
-        (one(json!({"path": "/usr/lib/laminate/record.json"})), "belongs to laminate"),
-        (files("bad", json!([file("/etc/a", ""), file("/etc//a", "")])), "/etc/a is a duplicate"),
-        (files("bad", json!([file("/etc/a", ""), file("/etc/a/b", "")])), "/etc/a/b: it lies beneath /etc/a"),
-        (links(json!([{"path": "/etc/a", "target": "b"}, {"path": "/etc/b", "target": "/etc/a"}])), "form a loop"),
-        (units("bad", json!([{"name": "../a.service"}])), "holds a slash"),
-        (units("bad", json!([{"name": "a.service", "dropins": [{"name": "../x.conf"}]}])), "no drop-in's name"),
-        (versioned("bad", "3.6.0", json!({})), "version: \"3.6.0\" is not supported"),
-        (input("bad", json!({"kernelType": "fast"})), "spec.kernelType: \"fast\" is unknown"),
-        (input("bad", json!({"extensions": ["a; reboot"]})), "not a package name"),
-        (input("bad", json!({"kernelArguments": ["a=\"b"]})), "never closed"),
+        (
+            one(json!({"path": "/usr/lib/laminate/record.json"})),
+            "belongs to laminate",
+        ),
+        (
+            files("bad", json!([file("/etc/a", ""), file("/etc//a", "")])),
+            "/etc/a is a duplicate",
+        ),
+        (
+            files("bad", json!([file("/etc/a", ""), file("/etc/a/b", "")])),
+            "/etc/a/b: it lies beneath /etc/a",
+        ),
+        (
+            links(
+                json!([{"path": "/etc/a", "target": "b"}, {"path": "/etc/b", "target": "/etc/a"}]),
+            ),
+            "form a loop",
+        ),
+        (
+            units("bad", json!([{"name": "../a.service"}])),
+            "holds a slash",
+        ),
+        (
+            units(
+                "bad",
+                json!([{"name": "a.service", "dropins": [{"name": "../x.conf"}]}]),
+            ),
+            "no drop-in's name",
+        ),
+        (
+            versioned("bad", "3.6.0", json!({})),
+            "version: \"3.6.0\" is not supported",
+        ),
+        (
+            input("bad", json!({"kernelType": "fast"})),
+            "spec.kernelType: \"fast\" is unknown",
+        ),
+        (
+            input("bad", json!({"extensions": ["a; reboot"]})),
+            "not a package name",
+        ),
+        (
+            input("bad", json!({"kernelArguments": ["a=\"b"]})),
+            "never closed",
+        ),
     ] {
         let error = refusal(input);
-        assert!(error.starts_with("MachineConfig bad: ") && error.contains(expected), "{expected}: {error}");
+        assert!(
+            error.starts_with("MachineConfig bad: ") && error.contains(expected),
+            "{expected}: {error}"
+        );
     }
 }
 
@@ -160,10 +264,21 @@ fn nothing_is_dropped_in_silence() {
     });
     let rendering = render(&[ignition("a", config)]).unwrap();
     assert!(rendering.rendered.enabled["a.service"]);
-    for expected in
-        ["filesystems: an image cannot carry", "outlive a reboot", "write 0444", "colour: unknown", "shell", "Systemd"]
-    {
-        assert!(rendering.warnings.iter().any(|warning| warning.contains(expected)), "{expected}");
+    for expected in [
+        "filesystems: an image cannot carry",
+        "outlive a reboot",
+        "write 0444",
+        "colour: unknown",
+        "shell",
+        "Systemd",
+    ] {
+        assert!(
+            rendering
+                .warnings
+                .iter()
+                .any(|warning| warning.contains(expected)),
+            "{expected}"
+        );
     }
 }
 
@@ -171,14 +286,22 @@ fn nothing_is_dropped_in_silence() {
 fn a_compression_bomb_stops_at_the_limit() {
     let member = data_url::decode(&gzip(&vec![0; 1 << 20])).unwrap();
     let contents = json!({"source": data_url::encode(&member.repeat(1000)), "compression": "gzip"});
-    let error = refusal(files("bad", json!([{"path": "/etc/a", "contents": contents}])));
+    let error = refusal(files(
+        "bad",
+        json!([{"path": "/etc/a", "contents": contents}]),
+    ));
     assert!(error.contains("limit of 64 MiB"), "{error}");
 }
 
 #[test]
 fn the_name_of_a_known_config_never_changes() {
-    let rendered = render(&[files("a", json!([file("/etc/a", "text")]))]).unwrap().rendered;
-    assert_eq!(rendered.name("worker"), "rendered-worker-06f33f35e299c364e15a4f459f9039ae");
+    let rendered = render(&[files("a", json!([file("/etc/a", "text")]))])
+        .unwrap()
+        .rendered;
+    assert_eq!(
+        rendered.name("worker"),
+        "rendered-worker-06f33f35e299c364e15a4f459f9039ae"
+    );
 }
 
 fn spelt(path: &str, bytes: &[u8], mode: u32, spelling: u8) -> Value {
@@ -186,8 +309,12 @@ fn spelt(path: &str, bytes: &[u8], mode: u32, spelling: u8) -> Value {
     let (head, tail) = bytes.split_at(bytes.len() / 2);
     let mut entry = match spelling % 4 {
         0 => json!({"contents": {"source": format!("data:,{percent}")}, "overwrite": true}),
-        1 => json!({"contents": {"source": gzip(bytes), "compression": "gzip"}, "user": {"name": "root"}}),
-        2 => json!({"contents": {"source": data_url::encode(head)}, "append": [{"source": data_url::encode(tail)}]}),
+        1 => {
+            json!({"contents": {"source": gzip(bytes), "compression": "gzip"}, "user": {"name": "root"}})
+        }
+        2 => {
+            json!({"contents": {"source": data_url::encode(head)}, "append": [{"source": data_url::encode(tail)}]})
+        }
         _ => json!({"contents": {"source": data_url::encode(bytes)}, "group": {"id": 0}}),
     };
     entry["path"] = json!(path);
@@ -244,16 +371,29 @@ fn spec_2_writes_and_appends_in_turn() {
     let files = json!({"storage": {"files": [entry("lost", false), first, entry("b", true), entry("c", true)]}});
     let rendered = render(&[versioned("a", "2.2.0", files)]).unwrap().rendered;
     assert_eq!(
-        (&rendered.entries["/etc/a"].kind, rendered.entries["/etc/a"].mode),
+        (
+            &rendered.entries["/etc/a"].kind,
+            rendered.entries["/etc/a"].mode
+        ),
         (&Kind::File("abc".into()), Some(0o600))
     );
 }
 
 #[test]
 fn special_bits_typed_as_decimal_are_warned_about() {
-    for (mode, warnings) in [(1777, 1), (2644, 1), (2700, 1), (1750, 1), (0o1777, 0), (0o2755, 0), (0o4755, 0)] {
-        let rendering =
-            render(&[files("a", json!([{"path": "/etc/a", "mode": mode, "contents": {"source": "data:,a"}}]))]);
+    for (mode, warnings) in [
+        (1777, 1),
+        (2644, 1),
+        (2700, 1),
+        (1750, 1),
+        (0o1777, 0),
+        (0o2755, 0),
+        (0o4755, 0),
+    ] {
+        let rendering = render(&[files(
+            "a",
+            json!([{"path": "/etc/a", "mode": mode, "contents": {"source": "data:,a"}}]),
+        )]);
         assert_eq!(rendering.unwrap().warnings.len(), warnings, "{mode}");
     }
 }

@@ -36,6 +36,8 @@ pub const STORES: [TrustStore; 2] = [
 
 impl TrustStore {
     pub fn is_anchor(&self, path: &str) -> bool {
-        self.anchors.iter().any(|directory| path != *directory && paths::within(path, directory))
+        self.anchors
+            .iter()
+            .any(|directory| path != *directory && paths::within(path, directory))
     }
 }

@@ -3,23 +3,23 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context as _, Result};
 use futures::{FutureExt, StreamExt, stream};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Node, ObjectReference};
 use serde_json::{Value, json};
 use tokio::sync::Semaphore;
 
-use super::mco::detect::Driver;
+use super::context::Context;
 use super::members::STRAYS;
-use super::nodes;
-use super::shared::Shared;
 use crate::api::node::{Goal, Order, PROTOCOL_VERSION};
-use crate::api::revision::Product;
+use crate::api::revision::BuiltImage;
 use crate::api::rollout::RolloutSpec;
 use crate::api::{describe, names};
+use crate::cluster::nodes;
+use crate::plan::mode::NodeUpdater;
 use crate::plan::rollout::node::NodeView;
-use crate::plan::rollout::{self, NodePlan, Plan, Situation};
+use crate::plan::rollout::{self, NodePlan, Plan, RolloutFacts};
 
 const PARALLEL_WRITES: usize = 16;
 /// Of all pools together, since each write under way has a connection of its own.
@@ -27,11 +27,11 @@ static WRITERS: Semaphore = Semaphore::const_new(2 * PARALLEL_WRITES);
 
 /// Tries every node, and returns the first error.
 pub async fn carry_out(
-    shared: &Shared,
+    shared: &Context,
     nodes: &[Arc<NodeView>],
     plan: &Plan,
     order: &Order,
-    target: Option<&Product>,
+    target: Option<&BuiltImage>,
 ) -> Result<()> {
     // Each write is made only when its turn comes, as a whole fleet's would take tens of megabytes.
     let writes = nodes.iter().zip(&plan.nodes).filter_map(|(node, planned)| {
@@ -39,35 +39,76 @@ pub async fn carry_out(
         (patch.is_some() || (node.is_unconfigured && planned.is_done && planned.wanted.is_some()))
             .then(|| write(shared, node, planned, patch).boxed())
     });
-    let outcomes: Vec<Result<()>> = stream::iter(writes).buffer_unordered(PARALLEL_WRITES).collect().boxed().await;
+    let outcomes: Vec<Result<()>> = stream::iter(writes)
+        .buffer_unordered(PARALLEL_WRITES)
+        .collect()
+        .boxed()
+        .await;
     outcomes.into_iter().collect()
 }
 
-fn patch(shared: &Shared, node: &NodeView, plan: &NodePlan, order: &Order, target: Option<&Product>) -> Option<Value> {
+fn patch(
+    shared: &Context,
+    node: &NodeView,
+    plan: &NodePlan,
+    order: &Order,
+    target: Option<&BuiltImage>,
+) -> Option<Value> {
     let next = plan.wanted.as_ref().map(|wanted| {
-        let held = node.exchange.order.as_ref().and_then(|order| order.secrets.clone());
-        let recipient = node.exchange.report.as_ref().map_or("", |report| &report.public_key);
-        let secrets =
-            match target.filter(|target| matches!(&wanted.stage, Some(Goal::Image(image)) if *image == target.image)) {
-                None => held,
-                Some(target) => target.secrets.as_ref().and_then(|name| {
-                    let is_right =
-                        |grant: &crate::api::node::Grant| grant.config_map == *name && grant.recipient == recipient;
-                    held.filter(is_right).or_else(|| shared.key.grant(name, recipient).ok())
-                }),
-            };
-        wanted.exchange(&node.exchange, &Order { secrets, ..order.clone() })
+        let held = node
+            .annotations
+            .order
+            .as_ref()
+            .and_then(|order| order.secrets.clone());
+        let recipient = node
+            .annotations
+            .report
+            .as_ref()
+            .map_or("", |report| &report.public_key);
+        let secrets = match target.filter(
+            |target| matches!(&wanted.stage, Some(Goal::Image(image)) if *image == target.image),
+        ) {
+            None => held,
+            Some(target) => target.secrets.as_ref().and_then(|name| {
+                let is_right = |grant: &crate::api::node::Grant| {
+                    grant.config_map == *name && grant.recipient == recipient
+                };
+                held.filter(is_right)
+                    .or_else(|| shared.key.grant(name, recipient).ok())
+            }),
+        };
+        wanted.exchange(
+            &node.annotations,
+            &Order {
+                secrets,
+                ..order.clone()
+            },
+        )
     });
     nodes::patch(node, plan, next.as_ref())
 }
 
-async fn write(shared: &Shared, node: &NodeView, plan: &NodePlan, patch: Option<Value>) -> Result<()> {
+async fn write(
+    shared: &Context,
+    node: &NodeView,
+    plan: &NodePlan,
+    patch: Option<Value>,
+) -> Result<()> {
     let _permit = WRITERS.acquire().await?;
     let mut patch = patch.unwrap_or_else(|| json!({}));
     let turn = plan.wanted.as_ref().and_then(|wanted| wanted.turn);
     // A cordon or a permission is given only to the node as it was seen: an administrator may have cordoned it since.
-    if turn != node.turn || plan.wanted.as_ref().is_some_and(|wanted| wanted.desired != node.written().desired) {
-        let Some((version, _)) = shared.nodes.versioned(&node.name).filter(|(_, now)| **now == *node) else {
+    if turn != node.turn
+        || plan
+            .wanted
+            .as_ref()
+            .is_some_and(|wanted| wanted.desired != node.written().desired)
+    {
+        let Some((version, _)) = shared
+            .nodes
+            .versioned(&node.name)
+            .filter(|(_, now)| **now == *node)
+        else {
             return Ok(());
         };
         patch["metadata"]["resourceVersion"] = json!(version);
@@ -92,7 +133,7 @@ async fn write(shared: &Shared, node: &NodeView, plan: &NodePlan, patch: Option<
 }
 
 /// A live change gets no event of its own for each node, which in a large pool would double the writes.
-fn announce(shared: &Shared, node: &NodeView, plan: &NodePlan) {
+fn announce(shared: &Context, node: &NodeView, plan: &NodePlan) {
     let (kind, name) = (Some("Node".to_owned()), Some(node.name.clone()));
     // Kubelets give a Node's name as its UID in events, and `kubectl describe` looks for that.
     let about = ObjectReference {
@@ -103,32 +144,55 @@ fn announce(shared: &Shared, node: &NodeView, plan: &NodePlan) {
         ..ObjectReference::default()
     };
     let (before, wanted) = (node.written(), plan.wanted.as_ref());
-    if plan.place.is_failed() && node.labels.get(names::STATE_LABEL).is_none_or(|place| place != plan.place.as_str()) {
+    if plan.place.is_failed()
+        && node
+            .labels
+            .get(names::STATE_LABEL)
+            .is_none_or(|place| place != plan.place.as_str())
+    {
         shared.events.warning(&about, "UpdateFailed", &plan.message);
     }
     match (before.turn, wanted.and_then(|wanted| wanted.turn)) {
-        (None, Some(_)) => {
-            shared.events.normal(&about, "Draining", "the image is staged, and the node's turn has come")
+        (None, Some(_)) => shared.events.normal(
+            &about,
+            "Draining",
+            "the image is staged, and the node's turn has come",
+        ),
+        (Some(_), Some(_))
+            if !before.is_drained && wanted.is_some_and(|wanted| wanted.is_drained) =>
+        {
+            shared.events.normal(
+                &about,
+                "Drained",
+                "the node is drained, and may apply the image",
+            );
         }
-        (Some(_), Some(_)) if !before.is_drained && wanted.is_some_and(|wanted| wanted.is_drained) => {
-            shared.events.normal(&about, "Drained", "the node is drained, and may apply the image");
+        (Some(_), None) if plan.is_done => {
+            shared
+                .events
+                .normal(&about, "Updated", "the node has passed its check")
         }
-        (Some(_), None) if plan.is_done => shared.events.normal(&about, "Updated", "the node has passed its check"),
         (Some(_), None) => shared.events.normal(&about, "TurnEnded", &plan.message),
         _ => {}
     }
 }
 
 /// Lets go of nodes that have laminate's marks and no layered pool.
-pub async fn release_strays(shared: Arc<Shared>) -> Result<()> {
+pub async fn release_strays(shared: Arc<Context>) -> Result<()> {
     let (spec, drains) = (RolloutSpec::default(), Default::default());
     loop {
         let mut pause = Duration::from_secs(60);
-        for node in
-            shared.members.of(STRAYS, &shared.nodes).into_iter().filter(|_| shared.choice().driver == Driver::Daemon)
+        for node in shared
+            .members
+            .of(STRAYS, &shared.nodes)
+            .into_iter()
+            .filter(|_| shared.choice().updater == NodeUpdater::Daemon)
         {
-            let order = node.exchange.order.clone().unwrap_or(Order { version: PROTOCOL_VERSION, ..Order::default() });
-            let situation = Situation {
+            let order = node.annotations.order.clone().unwrap_or(Order {
+                version: PROTOCOL_VERSION,
+                ..Order::default()
+            });
+            let situation = RolloutFacts {
                 target: None,
                 spec: &spec,
                 is_paused: false,

@@ -36,7 +36,13 @@ impl Leadership {
         loop {
             let renewed = Instant::now();
             match timeout(RENEW_DEADLINE, try_acquire(&leases, identity, &mut seen)).await {
-                Ok(Ok(Some(held))) => return Self { leases, held, renewed },
+                Ok(Ok(Some(held))) => {
+                    return Self {
+                        leases,
+                        held,
+                        renewed,
+                    };
+                }
                 Ok(Ok(None)) => {}
                 Ok(Err(error)) => tracing::warn!("taking the Lease: {}", describe(&error)),
                 Err(_) => tracing::warn!("taking the Lease: the API server did not answer"),
@@ -68,8 +74,13 @@ impl Leadership {
         let release = async {
             let mut lease = self.leases.get(names::LEASE).await?;
             if same_term(&lease, &self.held) {
-                lease.spec = Some(LeaseSpec { holder_identity: None, ..lease.spec.unwrap_or_default() });
-                self.leases.replace(names::LEASE, &PostParams::default(), &lease).await?;
+                lease.spec = Some(LeaseSpec {
+                    holder_identity: None,
+                    ..lease.spec.unwrap_or_default()
+                });
+                self.leases
+                    .replace(names::LEASE, &PostParams::default(), &lease)
+                    .await?;
             }
             anyhow::Ok(())
         };
@@ -81,9 +92,14 @@ impl Leadership {
     async fn renew(&mut self) -> Result<bool> {
         // A deleted Lease is lost too: a candidate that never saw it may make it anew at once.
         let found = self.leases.get_opt(names::LEASE).await?;
-        let Some(mut lease) = found.filter(|lease| same_term(lease, &self.held)) else { return Ok(false) };
+        let Some(mut lease) = found.filter(|lease| same_term(lease, &self.held)) else {
+            return Ok(false);
+        };
         lease.spec.get_or_insert_default().renew_time = Some(MicroTime(Timestamp::now()));
-        self.held = self.leases.replace(names::LEASE, &PostParams::default(), &lease).await?;
+        self.held = self
+            .leases
+            .replace(names::LEASE, &PostParams::default(), &lease)
+            .await?;
         Ok(true)
     }
 }
@@ -95,15 +111,27 @@ async fn try_acquire(
     seen: &mut Option<(String, Instant)>,
 ) -> Result<Option<Lease>> {
     let found = leases.get_opt(names::LEASE).await?;
-    let version = found.as_ref().and_then(|lease| lease.metadata.resource_version.clone());
-    if let Some(version) = version.filter(|version| seen.as_ref().is_none_or(|(last, _)| last != version)) {
+    let version = found
+        .as_ref()
+        .and_then(|lease| lease.metadata.resource_version.clone());
+    if let Some(version) =
+        version.filter(|version| seen.as_ref().is_none_or(|(last, _)| last != version))
+    {
         *seen = Some((version, Instant::now()));
     }
-    let old = found.as_ref().and_then(|lease| lease.spec.clone()).unwrap_or_default();
-    let expired = seen.as_ref().is_none_or(|(_, since)| since.elapsed().as_secs() >= u64::from(DURATION_SECONDS));
+    let old = found
+        .as_ref()
+        .and_then(|lease| lease.spec.clone())
+        .unwrap_or_default();
+    let expired = seen
+        .as_ref()
+        .is_none_or(|(_, since)| since.elapsed().as_secs() >= u64::from(DURATION_SECONDS));
     // A Lease in this process's name was left by its previous life.
-    let free =
-        found.is_some() && old.holder_identity.as_deref().is_none_or(|holder| holder.is_empty() || holder == identity);
+    let free = found.is_some()
+        && old
+            .holder_identity
+            .as_deref()
+            .is_none_or(|holder| holder.is_empty() || holder == identity);
     if !free && !expired {
         return Ok(None);
     }
@@ -113,20 +141,35 @@ async fn try_acquire(
         lease_duration_seconds: Some(DURATION_SECONDS.into()),
         acquire_time: Some(now.clone()),
         renew_time: Some(now),
-        lease_transitions: Some(old.lease_transitions.map_or(0, |count| count.saturating_add(1))),
+        lease_transitions: Some(
+            old.lease_transitions
+                .map_or(0, |count| count.saturating_add(1)),
+        ),
         ..LeaseSpec::default()
     });
     let params = PostParams::default();
     Ok(Some(match found {
-        Some(lease) => leases.replace(names::LEASE, &params, &Lease { spec, ..lease }).await?,
+        Some(lease) => {
+            leases
+                .replace(names::LEASE, &params, &Lease { spec, ..lease })
+                .await?
+        }
         None => {
-            let metadata = ObjectMeta { name: Some(names::LEASE.to_owned()), ..ObjectMeta::default() };
+            let metadata = ObjectMeta {
+                name: Some(names::LEASE.to_owned()),
+                ..ObjectMeta::default()
+            };
             leases.create(&params, &Lease { metadata, spec }).await?
         }
     }))
 }
 
 fn same_term(a: &Lease, b: &Lease) -> bool {
-    let term = |lease: &Lease| lease.spec.clone().map(|spec| (spec.holder_identity, spec.acquire_time));
+    let term = |lease: &Lease| {
+        lease
+            .spec
+            .clone()
+            .map(|spec| (spec.holder_identity, spec.acquire_time))
+    };
     term(a) == term(b)
 }

@@ -6,11 +6,11 @@ use std::sync::{Arc, Mutex};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use kube::ResourceExt;
 
-use super::nodes::SlimNode;
-use super::shared::Signals;
+use super::context::Signals;
 use crate::api::lock;
 use crate::api::pool::MachineConfigPool;
 use crate::cluster::cache::Cache;
+use crate::cluster::nodes::SlimNode;
 use crate::plan::rollout::node::NodeView;
 
 /// The seat of nodes that have laminate's marks, and no layered pool.
@@ -40,7 +40,10 @@ impl Members {
         signals: &Signals,
     ) {
         let mut changed = std::mem::take(&mut *lock(&signals.changed_nodes));
-        let selectors: Vec<_> = pools.iter().map(|pool| (pool.name_any(), pool.spec.node_selector.clone())).collect();
+        let selectors: Vec<_> = pools
+            .iter()
+            .map(|pool| (pool.name_any(), pool.spec.node_selector.clone()))
+            .collect();
         let mut index = lock(&self.0);
         if (&selectors, &active) != (&index.selectors, &index.active) {
             changed.extend(nodes.all().iter().map(|node| node.name.clone()));
@@ -54,26 +57,42 @@ impl Members {
                 index.by_pool.entry(seat.clone()).or_default().remove(&name);
                 touched.insert(seat);
             }
-            let Some(node) = nodes.get(&name) else { continue };
-            let primary = node.primary_pool(pools.iter().map(Arc::as_ref)).unwrap_or_else(|rivals| {
-                let rivals: Vec<String> = rivals.into_iter().map(str::to_owned).collect();
-                touched.extend(rivals.clone());
-                index.contested.insert(name.clone(), rivals);
-                None
-            });
-            if let Some(seat) =
-                primary.filter(|pool| index.active.contains(*pool)).or(super::nodes::is_marked(&node).then_some(STRAYS))
+            let Some(node) = nodes.get(&name) else {
+                continue;
+            };
+            let primary = node
+                .primary_pool(pools.iter().map(Arc::as_ref))
+                .unwrap_or_else(|rivals| {
+                    let rivals: Vec<String> = rivals.into_iter().map(str::to_owned).collect();
+                    touched.extend(rivals.clone());
+                    index.contested.insert(name.clone(), rivals);
+                    None
+                });
+            if let Some(seat) = primary
+                .filter(|pool| index.active.contains(*pool))
+                .or(crate::cluster::nodes::is_marked(&node).then_some(STRAYS))
             {
-                index.by_pool.entry(seat.to_owned()).or_default().insert(name.clone());
+                index
+                    .by_pool
+                    .entry(seat.to_owned())
+                    .or_default()
+                    .insert(name.clone());
                 index.seats.insert(name, seat.to_owned());
-                if index.architectures.insert((seat.to_owned(), node.architecture().map(str::to_owned))) {
+                if index
+                    .architectures
+                    .insert((seat.to_owned(), node.architecture().map(str::to_owned)))
+                {
                     with_new_architecture.insert(seat.to_owned());
                 }
                 touched.insert(seat.to_owned());
             }
         }
         for pool in touched {
-            if pool == STRAYS { signals.strays.notify_one() } else { signals.of(&pool).steward.notify_one() }
+            if pool == STRAYS {
+                signals.strays.notify_one()
+            } else {
+                signals.of(&pool).steward.notify_one()
+            }
         }
         for pool in with_new_architecture {
             signals.of(&pool).pipeline.notify_one();
@@ -87,9 +106,15 @@ impl Members {
 
     pub fn warnings(&self, pool: &str) -> Vec<String> {
         let index = lock(&self.0);
-        let ours = index.contested.iter().filter(|(_, pools)| pools.iter().any(|rival| rival == pool));
+        let ours = index
+            .contested
+            .iter()
+            .filter(|(_, pools)| pools.iter().any(|rival| rival == pool));
         ours.map(|(node, pools)| {
-            format!("Node {node} matches the pools {}, so none manages it; change its labels", pools.join(" and "))
+            format!(
+                "Node {node} matches the pools {}, so none manages it; change its labels",
+                pools.join(" and ")
+            )
         })
         .collect()
     }

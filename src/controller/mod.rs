@@ -4,18 +4,16 @@
 //! history, moves the nodes and writes the status. Neither waits for the other.
 
 mod collect;
+mod context;
 mod drain;
 mod fleet;
-pub mod inputs;
 mod leader;
 pub mod mco;
 mod members;
 mod metrics;
-pub mod nodes;
 mod pipeline;
 mod publish;
 pub mod revisions;
-mod shared;
 mod status;
 mod steward;
 
@@ -30,8 +28,8 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
+use self::context::Context;
 use self::leader::Leadership;
-use self::shared::Shared;
 use crate::api::{describe, lock, names};
 use crate::build::append::cache::CacheArgs;
 use crate::cluster::server::{Probes, stop_requested};
@@ -76,7 +74,7 @@ async fn lead(cluster: Cluster, options: Options, probes: Probes) -> Result<()> 
         install::ensure_operands(&cluster, image).await?;
     }
     install::ensure_machine_config_crds(&cluster).await?;
-    let shared = Shared::start(cluster, options, &probes).await?;
+    let shared = Context::start(cluster, options, &probes).await?;
     let mut tasks = JoinSet::new();
     tasks.spawn(supervise(Arc::clone(&shared)));
     tasks.spawn(fleet::release_strays(Arc::clone(&shared)));
@@ -86,15 +84,25 @@ async fn lead(cluster: Cluster, options: Options, probes: Probes) -> Result<()> 
 }
 
 /// Keeps two tasks for each pool that is layered or still leaving, and each node in its pool.
-async fn supervise(shared: Arc<Shared>) -> Result<()> {
+async fn supervise(shared: Arc<Context>) -> Result<()> {
     let mut running: HashMap<(String, Option<String>), [AbortOnDropHandle<()>; 2]> = HashMap::new();
     loop {
-        let pools: Vec<_> = shared.pools.all().into_iter().filter_map(|pool| pool.as_ref().clone().ok()).collect();
+        let pools: Vec<_> = shared
+            .pools
+            .all()
+            .into_iter()
+            .filter_map(|pool| pool.as_ref().clone().ok())
+            .collect();
         let is_active = |pool: &&Arc<crate::api::pool::MachineConfigPool>| {
-            pool.is_held() || pool.annotations().contains_key(names::RESTORE) || shared.has_override(&pool.name_any())
+            pool.is_held()
+                || pool.annotations().contains_key(names::RESTORE)
+                || shared.has_override(&pool.name_any())
         };
-        let active: Vec<(String, Option<String>)> =
-            pools.iter().filter(is_active).map(|pool| (pool.name_any(), pool.uid())).collect();
+        let active: Vec<(String, Option<String>)> = pools
+            .iter()
+            .filter(is_active)
+            .map(|pool| (pool.name_any(), pool.uid()))
+            .collect();
         shared.members.update(
             &pools,
             active.iter().map(|(name, _)| name.clone()).collect(),
@@ -109,7 +117,11 @@ async fn supervise(shared: Arc<Shared>) -> Result<()> {
             let name = key.0.clone();
             let tasks = running.entry(key).or_insert_with(|| {
                 let pipeline = tokio::spawn(pipeline::run(Arc::clone(&shared), name.clone()));
-                [pipeline, tokio::spawn(steward::run(Arc::clone(&shared), name.clone()))].map(AbortOnDropHandle::new)
+                [
+                    pipeline,
+                    tokio::spawn(steward::run(Arc::clone(&shared), name.clone())),
+                ]
+                .map(AbortOnDropHandle::new)
             });
             if tasks.iter().any(AbortOnDropHandle::is_finished) {
                 return Err(anyhow!("a task of pool {name} ended"));
@@ -119,14 +131,30 @@ async fn supervise(shared: Arc<Shared>) -> Result<()> {
     }
 }
 
-async fn import(shared: Arc<Shared>) -> Result<()> {
+async fn import(shared: Arc<Context>) -> Result<()> {
     loop {
-        let imported =
-            shared.ladder.import().await.inspect_err(|error| tracing::warn!("importing tags: {}", describe(error)));
-        let interval = shared.ladder.settings.builds.base_poll_interval.duration().max(Duration::from_secs(1));
-        if timeout(if imported.is_ok() { interval } else { AFTER_ERROR }, shared.signals.importer.notified())
+        let imported = shared
+            .builder
+            .import()
             .await
-            .is_err()
+            .inspect_err(|error| tracing::warn!("importing tags: {}", describe(error)));
+        let interval = shared
+            .builder
+            .settings
+            .builds
+            .base_poll_interval
+            .duration()
+            .max(Duration::from_secs(1));
+        if timeout(
+            if imported.is_ok() {
+                interval
+            } else {
+                AFTER_ERROR
+            },
+            shared.signals.importer.notified(),
+        )
+        .await
+        .is_err()
         {
             shared.signals.all_pipelines();
         }
@@ -134,23 +162,30 @@ async fn import(shared: Arc<Shared>) -> Result<()> {
 }
 
 /// Looks at what is not watched. Ends when the settings have changed, so that the next process starts from them.
-async fn survey(shared: Arc<Shared>) -> Result<()> {
+async fn survey(shared: Arc<Context>) -> Result<()> {
     loop {
         sleep(SURVEY).await;
         shared.look_for_mco().await;
         if let Err(error) = shared.refresh_secrets().await {
             tracing::warn!("{}", describe(&error));
         }
-        match shared.cluster.own::<ConfigMap>().get_opt(names::SETTINGS_CONFIG_MAP).await {
+        match shared
+            .cluster
+            .own::<ConfigMap>()
+            .get_opt(names::SETTINGS_CONFIG_MAP)
+            .await
+        {
             Ok(Some(found)) => match parse_settings(&found) {
-                Ok(settings) if settings != shared.ladder.settings => {
+                Ok(settings) if settings != shared.builder.settings => {
                     tracing::info!("the settings have changed; restarting");
                     return Ok(());
                 }
                 Ok(_) => {}
-                Err(error) => tracing::warn!("the edited settings are ignored: {}", describe(&error)),
+                Err(error) => {
+                    tracing::warn!("the edited settings are ignored: {}", describe(&error))
+                }
             },
-            Ok(None) => install::ensure_settings(&shared.cluster, &shared.ladder.settings)
+            Ok(None) => install::ensure_settings(&shared.cluster, &shared.builder.settings)
                 .await
                 .unwrap_or_else(|error| tracing::warn!("{}", describe(&error))),
             Err(error) => tracing::debug!("reading the settings: {error}"),

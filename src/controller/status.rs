@@ -4,24 +4,25 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context as _, Result};
 use jiff::Timestamp;
 use kube::{Resource, ResourceExt};
 use serde_json::json;
 
-use super::mco::detect::{Choice, Driver};
+use super::context::Context;
 use super::pipeline::{Made, Seen};
-use super::shared::Shared;
-use super::{inputs, revisions};
+use super::revisions;
 use crate::api::condition::{self, Condition};
 use crate::api::layered_pool::{IN_PROGRESS, LayeredPool, LayeredPoolStatus, READY};
 use crate::api::node::State;
 use crate::api::pool::{self, Configuration, MachineConfigPool, ObjectName, PoolStatus, no_nodes};
 use crate::api::revision::PoolRevision;
-use crate::api::rollout::{NodesStatus, Place};
+use crate::api::rollout::{NodeState, NodesStatus};
 use crate::api::{clip, describe, some_of};
 use crate::plan::disruption::Rules;
 use crate::plan::history::{History, Trouble};
+use crate::plan::inputs;
+use crate::plan::mode::{ModeChoice, NodeUpdater};
 use crate::plan::rollout::node::NodeView;
 use crate::plan::rollout::{self, Plan};
 
@@ -30,7 +31,7 @@ const LISTED_WARNINGS: usize = 50;
 const PAUSE_PER_NODE: Duration = Duration::from_millis(10);
 
 pub struct Summary {
-    pub choice: Choice,
+    pub choice: ModeChoice,
     pub nodes: NodesStatus,
     pub waiting: Option<(&'static str, String)>,
     pub wake_at: Option<Timestamp>,
@@ -59,28 +60,53 @@ pub fn configuration(revision: &PoolRevision) -> Configuration {
         kind: "MachineConfig".to_owned(),
         name: name.clone(),
     };
-    let sources = revision.spec.product.sources.iter().map(|config| source(&config.name));
-    Configuration { kind: "Image".to_owned(), name: revision.image().to_string(), source: sources.collect() }
+    let sources = revision
+        .spec
+        .product
+        .sources
+        .iter()
+        .map(|config| source(&config.name));
+    Configuration {
+        kind: "Image".to_owned(),
+        name: revision.image().to_string(),
+        source: sources.collect(),
+    }
 }
 
 impl Summary {
     pub fn new(
-        shared: &Shared,
+        shared: &Context,
         pool: &MachineConfigPool,
         layered: &LayeredPool,
         made: &Arc<Made>,
-        choice: Choice,
+        choice: ModeChoice,
     ) -> Self {
         let (name, spec) = (pool.name_any(), &layered.spec);
-        let at_rest = made.seen.as_ref().filter(|seen| **seen == Seen::now(shared, pool, layered));
-        let checked = Rules::new(&spec.disruption)
-            .and_then(|_| rollout::check(&spec.rollout, pool.spec.max_unavailable.as_ref(), Timestamp::now()));
+        let at_rest = made
+            .seen
+            .as_ref()
+            .filter(|seen| **seen == Seen::now(shared, pool, layered));
+        let checked = Rules::new(&spec.disruption).and_then(|_| {
+            rollout::check(
+                &spec.rollout,
+                pool.spec.max_unavailable.as_ref(),
+                Timestamp::now(),
+            )
+        });
         Self {
-            observed: at_rest.map(|seen| (inputs::fingerprint(pool, layered, &made.configs), seen.builds.clone())),
-            invalid: checked.err().map(|error| format!("LayeredPool {name}: {}", describe(&error))),
+            observed: at_rest.map(|seen| {
+                (
+                    inputs::fingerprint(pool, layered, &made.configs),
+                    seen.builds.clone(),
+                )
+            }),
+            invalid: checked
+                .err()
+                .map(|error| format!("LayeredPool {name}: {}", describe(&error))),
             warnings: [shared.members.warnings(&name), made.warnings.clone()].concat(),
-            refusal: (choice.driver == Driver::Nobody).then(|| choice.why.clone()),
-            waiting: (choice.driver == Driver::Undecided).then(|| ("Undecided", choice.why.clone())),
+            refusal: (choice.updater == NodeUpdater::Nobody).then(|| choice.why.clone()),
+            waiting: (choice.updater == NodeUpdater::Undecided)
+                .then(|| ("Undecided", choice.why.clone())),
             is_layered: pool.is_layered(),
             made: Arc::clone(made),
             nodes: NodesStatus::new(std::iter::empty()),
@@ -98,51 +124,77 @@ impl Summary {
     }
 
     pub fn is_acting(&self) -> bool {
-        matches!(self.choice.driver, Driver::Daemon | Driver::Mco)
+        matches!(self.choice.updater, NodeUpdater::Daemon | NodeUpdater::Mco)
     }
 
     pub fn add_history(&mut self, history: &History, layered: &LayeredPool, last_revision: u64) {
-        let trouble = history.trouble(&self.name, revisions::steering(layered)).filter(|_| self.is_layered);
-        (self.target, self.trouble, self.last_revision) = (history.target().cloned(), trouble, last_revision);
+        let trouble = history
+            .trouble(&self.name, revisions::steering(layered))
+            .filter(|_| self.is_layered);
+        (self.target, self.trouble, self.last_revision) =
+            (history.target().cloned(), trouble, last_revision);
     }
 
     /// A pass that was cut short has not seen that all is well, and may not have counted the nodes.
-    pub fn add_error(&mut self, error: &anyhow::Error, pool: &MachineConfigPool, layered: &LayeredPool) {
-        self.waiting.get_or_insert_with(|| ("Retrying", describe(error)));
+    pub fn add_error(
+        &mut self,
+        error: &anyhow::Error,
+        pool: &MachineConfigPool,
+        layered: &LayeredPool,
+    ) {
+        self.waiting
+            .get_or_insert_with(|| ("Retrying", describe(error)));
         if self.nodes.total == 0 {
-            self.nodes = layered.status.as_ref().map_or(&self.nodes, |status| &status.nodes).clone();
+            self.nodes = layered
+                .status
+                .as_ref()
+                .map_or(&self.nodes, |status| &status.nodes)
+                .clone();
             self.counts = pool.status.clone().unwrap_or_default();
         }
     }
 
     /// For a pool that has no image yet.
     pub fn add_unplanned(&mut self, nodes: &[Arc<NodeView>]) {
-        self.nodes = NodesStatus::new(
-            nodes
-                .iter()
-                .map(|node| (node.name.as_str(), Place::WaitingToInstall, "waiting for the pool's first image")),
-        );
+        self.nodes = NodesStatus::new(nodes.iter().map(|node| {
+            (
+                node.name.as_str(),
+                NodeState::WaitingToInstall,
+                "waiting for the pool's first image",
+            )
+        }));
         self.counts.machine_count = self.nodes.total;
-        self.counts.unavailable_machine_count = nodes.iter().map(|node| u32::from(node.is_down())).sum();
+        self.counts.unavailable_machine_count =
+            nodes.iter().map(|node| u32::from(node.is_down())).sum();
     }
 
     /// As the MCO counts them.
     pub fn add_counts(&mut self, theirs: &PoolStatus) {
         self.nodes.total = theirs.machine_count;
-        let waiting = theirs.machine_count.saturating_sub(theirs.updated_machine_count + theirs.degraded_machine_count);
+        let waiting = theirs
+            .machine_count
+            .saturating_sub(theirs.updated_machine_count + theirs.degraded_machine_count);
         let counts = [
-            (Place::Installed, theirs.updated_machine_count),
-            (Place::FailedToInstall, theirs.degraded_machine_count),
-            (Place::WaitingToInstall, waiting),
+            (NodeState::Installed, theirs.updated_machine_count),
+            (NodeState::FailedToInstall, theirs.degraded_machine_count),
+            (NodeState::WaitingToInstall, waiting),
         ];
-        self.nodes.counts.extend(counts.map(|(place, count)| (place.as_str().to_owned(), count)));
+        self.nodes
+            .counts
+            .extend(counts.map(|(place, count)| (place.as_str().to_owned(), count)));
     }
 
     pub fn add_plan(&mut self, nodes: &[&NodeView], plan: &Plan) {
-        let both = || nodes.iter().zip(&plan.nodes).filter(|(_, planned)| planned.wanted.is_some());
-        self.nodes = NodesStatus::new(
-            both().map(|(node, planned)| (node.name.as_str(), planned.place, planned.message.as_str())),
-        );
+        let both = || {
+            nodes
+                .iter()
+                .zip(&plan.nodes)
+                .filter(|(_, planned)| planned.wanted.is_some())
+        };
+        self.nodes =
+            NodesStatus::new(both().map(|(node, planned)| {
+                (node.name.as_str(), planned.place, planned.message.as_str())
+            }));
         (self.waiting, self.wake_at) = (plan.waiting.clone(), plan.wake_at);
         self.add_node_warnings(nodes);
         let mut faults = Vec::new();
@@ -150,11 +202,15 @@ impl Summary {
             if planned.is_done && node.trouble().is_some() {
                 self.unwell.push(node.name.clone());
             }
-            let has_drifted = node.exchange.report.as_ref().is_some_and(|report| !report.drifted.is_empty());
+            let has_drifted = node
+                .annotations
+                .report
+                .as_ref()
+                .is_some_and(|report| !report.drifted.is_empty());
             // Done in every way: the cordon is lifted and the daemon agrees, not merely about to.
             let is_updated = planned.is_done
-                && node.exchange.state == Some(State::Done)
-                && node.exchange.desired_image == node.exchange.current_image;
+                && node.annotations.state == Some(State::Done)
+                && node.annotations.desired_image == node.annotations.current_image;
             self.counts.updated_machine_count += u32::from(is_updated);
             self.counts.ready_machine_count += u32::from(is_updated && !node.is_down());
             self.counts.unavailable_machine_count += u32::from(node.is_down());
@@ -163,14 +219,26 @@ impl Summary {
                 faults.push(format!(
                     "{}: {}",
                     node.name,
-                    if planned.place.is_failed() { &planned.message } else { &node.exchange.reason }
+                    if planned.place.is_failed() {
+                        &planned.message
+                    } else {
+                        &node.annotations.reason
+                    }
                 ));
-            } else if planned.is_done && (!is_updated || node.turn.is_some() || node.is_unconfigured) {
-                self.waiting.get_or_insert(("RollingOut", format!("finishing {}", node.name)));
+            } else if planned.is_done
+                && (!is_updated || node.turn.is_some() || node.is_unconfigured)
+            {
+                self.waiting
+                    .get_or_insert(("RollingOut", format!("finishing {}", node.name)));
             }
         }
-        (self.counts.machine_count, self.counts.degraded_machine_count) =
-            (nodes.len().try_into().unwrap_or(u32::MAX), faults.len().try_into().unwrap_or(u32::MAX));
+        (
+            self.counts.machine_count,
+            self.counts.degraded_machine_count,
+        ) = (
+            nodes.len().try_into().unwrap_or(u32::MAX),
+            faults.len().try_into().unwrap_or(u32::MAX),
+        );
         self.node_fault = Some(some_of(&faults, 3)).filter(|_| !faults.is_empty());
     }
 
@@ -181,18 +249,28 @@ impl Summary {
 
         let mut by_warning: BTreeMap<&str, Vec<&str>> = BTreeMap::new();
         for node in nodes {
-            for warning in node.exchange.report.iter().flat_map(|report| &report.warnings) {
+            for warning in node
+                .annotations
+                .report
+                .iter()
+                .flat_map(|report| &report.warnings)
+            {
                 by_warning.entry(warning).or_default().push(&node.name);
             }
         }
 
-        let lines = by_warning.into_iter().map(|(warning, nodes)| format!("Node {}: {warning}", some_of(&nodes, 3)));
+        let lines = by_warning
+            .into_iter()
+            .map(|(warning, nodes)| format!("Node {}: {warning}", some_of(&nodes, 3)));
         self.warnings.extend(lines);
     }
 
     /// The `Degraded` family, which both objects carry.
     fn faults(&self) -> Vec<Condition> {
-        let revision = self.trouble.as_ref().map(|trouble| (trouble.reason, &trouble.message));
+        let revision = self
+            .trouble
+            .as_ref()
+            .map(|trouble| (trouble.reason, &trouble.message));
         let each: [(&str, Option<(&str, &String)>); 4] = [
             (
                 pool::RENDER_DEGRADED,
@@ -202,15 +280,41 @@ impl Summary {
                     .map(|why| ("RenderFailed", why))
                     .or(self.invalid.as_ref().map(|why| ("InvalidSettings", why))),
             ),
-            (pool::IMAGE_BUILD_DEGRADED, self.made.build_fault.as_ref().map(|why| ("BuildFailed", why))),
-            (pool::REVISION_DEGRADED, self.refusal.as_ref().map(|why| ("Refused", why)).or(revision)),
-            (pool::NODE_DEGRADED, self.node_fault.as_ref().map(|why| ("NodesFailed", why))),
+            (
+                pool::IMAGE_BUILD_DEGRADED,
+                self.made
+                    .build_fault
+                    .as_ref()
+                    .map(|why| ("BuildFailed", why)),
+            ),
+            (
+                pool::REVISION_DEGRADED,
+                self.refusal
+                    .as_ref()
+                    .map(|why| ("Refused", why))
+                    .or(revision),
+            ),
+            (
+                pool::NODE_DEGRADED,
+                self.node_fault.as_ref().map(|why| ("NodesFailed", why)),
+            ),
         ];
-        let each = each.map(|(kind, fault)| (kind, fault.filter(|_| self.is_layered || kind == pool::NODE_DEGRADED)));
-        let (any, warnings) = (each.iter().find_map(|(_, fault)| *fault), self.warnings.join("\n"));
+        let each = each.map(|(kind, fault)| {
+            (
+                kind,
+                fault.filter(|_| self.is_layered || kind == pool::NODE_DEGRADED),
+            )
+        });
+        let (any, warnings) = (
+            each.iter().find_map(|(_, fault)| *fault),
+            self.warnings.join("\n"),
+        );
         let all = each.into_iter().chain([
             (pool::DEGRADED, any),
-            (pool::CONFIG_WARNINGS, Some(("Warnings", &warnings)).filter(|_| !warnings.is_empty())),
+            (
+                pool::CONFIG_WARNINGS,
+                Some(("Warnings", &warnings)).filter(|_| !warnings.is_empty()),
+            ),
         ]);
         all.map(|(kind, fault)| {
             Condition::new(
@@ -227,18 +331,33 @@ impl Summary {
     fn activity(&self) -> Option<(&'static str, String)> {
         let first = (self.target.is_none() && self.made.seen.is_none())
             .then(|| ("Building", "making the pool's first image".to_owned()));
-        let made = self.made.busy.clone().or(first).filter(|_| self.is_layered && self.is_acting());
+        let made = self
+            .made
+            .busy
+            .clone()
+            .or(first)
+            .filter(|_| self.is_layered && self.is_acting());
         made.or(self.waiting.clone())
     }
 
     fn layered_status(&self, layered: &LayeredPool, now: Timestamp) -> LayeredPoolStatus {
-        let (old, mut conditions, activity) =
-            (layered.status.clone().unwrap_or_default(), self.faults(), self.activity());
-        let degraded =
-            condition::holding(&conditions, pool::DEGRADED).map(|fault| (fault.reason.clone(), fault.message.clone()));
-        let (reason, message) = match (&activity, layered.spec.pinned_revision, &self.made.waiting_base) {
+        let (old, mut conditions, activity) = (
+            layered.status.clone().unwrap_or_default(),
+            self.faults(),
+            self.activity(),
+        );
+        let degraded = condition::holding(&conditions, pool::DEGRADED)
+            .map(|fault| (fault.reason.clone(), fault.message.clone()));
+        let (reason, message) = match (
+            &activity,
+            layered.spec.pinned_revision,
+            &self.made.waiting_base,
+        ) {
             (Some((reason, message)), ..) => ((*reason).to_owned(), message.clone()),
-            _ if !self.is_layered => ("NotLayered".to_owned(), "laminate does not manage this pool".to_owned()),
+            _ if !self.is_layered => (
+                "NotLayered".to_owned(),
+                "laminate does not manage this pool".to_owned(),
+            ),
             _ if degraded.is_some() => degraded.clone().unwrap_or_default(),
             (_, Some(pin), _) => (
                 "Pinned".to_owned(),
@@ -247,28 +366,44 @@ impl Summary {
                     self.name
                 ),
             ),
-            (_, _, Some(base)) => {
-                ("WaitingForApproval".to_owned(), format!("the base {base} waits for `laminate approve {}`", self.name))
-            }
+            (_, _, Some(base)) => (
+                "WaitingForApproval".to_owned(),
+                format!("the base {base} waits for `laminate approve {}`", self.name),
+            ),
             _ if !self.unwell.is_empty() => {
                 let unwell = some_of(&self.unwell, 3);
-                ("UpToDate".to_owned(), format!("every node runs the newest revision; not healthy: {unwell}"))
+                (
+                    "UpToDate".to_owned(),
+                    format!("every node runs the newest revision; not healthy: {unwell}"),
+                )
             }
-            _ => ("UpToDate".to_owned(), "every node runs the newest revision".to_owned()),
+            _ => (
+                "UpToDate".to_owned(),
+                "every node runs the newest revision".to_owned(),
+            ),
         };
-        let is_ready = activity.is_none() && degraded.is_none() && self.is_layered && self.target.is_some();
+        let is_ready =
+            activity.is_none() && degraded.is_none() && self.is_layered && self.target.is_some();
         conditions.extend(
             [(IN_PROGRESS, activity.is_some()), (READY, is_ready)]
                 .map(|(kind, holds)| Condition::new(kind, holds, &reason, &message)),
         );
-        let (observed_inputs, observed_build_inputs) =
-            self.observed.clone().unwrap_or((old.observed_inputs, old.observed_build_inputs));
-        let mut warnings: Vec<String> =
-            self.warnings.iter().take(LISTED_WARNINGS).map(|warning| clip(warning, 1000)).collect();
-        warnings.extend(
-            (self.warnings.len() > LISTED_WARNINGS)
-                .then(|| format!("{} more; `laminate render` lists them", self.warnings.len() - LISTED_WARNINGS)),
-        );
+        let (observed_inputs, observed_build_inputs) = self
+            .observed
+            .clone()
+            .unwrap_or((old.observed_inputs, old.observed_build_inputs));
+        let mut warnings: Vec<String> = self
+            .warnings
+            .iter()
+            .take(LISTED_WARNINGS)
+            .map(|warning| clip(warning, 1000))
+            .collect();
+        warnings.extend((self.warnings.len() > LISTED_WARNINGS).then(|| {
+            format!(
+                "{} more; `laminate render` lists them",
+                self.warnings.len() - LISTED_WARNINGS
+            )
+        }));
         LayeredPoolStatus {
             observed_generation: if self.observed.is_some() {
                 layered.metadata.generation.unwrap_or(0)
@@ -277,7 +412,7 @@ impl Summary {
             },
             observed_inputs,
             observed_build_inputs,
-            mode: self.choice.driver.mode().to_owned(),
+            mode: self.choice.updater.mode().to_owned(),
             mode_reason: self.choice.why.clone(),
             revision: self.target.as_ref().map(PoolRevision::number),
             image: self.target.as_ref().map(|target| target.image().clone()),
@@ -292,10 +427,9 @@ impl Summary {
 
     fn pool_status(&self, pool: &MachineConfigPool, now: Timestamp) -> PoolStatus {
         let (old, activity) = (pool.status.clone().unwrap_or_default(), self.activity());
-        let arrived = self
-            .target
-            .as_ref()
-            .filter(|_| self.waiting.is_none() && self.counts.updated_machine_count == self.counts.machine_count);
+        let arrived = self.target.as_ref().filter(|_| {
+            self.waiting.is_none() && self.counts.updated_machine_count == self.counts.machine_count
+        });
         let is_updated = arrived.is_some() && activity.is_none();
         let (reason, message) = activity.clone().unwrap_or(if is_updated {
             ("UpToDate", "every node runs the pool's image".to_owned())
@@ -304,8 +438,11 @@ impl Summary {
         });
         let mut conditions = self.faults();
         conditions.extend(
-            [(pool::UPDATED, is_updated), (pool::UPDATING, activity.is_some() && !pool.spec.paused)]
-                .map(|(kind, holds)| Condition::new(kind, holds, reason, &message)),
+            [
+                (pool::UPDATED, is_updated),
+                (pool::UPDATING, activity.is_some() && !pool.spec.paused),
+            ]
+            .map(|(kind, holds)| Condition::new(kind, holds, reason, &message)),
         );
         PoolStatus {
             observed_generation: pool.metadata.generation.unwrap_or(0),
@@ -325,11 +462,15 @@ impl Reporter {
     /// Writes what has changed. Returns when to come back, if a small change was put off.
     pub async fn report(
         &mut self,
-        shared: &Shared,
+        shared: &Context,
         layered: &LayeredPool,
         summary: &Summary,
     ) -> Result<Option<Duration>> {
-        let (name, now, old) = (&summary.name, Timestamp::now(), layered.status.clone().unwrap_or_default());
+        let (name, now, old) = (
+            &summary.name,
+            Timestamp::now(),
+            layered.status.clone().unwrap_or_default(),
+        );
         let status = summary.layered_status(layered, now);
         shared.metrics.show(name, &status, summary.drifted);
         // Just after a start the pipeline has said nothing yet, and what the last controller wrote still stands.
@@ -341,19 +482,29 @@ impl Reporter {
             return Ok(None);
         }
         let gist = |status: &LayeredPoolStatus| {
-            let conditions =
-                status.conditions.iter().map(|condition| Condition { message: String::new(), ..condition.clone() });
-            LayeredPoolStatus { nodes: NodesStatus::default(), conditions: conditions.collect(), ..status.clone() }
+            let conditions = status.conditions.iter().map(|condition| Condition {
+                message: String::new(),
+                ..condition.clone()
+            });
+            LayeredPoolStatus {
+                nodes: NodesStatus::default(),
+                conditions: conditions.collect(),
+                ..status.clone()
+            }
         };
-        let pause = self.written.and_then(|at| (PAUSE_PER_NODE * summary.nodes.total).checked_sub(at.elapsed()));
+        let pause = self
+            .written
+            .and_then(|at| (PAUSE_PER_NODE * summary.nodes.total).checked_sub(at.elapsed()));
         if pause.is_some() && gist(&status) == gist(&old) {
             return Ok(pause);
         }
-        let Some(pool) = shared.pool(name) else { return Ok(None) };
+        let Some(pool) = shared.pool(name) else {
+            return Ok(None);
+        };
         // The pool first: whoever waits on the LayeredPool then finds both in step.
         let pool_status = summary.pool_status(&pool, now);
         let mut outcome = Ok(());
-        if summary.choice.driver == Driver::Daemon
+        if summary.choice.updater == NodeUpdater::Daemon
             && (summary.is_layered || summary.waiting.is_some())
             && pool.status.as_ref() != Some(&pool_status)
         {
@@ -366,7 +517,10 @@ impl Reporter {
                 .await
                 .map(drop);
         }
-        if outcome.as_ref().is_err_and(|error| error.downcast_ref().and_then(crate::cluster::refusal) == Some(409)) {
+        if outcome
+            .as_ref()
+            .is_err_and(|error| error.downcast_ref().and_then(crate::cluster::refusal) == Some(409))
+        {
             return outcome.map(|()| None);
         }
         if status != old && layered.metadata.uid.is_some() {
@@ -379,29 +533,56 @@ impl Reporter {
 }
 
 /// The last status of a pool that laminate lets go: nothing is under way, and no fault of laminate's stands.
-pub async fn sign_off(shared: &Shared, pool: &MachineConfigPool) -> Result<Arc<MachineConfigPool>> {
+pub async fn sign_off(
+    shared: &Context,
+    pool: &MachineConfigPool,
+) -> Result<Arc<MachineConfigPool>> {
     let old = pool.status.clone().unwrap_or_default().conditions;
-    let cleared =
-        old.iter().map(|old| Condition::new(&old.kind, false, "NotLayered", "laminate does not manage this pool"));
+    let cleared = old.iter().map(|old| {
+        Condition::new(
+            &old.kind,
+            false,
+            "NotLayered",
+            "laminate does not manage this pool",
+        )
+    });
     let conditions = condition::merge(&old, cleared.collect(), Timestamp::now());
     let patch = json!({"metadata": {"resourceVersion": pool.resource_version()}, "status": {"conditions": conditions}});
     shared.pools.patch_status(&pool.name_any(), &patch).await?;
     shared.pool(&pool.name_any()).context("the pool is gone")
 }
 
-fn announce(shared: &Shared, pool: &MachineConfigPool, old: &LayeredPoolStatus, new: &LayeredPoolStatus) {
+fn announce(
+    shared: &Context,
+    pool: &MachineConfigPool,
+    old: &LayeredPoolStatus,
+    new: &LayeredPoolStatus,
+) {
     let about = pool.object_ref(&());
     if old.mode != new.mode {
-        shared.events.normal(&about, "ModeChosen", &format!("mode {}: {}", new.mode, new.mode_reason));
+        shared.events.normal(
+            &about,
+            "ModeChosen",
+            &format!("mode {}: {}", new.mode, new.mode_reason),
+        );
     }
-    for now in new.conditions.iter().filter(|now| now.holds() && ![pool::DEGRADED, READY].contains(&now.kind.as_str()))
+    for now in new
+        .conditions
+        .iter()
+        .filter(|now| now.holds() && ![pool::DEGRADED, READY].contains(&now.kind.as_str()))
     {
         let before = condition::holding(&old.conditions, &now.kind);
         match now.kind.as_str() {
             IN_PROGRESS if before.is_some_and(|before| before.reason == now.reason) => {}
             IN_PROGRESS
-                if ["Settling", "Publishing", "Retrying", "RollingOut", "WaitingForBudget"]
-                    .contains(&now.reason.as_str()) => {}
+                if [
+                    "Settling",
+                    "Publishing",
+                    "Retrying",
+                    "RollingOut",
+                    "WaitingForBudget",
+                ]
+                .contains(&now.reason.as_str()) => {}
             IN_PROGRESS => shared.events.normal(&about, &now.reason, &now.message),
             kind if before.is_none_or(|before| before.message != now.message) => {
                 shared.events.warning(&about, kind, &now.message)

@@ -9,11 +9,10 @@ use jiff::Timestamp;
 use kube::{Resource, ResourceExt};
 use serde_json::{Value, json};
 
+use super::context::Context;
 use super::drain::Drains;
-use super::mco::detect::Driver;
 use super::mco::steer;
 use super::revisions::{self, Book};
-use super::shared::Shared;
 use super::status::{self, Reporter, Summary};
 use super::{AFTER_ERROR, fleet};
 use crate::api::layered_pool::{LayeredPool, LayeredPoolSpec};
@@ -23,8 +22,9 @@ use crate::api::reference::ImageRef;
 use crate::api::revision::{Outcome, PoolRevision, RevisionStatus};
 use crate::api::{describe, lock, names};
 use crate::plan::history::{History, Newest};
+use crate::plan::mode::NodeUpdater;
 use crate::plan::rollout::node::NodeView;
-use crate::plan::rollout::{self, Plan, Situation, Target};
+use crate::plan::rollout::{self, Plan, RolloutFacts, Target};
 
 const RESYNC: Duration = Duration::from_secs(60);
 /// A pass costs in proportion to the pool's size, and so does the gap in which changes gather for the next.
@@ -34,7 +34,7 @@ const LOOK_TIMEOUT: Duration = Duration::from_secs(2);
 const LOOK_EVERY: Duration = Duration::from_secs(3);
 
 struct Steward {
-    shared: Arc<Shared>,
+    shared: Arc<Context>,
     name: String,
     book: Book,
     drains: Drains,
@@ -45,9 +45,17 @@ struct Steward {
     last_settings: Option<Arc<LayeredPool>>,
 }
 
-pub async fn run(shared: Arc<Shared>, name: String) {
+pub async fn run(shared: Arc<Context>, name: String) {
     let (signals, (book, drains, reporter)) = (shared.signals.of(&name), Default::default());
-    let mut steward = Steward { shared, name, book, drains, reporter, looked: None, last_settings: None };
+    let mut steward = Steward {
+        shared,
+        name,
+        book,
+        drains,
+        reporter,
+        looked: None,
+        last_settings: None,
+    };
     steward.shared.look_for_mco().await;
     loop {
         let pause = steward.pass().await.unwrap_or_else(|error| {
@@ -56,7 +64,11 @@ pub async fn run(shared: Arc<Shared>, name: String) {
             if !is_conflict {
                 tracing::warn!(pool = steward.name, "{}", describe(&error));
             }
-            if is_conflict { AFTER_ERROR / 10 } else { AFTER_ERROR }
+            if is_conflict {
+                AFTER_ERROR / 10
+            } else {
+                AFTER_ERROR
+            }
         });
         let _ = tokio::time::timeout(pause, signals.steward.notified()).await;
     }
@@ -66,48 +78,75 @@ impl Steward {
     /// Returns how long the next pass can wait.
     async fn pass(&mut self) -> Result<Duration> {
         let shared = Arc::clone(&self.shared);
-        let Some(pool) = shared.pool(&self.name) else { return Ok(RESYNC) };
+        let Some(pool) = shared.pool(&self.name) else {
+            return Ok(RESYNC);
+        };
         let (layered, choice) = (self.settings(&pool).await?, shared.choice());
-        let made = lock(&shared.made).get(&self.name).cloned().unwrap_or_default();
-        let newest = made.newest.as_ref().map(|product| Newest { product, retriggered: made.retriggered });
-        let history = match choice.driver {
-            Driver::Daemon | Driver::Mco if pool.is_layered() => {
-                self.book.extend(&shared, &pool, &layered, newest, choice.driver == Driver::Mco).await?
+        let made = lock(&shared.made)
+            .get(&self.name)
+            .cloned()
+            .unwrap_or_default();
+        let newest = made.newest.as_ref().map(|product| Newest {
+            product,
+            retriggered: made.retriggered,
+        });
+        let history = match choice.updater {
+            NodeUpdater::Daemon | NodeUpdater::Mco if pool.is_layered() => {
+                self.book
+                    .extend(
+                        &shared,
+                        &pool,
+                        &layered,
+                        newest,
+                        choice.updater == NodeUpdater::Mco,
+                    )
+                    .await?
             }
             _ => self.book.read(&shared, &self.name),
         };
         let mut summary = Summary::new(&shared, &pool, &layered, &made, choice.clone());
-        let acted = match choice.driver {
-            Driver::Daemon => self.drive(&pool, &layered, &history, &mut summary).await,
+        let acted = match choice.updater {
+            NodeUpdater::Daemon => self.drive(&pool, &layered, &history, &mut summary).await,
             _ => {
                 self.drains = Drains::default();
                 self.stand_aside(&pool, &history, &mut summary).await
             }
         };
         let history = self.book.read(&shared, &self.name);
-        if history.next(newest, revisions::steering(&layered)).is_some()
+        if history
+            .next(newest, revisions::steering(&layered))
+            .is_some()
             && pool.is_layered()
             && summary.is_acting()
             && acted.is_ok()
         {
             // The revision has just failed, and its rollback comes before any report.
-            return self.book.save(&shared).await.map(|()| Duration::from_millis(10));
+            return self
+                .book
+                .save(&shared)
+                .await
+                .map(|()| Duration::from_millis(10));
         }
         if let Err(error) = &acted {
             summary.add_error(error, &pool, &layered);
         }
         summary.add_history(&history, &layered, self.book.last_number);
-        let (saved, reported) =
-            tokio::join!(self.book.save(&shared), self.reporter.report(&shared, &layered, &summary));
+        let (saved, reported) = tokio::join!(
+            self.book.save(&shared),
+            self.reporter.report(&shared, &layered, &summary)
+        );
         tokio::time::sleep(GAP_PER_NODE * summary.nodes.total).await;
         let wake_in = summary.wake_at.map(|time| {
-            Duration::try_from(time.duration_since(Timestamp::now())).unwrap_or_default() + Duration::from_millis(20)
+            Duration::try_from(time.duration_since(Timestamp::now())).unwrap_or_default()
+                + Duration::from_millis(20)
         });
         let looks_again = summary.waiting.is_some().then_some(LOOK_EVERY);
-        acted
-            .and(saved)
-            .and(reported)
-            .map(|deferred| [wake_in, deferred, looks_again].into_iter().flatten().fold(RESYNC, Duration::min))
+        acted.and(saved).and(reported).map(|deferred| {
+            [wake_in, deferred, looks_again]
+                .into_iter()
+                .flatten()
+                .fold(RESYNC, Duration::min)
+        })
     }
 
     async fn settings(&mut self, pool: &MachineConfigPool) -> Result<Arc<LayeredPool>> {
@@ -116,11 +155,16 @@ impl Steward {
             None => {
                 let mut fresh = LayeredPool::new(
                     &self.name,
-                    self.last_settings.as_ref().map_or_else(LayeredPoolSpec::default, |last| last.spec.clone()),
+                    self.last_settings
+                        .as_ref()
+                        .map_or_else(LayeredPoolSpec::default, |last| last.spec.clone()),
                 );
-                fresh.metadata.annotations =
-                    self.last_settings.as_ref().and_then(|last| last.metadata.annotations.clone());
-                fresh.metadata.owner_references = pool.controller_owner_ref(&()).map(|owner| vec![owner]);
+                fresh.metadata.annotations = self
+                    .last_settings
+                    .as_ref()
+                    .and_then(|last| last.metadata.annotations.clone());
+                fresh.metadata.owner_references =
+                    pool.controller_owner_ref(&()).map(|owner| vec![owner]);
                 if !pool.is_layered() {
                     return Ok(Arc::new(fresh));
                 }
@@ -141,12 +185,26 @@ impl Steward {
     }
 
     /// Where the nodes are not laminate's to change.
-    async fn stand_aside(&mut self, pool: &MachineConfigPool, history: &History, summary: &mut Summary) -> Result<()> {
+    async fn stand_aside(
+        &mut self,
+        pool: &MachineConfigPool,
+        history: &History,
+        summary: &mut Summary,
+    ) -> Result<()> {
         if !pool.is_layered() {
             steer::leave(&self.shared, pool).await?;
-            return if pool.has_finalizer() { self.edit_pool(pool, false, json!({})).await } else { Ok(()) };
+            return if pool.has_finalizer() {
+                self.edit_pool(pool, false, json!({})).await
+            } else {
+                Ok(())
+            };
         }
-        let Some(target) = history.target().filter(|_| summary.choice.driver == Driver::Mco) else { return Ok(()) };
+        let Some(target) = history
+            .target()
+            .filter(|_| summary.choice.updater == NodeUpdater::Mco)
+        else {
+            return Ok(());
+        };
         let has_arrived = steer::hand_over(&self.shared, pool, target.image(), summary).await?;
         self.judge(pool, target, None, has_arrived.then_some((1, 1)), None);
         Ok(())
@@ -172,14 +230,17 @@ impl Steward {
                 summary.add_unplanned(&nodes);
                 return Ok(());
             }
-            None => pool.annotations().contains_key(names::RESTORE).then_some(Target {
-                goal: Goal::Original,
-                has_secrets: false,
-                is_proven: true,
-                is_return: true,
-                soaking_since: None,
-                barred: None,
-            }),
+            None => pool
+                .annotations()
+                .contains_key(names::RESTORE)
+                .then_some(Target {
+                    goal: Goal::Original,
+                    has_secrets: false,
+                    is_proven: true,
+                    is_return: true,
+                    soaking_since: None,
+                    barred: None,
+                }),
         };
         let steering = revisions::steering(layered);
         let settings = layered.spec.node_settings().fingerprint();
@@ -190,13 +251,19 @@ impl Steward {
             retry: history.retry_token(steering),
             ..Order::default()
         };
-        let (views, drains): (Vec<&NodeView>, _) = (nodes.iter().map(Arc::as_ref).collect(), self.drains.states());
+        let (views, drains): (Vec<&NodeView>, _) = (
+            nodes.iter().map(Arc::as_ref).collect(),
+            self.drains.states(),
+        );
         let other_control_plane = &self.other_control_plane(&nodes);
         let decide = |target: Option<Target>| {
-            let (spec, max_unavailable, own_node) =
-                (&layered.spec.rollout, pool.spec.max_unavailable.as_ref(), shared.own_node.as_deref());
+            let (spec, max_unavailable, own_node) = (
+                &layered.spec.rollout,
+                pool.spec.max_unavailable.as_ref(),
+                shared.own_node.as_deref(),
+            );
             rollout::decide(
-                &Situation {
+                &RolloutFacts {
                     target,
                     spec,
                     is_paused: pool.spec.paused,
@@ -211,19 +278,37 @@ impl Steward {
             )
         };
         let mut plan = decide(target.clone());
-        if let Some((revision, target)) = revision.zip(target.as_mut()).filter(|_| plan.waiting.is_some()) {
-            let cordons = views.iter().zip(&plan.nodes).any(|(node, planned)| planned.evict && node.turn.is_none());
+        if let Some((revision, target)) = revision
+            .zip(target.as_mut())
+            .filter(|_| plan.waiting.is_some())
+        {
+            let cordons = views
+                .iter()
+                .zip(&plan.nodes)
+                .any(|(node, planned)| planned.evict && node.turn.is_none());
             if self.is_lost(revision.image(), cordons).await {
-                target.barred =
-                    Some(("ImageMissing", format!("waiting, since the registry has lost {}", revision.image())));
+                target.barred = Some((
+                    "ImageMissing",
+                    format!("waiting, since the registry has lost {}", revision.image()),
+                ));
                 plan = decide(Some(target.clone()));
             }
         }
-        let carried =
-            fleet::carry_out(&shared, &nodes, &plan, &order, revision.map(|revision| &revision.spec.product)).await;
+        let carried = fleet::carry_out(
+            &shared,
+            &nodes,
+            &plan,
+            &order,
+            revision.map(|revision| &revision.spec.product),
+        )
+        .await;
         // Only under a cordon that is really there.
         let evicted = views.iter().zip(&plan.nodes).filter(|(node, planned)| {
-            planned.evict && shared.nodes.get(&node.name).is_some_and(|now| now.turn.is_some() && now.is_unschedulable)
+            planned.evict
+                && shared
+                    .nodes
+                    .get(&node.name)
+                    .is_some_and(|now| now.turn.is_some() && now.is_unschedulable)
         });
         let mut evicted: Vec<&str> = evicted.map(|(node, _)| node.name.as_str()).collect();
         // A drain that has finished stands until the permission that follows it has been written.
@@ -234,15 +319,29 @@ impl Steward {
                 .filter(|(node, planned)| {
                     carried.is_err()
                         && drains.contains_key(&node.name)
-                        && planned.wanted.as_ref().is_some_and(|wanted| wanted.turn.is_some())
+                        && planned
+                            .wanted
+                            .as_ref()
+                            .is_some_and(|wanted| wanted.turn.is_some())
                 })
                 .map(|(node, _)| node.name.as_str()),
         );
-        self.drains.keep(&shared, &self.name, &evicted, layered.spec.rollout.drain.force);
+        self.drains.keep(
+            &shared,
+            &self.name,
+            &evicted,
+            layered.spec.rollout.drain.force,
+        );
         summary.add_plan(&views, &plan);
         if let Some(revision) = revision {
             let done = plan.nodes.iter().filter(|planned| planned.is_done).count();
-            self.judge(pool, revision, Some(&plan), Some((done, nodes.len())), steering.resume);
+            self.judge(
+                pool,
+                revision,
+                Some(&plan),
+                Some((done, nodes.len())),
+                steering.resume,
+            );
         } else if plan.waiting.is_none() && carried.is_ok() {
             return self.let_go(pool).await;
         }
@@ -251,8 +350,11 @@ impl Steward {
 
     /// Empty for a pool of workers, whose passes then cost only its own size.
     fn other_control_plane(&self, members: &[Arc<NodeView>]) -> Vec<Arc<NodeView>> {
-        let own: Vec<&str> =
-            members.iter().filter(|node| node.is_control_plane()).map(|node| node.name.as_str()).collect();
+        let own: Vec<&str> = members
+            .iter()
+            .filter(|node| node.is_control_plane())
+            .map(|node| node.name.as_str())
+            .collect();
         if own.is_empty() {
             return Vec::new();
         }
@@ -271,15 +373,22 @@ impl Steward {
         progress: Option<(usize, usize)>,
         resume: Option<&str>,
     ) {
-        let (mut status, about) = (revision.status.clone().unwrap_or_default(), pool.object_ref(&()));
+        let (mut status, about) = (
+            revision.status.clone().unwrap_or_default(),
+            pool.object_ref(&()),
+        );
         let (done, total) = progress.unwrap_or((0, 1));
         // What succeeded in an empty pool is tried when the first node joins.
-        if status.outcome == Outcome::Succeeded && !status.proven && progress.is_some() && total > 0 {
+        if status.outcome == Outcome::Succeeded && !status.proven && progress.is_some() && total > 0
+        {
             (status.outcome, status.finished_at) = (Outcome::RollingOut, None);
         } else if status.outcome != Outcome::RollingOut {
             return;
         }
-        (status.proven, status.widespread) = (status.proven || done > 0, status.widespread || 2 * done > total);
+        (status.proven, status.widespread) = (
+            status.proven || done > 0,
+            status.widespread || 2 * done > total,
+        );
         status.soaking_since = plan.and_then(|plan| plan.soaking_since);
         let finished_at = Some(Timestamp::now());
         if let Some(why) = plan.and_then(|plan| plan.condemned.clone()) {
@@ -301,10 +410,16 @@ impl Steward {
                 "RolloutComplete",
                 &format!("every node runs revision {}", revision.number()),
             );
-            status = RevisionStatus { outcome: Outcome::Succeeded, finished_at, ..status };
+            status = RevisionStatus {
+                outcome: Outcome::Succeeded,
+                finished_at,
+                ..status
+            };
         }
         if status.outcome != Outcome::RollingOut {
-            self.shared.metrics.rollout_ended(&self.name, status.outcome, revision.spec.created_at);
+            self.shared
+                .metrics
+                .rollout_ended(&self.name, status.outcome, revision.spec.created_at);
         }
         self.book.set(revision, status);
     }
@@ -317,9 +432,11 @@ impl Steward {
                 false
             }
             _ => {
-                let exists =
-                    tokio::time::timeout(LOOK_TIMEOUT, self.shared.ladder.appender.registry.exists(&image.into()))
-                        .await;
+                let exists = tokio::time::timeout(
+                    LOOK_TIMEOUT,
+                    self.shared.builder.appender.registry.exists(&image.into()),
+                )
+                .await;
                 let is_lost = matches!(exists, Ok(Ok(false)));
                 let was_lost = self
                     .looked
@@ -340,24 +457,36 @@ impl Steward {
         let mut patch = json!({});
         let newest = history.latest_built().map(|built| &built.spec.product);
         let annotations = [
-            (names::NEWEST_IMAGE, newest.map(|product| product.image.to_string())),
+            (
+                names::NEWEST_IMAGE,
+                newest.map(|product| product.image.to_string()),
+            ),
             (
                 names::NEWEST_IMAGE_CONFIG,
-                newest.map(|product| product.rendered_config.clone()).filter(|name| !name.is_empty()),
+                newest
+                    .map(|product| product.rendered_config.clone())
+                    .filter(|name| !name.is_empty()),
             ),
             (names::RESTORE, None),
         ];
-        for (name, value) in
-            annotations.into_iter().filter(|(name, value)| pool.annotations().get(*name) != value.as_ref())
+        for (name, value) in annotations
+            .into_iter()
+            .filter(|(name, value)| pool.annotations().get(*name) != value.as_ref())
         {
             patch["metadata"]["annotations"][name] = json!(value);
         }
-        if let Some(configuration) =
-            history.target().map(status::configuration).filter(|wanted| *wanted != pool.spec.configuration)
+        if let Some(configuration) = history
+            .target()
+            .map(status::configuration)
+            .filter(|wanted| *wanted != pool.spec.configuration)
         {
             patch["spec"] = json!({"configuration": configuration});
         }
-        if patch == json!({}) && pool.has_finalizer() { Ok(()) } else { self.edit_pool(pool, true, patch).await }
+        if patch == json!({}) && pool.has_finalizer() {
+            Ok(())
+        } else {
+            self.edit_pool(pool, true, patch).await
+        }
     }
 
     async fn let_go(&self, pool: &MachineConfigPool) -> Result<()> {
@@ -365,15 +494,29 @@ impl Steward {
             return Ok(());
         }
         let pool = &*status::sign_off(&self.shared, pool).await?;
-        self.shared.events.normal(&pool.object_ref(&()), "Released", "laminate no longer manages this pool");
+        self.shared.events.normal(
+            &pool.object_ref(&()),
+            "Released",
+            "laminate no longer manages this pool",
+        );
         self.edit_pool(pool, false, json!({"metadata": {"annotations": {names::NEWEST_IMAGE: null, names::NEWEST_IMAGE_CONFIG: null, names::RESTORE: null}}})).await
     }
 
-    async fn edit_pool(&self, pool: &MachineConfigPool, with_finalizer: bool, mut patch: Value) -> Result<()> {
+    async fn edit_pool(
+        &self,
+        pool: &MachineConfigPool,
+        with_finalizer: bool,
+        mut patch: Value,
+    ) -> Result<()> {
         if with_finalizer != pool.has_finalizer() {
-            let others =
-                pool.finalizers().iter().map(String::as_str).filter(|finalizer| *finalizer != names::FINALIZER);
-            patch["metadata"]["finalizers"] = others.chain(with_finalizer.then_some(names::FINALIZER)).collect();
+            let others = pool
+                .finalizers()
+                .iter()
+                .map(String::as_str)
+                .filter(|finalizer| *finalizer != names::FINALIZER);
+            patch["metadata"]["finalizers"] = others
+                .chain(with_finalizer.then_some(names::FINALIZER))
+                .collect();
             patch["metadata"]["resourceVersion"] = json!(pool.resource_version());
         }
         self.shared.pools.patch(&self.name, &patch).await.map(drop)
@@ -388,7 +531,11 @@ fn target_of(revision: &PoolRevision, history: &History) -> Target {
         is_proven: status.proven,
         is_return: history.is_return(revision),
         soaking_since: status.soaking_since,
-        barred: (status.outcome == Outcome::Failed)
-            .then(|| ("Halted", format!("waiting, since revision {} failed", revision.number()))),
+        barred: (status.outcome == Outcome::Failed).then(|| {
+            (
+                "Halted",
+                format!("waiting, since revision {} failed", revision.number()),
+            )
+        }),
     }
 }

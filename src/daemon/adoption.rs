@@ -8,29 +8,42 @@ use std::sync::OnceLock;
 
 use anyhow::{Context, Result};
 
-use super::journal::{Open, Original};
+use super::journal::{LockedJournal, Original};
 use crate::api::node::Goal;
 use crate::config::paths::UNIT_DIRECTORY;
 use crate::host::backend::{Backend, Source, Status};
 use crate::host::boot_fallback::EMERGENCY_UNIT;
-use crate::host::files::{self, Files, Node};
+use crate::host::files::{self, FileState, Files};
 use crate::host::root::Meta;
 use crate::host::{Host, STATE};
 
 /// These stage, unlock and reboot by themselves. All are masked, since a later base may bring one.
-const UPDATERS: [&str; 3] = ["zincati.service", "bootc-fetch-apply-updates.timer", "rpm-ostreed-automatic.timer"];
+const UPDATERS: [&str; 3] = [
+    "zincati.service",
+    "bootc-fetch-apply-updates.timer",
+    "rpm-ostreed-automatic.timer",
+];
 
 const OWN_PROGRAM: &str = "/proc/self/exe";
 const BOOT_UNIT: &str = "laminate-guard.service";
 pub const DEADLINE_UNIT: &str = "laminate-guard-deadline.service";
 const GUARD_UNITS: [(&str, &str); 3] = [
-    (BOOT_UNIT, include_str!("../../templates/host/laminate-guard.service")),
-    (DEADLINE_UNIT, include_str!("../../templates/host/laminate-guard-deadline.service")),
-    (EMERGENCY_UNIT, include_str!("../../templates/host/laminate-guard-emergency.service")),
+    (
+        BOOT_UNIT,
+        include_str!("../../templates/host/laminate-guard.service"),
+    ),
+    (
+        DEADLINE_UNIT,
+        include_str!("../../templates/host/laminate-guard-deadline.service"),
+    ),
+    (
+        EMERGENCY_UNIT,
+        include_str!("../../templates/host/laminate-guard-emergency.service"),
+    ),
 ];
 
 /// Records what the node runs, once, and keeps its updaters off.
-pub fn adopt(open: &mut Open<'_>, status: &Status) -> Result<()> {
+pub fn adopt(open: &mut LockedJournal<'_>, status: &Status) -> Result<()> {
     let host = open.host;
     let mut original = match open.journal.original.clone() {
         Some(original) => original,
@@ -38,7 +51,10 @@ pub fn adopt(open: &mut Open<'_>, status: &Status) -> Result<()> {
     };
 
     // One that is masked already is its administrator's to unmask.
-    let unmasked: Vec<&str> = UPDATERS.into_iter().filter(|unit| !is_masked(host, unit)).collect();
+    let unmasked: Vec<&str> = UPDATERS
+        .into_iter()
+        .filter(|unit| !is_masked(host, unit))
+        .collect();
     for unit in &unmasked {
         if original.updaters.iter().all(|known| known != unit) {
             original.updaters.push((*unit).to_owned());
@@ -61,10 +77,22 @@ pub fn install_guard(host: &Host) -> Result<()> {
 
     let mut files = Files::new();
     for (name, text) in GUARD_UNITS {
-        files.insert(unit_path(name), Node::File { sha256: host.keep(text.as_bytes())?, meta: Meta::root(0o644) });
+        files.insert(
+            unit_path(name),
+            FileState::File {
+                sha256: host.keep(text.as_bytes())?,
+                meta: Meta::root(0o644),
+            },
+        );
     }
     for name in [BOOT_UNIT, DEADLINE_UNIT] {
-        files.insert(enabling_link(name), Node::Link { target: unit_path(name), meta: Meta::root(0o777) });
+        files.insert(
+            enabling_link(name),
+            FileState::Link {
+                target: unit_path(name),
+                meta: Meta::root(0o777),
+            },
+        );
     }
 
     if !host.converge(&files)?.is_empty() {
@@ -74,7 +102,7 @@ pub fn install_guard(host: &Host) -> Result<()> {
 }
 
 /// Leaves the node running what it runs.
-pub fn release(mut open: Open<'_>, backend: &dyn Backend) -> Result<()> {
+pub fn release(mut open: LockedJournal<'_>, backend: &dyn Backend) -> Result<()> {
     let host = open.host;
     let current = open.journal.current.as_ref();
 
@@ -82,7 +110,10 @@ pub fn release(mut open: Open<'_>, backend: &dyn Backend) -> Result<()> {
     let status = backend.status(host)?;
     let is_unwanted = status.staged.as_ref().is_some_and(|staged| {
         let is_current = current.is_some_and(|current| current.checksum == staged.checksum);
-        let is_layered = status.layering.as_ref().is_some_and(|layering| layering.deployment == *staged);
+        let is_layered = status
+            .layering
+            .as_ref()
+            .is_some_and(|layering| layering.deployment == *staged);
         !is_current && !is_layered
     });
     if is_unwanted && open.journal.original.is_some() {
@@ -123,7 +154,11 @@ fn as_found(host: &Host, status: &Status) -> Result<Original> {
 }
 
 fn remove_traces(host: &Host, original: &Original) -> Result<()> {
-    for unit in original.updaters.iter().filter(|unit| is_masked(host, unit)) {
+    for unit in original
+        .updaters
+        .iter()
+        .filter(|unit| is_masked(host, unit))
+    {
         host.root.remove(&unit_path(unit))?;
     }
     for (name, _) in GUARD_UNITS {
@@ -146,7 +181,8 @@ fn enabling_link(name: &str) -> String {
 }
 
 fn is_masked(host: &Host, unit: &str) -> bool {
-    std::fs::read_link(host.root.join(&unit_path(unit))).is_ok_and(|target| target.as_os_str() == "/dev/null")
+    std::fs::read_link(host.root.join(&unit_path(unit)))
+        .is_ok_and(|target| target.as_os_str() == "/dev/null")
 }
 
 /// The copy is known by its hash, since every file in laminate's image has the same time.
@@ -160,7 +196,10 @@ fn copy_program(host: &Host) -> Result<()> {
 
     host.write(&path, File::open(OWN_PROGRAM)?, Meta::root(0o700))?;
     // A guard that cannot start would be found out only when it is needed.
-    host.run(&host.seen(&path).display().to_string(), &["--version"])?;
+    host.run(
+        &host.path_for_commands(&path).display().to_string(),
+        &["--version"],
+    )?;
     host.write(&stamp, hash.as_bytes(), Meta::root(0o600))
 }
 

@@ -59,11 +59,23 @@ pub async fn connect(args: &ClusterArgs, host: &Host) -> Result<Cluster> {
 fn kubelet_addresses(host: &Host) -> Vec<Uri> {
     let address = |path: &str| {
         let text = host.root.text(&host.root.resolve(path).ok()?).ok()??;
-        let cluster = Kubeconfig::from_yaml(&text).ok()?.clusters.into_iter().next()?.cluster?;
-        cluster.server.filter(|server| server.starts_with("https://"))?.parse().ok()
+        let cluster = Kubeconfig::from_yaml(&text)
+            .ok()?
+            .clusters
+            .into_iter()
+            .next()?
+            .cluster?;
+        cluster
+            .server
+            .filter(|server| server.starts_with("https://"))?
+            .parse()
+            .ok()
     };
 
-    KUBELET_KUBECONFIGS.into_iter().filter_map(address).collect()
+    KUBELET_KUBECONFIGS
+        .into_iter()
+        .filter_map(address)
+        .collect()
 }
 
 #[cfg(test)]
@@ -72,11 +84,18 @@ mod tests {
 
     #[test]
     fn the_kubelets_server_is_used_only_over_tls() {
-        let kubeconfig = |server: &str| format!("clusters:\n- name: local\n  cluster: {{server: '{server}'}}\n");
+        let kubeconfig =
+            |server: &str| format!("clusters:\n- name: local\n  cluster: {{server: '{server}'}}\n");
         let (_directory, host) = Host::temporary(&[
-            ("/etc/kubernetes/kubelet.conf", &kubeconfig("http://127.0.0.1:8080")),
+            (
+                "/etc/kubernetes/kubelet.conf",
+                &kubeconfig("http://127.0.0.1:8080"),
+            ),
             ("/var/lib/kubelet/kubeconfig", "not: [yaml"),
-            ("/var/lib/rancher/k3s/agent/kubelet.kubeconfig", &kubeconfig("https://127.0.0.1:6444")),
+            (
+                "/var/lib/rancher/k3s/agent/kubelet.kubeconfig",
+                &kubeconfig("https://127.0.0.1:6444"),
+            ),
         ]);
 
         assert_eq!(kubelet_addresses(&host), ["https://127.0.0.1:6444"]);

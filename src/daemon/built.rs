@@ -13,7 +13,7 @@ use crate::api::some_of;
 use crate::config::paths;
 use crate::host::Host;
 use crate::host::backend::Refused;
-use crate::host::files::{Files, Node};
+use crate::host::files::{FileState, Files};
 use crate::host::root::{Meta, Root};
 use crate::image::record::{Kind, Record};
 
@@ -54,18 +54,28 @@ pub fn changes(host: &Host, tree: &Root, sides: Sides<'_>) -> Result<Changes> {
     for path in all {
         let old = listed(sides.old, path);
         let new = listed(sides.new, path);
-        let is_beneath_kept = kept.iter().any(|above: &&String| paths::within(path, above));
+        let is_beneath_kept = kept
+            .iter()
+            .any(|above: &&String| paths::within(path, above));
         if old == new || is_beneath_kept {
             continue;
         }
 
         refusals::check_path(path)?;
-        let found = if sides.released.contains_key(path) { Node::Absent } else { host.node(path, false)? };
+        let found = if sides.released.contains_key(path) {
+            FileState::Absent
+        } else {
+            host.node(path, false)?
+        };
 
         let node = match decide(path, &old, &new, &found) {
             Action::Nothing => continue,
             Action::Write => stored(host, tree, path, new)?,
-            Action::Remove => sides.original.get(path).cloned().unwrap_or(Node::Absent),
+            Action::Remove => sides
+                .original
+                .get(path)
+                .cloned()
+                .unwrap_or(FileState::Absent),
             Action::KeepTheNodes => {
                 kept.push(path);
                 continue;
@@ -84,48 +94,65 @@ pub fn changes(host: &Host, tree: &Root, sides: Sides<'_>) -> Result<Changes> {
 }
 
 /// `old` and `new` differ.
-fn decide(path: &str, old: &Node, new: &Node, found: &Node) -> Action {
+fn decide(path: &str, old: &FileState, new: &FileState, found: &FileState) -> Action {
     let is_program = PROGRAMS.iter().any(|directory| path.starts_with(directory));
 
     match (old, new, found) {
         _ if found == new => Action::Nothing,
-        (_, Node::Parent { .. }, Node::Directory { .. }) => Action::Nothing,
+        (_, FileState::Parent { .. }, FileState::Directory { .. }) => Action::Nothing,
         // It goes only if it is empty.
-        (Node::Parent { .. }, Node::Absent, Node::Directory { .. }) => Action::Remove,
-        (_, Node::Absent, _) if found == old => Action::Remove,
-        (_, Node::Absent, _) => Action::Nothing,
-        (_, _, Node::Absent) => Action::Write,
-        _ if found == old => Action::Write,
-        (_, Node::File { .. } | Node::Link { .. }, Node::File { .. } | Node::Link { .. }) if is_program => {
-            Action::Write
+        (FileState::Parent { .. }, FileState::Absent, FileState::Directory { .. }) => {
+            Action::Remove
         }
-        (Node::Parent { .. }, _, Node::Directory { .. }) if is_program => Action::Write,
+        (_, FileState::Absent, _) if found == old => Action::Remove,
+        (_, FileState::Absent, _) => Action::Nothing,
+        (_, _, FileState::Absent) => Action::Write,
+        _ if found == old => Action::Write,
+        (
+            _,
+            FileState::File { .. } | FileState::Link { .. },
+            FileState::File { .. } | FileState::Link { .. },
+        ) if is_program => Action::Write,
+        (FileState::Parent { .. }, _, FileState::Directory { .. }) if is_program => Action::Write,
         _ => Action::KeepTheNodes,
     }
 }
 
-fn listed(record: Option<&Record>, path: &str) -> Node {
-    let Some(entry) = record.and_then(|record| record.built.get(path)) else { return Node::Absent };
-    let meta = Meta { mode: entry.mode, uid: entry.uid, gid: entry.gid };
+fn listed(record: Option<&Record>, path: &str) -> FileState {
+    let Some(entry) = record.and_then(|record| record.built.get(path)) else {
+        return FileState::Absent;
+    };
+    let meta = Meta {
+        mode: entry.mode,
+        uid: entry.uid,
+        gid: entry.gid,
+    };
 
     match &entry.kind {
-        Kind::File { sha256 } => Node::File { sha256: sha256.clone(), meta },
-        Kind::Link { target } => Node::Link { target: target.clone(), meta },
-        _ => Node::Parent { meta },
+        Kind::File { sha256 } => FileState::File {
+            sha256: sha256.clone(),
+            meta,
+        },
+        Kind::Link { target } => FileState::Link {
+            target: target.clone(),
+            meta,
+        },
+        _ => FileState::Parent { meta },
     }
 }
 
-fn stored(host: &Host, tree: &Root, path: &str, wanted: Node) -> Result<Node> {
+fn stored(host: &Host, tree: &Root, path: &str, wanted: FileState) -> Result<FileState> {
     let sha256 = match &wanted {
-        Node::File { sha256, .. } => sha256,
+        FileState::File { sha256, .. } => sha256,
         // Unlike a parent, it may take the place of a file.
-        Node::Parent { meta } => return Ok(Node::Directory { meta: *meta }),
+        FileState::Parent { meta } => return Ok(FileState::Directory { meta: *meta }),
         _ => return Ok(wanted),
     };
 
     // Before ostree 2024.3, rpm-ostree and bootc move an image's /var to the second.
     for place in [path.to_owned(), format!("/usr/share/factory{path}")] {
-        if matches!(host.node_in(tree, &place, true)?, Node::File { sha256: found, .. } if found == *sha256) {
+        if matches!(host.node_in(tree, &place, true)?, FileState::File { sha256: found, .. } if found == *sha256)
+        {
             return Ok(wanted);
         }
     }
@@ -139,13 +166,16 @@ fn stored(host: &Host, tree: &Root, path: &str, wanted: Node) -> Result<Node> {
 mod tests {
     use super::*;
 
-    fn node(word: &str) -> Node {
+    fn node(word: &str) -> FileState {
         let meta = Meta::root(0o755);
         match word {
-            "-" => Node::Absent,
-            "parent" => Node::Parent { meta },
-            "directory" => Node::Directory { meta },
-            text => Node::File { sha256: text.into(), meta },
+            "-" => FileState::Absent,
+            "parent" => FileState::Parent { meta },
+            "directory" => FileState::Directory { meta },
+            text => FileState::File {
+                sha256: text.into(),
+                meta,
+            },
         }
     }
 
@@ -159,12 +189,29 @@ mod tests {
             ("v1", "-", "v1", Action::Remove, Action::Remove),
             ("v1", "-", "own", Action::Nothing, Action::Nothing),
             ("-", "parent", "directory", Action::Nothing, Action::Nothing),
-            ("-", "parent", "own", Action::KeepTheNodes, Action::KeepTheNodes),
-            ("-", "v1", "directory", Action::KeepTheNodes, Action::KeepTheNodes),
+            (
+                "-",
+                "parent",
+                "own",
+                Action::KeepTheNodes,
+                Action::KeepTheNodes,
+            ),
+            (
+                "-",
+                "v1",
+                "directory",
+                Action::KeepTheNodes,
+                Action::KeepTheNodes,
+            ),
             ("parent", "-", "directory", Action::Remove, Action::Remove),
         ] {
-            let actions = ["/var/opt/a", "/var/lib/a"].map(|path| decide(path, &node(old), &node(new), &node(found)));
-            assert_eq!(actions, [program, state], "{old} to {new}, with {found} on the node");
+            let actions = ["/var/opt/a", "/var/lib/a"]
+                .map(|path| decide(path, &node(old), &node(new), &node(found)));
+            assert_eq!(
+                actions,
+                [program, state],
+                "{old} to {new}, with {found} on the node"
+            );
         }
     }
 }

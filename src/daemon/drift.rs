@@ -27,13 +27,19 @@ pub struct Watcher {
 
 impl Watcher {
     pub fn start(changed: Arc<Notify>) -> Result<Self> {
-        let mut events =
-            Inotify::init().and_then(|inotify| inotify.into_event_stream([0; 4096])).context("watching files")?;
-        let watcher = Self { watches: events.watches(), names: Arc::default() };
+        let mut events = Inotify::init()
+            .and_then(|inotify| inotify.into_event_stream([0; 4096]))
+            .context("watching files")?;
+        let watcher = Self {
+            watches: events.watches(),
+            names: Arc::default(),
+        };
         let names = Arc::clone(&watcher.names);
         tokio::spawn(async move {
             while let Some(Ok(event)) = events.next().await {
-                let is_ours = event.name.is_some_and(|name| lock(&names).contains(name.to_string_lossy().as_ref()));
+                let is_ours = event
+                    .name
+                    .is_some_and(|name| lock(&names).contains(name.to_string_lossy().as_ref()));
                 if is_ours || event.mask.contains(EventMask::Q_OVERFLOW) {
                     let changed = Arc::clone(&changed);
                     tokio::spawn(async move {
@@ -48,10 +54,23 @@ impl Watcher {
 
     /// Watches every directory above these paths, since a file is usually replaced and not rewritten.
     pub fn follow(&mut self, host: &Host, files: &Files) {
-        let keys = files.keys().map(|key| if key.starts_with(PASSWORD) { "/etc/shadow" } else { key.as_str() });
+        let keys = files.keys().map(|key| {
+            if key.starts_with(PASSWORD) {
+                "/etc/shadow"
+            } else {
+                key.as_str()
+            }
+        });
         let watched: BTreeSet<&str> = keys.chain([FORCE_FILE]).collect();
-        let directories: BTreeSet<&str> = watched.iter().flat_map(|path| paths::ancestors(path)).collect();
-        *lock(&self.names) = watched.iter().chain(&directories).map(|path| paths::split(path).1.to_owned()).collect();
+        let directories: BTreeSet<&str> = watched
+            .iter()
+            .flat_map(|path| paths::ancestors(path))
+            .collect();
+        *lock(&self.names) = watched
+            .iter()
+            .chain(&directories)
+            .map(|path| paths::split(path).1.to_owned())
+            .collect();
         let mask = WatchMask::ATTRIB
             | WatchMask::CLOSE_WRITE
             | WatchMask::CREATE

@@ -6,29 +6,42 @@ use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::journal::{Open, Revision, Staged};
+use super::journal::{LockedJournal, Revision, Staged};
 use super::{built, refusals};
 use crate::api::describe;
 use crate::api::node::{BootFallback, Goal};
 use crate::config::secrets::Secrets;
 use crate::config::{kernel_arguments, paths};
 use crate::host::backend::{Backend, Deployment, Refused};
-use crate::host::files::{Files, Node, PASSWORD};
+use crate::host::files::{FileState, Files, PASSWORD};
 use crate::host::root::{Meta, NotADirectory, Root};
 use crate::host::{Host, tree};
 use crate::image::record::{self, Kind, Record};
 use crate::plan::{changes, kernel_line};
 
 /// Also gives the staged deployment its kernel arguments.
-pub fn staged(open: &Open<'_>, backend: &dyn Backend, goal: &Goal, secrets: &Secrets) -> Result<Staged> {
+pub fn staged(
+    open: &LockedJournal<'_>,
+    backend: &dyn Backend,
+    goal: &Goal,
+    secrets: &Secrets,
+) -> Result<Staged> {
     let host = open.host;
     let current = open.journal.current.as_ref();
-    let original = open.journal.original.as_ref().context("the node was not adopted")?;
+    let original = open
+        .journal
+        .original
+        .as_ref()
+        .context("the node was not adopted")?;
     let is_restore = *goal == Goal::Original;
 
     let mut status = backend.status(host)?;
     let booted = status.booted.tree(host)?;
-    let next = status.staged.as_ref().unwrap_or(&status.booted).tree(host)?;
+    let next = status
+        .staged
+        .as_ref()
+        .unwrap_or(&status.booted)
+        .tree(host)?;
     let record = if is_restore { None } else { record_in(&next)? };
     let old_record = current.and_then(|current| current.record.as_ref());
 
@@ -45,18 +58,27 @@ pub fn staged(open: &Open<'_>, backend: &dyn Backend, goal: &Goal, secrets: &Sec
     refusals::check_appends(host, &booted, current, record.as_ref(), &files)?;
 
     let released = released(host, &next, current, &files)?;
-    let sides = built::Sides { old: old_record, new: record.as_ref(), original: &original.files, released: &released };
+    let sides = built::Sides {
+        old: old_record,
+        new: record.as_ref(),
+        original: &original.files,
+        released: &released,
+    };
     let built = built::changes(host, &next, sides)?;
 
     let mut needs_reboot = match current {
         Some(current) => mismatch(host, &status.booted, current)?,
         None => None,
     };
-    let has_same_system = old_record.zip(record.as_ref()).is_some_and(|(old, new)| old.lower == new.lower);
+    let has_same_system = old_record
+        .zip(record.as_ref())
+        .is_some_and(|(old, new)| old.lower == new.lower);
     let arguments = kernel_line::decide(kernel_line::Facts {
         line: &host.command_line()?,
         old: current.map_or(&[], |current| &current.kernel_arguments),
-        new: record.as_ref().map_or(&[], |record| &record.kernel_arguments),
+        new: record
+            .as_ref()
+            .map_or(&[], |record| &record.kernel_arguments),
         // What could not be read was never applied.
         booted_image: &tree::kernel_arguments(&booted).unwrap_or_default(),
         next_image: &tree::kernel_arguments(&next).map_err(|error| Refused(describe(&error)))?,
@@ -72,7 +94,12 @@ pub fn staged(open: &Open<'_>, backend: &dyn Backend, goal: &Goal, secrets: &Sec
 
     let revision = Revision {
         goal: goal.clone(),
-        checksum: status.staged.as_ref().unwrap_or(&status.booted).checksum.clone(),
+        checksum: status
+            .staged
+            .as_ref()
+            .unwrap_or(&status.booted)
+            .checksum
+            .clone(),
         record,
         kernel_arguments: arguments.managed,
         files,
@@ -81,20 +108,30 @@ pub fn staged(open: &Open<'_>, backend: &dyn Backend, goal: &Goal, secrets: &Sec
         warnings: built.warnings,
         is_void: false,
     };
-    Ok(Staged { revision, deployment: status.staged, boot_id: host.boot_id()?, needs_reboot })
+    Ok(Staged {
+        revision,
+        deployment: status.staged,
+        boot_id: host.boot_id()?,
+        needs_reboot,
+    })
 }
 
 /// Where a directory is needed, a file or link of laminate's own gives way, and nobody else's.
 fn make_room(host: &Host, current: Option<&Revision>, files: &mut Files) -> Result<()> {
     for (key, node) in files {
-        let Node::Parent { meta } = *node else { continue };
+        let FileState::Parent { meta } = *node else {
+            continue;
+        };
         match host.node(key, false)? {
-            Node::Absent | Node::Directory { .. } => {}
+            FileState::Absent | FileState::Directory { .. } => {}
             _ if current.is_some_and(|current| {
-                current.files.get(key).is_some_and(|own| !matches!(own, Node::Parent { .. }))
+                current
+                    .files
+                    .get(key)
+                    .is_some_and(|own| !matches!(own, FileState::Parent { .. }))
             }) =>
             {
-                *node = Node::Directory { meta }
+                *node = FileState::Directory { meta }
             }
             _ => bail!(Refused(NotADirectory(key.clone()).to_string())),
         }
@@ -105,7 +142,9 @@ fn make_room(host: &Host, current: Option<&Revision>, files: &mut Files) -> Resu
 /// How the running system differs from `current` beyond its files, if it does.
 pub fn mismatch(host: &Host, booted: &Deployment, current: &Revision) -> Result<Option<String>> {
     if !kernel_arguments::satisfied(&host.command_line()?, &[], &current.kernel_arguments) {
-        return Ok(Some("the kernel arguments were changed on the host".to_owned()));
+        return Ok(Some(
+            "the kernel arguments were changed on the host".to_owned(),
+        ));
     }
     let same_system = |booted: &Record, current: &Record| {
         booted.lower == current.lower
@@ -122,12 +161,20 @@ pub fn mismatch(host: &Host, booted: &Deployment, current: &Revision) -> Result<
 
 pub fn record_in(tree: &Root) -> Result<Option<Record>> {
     let bytes = tree.read(record::PATH)?;
-    bytes.map(|bytes| Record::parse(&bytes).map_err(|error| Refused(crate::api::describe(&error)).into())).transpose()
+    bytes
+        .map(|bytes| {
+            Record::parse(&bytes).map_err(|error| Refused(crate::api::describe(&error)).into())
+        })
+        .transpose()
 }
 
 /// Where a deployment's tree holds what belongs at `path`.
 pub fn in_tree(path: &str) -> String {
-    if paths::within(path, "/etc") { format!("/usr{path}") } else { record::carried_at(path) }
+    if paths::within(path, "/etc") {
+        format!("/usr{path}")
+    } else {
+        record::carried_at(path)
+    }
 }
 
 /// Copies what the record lists into the host's store, and checks it against the record.
@@ -138,36 +185,60 @@ fn managed(host: &Host, tree: &Root, record: &Record, secrets: &Secrets) -> Resu
     );
     let secret = |id: &String| host.keep(secrets.get(id).map_or(&[], |bytes| bytes));
     let mut files = Files::new();
-    for (path, entry) in record.entries.iter().filter(|(path, _)| record::is_writable(path)) {
+    for (path, entry) in record
+        .entries
+        .iter()
+        .filter(|(path, _)| record::is_writable(path))
+    {
         refusals::check_path(path)?;
-        let meta = Meta { mode: entry.mode, uid: entry.uid, gid: entry.gid };
+        let meta = Meta {
+            mode: entry.mode,
+            uid: entry.uid,
+            gid: entry.gid,
+        };
         let node = match &entry.kind {
             Kind::File { sha256 } => match host.node_in(tree, &in_tree(path), true)? {
-                Node::File { sha256: found, .. } if found == *sha256 => Node::File { sha256: found, meta },
+                FileState::File { sha256: found, .. } if found == *sha256 => FileState::File {
+                    sha256: found,
+                    meta,
+                },
                 // An image that was built further on one of laminate's has the last word.
                 other => other,
             },
-            Kind::Secret { id } => Node::File { sha256: secret(id)?, meta },
-            Kind::Link { target } => Node::Link { target: target.clone(), meta },
-            Kind::Directory => Node::Directory { meta },
-            Kind::Parent => Node::Parent { meta },
-            Kind::Absent => Node::Absent,
+            Kind::Secret { id } => FileState::File {
+                sha256: secret(id)?,
+                meta,
+            },
+            Kind::Link { target } => FileState::Link {
+                target: target.clone(),
+                meta,
+            },
+            Kind::Directory => FileState::Directory { meta },
+            Kind::Parent => FileState::Parent { meta },
+            Kind::Absent => FileState::Absent,
         };
         files.insert(path.clone(), node);
     }
     for (user, id) in &record.passwords {
-        files.insert(format!("{PASSWORD}{user}"), Node::Password { sha256: secret(id)? });
+        files.insert(
+            format!("{PASSWORD}{user}"),
+            FileState::Password {
+                sha256: secret(id)?,
+            },
+        );
     }
     Ok(files)
 }
 
 /// What `current` answers for and the next revision does not, as the next image has it.
 fn released(host: &Host, tree: &Root, current: Option<&Revision>, next: &Files) -> Result<Files> {
-    let Some(current) = current.filter(|current| current.goal != Goal::Original) else { return Ok(Files::new()) };
+    let Some(current) = current.filter(|current| current.goal != Goal::Original) else {
+        return Ok(Files::new());
+    };
     let mut keys: BTreeSet<&str> = current
         .files
         .iter()
-        .filter(|(_, node)| !matches!(node, Node::Parent { .. }))
+        .filter(|(_, node)| !matches!(node, FileState::Parent { .. }))
         .map(|(key, _)| key.as_str())
         .collect();
     // To ostree, a path released live is a local change until a reboot. It follows the image until someone else writes it.
@@ -179,14 +250,18 @@ fn released(host: &Host, tree: &Root, current: Option<&Revision>, next: &Files) 
     let mut released = Files::new();
     for key in keys.into_iter().filter(|key| !next.contains_key(*key)) {
         let node = match key.starts_with(PASSWORD) {
-            true => Node::Password { sha256: host.keep(Host::NO_PASSWORD.as_bytes())? },
+            true => FileState::Password {
+                sha256: host.keep(Host::NO_PASSWORD.as_bytes())?,
+            },
             false => host.node_in(tree, &in_tree(key), true)?,
         };
         released.insert(key.to_owned(), node);
         // Directories of /etc that were there only for this path go with it, once they are empty.
-        for above in paths::ancestors(key).filter(|above| above.starts_with("/etc/") && !next.contains_key(*above)) {
+        for above in paths::ancestors(key)
+            .filter(|above| above.starts_with("/etc/") && !next.contains_key(*above))
+        {
             if tree.find(&in_tree(above))?.is_none() {
-                released.insert(above.to_owned(), Node::Absent);
+                released.insert(above.to_owned(), FileState::Absent);
             }
         }
     }

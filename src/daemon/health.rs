@@ -37,7 +37,11 @@ pub struct HealthyUnits {
 }
 
 pub fn healthy_units(host: &Host, declared: &[String], staged: &Staged) -> Result<HealthyUnits> {
-    let others: Vec<&str> = declared.iter().map(String::as_str).filter(|unit| *unit != KUBELET).collect();
+    let others: Vec<&str> = declared
+        .iter()
+        .map(String::as_str)
+        .filter(|unit| *unit != KUBELET)
+        .collect();
     let states = host.unit_states(&[&kubelet::UNITS[..], &others].concat())?;
     let kubelet = kubelet::unit(&states);
 
@@ -46,28 +50,52 @@ pub fn healthy_units(host: &Host, declared: &[String], staged: &Staged) -> Resul
         names.extend(kubelet.map(str::to_owned));
     }
 
-    let image = staged.deployment.as_ref().map(|deployment| deployment.tree(host)).transpose()?;
+    let image = staged
+        .deployment
+        .as_ref()
+        .map(|deployment| deployment.tree(host))
+        .transpose()?;
     let mut unknown = Vec::new();
     // Mounts, devices and the like need no file.
-    for unit in
-        others.into_iter().filter(|unit| [".service", ".socket", ".timer"].iter().any(|kind| unit.ends_with(kind)))
-    {
+    for unit in others.into_iter().filter(|unit| {
+        [".service", ".socket", ".timer"]
+            .iter()
+            .any(|kind| unit.ends_with(kind))
+    }) {
         let is_on_host = states.get(unit).is_some_and(|state| state.exists());
-        let is_declared = staged.revision.files.keys().any(|path| paths::split(path).1 == unit);
-        let is_in_image = image.as_ref().map_or(Ok(false), |image| tree::has_unit(image, unit))?;
+        let is_declared = staged
+            .revision
+            .files
+            .keys()
+            .any(|path| paths::split(path).1 == unit);
+        let is_in_image = image
+            .as_ref()
+            .map_or(Ok(false), |image| tree::has_unit(image, unit))?;
 
         if !is_on_host && !is_declared && !is_in_image {
             unknown.push(unit.to_owned());
         }
     }
 
-    Ok(HealthyUnits { kubelet, names, unknown })
+    Ok(HealthyUnits {
+        kubelet,
+        names,
+        unknown,
+    })
 }
 
 /// How the node is just before a change to these paths.
-pub async fn baseline(cluster: &Cluster, node: &Node, is_trial: bool, changing: &[String]) -> Result<Baseline> {
-    let pods =
-        if is_control_plane(node.labels()) { static_pods(cluster, &node.name_any()).await? } else { BTreeMap::new() };
+pub async fn baseline(
+    cluster: &Cluster,
+    node: &Node,
+    is_trial: bool,
+    changing: &[String],
+) -> Result<Baseline> {
+    let pods = if is_control_plane(node.labels()) {
+        static_pods(cluster, &node.name_any()).await?
+    } else {
+        BTreeMap::new()
+    };
     let is_manifest = |path: &String| paths::split(path).0.ends_with("manifests");
 
     Ok(Baseline {
@@ -75,7 +103,10 @@ pub async fn baseline(cluster: &Cluster, node: &Node, is_trial: bool, changing: 
         was_ready: not_ready(node).is_none(),
         changes_manifests: !pods.is_empty() && changing.iter().any(is_manifest),
         // One that is broken already must not hold up its own fix.
-        static_pods: pods.into_iter().filter_map(|(name, containers)| Some((name, containers?))).collect(),
+        static_pods: pods
+            .into_iter()
+            .filter_map(|(name, containers)| Some((name, containers?)))
+            .collect(),
         ..Baseline::default()
     })
 }
@@ -89,7 +120,11 @@ pub async fn observe(
     at: Duration,
 ) -> Result<Observation> {
     let check = attempt.check();
-    let node = cluster.all::<Node>().get(name).await.context("reading the Node")?;
+    let node = cluster
+        .all::<Node>()
+        .get(name)
+        .await
+        .context("reading the Node")?;
     let mut seen = Observation {
         units: block_in_place(|| host.unit_states(&check.units()))?,
         not_ready: not_ready(&node),
@@ -98,14 +133,21 @@ pub async fn observe(
     };
 
     // After a quick reboot, Ready may still be the last boot's word.
-    let boot_id = node.status.as_ref().and_then(|status| status.node_info.as_ref()).map(|info| &info.boot_id);
+    let boot_id = node
+        .status
+        .as_ref()
+        .and_then(|status| status.node_info.as_ref())
+        .map(|info| &info.boot_id);
     if check.has_booted && boot_id != Some(&attempt.boot_id) {
         seen.not_ready = Some("the kubelet has not reported since the boot".to_owned());
     }
 
     if !check.watch().is_zero() {
         let leases = Api::<Lease>::namespaced(cluster.client.clone(), "kube-node-lease");
-        let lease = leases.get_opt(name).await.context("reading the Node's Lease")?;
+        let lease = leases
+            .get_opt(name)
+            .await
+            .context("reading the Node's Lease")?;
         seen.heartbeat = lease.and_then(|lease| lease.resource_version());
     }
 
@@ -119,7 +161,11 @@ pub async fn observe(
 /// The fault, and what its unit logged.
 pub fn explain(host: &Host, attempt: &Attempt, fault: &Fault) -> String {
     match fault.unit.as_ref().and_then(|unit| host.last_error(unit)) {
-        Some(logged) => format!("{}: {}", fault.message, clip(&without_secrets(host, attempt, logged), QUOTED_BYTES)),
+        Some(logged) => format!(
+            "{}: {}",
+            fault.message,
+            clip(&without_secrets(host, attempt, logged), QUOTED_BYTES)
+        ),
         None => fault.message.clone(),
     }
 }
@@ -128,40 +174,69 @@ pub fn explain(host: &Host, attempt: &Attempt, fault: &Fault) -> String {
 fn without_secrets(host: &Host, attempt: &Attempt, logged: String) -> String {
     let entries = attempt.to.record.iter().flat_map(|record| &record.entries);
     let secret_files = entries.filter(|(_, entry)| matches!(entry.kind, Kind::Secret { .. }));
-    let secrets: Vec<String> = secret_files.filter_map(|(path, _)| host.root.text(path).ok().flatten()).collect();
+    let secrets: Vec<String> = secret_files
+        .filter_map(|(path, _)| host.root.text(path).ok().flatten())
+        .collect();
 
     redacted(logged, &secrets)
 }
 
 fn redacted(logged: String, secrets: &[String]) -> String {
-    let words = secrets.iter().flat_map(|secret| secret.split(|c: char| c.is_whitespace() || "\"':=,".contains(c)));
+    let words = secrets
+        .iter()
+        .flat_map(|secret| secret.split(|c: char| c.is_whitespace() || "\"':=,".contains(c)));
 
-    words.filter(|word| word.len() >= SHORTEST_SECRET).fold(logged, |text, word| text.replace(word, "…"))
+    words
+        .filter(|word| word.len() >= SHORTEST_SECRET)
+        .fold(logged, |text, word| text.replace(word, "…"))
 }
 
 fn not_ready(node: &Node) -> Option<String> {
-    let mut conditions = node.status.iter().flat_map(|status| status.conditions.iter().flatten());
+    let mut conditions = node
+        .status
+        .iter()
+        .flat_map(|status| status.conditions.iter().flatten());
 
     match conditions.find(|condition| condition.type_ == "Ready") {
         Some(ready) if ready.status == "True" => None,
-        ready => Some(ready.and_then(|ready| ready.message.clone()).unwrap_or_default()),
+        ready => Some(
+            ready
+                .and_then(|ready| ready.message.clone())
+                .unwrap_or_default(),
+        ),
     }
 }
 
-async fn static_pods(cluster: &Cluster, node: &str) -> Result<BTreeMap<String, Option<Vec<String>>>> {
+async fn static_pods(
+    cluster: &Cluster,
+    node: &str,
+) -> Result<BTreeMap<String, Option<Vec<String>>>> {
     let on_node = ListParams::default().fields(&format!("spec.nodeName={node}"));
-    let pods = Api::<Pod>::namespaced(cluster.client.clone(), STATIC_POD_NAMESPACE).list(&on_node).await;
+    let pods = Api::<Pod>::namespaced(cluster.client.clone(), STATIC_POD_NAMESPACE)
+        .list(&on_node)
+        .await;
     let pods = pods.context("listing the node's static pods")?;
 
-    let mirrors = pods.iter().filter(|pod| pod.annotations().contains_key(MIRROR_ANNOTATION));
-    Ok(mirrors.map(|pod| (pod.name_any(), ready_containers(pod))).collect())
+    let mirrors = pods
+        .iter()
+        .filter(|pod| pod.annotations().contains_key(MIRROR_ANNOTATION));
+    Ok(mirrors
+        .map(|pod| (pod.name_any(), ready_containers(pod)))
+        .collect())
 }
 
 fn ready_containers(pod: &Pod) -> Option<Vec<String>> {
     let status = pod.status.as_ref()?;
-    let is_ready =
-        status.conditions.iter().flatten().any(|condition| condition.type_ == "Ready" && condition.status == "True");
-    let containers = status.container_statuses.iter().flatten().filter_map(|container| container.container_id.clone());
+    let is_ready = status
+        .conditions
+        .iter()
+        .flatten()
+        .any(|condition| condition.type_ == "Ready" && condition.status == "True");
+    let containers = status
+        .container_statuses
+        .iter()
+        .flatten()
+        .filter_map(|container| container.container_id.clone());
 
     is_ready.then(|| containers.collect())
 }
@@ -175,7 +250,10 @@ mod tests {
         let logged = "Line unrecognized: `PrivateKey=c2VjcmV0LWtleQ=x'".to_owned();
 
         assert_eq!(
-            redacted(logged, &["[Interface]\nPrivateKey = c2VjcmV0LWtleQ=x\n".into()]),
+            redacted(
+                logged,
+                &["[Interface]\nPrivateKey = c2VjcmV0LWtleQ=x\n".into()]
+            ),
             "Line unrecognized: `…=…=x'"
         );
     }

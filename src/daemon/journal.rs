@@ -32,7 +32,7 @@ pub struct Journal {
     pub staged: Option<Staged>,
     pub attempt: Option<Attempt>,
     /// Goals that are not tried again until asked, oldest first.
-    pub failures: Vec<Setback>,
+    pub failures: Vec<RecordedFailure>,
     pub has_failed: bool,
     /// The goal whose attempts were cut short without a verdict, and how many.
     pub interrupted: Option<(Goal, u32)>,
@@ -127,14 +127,14 @@ pub enum Phase {
     Rebooting,
     Checking,
     /// With no setback, the attempt was only cut short, and may be made again.
-    Undoing(Option<Setback>),
+    Undoing(Option<RecordedFailure>),
     /// The way back is set, and the node is rebooting onto it.
-    Returning(Option<Setback>),
+    Returning(Option<RecordedFailure>),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Setback {
+pub struct RecordedFailure {
     pub failure: Failure,
     /// Set while the only evidence is that the API server was not reached. If it is still out of
     /// reach at this time, on the old revision, the new one was not to blame.
@@ -142,7 +142,7 @@ pub struct Setback {
 }
 
 /// The journal, open for writing. The daemon and the host's guard take turns.
-pub struct Open<'a> {
+pub struct LockedJournal<'a> {
     pub host: &'a Host,
     pub journal: Journal,
     saved: Journal,
@@ -158,21 +158,31 @@ impl Journal {
     pub fn read(host: &Host) -> Result<Self> {
         match host.root.read(&path())? {
             Some(bytes) => versioned(&path(), VERSION, &bytes),
-            None => Ok(Self { version: VERSION, ..Self::default() }),
+            None => Ok(Self {
+                version: VERSION,
+                ..Self::default()
+            }),
         }
     }
 
     pub fn current_goal(&self) -> Option<&Goal> {
-        self.current.as_ref().filter(|current| !current.is_void).map(|current| &current.goal)
+        self.current
+            .as_ref()
+            .filter(|current| !current.is_void)
+            .map(|current| &current.goal)
     }
 
-    pub fn remember(&mut self, setback: Setback) {
+    pub fn remember(&mut self, setback: RecordedFailure) {
         self.failures.push(setback);
-        self.failures.drain(..self.failures.len().saturating_sub(REMEMBERED_FAILURES));
+        self.failures
+            .drain(..self.failures.len().saturating_sub(REMEMBERED_FAILURES));
     }
 
     pub fn failure_of(&self, goal: &Goal) -> Option<&Failure> {
-        self.failures.iter().map(|setback| &setback.failure).rfind(|failure| failure.goal == *goal)
+        self.failures
+            .iter()
+            .map(|setback| &setback.failure)
+            .rfind(|failure| failure.goal == *goal)
     }
 }
 
@@ -181,7 +191,8 @@ impl Revision {
     pub fn wanted(&self) -> Files {
         let all = self.released.iter().chain(&self.built).chain(&self.files);
 
-        all.map(|(path, node)| (path.clone(), node.clone())).collect()
+        all.map(|(path, node)| (path.clone(), node.clone()))
+            .collect()
     }
 }
 
@@ -196,20 +207,35 @@ impl Attempt {
     }
 }
 
-impl<'a> Open<'a> {
+impl<'a> LockedJournal<'a> {
     pub fn new(host: &'a Host) -> Result<Self> {
         host.make_state_directory()?;
-        let lock = File::options().create(true).append(true).mode(0o600).open(host.root.join(&format!("{STATE}/lock")));
-        let lock = lock.and_then(|lock| lock.lock().map(|()| lock)).context("locking the journal")?;
+        let lock = File::options()
+            .create(true)
+            .append(true)
+            .mode(0o600)
+            .open(host.root.join(&format!("{STATE}/lock")));
+        let lock = lock
+            .and_then(|lock| lock.lock().map(|()| lock))
+            .context("locking the journal")?;
         let journal = Journal::read(host)?;
-        Ok(Self { host, saved: journal.clone(), journal, _lock: lock })
+        Ok(Self {
+            host,
+            saved: journal.clone(),
+            journal,
+            _lock: lock,
+        })
     }
 
     /// Returns once the journal is on disk. On a full disk it gives up the room that [`Self::reserve`] set aside.
     pub fn save(&mut self) -> Result<()> {
         if self.journal != self.saved {
             let bytes = serde_json::to_vec(&self.journal)?;
-            let write = || self.host.root.write(&path(), &bytes[..], Meta::root(0o600), UNLABELLED);
+            let write = || {
+                self.host
+                    .root
+                    .write(&path(), &bytes[..], Meta::root(0o600), UNLABELLED)
+            };
             write().or_else(|_| self.free_reserve().and_then(|()| write()))?;
             self.saved = self.journal.clone();
         }
@@ -239,17 +265,25 @@ impl<'a> Open<'a> {
     pub fn erase(self) -> Result<()> {
         self.host.root.remove(&path())?;
 
-        std::fs::remove_dir_all(self.host.root.join(STATE)).with_context(|| format!("removing {STATE}"))
+        std::fs::remove_dir_all(self.host.root.join(STATE))
+            .with_context(|| format!("removing {STATE}"))
     }
 
     /// Drops stored files that nothing refers to any more.
     pub fn sweep(&self) -> Result<()> {
-        let Journal { original, current, staged, attempt, .. } = &self.journal;
+        let Journal {
+            original,
+            current,
+            staged,
+            attempt,
+            ..
+        } = &self.journal;
         let revisions = current
             .iter()
             .chain(staged.iter().map(|staged| &staged.revision))
             .chain(attempt.iter().map(|attempt| &attempt.to));
-        let sets = revisions.flat_map(|revision| [&revision.files, &revision.released, &revision.built]);
+        let sets =
+            revisions.flat_map(|revision| [&revision.files, &revision.released, &revision.built]);
         let sets = sets
             .chain(original.iter().map(|original| &original.files))
             .chain(attempt.iter().map(|attempt| &attempt.undo));

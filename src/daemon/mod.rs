@@ -4,6 +4,7 @@ mod adoption;
 mod api_server;
 mod attempt;
 mod built;
+mod credentials;
 mod drift;
 mod examine;
 pub mod guard;
@@ -15,7 +16,6 @@ mod refusals;
 mod report;
 mod rest;
 mod staging;
-mod supplies;
 mod turn;
 
 use std::sync::Arc;
@@ -38,7 +38,7 @@ use self::pass::Seen;
 use self::report::Findings;
 use crate::api::describe;
 use crate::api::layered_pool::{LayeredPool, LayeredPoolSpec, NodeSettings};
-use crate::api::node::{Exchange, Failure, FailureKind, Goal, Grant, Leave, Order};
+use crate::api::node::{Failure, FailureKind, Goal, Grant, Leave, NodeAnnotations, Order};
 use crate::api::reference::ImageRef;
 use crate::cluster::backoff::Backoff;
 use crate::cluster::events::Events;
@@ -109,7 +109,10 @@ pub async fn run(cluster: &ClusterArgs, host: Host, name: String, probes: Probes
 
     let cluster = api_server::connect(cluster, &host).await?;
     let findings = Findings {
-        backend: backend.as_ref().map_or("unsupported", |backend| backend.name()).to_owned(),
+        backend: backend
+            .as_ref()
+            .map_or("unsupported", |backend| backend.name())
+            .to_owned(),
         ..Findings::default()
     };
     let mut daemon = Daemon {
@@ -134,7 +137,11 @@ pub async fn run(cluster: &ClusterArgs, host: Host, name: String, probes: Probes
         name,
         findings,
     };
-    tokio::spawn(follow_node(daemon.cluster.clone(), daemon.name.clone(), Arc::clone(&wake)));
+    tokio::spawn(follow_node(
+        daemon.cluster.clone(),
+        daemon.name.clone(),
+        Arc::clone(&wake),
+    ));
 
     let mut backoff = Backoff::new(FIRST_RETRY, LONGEST_RETRY);
     loop {
@@ -159,8 +166,13 @@ pub async fn run(cluster: &ClusterArgs, host: Host, name: String, probes: Probes
 
 /// Watches this Node alone, and wakes the daemon when what it is asked changes. Heartbeats do not.
 async fn follow_node(cluster: Cluster, name: String, wake: Arc<Notify>) {
-    let only_ours = watcher::Config::default().fields(&format!("metadata.name={name}")).timeout(WATCH_SECONDS);
-    let mut nodes = watcher(cluster.all::<Node>(), only_ours).default_backoff().applied_objects().boxed();
+    let only_ours = watcher::Config::default()
+        .fields(&format!("metadata.name={name}"))
+        .timeout(WATCH_SECONDS);
+    let mut nodes = watcher(cluster.all::<Node>(), only_ours)
+        .default_backoff()
+        .applied_objects()
+        .boxed();
     let mut last = None;
     while let Some(node) = nodes.next().await {
         let now = node
@@ -180,13 +192,28 @@ impl Daemon {
     async fn pass(&mut self, backend: Option<&dyn Backend>) -> Result<Duration> {
         loop {
             self.heartbeat.next_within(STEP_LIMIT);
-            let node = self.cluster.all::<Node>().get(&self.name).await.context("reading the Node")?;
-            let exchange = Exchange::read(node.annotations());
+            let node = self
+                .cluster
+                .all::<Node>()
+                .get(&self.name)
+                .await
+                .context("reading the Node")?;
+            let exchange = NodeAnnotations::read(node.annotations());
             self.probes.set_ready(true);
 
-            let Some(backend) = backend else { return self.refuse_host(&node, &exchange).await.map(|()| RESCAN) };
+            let Some(backend) = backend else {
+                return self.refuse_host(&node, &exchange).await.map(|()| RESCAN);
+            };
             let pause = match &exchange.order {
-                Some(order) => self.obey(&Seen { node: &node, exchange: &exchange, order, backend }).await,
+                Some(order) => {
+                    self.obey(&Seen {
+                        node: &node,
+                        annotations: &exchange,
+                        order,
+                        backend,
+                    })
+                    .await
+                }
                 None => self.finish_attempt(&exchange, backend).await,
             };
             if matches!(pause, Ok(Pause::None)) {
@@ -196,7 +223,9 @@ impl Daemon {
             if let Some(error) = pause.as_ref().err().filter(|error| !is_outage(error)) {
                 self.findings.activity = Some(crate::api::clip(&describe(error), 1000));
             }
-            let published = self.publish(&node, &exchange, &Journal::read(&self.host)?).await;
+            let published = self
+                .publish(&node, &exchange, &Journal::read(&self.host)?)
+                .await;
 
             return match pause? {
                 // The reboot does not wait for the API server: it may be the way back to it.
@@ -214,14 +243,18 @@ impl Daemon {
     async fn obey(&mut self, seen: &Seen<'_>) -> Result<Pause> {
         let span = tracing::Span::current();
         span.record("pool", &seen.order.pool);
-        span.record("revision", seen.exchange.stage_image.as_ref().map(ImageRef::short));
+        span.record(
+            "revision",
+            seen.annotations.stage_image.as_ref().map(ImageRef::short),
+        );
 
         if seen.order.leave != Some(Leave::Release) {
             self.look_at_host()?;
 
             // The first step may be a long download, and the controller should know that it has begun.
-            if seen.exchange.report.is_none() {
-                self.publish(seen.node, seen.exchange, &Journal::read(&self.host)?).await?;
+            if seen.annotations.report.is_none() {
+                self.publish(seen.node, seen.annotations, &Journal::read(&self.host)?)
+                    .await?;
                 return Ok(Pause::None);
             }
         }
@@ -230,21 +263,27 @@ impl Daemon {
     }
 
     /// With no order that it can read, the daemon begins nothing, and sees through what it has begun.
-    async fn finish_attempt(&mut self, exchange: &Exchange, backend: &dyn Backend) -> Result<Pause> {
+    async fn finish_attempt(
+        &mut self,
+        exchange: &NodeAnnotations,
+        backend: &dyn Backend,
+    ) -> Result<Pause> {
         if Journal::read(&self.host)?.attempt.is_some() {
             return self.follow_attempt(exchange, backend).await;
         }
 
         self.findings.prepared = None;
-        self.findings.activity =
-            Some("the controller is newer than this daemon; run `laminate install` to upgrade it".to_owned());
+        self.findings.activity = Some(
+            "the controller is newer than this daemon; run `laminate install` to upgrade it"
+                .to_owned(),
+        );
         Ok(Pause::Idle)
     }
 
     /// What every report says of a host that laminate manages.
     fn look_at_host(&mut self) -> Result<()> {
         if self.key.is_none() {
-            let key = supplies::node_key(&self.host)?;
+            let key = credentials::node_key(&self.host)?;
             self.findings.public_key = key.public();
             self.key = Some(key);
         }
@@ -254,19 +293,38 @@ impl Daemon {
         Ok(())
     }
 
-    async fn refuse_host(&mut self, node: &Node, exchange: &Exchange) -> Result<()> {
+    async fn refuse_host(&mut self, node: &Node, exchange: &NodeAnnotations) -> Result<()> {
         const UNSUPPORTED: &str = "unsupported host: it has not booted with rpm-ostree, bootc or ostree; reinstall it, or take it out of the pool";
-        let Some(order) = &exchange.order else { return Ok(()) };
+        let Some(order) = &exchange.order else {
+            return Ok(());
+        };
 
-        let refused = |goal: Goal| Failure { goal, kind: FailureKind::Refused, message: UNSUPPORTED.to_owned() };
+        let refused = |goal: Goal| Failure {
+            goal,
+            kind: FailureKind::Refused,
+            message: UNSUPPORTED.to_owned(),
+        };
         self.findings.obstacle = exchange.goal_to_stage().map(refused);
         self.findings.released = order.leave == Some(Leave::Release);
 
-        self.publish(node, exchange, &Journal { retry: order.retry.clone(), ..Journal::read(&self.host)? }).await
+        self.publish(
+            node,
+            exchange,
+            &Journal {
+                retry: order.retry.clone(),
+                ..Journal::read(&self.host)?
+            },
+        )
+        .await
     }
 
     /// A Node with no order is not laminate's, and nothing is written to it.
-    async fn publish(&self, node: &Node, exchange: &Exchange, journal: &Journal) -> Result<()> {
+    async fn publish(
+        &self,
+        node: &Node,
+        exchange: &NodeAnnotations,
+        journal: &Journal,
+    ) -> Result<()> {
         if exchange.order.is_none() && !exchange.is_order_unreadable {
             return Ok(());
         }
@@ -274,7 +332,11 @@ impl Daemon {
         let mut changes = report::annotations(exchange, journal, &self.findings);
         changes.retain(|name, value| node.annotations().get(*name) != value.as_ref());
         // Once it is released, the controller removes the annotations, and they must stay away.
-        let was_released = self.findings.released && exchange.report.as_ref().is_some_and(|report| report.released);
+        let was_released = self.findings.released
+            && exchange
+                .report
+                .as_ref()
+                .is_some_and(|report| report.released);
         if changes.is_empty() || was_released {
             return Ok(());
         }
@@ -292,8 +354,13 @@ impl Daemon {
             return Ok(());
         }
 
-        let found = unless(404, self.cluster.all::<LayeredPool>().get(&order.pool).await);
-        if let Some(layered) = found.with_context(|| format!("reading LayeredPool {}", order.pool))? {
+        let found = unless(
+            404,
+            self.cluster.all::<LayeredPool>().get(&order.pool).await,
+        );
+        if let Some(layered) =
+            found.with_context(|| format!("reading LayeredPool {}", order.pool))?
+        {
             self.settings = layered.spec.node_settings();
             self.settings_token.clone_from(&order.settings);
         }

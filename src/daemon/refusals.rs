@@ -9,15 +9,24 @@ use super::journal::{Original, Revision};
 use crate::api::{count, some_of};
 use crate::config::paths;
 use crate::host::backend::{Layering, Refused};
-use crate::host::files::{Files, Node};
+use crate::host::files::{FileState, Files};
 use crate::host::root::Root;
 use crate::host::{Host, tree};
 use crate::image::bootable::NO_KERNEL;
 use crate::image::record::Record;
 use crate::plan::layering::Requests;
 
-pub fn check_image(host: &Host, backend: &str, booted: &Root, next: &Root, record: Option<&Record>) -> Result<()> {
-    ensure!(tree::has_kernel(next)?, Refused(format!("the image: {NO_KERNEL}")));
+pub fn check_image(
+    host: &Host,
+    backend: &str,
+    booted: &Root,
+    next: &Root,
+    record: Option<&Record>,
+) -> Result<()> {
+    ensure!(
+        tree::has_kernel(next)?,
+        Refused(format!("the image: {NO_KERNEL}"))
+    );
 
     // The guard's units are in /etc, and would be gone in the very boot that needs them.
     for (what, tree) in [("this host", booted), ("the image", next)] {
@@ -68,7 +77,9 @@ pub fn check_appends(
     let is_managed = |path: &str| current.is_some_and(|current| current.files.contains_key(path));
 
     for (path, _) in entries.filter(|(path, entry)| entry.appended && !is_managed(path)) {
-        let Some(Node::File { sha256, .. }) = files.get(path) else { continue };
+        let Some(FileState::File { sha256, .. }) = files.get(path) else {
+            continue;
+        };
         let mut wanted = Vec::new();
         std::io::copy(&mut host.stored(sha256)?, &mut wanted)?;
 
@@ -101,22 +112,35 @@ pub fn check_restore(layering: &Layering, original: Option<&Original>) -> Result
 
 /// A package that was applied live is in no deployment that the node could go back to.
 pub fn check_not_live(requests: &Requests) -> Result<()> {
-    let why = "packages were applied live on this host, and going back from an image would lose them";
+    let why =
+        "packages were applied live on this host, and going back from an image would lose them";
 
-    ensure!(!requests.is_live, Refused(format!("{why}; drain the node and reboot it once")));
+    ensure!(
+        !requests.is_live,
+        Refused(format!("{why}; drain the node and reboot it once"))
+    );
     Ok(())
 }
 
 /// An image that was built elsewhere may have any record.
 pub fn check_path(path: &str) -> Result<()> {
-    let is_sound = paths::clean(path).is_ok_and(|clean| clean == path) && paths::check_not_reserved(path).is_ok();
+    let is_sound = paths::clean(path).is_ok_and(|clean| clean == path)
+        && paths::check_not_reserved(path).is_ok();
 
-    ensure!(is_sound, Refused(format!("the image's record names {path:?}, which no config may")));
+    ensure!(
+        is_sound,
+        Refused(format!(
+            "the image's record names {path:?}, which no config may"
+        ))
+    );
     Ok(())
 }
 
 fn lines(bytes: &[u8]) -> BTreeSet<&[u8]> {
-    bytes.split(|byte| *byte == b'\n').filter(|line| !line.is_empty()).collect()
+    bytes
+        .split(|byte| *byte == b'\n')
+        .filter(|line| !line.is_empty())
+        .collect()
 }
 
 #[cfg(test)]
@@ -124,16 +148,32 @@ mod tests {
     use super::*;
 
     const KERNEL: (&str, &str) = ("/usr/lib/modules/6.12/vmlinuz", "");
-    const TRANSIENT: (&str, &str) = ("/usr/lib/ostree/prepare-root.conf", "[etc]\ntransient = true");
+    const TRANSIENT: (&str, &str) = (
+        "/usr/lib/ostree/prepare-root.conf",
+        "[etc]\ntransient = true",
+    );
     const BOUND: (&str, &str) = ("/usr/lib/bootc/bound-images.d/agent.image", "");
 
     #[test]
     fn packages_that_were_applied_live_need_a_reboot_first() {
-        let booted = Requests { packages: ["kubelet".to_owned()].into(), ..Requests::default() };
-        let live = Requests { is_live: true, ..booted.clone() };
+        let booted = Requests {
+            packages: ["kubelet".to_owned()].into(),
+            ..Requests::default()
+        };
+        let live = Requests {
+            is_live: true,
+            ..booted.clone()
+        };
 
         assert!(check_not_live(&booted).is_ok());
-        assert!(check_not_live(&live).unwrap_err().downcast::<Refused>().unwrap().0.ends_with("reboot it once"));
+        assert!(
+            check_not_live(&live)
+                .unwrap_err()
+                .downcast::<Refused>()
+                .unwrap()
+                .0
+                .ends_with("reboot it once")
+        );
     }
 
     fn refusal(backend: &str, booted: &[(&str, &str)], next: &[(&str, &str)]) -> String {
@@ -141,15 +181,23 @@ mod tests {
         let (_next_directory, next) = Host::temporary(next);
 
         let checked = check_image(&booted, backend, &booted.root, &next.root, None);
-        checked.err().map_or(String::new(), |error| error.downcast::<Refused>().unwrap().0)
+        checked.err().map_or(String::new(), |error| {
+            error.downcast::<Refused>().unwrap().0
+        })
     }
 
     #[test]
     fn an_image_needs_a_kernel_and_a_lasting_etc() {
         assert_eq!(refusal("ostree", &[], &[KERNEL]), "");
         assert!(refusal("ostree", &[], &[]).contains("no kernel"));
-        assert!(refusal("ostree", &[], &[KERNEL, TRANSIENT]).starts_with("the image has a transient /etc"));
-        assert!(refusal("ostree", &[TRANSIENT], &[KERNEL]).starts_with("this host has a transient /etc"));
+        assert!(
+            refusal("ostree", &[], &[KERNEL, TRANSIENT])
+                .starts_with("the image has a transient /etc")
+        );
+        assert!(
+            refusal("ostree", &[TRANSIENT], &[KERNEL])
+                .starts_with("this host has a transient /etc")
+        );
     }
 
     #[test]

@@ -3,7 +3,10 @@
 use std::collections::BTreeMap;
 
 use super::journal::Journal;
-use crate::api::node::{BootFallback, Exchange, Failure, FailureKind, Goal, PROTOCOL_VERSION, Prepared, Report, State};
+use crate::api::node::{
+    BootFallback, Failure, FailureKind, Goal, NodeAnnotations, PROTOCOL_VERSION, Prepared, Report,
+    State,
+};
 use crate::api::{clip, names, some_of};
 
 /// The MCO's limit.
@@ -29,40 +32,65 @@ pub struct Findings {
 
 /// `None` removes an annotation.
 pub fn annotations(
-    exchange: &Exchange,
+    exchange: &NodeAnnotations,
     journal: &Journal,
     findings: &Findings,
 ) -> BTreeMap<&'static str, Option<String>> {
     let asked = exchange.goal_to_stage().or(exchange.desired_goal());
     let current = journal.current_goal();
-    let failure = asked.as_ref().filter(|asked| Some(*asked) != current).and_then(|asked| {
-        journal.failure_of(asked).or(findings.obstacle.as_ref().filter(|obstacle| obstacle.goal == *asked))
+    let failure = asked
+        .as_ref()
+        .filter(|asked| Some(*asked) != current)
+        .and_then(|asked| {
+            journal.failure_of(asked).or(findings
+                .obstacle
+                .as_ref()
+                .filter(|obstacle| obstacle.goal == *asked))
+        });
+    let failure = failure.map(|failure| Failure {
+        message: with_cure(failure),
+        ..failure.clone()
     });
-    let failure = failure.map(|failure| Failure { message: with_cure(failure), ..failure.clone() });
-    let is_behind = exchange.desired_goal().is_some_and(|desired| Some(&desired) != current);
+    let is_behind = exchange
+        .desired_goal()
+        .is_some_and(|desired| Some(&desired) != current);
     let (state, reason) = match (&failure, &findings.activity) {
         _ if journal.attempt.is_some() => (Some(State::Working), findings.activity.clone()),
         (Some(failure), _) => (Some(State::Degraded), Some(failure.message.clone())),
         (None, activity) if is_behind => (Some(State::Working), activity.clone()),
         _ if !findings.drifted.is_empty() => {
-            let reason =
-                format!("changed on the node: {}; run `laminate repair`", some_of(&findings.drifted, LISTED_PATHS));
+            let reason = format!(
+                "changed on the node: {}; run `laminate repair`",
+                some_of(&findings.drifted, LISTED_PATHS)
+            );
             (Some(State::Degraded), Some(clip(&reason, REASON_LIMIT)))
         }
         (None, activity) => (current.map(|_| State::Done), activity.clone()),
     };
-    let image = |goal: Option<&Goal>| goal.filter(|goal| **goal != Goal::Original).map(Goal::to_string);
+    let image = |goal: Option<&Goal>| {
+        goal.filter(|goal| **goal != Goal::Original)
+            .map(Goal::to_string)
+    };
     let report = Report {
         version: PROTOCOL_VERSION,
         backend: findings.backend.clone(),
         public_key: findings.public_key.clone(),
         prepared: findings.prepared.clone(),
-        missing_packages: if failure.is_some() { findings.missing_packages.clone() } else { Vec::new() },
+        missing_packages: if failure.is_some() {
+            findings.missing_packages.clone()
+        } else {
+            Vec::new()
+        },
         failure: failure.filter(|_| journal.attempt.is_none()),
         at_rest_for: asked.clone().filter(|_| journal.attempt.is_none()),
         has_failed: journal.has_failed,
         retry: journal.retry.clone(),
-        drifted: findings.drifted.iter().take(LISTED_PATHS).map(|path| clip(path, 200)).collect(),
+        drifted: findings
+            .drifted
+            .iter()
+            .take(LISTED_PATHS)
+            .map(|path| clip(path, 200))
+            .collect(),
         repaired: journal.repaired.clone(),
         holds: journal.holds.clone(),
         boot_fallback: findings.boot_fallback,
@@ -73,7 +101,9 @@ pub fn annotations(
             .map(|warning| clip(warning, REASON_LIMIT))
             .collect(),
         restored: current == Some(&Goal::Original)
-            || (journal.current.is_none() && journal.attempt.is_none() && asked == Some(Goal::Original)),
+            || (journal.current.is_none()
+                && journal.attempt.is_none()
+                && asked == Some(Goal::Original)),
         released: findings.released,
     };
     let staged = findings
@@ -83,7 +113,10 @@ pub fn annotations(
         .or(journal.attempt.as_ref().map(|attempt| &attempt.to.goal));
     [
         (names::CURRENT_IMAGE, image(current)),
-        (names::STAGED_IMAGE, image(staged.or(current.filter(|_| asked.as_ref() == current)))),
+        (
+            names::STAGED_IMAGE,
+            image(staged.or(current.filter(|_| asked.as_ref() == current))),
+        ),
         (names::STATE, state.map(|state| state.as_str().to_owned())),
         (names::REASON, reason),
         (names::REPORT, serde_json::to_string(&report).ok()),

@@ -6,7 +6,7 @@ use std::io::Read;
 
 use anyhow::{Context, Result, ensure};
 
-use super::journal::{Journal, Open, Original, Revision, Setback, Staged};
+use super::journal::{Journal, LockedJournal, Original, RecordedFailure, Revision, Staged};
 use super::{adoption, examine, refusals};
 use crate::api::describe;
 use crate::api::disruption::Disruption;
@@ -14,12 +14,12 @@ use crate::api::node::{Failure, FailureKind, Goal};
 use crate::config::secrets::Secrets;
 use crate::host::Host;
 use crate::host::backend::{self, Backend, Busy, Deployment, Refused, Source, Stage};
-use crate::host::files::Node;
+use crate::host::files::FileState;
 use crate::plan::disruption::{self, REGISTRIES_CONF, Rules, Side, Verdict};
 use crate::registry::access::Access;
 
 pub fn stage(
-    open: &mut Open<'_>,
+    open: &mut LockedJournal<'_>,
     backend: &dyn Backend,
     goal: &Goal,
     access: &Access,
@@ -34,7 +34,9 @@ pub fn stage(
             backend.check_layering(host, layering, image, access)?;
             refusals::check_not_live(&layering.requests)?;
         }
-        (Goal::Original, Some(layering)) => refusals::check_restore(layering, open.journal.original.as_ref())?,
+        (Goal::Original, Some(layering)) => {
+            refusals::check_restore(layering, open.journal.original.as_ref())?
+        }
         (_, None) => {}
     }
 
@@ -44,15 +46,29 @@ pub fn stage(
     open.save()?;
 
     let plain = backend::plain();
-    let original = open.journal.original.as_ref().context("the node was not adopted")?;
+    let original = open
+        .journal
+        .original
+        .as_ref()
+        .context("the node was not adopted")?;
     let stager = match goal {
         Goal::Image(image) => {
-            backend.stage(host, &Stage { source: &Source::Image(image.clone()), access })?;
+            backend.stage(
+                host,
+                &Stage {
+                    source: &Source::Image(image.clone()),
+                    access,
+                },
+            )?;
             backend
         }
         Goal::Original => {
             stage_original(host, backend, original, access)?;
-            if original.origin.is_some() { &plain } else { backend }
+            if original.origin.is_some() {
+                &plain
+            } else {
+                backend
+            }
         }
     };
 
@@ -66,7 +82,9 @@ pub fn stage(
         }
     };
     if before.layering.is_some() {
-        staged.needs_reboot.get_or_insert_with(|| "the image's packages take the place of layered ones".to_owned());
+        staged.needs_reboot.get_or_insert_with(|| {
+            "the image's packages take the place of layered ones".to_owned()
+        });
     }
 
     open.journal.staged = Some(staged);
@@ -74,23 +92,46 @@ pub fn stage(
 }
 
 /// Finding this out took a download, so it is not tried again until someone asks.
-fn remember_refusal(open: &mut Open<'_>, goal: &Goal, error: &anyhow::Error) -> Result<()> {
+fn remember_refusal(
+    open: &mut LockedJournal<'_>,
+    goal: &Goal,
+    error: &anyhow::Error,
+) -> Result<()> {
     if !error.is::<Refused>() {
         return Ok(());
     }
 
-    let message = format!("{}; after a change on the host, run `laminate repair`", describe(error));
-    let failure = Failure { goal: goal.clone(), kind: FailureKind::Refused, message };
-    open.journal.remember(Setback { failure, doubtful_after: None });
+    let message = format!(
+        "{}; after a change on the host, run `laminate repair`",
+        describe(error)
+    );
+    let failure = Failure {
+        goal: goal.clone(),
+        kind: FailureKind::Refused,
+        message,
+    };
+    open.journal.remember(RecordedFailure {
+        failure,
+        doubtful_after: None,
+    });
     open.save()
 }
 
 /// The very commit that the node had, with the origin file that says what it follows and how that
 /// is verified. A node that an earlier release adopted has no record of that file.
-fn stage_original(host: &Host, backend: &dyn Backend, original: &Original, access: &Access) -> Result<()> {
-    let source = original.source.as_ref().context(Refused("what the node first ran cannot be had again".to_owned()))?;
+fn stage_original(
+    host: &Host,
+    backend: &dyn Backend,
+    original: &Original,
+    access: &Access,
+) -> Result<()> {
+    let source = original.source.as_ref().context(Refused(
+        "what the node first ran cannot be had again".to_owned(),
+    ))?;
     let stage = Stage { source, access };
-    let Some(origin) = &original.origin else { return backend.stage(host, &stage) };
+    let Some(origin) = &original.origin else {
+        return backend.stage(host, &stage);
+    };
 
     // The tool needs an image's layers too, even where laminate has held the commit.
     match source {
@@ -104,13 +145,27 @@ fn stage_original(host: &Host, backend: &dyn Backend, original: &Original, acces
         (None, Source::Image(_)) => &status.staged.as_ref().unwrap_or(&status.booted).checksum,
     };
 
-    let commit = Deployment { checksum: checksum.clone(), ..status.booted.clone() };
+    let commit = Deployment {
+        checksum: checksum.clone(),
+        ..status.booted.clone()
+    };
     backend::stage_commit(host, &commit, Some(origin), None)
 }
 
 /// Stages again a revision that was applied live, after a crash or another staging took its deployment.
-pub fn restage_current(open: &mut Open<'_>, backend: &dyn Backend, access: &Access) -> Result<()> {
-    let Some(Revision { goal: Goal::Image(image), checksum, .. }) = open.journal.current.clone() else { return Ok(()) };
+pub fn restage_current(
+    open: &mut LockedJournal<'_>,
+    backend: &dyn Backend,
+    access: &Access,
+) -> Result<()> {
+    let Some(Revision {
+        goal: Goal::Image(image),
+        checksum,
+        ..
+    }) = open.journal.current.clone()
+    else {
+        return Ok(());
+    };
     let status = backend.status(open.host)?;
     open.journal.staged = None;
     open.save()?;
@@ -124,7 +179,13 @@ pub fn restage_current(open: &mut Open<'_>, backend: &dyn Backend, access: &Acce
         Some(true) => {}
         None if status.booted.checksum == checksum => return Ok(()),
         Some(false) if status.booted.checksum == checksum => return backend.discard(open.host),
-        _ => backend.stage(open.host, &Stage { source: &Source::Image(image), access })?,
+        _ => backend.stage(
+            open.host,
+            &Stage {
+                source: &Source::Image(image),
+                access,
+            },
+        )?,
     }
     open.host.unlock_staged()
 }
@@ -133,16 +194,31 @@ pub fn verdict(host: &Host, journal: &Journal, staged: &Staged, rules: &Rules) -
     let wanted = staged.revision.wanted();
     let running = host.root.read(REGISTRIES_CONF)?.unwrap_or_default();
     let mut next = Vec::new();
-    if let Some(Node::File { sha256, .. }) = wanted.get(REGISTRIES_CONF) {
+    if let Some(FileState::File { sha256, .. }) = wanted.get(REGISTRIES_CONF) {
         host.stored(sha256)?.read_to_end(&mut next)?;
     }
     let differing = host.differing(&wanted)?;
-    let old =
-        Side { record: journal.current.as_ref().and_then(|current| current.record.as_ref()), registries: &running };
-    let new = Side { record: staged.revision.record.as_ref(), registries: &next };
-    let verdict = disruption::decide(old, new, rules, &differing.iter().map(String::as_str).collect());
+    let old = Side {
+        record: journal
+            .current
+            .as_ref()
+            .and_then(|current| current.record.as_ref()),
+        registries: &running,
+    };
+    let new = Side {
+        record: staged.revision.record.as_ref(),
+        registries: &next,
+    };
+    let verdict = disruption::decide(
+        old,
+        new,
+        rules,
+        &differing.iter().map(String::as_str).collect(),
+    );
     Ok(match &staged.needs_reboot {
-        _ if staged.revision.goal == Goal::Original => Verdict::reboot("the node returns to its original image"),
+        _ if staged.revision.goal == Goal::Original => {
+            Verdict::reboot("the node returns to its original image")
+        }
         Some(reason) if verdict.disruption != Disruption::Reboot => Verdict::reboot(reason),
         _ => verdict,
     })

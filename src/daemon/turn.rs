@@ -10,11 +10,11 @@ use tokio::task::block_in_place;
 
 use super::attempt::{self, Next, Terms};
 use super::health::{self, HealthyUnits};
-use super::journal::{Attempt, Journal, Open, Staged};
+use super::journal::{Attempt, Journal, LockedJournal, Staged};
 use super::pass::Seen;
 use super::{Daemon, Pause, adoption, staging};
 use crate::api::disruption::Disruption;
-use crate::api::node::{BootFallback, Exchange, Failure, FailureKind, Goal, Prepared};
+use crate::api::node::{BootFallback, Failure, FailureKind, Goal, NodeAnnotations, Prepared};
 use crate::api::some_of;
 use crate::host::backend::Backend;
 use crate::host::boot_fallback::GREENBOOT_UNIT;
@@ -32,13 +32,22 @@ const HEALTH_POLL: Duration = Duration::from_millis(500);
 
 impl Daemon {
     /// Says what the staged goal takes, and starts on it if the controller allows that much.
-    pub(super) async fn offer(&mut self, seen: &Seen<'_>, journal: &Journal, staged: &Staged) -> Result<Pause> {
+    pub(super) async fn offer(
+        &mut self,
+        seen: &Seen<'_>,
+        journal: &Journal,
+        staged: &Staged,
+    ) -> Result<Pause> {
         let goal = &staged.revision.goal;
-        let mut units = block_in_place(|| health::healthy_units(&self.host, &self.settings.healthy_units, staged))?;
+        let mut units = block_in_place(|| {
+            health::healthy_units(&self.host, &self.settings.healthy_units, staged)
+        })?;
 
         // The original image never had the units that came with the pool's.
         if *goal == Goal::Original {
-            units.names.retain(|unit| Some(unit.as_str()) == units.kubelet);
+            units
+                .names
+                .retain(|unit| Some(unit.as_str()) == units.kubelet);
             units.unknown.clear();
         }
 
@@ -61,7 +70,7 @@ impl Daemon {
             settings: self.settings_token.clone(),
         });
 
-        let is_permitted = seen.exchange.desired_goal().as_ref() == Some(goal);
+        let is_permitted = seen.annotations.desired_goal().as_ref() == Some(goal);
         let lacks_drain = verdict.disruption.needs_drain() && !seen.order.drained;
         if !is_permitted || lacks_drain {
             return self.watch_files(seen, journal).await;
@@ -72,10 +81,14 @@ impl Daemon {
         Ok(Pause::None)
     }
 
-    pub(super) async fn follow_attempt(&mut self, exchange: &Exchange, backend: &dyn Backend) -> Result<Pause> {
+    pub(super) async fn follow_attempt(
+        &mut self,
+        exchange: &NodeAnnotations,
+        backend: &dyn Backend,
+    ) -> Result<Pause> {
         self.is_settled = false;
         let (next, journal) = block_in_place(|| {
-            let mut open = Open::new(&self.host)?;
+            let mut open = LockedJournal::new(&self.host)?;
             anyhow::Ok((attempt::advance(&mut open, backend)?, open.journal))
         })?;
 
@@ -88,9 +101,19 @@ impl Daemon {
             _ => return Ok(Pause::None),
         };
 
-        let observed = health::observe(&self.cluster, &self.host, &attempt, &self.name, self.started.elapsed()).await?;
+        let observed = health::observe(
+            &self.cluster,
+            &self.host,
+            &attempt,
+            &self.name,
+            self.started.elapsed(),
+        )
+        .await?;
         let fault = self.watch.judge(&attempt.check(), &observed);
-        if let Some(fault) = fault.as_ref().filter(|fault| self.may_wait(exchange, &attempt, fault)) {
+        if let Some(fault) = fault
+            .as_ref()
+            .filter(|fault| self.may_wait(exchange, &attempt, fault))
+        {
             self.findings.activity = Some(format!("checking: {}", fault.message));
             return Ok(Pause::For(HEALTH_POLL));
         }
@@ -99,15 +122,32 @@ impl Daemon {
         Ok(Pause::None)
     }
 
-    async fn terms(&self, seen: &Seen<'_>, staged: &Staged, verdict: &Verdict, units: HealthyUnits) -> Result<Terms> {
+    async fn terms(
+        &self,
+        seen: &Seen<'_>,
+        staged: &Staged,
+        verdict: &Verdict,
+        units: HealthyUnits,
+    ) -> Result<Terms> {
         let changing = block_in_place(|| self.host.differing(&staged.revision.wanted()))?;
-        let baseline = health::baseline(&self.cluster, seen.node, seen.order.trial, &changing).await?;
-        let mut terms =
-            Terms { steps: None, timeout: self.settings.node_timeout, healthy_units: units.names, baseline };
+        let baseline =
+            health::baseline(&self.cluster, seen.node, seen.order.trial, &changing).await?;
+        let mut terms = Terms {
+            steps: None,
+            timeout: self.settings.node_timeout,
+            healthy_units: units.names,
+            baseline,
+        };
 
         if verdict.disruption != Disruption::Reboot {
             let kubelet = units.kubelet.unwrap_or(KUBELET);
-            terms.steps = Some(verdict.steps.iter().map(|step| step.clone().renamed(KUBELET, kubelet)).collect());
+            terms.steps = Some(
+                verdict
+                    .steps
+                    .iter()
+                    .map(|step| step.clone().renamed(KUBELET, kubelet))
+                    .collect(),
+            );
         } else if self.keeps_greenboot(staged)? {
             terms.healthy_units.push(GREENBOOT_UNIT.to_owned());
         }
@@ -119,7 +159,9 @@ impl Daemon {
         if self.findings.boot_fallback != Some(BootFallback::Greenboot) {
             return Ok(false);
         }
-        let Some(next) = &staged.deployment else { return Ok(true) };
+        let Some(next) = &staged.deployment else {
+            return Ok(true);
+        };
 
         tree::has_unit_file(&next.tree(&self.host)?, GREENBOOT_UNIT)
     }
@@ -138,7 +180,7 @@ impl Daemon {
         };
 
         let has_begun = block_in_place(|| {
-            let mut open = Open::new(&self.host)?;
+            let mut open = LockedJournal::new(&self.host)?;
             let status = seen.backend.status(&self.host)?;
             if status.staged != staged.deployment {
                 // Someone else has staged or cleaned up since.
@@ -149,7 +191,12 @@ impl Daemon {
             // An earlier release may have staged this, and left its own guard.
             adoption::install_guard(&self.host)?;
 
-            tracing::info!("applying {}: {:?}, as {}", staged.revision.goal, verdict.disruption, verdict.reason);
+            tracing::info!(
+                "applying {}: {:?}, as {}",
+                staged.revision.goal,
+                verdict.disruption,
+                verdict.reason
+            );
             attempt::begin(&mut open, &status, staged.clone(), terms).map(|()| true)
         })?;
 
@@ -166,12 +213,18 @@ impl Daemon {
         Ok(())
     }
 
-    fn may_wait(&self, exchange: &Exchange, attempt: &Attempt, fault: &Fault) -> bool {
+    fn may_wait(&self, exchange: &NodeAnnotations, attempt: &Attempt, fault: &Fault) -> bool {
         // Once something else is asked for, an unhealthy node does not sit out its whole deadline.
-        let is_unwanted = exchange.goal_to_stage().is_some_and(|asked| asked != attempt.to.goal);
+        let is_unwanted = exchange
+            .goal_to_stage()
+            .is_some_and(|asked| asked != attempt.to.goal);
         let is_cut_short = is_unwanted && fault.severity == Severity::Unwell;
 
-        let least = if is_cut_short { LEAST_UNWANTED_CHECK } else { LEAST_CHECK };
+        let least = if is_cut_short {
+            LEAST_UNWANTED_CHECK
+        } else {
+            LEAST_CHECK
+        };
         let has_had_time = self.connected.elapsed() > least.min(attempt.timeout.duration());
         let is_late = has_had_time && (is_cut_short || Timestamp::now() > attempt.deadline);
 
@@ -179,14 +232,18 @@ impl Daemon {
     }
 
     fn conclude(&mut self, attempt: &Attempt, fault: Option<Fault>) -> Result<()> {
-        let mut open = Open::new(&self.host)?;
+        let mut open = LockedJournal::new(&self.host)?;
         if open.journal.attempt.as_ref() != Some(attempt) {
             // The guard has turned it round meanwhile.
             return Ok(());
         }
 
         if let Some(fault) = fault {
-            return attempt::fail(&mut open, &health::explain(&self.host, attempt, &fault), false);
+            return attempt::fail(
+                &mut open,
+                &health::explain(&self.host, attempt, &fault),
+                false,
+            );
         }
 
         attempt::confirm(&mut open)?;
@@ -206,8 +263,15 @@ fn refusal(goal: &Goal, units: &HealthyUnits, full: Option<&str>) -> Option<Fail
             units.unknown.join(", ")
         )
     } else {
-        format!("the file system of {} is full; make room, and the node goes on by itself", full?)
+        format!(
+            "the file system of {} is full; make room, and the node goes on by itself",
+            full?
+        )
     };
 
-    Some(Failure { goal: goal.clone(), kind: FailureKind::Refused, message })
+    Some(Failure {
+        goal: goal.clone(),
+        kind: FailureKind::Refused,
+        message,
+    })
 }

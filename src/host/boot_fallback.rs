@@ -26,8 +26,13 @@ impl Host {
             return Ok(BootFallback::Greenboot);
         }
 
-        let Some(directory) = self.grub_directory() else { return Ok(BootFallback::None) };
-        let script = self.root.text(&self.root.resolve(&format!("{directory}/grub.cfg"))?)?.unwrap_or_default();
+        let Some(directory) = self.grub_directory() else {
+            return Ok(BootFallback::None);
+        };
+        let script = self
+            .root
+            .text(&self.root.resolve(&format!("{directory}/grub.cfg"))?)?
+            .unwrap_or_default();
         let mounts = self.root.text("/proc/1/mounts")?.unwrap_or_default();
 
         Ok(if !grub_can_write(&mounts) {
@@ -45,16 +50,26 @@ impl Host {
     pub fn start_counting_boots(&self) -> Result<()> {
         match self.boot_fallback()? {
             BootFallback::Greenboot | BootFallback::None => return Ok(()),
-            BootFallback::BootCounter => self.edit_grub_environment(&["set", "boot_success=0", "boot_counter=2"])?,
+            BootFallback::BootCounter => {
+                self.edit_grub_environment(&["set", "boot_success=0", "boot_counter=2"])?
+            }
             BootFallback::CustomConfig => {
-                let environment = format!("{:#<ENVIRONMENT_BYTES$}", "# GRUB Environment Block\nlaminate_tries=2\n");
+                let environment = format!(
+                    "{:#<ENVIRONMENT_BYTES$}",
+                    "# GRUB Environment Block\nlaminate_tries=2\n"
+                );
                 self.edit_custom_config(|own| [own, COUNT_BOOTS.as_bytes()].concat())?;
                 self.set_grub_file("laminate.env", environment.as_bytes())?;
             }
         }
 
         let unit = format!("{UNIT_DIRECTORY}/{EMERGENCY_UNIT}");
-        self.root.link(&emergency_link(), &unit, Meta::root(0o777), &|path, kind| self.label(path, kind))
+        self.root.link(
+            &emergency_link(),
+            &unit,
+            Meta::root(0o777),
+            &|path, kind| self.label(path, kind),
+        )
     }
 
     pub fn stop_counting_boots(&self) -> Result<()> {
@@ -75,49 +90,74 @@ impl Host {
     fn has_greenboot(&self) -> bool {
         let links = ["multi-user.target.wants", "boot-complete.target.requires"];
         let is_enabled_in = |directory: &str| {
-            links.iter().any(|link| self.root.join(&format!("{directory}/{link}/{GREENBOOT_UNIT}")).is_symlink())
+            links.iter().any(|link| {
+                self.root
+                    .join(&format!("{directory}/{link}/{GREENBOOT_UNIT}"))
+                    .is_symlink()
+            })
         };
 
         is_enabled_in(UNIT_DIRECTORY) || is_enabled_in("/usr/lib/systemd/system")
     }
 
     fn grub_directory(&self) -> Option<&'static str> {
-        GRUB_DIRECTORIES.into_iter().find(|directory| self.root.join(&format!("{directory}/grub.cfg")).exists())
+        GRUB_DIRECTORIES
+            .into_iter()
+            .find(|directory| self.root.join(&format!("{directory}/grub.cfg")).exists())
     }
 
     /// `edit` is given the file without laminate's block.
     fn edit_custom_config(&self, edit: impl Fn(&[u8]) -> Vec<u8>) -> Result<()> {
-        let Some(directory) = self.grub_directory() else { return Ok(()) };
-        let whole = self.root.read(&format!("{directory}/custom.cfg"))?.unwrap_or_default();
+        let Some(directory) = self.grub_directory() else {
+            return Ok(());
+        };
+        let whole = self
+            .root
+            .read(&format!("{directory}/custom.cfg"))?
+            .unwrap_or_default();
 
         self.set_grub_file("custom.cfg", &edit(&without_block(&whole)))
     }
 
     /// No bytes mean no file.
     fn set_grub_file(&self, name: &str, bytes: &[u8]) -> Result<()> {
-        let Some(directory) = self.grub_directory() else { return Ok(()) };
+        let Some(directory) = self.grub_directory() else {
+            return Ok(());
+        };
         let path = format!("{directory}/{name}");
         if self.root.read(&path)?.unwrap_or_default() == bytes {
             return Ok(());
         }
 
-        let target = self.seen(&path).display().to_string();
+        let target = self.path_for_commands(&path).display().to_string();
         if bytes.is_empty() {
             return self.edit_boot(&["remove", &target]);
         }
 
-        self.root.write(SCRATCH, bytes, Meta::root(0o600), UNLABELLED)?;
-        self.edit_boot(&["install", &self.seen(SCRATCH).display().to_string(), &target])
+        self.root
+            .write(SCRATCH, bytes, Meta::root(0o600), UNLABELLED)?;
+        self.edit_boot(&[
+            "install",
+            &self.path_for_commands(SCRATCH).display().to_string(),
+            &target,
+        ])
     }
 
     fn edit_grub_environment(&self, edit: &[&str]) -> Result<()> {
-        let file = self.seen("/boot/grub2/grubenv").display().to_string();
+        let file = self
+            .path_for_commands("/boot/grub2/grubenv")
+            .display()
+            .to_string();
 
         self.edit_boot(&[&["grub2-editenv", &file], edit].concat())
     }
 
     fn edit_boot(&self, args: &[&str]) -> Result<()> {
-        self.run("unshare", &[&["--mount", "sh", "-c", EDIT_BOOT, "edit-boot"], args].concat()).map(drop)
+        self.run(
+            "unshare",
+            &[&["--mount", "sh", "-c", EDIT_BOOT, "edit-boot"], args].concat(),
+        )
+        .map(drop)
     }
 }
 
@@ -127,12 +167,21 @@ fn emergency_link() -> String {
 
 /// GRUB only reads RAID, LVM, LUKS and Btrfs, so a count there would never advance.
 fn grub_can_write(mounts: &str) -> bool {
-    let mounts: Vec<Vec<&str>> = mounts.lines().map(|line| line.split(' ').collect()).collect();
+    let mounts: Vec<Vec<&str>> = mounts
+        .lines()
+        .map(|line| line.split(' ').collect())
+        .collect();
     let mounted_at = |point: &str| mounts.iter().rfind(|mount| mount.get(1) == Some(&point));
 
-    match mounted_at("/boot").or(mounted_at("/sysroot")).map(Vec::as_slice) {
+    match mounted_at("/boot")
+        .or(mounted_at("/sysroot"))
+        .map(Vec::as_slice)
+    {
         Some([device, _, kind, ..]) => {
-            *kind != "btrfs" && !["/dev/md", "/dev/mapper/"].iter().any(|start| device.starts_with(start))
+            *kind != "btrfs"
+                && !["/dev/md", "/dev/mapper/"]
+                    .iter()
+                    .any(|start| device.starts_with(start))
         }
         _ => true,
     }
@@ -144,7 +193,9 @@ fn without_block(whole: &[u8]) -> Vec<u8> {
     let find = |mark: &[u8]| whole.windows(mark.len()).position(|window| window == mark);
 
     match (find(BEGIN), find(END)) {
-        (Some(begin), Some(end)) if begin < end => [&whole[..begin], &whole[end + END.len()..]].concat(),
+        (Some(begin), Some(end)) if begin < end => {
+            [&whole[..begin], &whole[end + END.len()..]].concat()
+        }
         _ => whole.to_vec(),
     }
 }
@@ -159,7 +210,10 @@ mod tests {
     #[test]
     fn a_host_has_the_fallback_that_its_bootloader_allows() {
         let counts = [(GRUB, "set boot_counter"), ("/usr/bin/grub2-editenv", "")];
-        let mirrored = [(GRUB, SOURCES_CUSTOM), ("/proc/1/mounts", "/dev/md127 /boot ext4 ro 0 0")];
+        let mirrored = [
+            (GRUB, SOURCES_CUSTOM),
+            ("/proc/1/mounts", "/dev/md127 /boot ext4 ro 0 0"),
+        ];
 
         for (files, expected) in [
             (&[(GRUB, SOURCES_CUSTOM)][..], BootFallback::CustomConfig),
@@ -175,9 +229,12 @@ mod tests {
 
     #[test]
     fn greenboots_count_is_left_to_it() {
-        let (_directory, host) = Host::temporary(&[(GRUB, "set boot_counter"), ("/usr/bin/grub2-editenv", "")]);
+        let (_directory, host) =
+            Host::temporary(&[(GRUB, "set boot_counter"), ("/usr/bin/grub2-editenv", "")]);
         let enabled = format!("{UNIT_DIRECTORY}/multi-user.target.wants/{GREENBOOT_UNIT}");
-        host.root.link(&enabled, "/usr/lib", Meta::root(0o777), UNLABELLED).unwrap();
+        host.root
+            .link(&enabled, "/usr/lib", Meta::root(0o777), UNLABELLED)
+            .unwrap();
 
         assert_eq!(host.boot_fallback().unwrap(), BootFallback::Greenboot);
         host.start_counting_boots().unwrap();
@@ -186,7 +243,12 @@ mod tests {
 
     #[test]
     fn the_owners_text_comes_back_byte_for_byte() {
-        let whole = [&b"set timeout=5 # \xff\n"[..], COUNT_BOOTS.as_bytes(), b"echo later\n"].concat();
+        let whole = [
+            &b"set timeout=5 # \xff\n"[..],
+            COUNT_BOOTS.as_bytes(),
+            b"echo later\n",
+        ]
+        .concat();
 
         assert_eq!(without_block(&whole), b"set timeout=5 # \xff\necho later\n");
         assert_eq!(without_block(COUNT_BOOTS.as_bytes()), b"");

@@ -21,7 +21,10 @@ pub fn output_within(mut command: Command, limit: Duration) -> io::Result<Option
     let (mut stderr_pipe, stderr_writer) = io::pipe()?;
     ioctl_fionbio(&stdout_pipe, true)?;
     ioctl_fionbio(&stderr_pipe, true)?;
-    command.stdin(Stdio::null()).stdout(stdout_writer).stderr(stderr_writer);
+    command
+        .stdin(Stdio::null())
+        .stdout(stdout_writer)
+        .stderr(stderr_writer);
 
     let (exit_pipe, closed_on_exit) = io::pipe()?;
     let mut child = command.spawn()?;
@@ -49,8 +52,14 @@ pub fn output_within(mut command: Command, limit: Duration) -> io::Result<Option
         read_available(&mut stderr_pipe, &mut stderr)?;
 
         if has_exited {
-            let status = waiter.join().map_err(|_| io::Error::other("its exit was lost"))??;
-            return Ok(Some(Output { status, stdout, stderr }));
+            let status = waiter
+                .join()
+                .map_err(|_| io::Error::other("its exit was lost"))??;
+            return Ok(Some(Output {
+                status,
+                stdout,
+                stderr,
+            }));
         }
     }
 }
@@ -93,14 +102,23 @@ mod tests {
         let output = output_within(script(text), AMPLE).unwrap().unwrap();
 
         assert_eq!(output.status.code(), Some(3));
-        assert_eq!((output.stdout.len(), output.stderr.len()), (200_000, 300_000));
+        assert_eq!(
+            (output.stdout.len(), output.stderr.len()),
+            (200_000, 300_000)
+        );
     }
 
     #[test]
     fn a_service_that_keeps_the_pipes_is_not_waited_for() {
-        let output = output_within(script("sleep 3600 & echo $!"), AMPLE).unwrap().unwrap();
+        let output = output_within(script("sleep 3600 & echo $!"), AMPLE)
+            .unwrap()
+            .unwrap();
 
-        let service = String::from_utf8(output.stdout).unwrap().trim().parse().unwrap();
+        let service = String::from_utf8(output.stdout)
+            .unwrap()
+            .trim()
+            .parse()
+            .unwrap();
         kill_process(Pid::from_raw(service).unwrap(), Signal::KILL).expect("it still runs");
     }
 

@@ -35,7 +35,12 @@ impl Host {
         self.run_within(TIMEOUT, program, args)
     }
 
-    pub fn run_within(&self, limit: Duration, program: &str, args: &[impl AsRef<OsStr>]) -> Result<String> {
+    pub fn run_within(
+        &self,
+        limit: Duration,
+        program: &str,
+        args: &[impl AsRef<OsStr>],
+    ) -> Result<String> {
         self.run_with(&BTreeMap::new(), limit, program, args)
     }
 
@@ -47,16 +52,30 @@ impl Host {
         program: &str,
         args: &[impl AsRef<OsStr>],
     ) -> Result<String> {
-        let words: Vec<_> = args.iter().map(|arg| arg.as_ref().to_string_lossy()).collect();
+        let words: Vec<_> = args
+            .iter()
+            .map(|arg| arg.as_ref().to_string_lossy())
+            .collect();
         let shown = crate::api::clip(&format!("{program} {}", words.join(" ")), 300);
         tracing::debug!("running {shown}");
-        let mut command = Command::new(if self.enter { "/proc/self/exe" } else { program });
+        let mut command = Command::new(if self.enter {
+            "/proc/self/exe"
+        } else {
+            program
+        });
         if self.enter {
-            command.args([ENTER, program]).env_clear().env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin");
+            command
+                .args([ENTER, program])
+                .env_clear()
+                .env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin");
         }
-        command.args(args).envs(environment).env("LC_ALL", "C.UTF-8");
+        command
+            .args(args)
+            .envs(environment)
+            .env("LC_ALL", "C.UTF-8");
 
-        let output = output_within(command, limit).with_context(|| format!("starting {program}"))?;
+        let output =
+            output_within(command, limit).with_context(|| format!("starting {program}"))?;
         let Some(output) = output else {
             bail!("`{shown}` did not finish within {} s", limit.as_secs());
         };
@@ -67,27 +86,39 @@ impl Host {
         let said = String::from_utf8_lossy(&output.stderr);
         let said = said.trim();
         let tail = &said[said.ceil_char_boundary(said.len().saturating_sub(QUOTED_BYTES))..];
-        Err(Failed { command: shown, said: tail.replace('\n', "; ") }.into())
+        Err(Failed {
+            command: shown,
+            said: tail.replace('\n', "; "),
+        }
+        .into())
     }
 
     pub fn has_program(&self, name: &str) -> bool {
-        ["/usr/bin", "/usr/sbin"]
-            .iter()
-            .any(|directory| self.root.join(&format!("{directory}/{name}")).symlink_metadata().is_ok())
+        ["/usr/bin", "/usr/sbin"].iter().any(|directory| {
+            self.root
+                .join(&format!("{directory}/{name}"))
+                .symlink_metadata()
+                .is_ok()
+        })
     }
 }
 
 /// Whether a program failed with these words.
 pub fn said(error: &anyhow::Error, words: &str) -> bool {
-    error.downcast_ref::<Failed>().is_some_and(|failed| failed.said.contains(words))
+    error
+        .downcast_ref::<Failed>()
+        .is_some_and(|failed| failed.said.contains(words))
 }
 
 /// Joins the mount namespace of process 1 and becomes the program. The kernel allows that only
 /// before a second thread exists. Returns only on failure.
 pub fn enter_and_run(mut argv: impl Iterator<Item = OsString>) -> Result<std::convert::Infallible> {
-    let namespace = std::fs::File::open("/proc/1/ns/mnt").context("opening the host's mount namespace")?;
-    move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Mount))
-        .context("entering the host's mount namespace, which needs a privileged pod with hostPID")?;
+    let namespace =
+        std::fs::File::open("/proc/1/ns/mnt").context("opening the host's mount namespace")?;
+    move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Mount)).context(
+        "entering the host's mount namespace, which needs a privileged pod with hostPID",
+    )?;
     let program = argv.next().context("no program is named")?;
-    Err(Command::new(&program).args(argv).exec()).with_context(|| format!("starting {}", program.display()))
+    Err(Command::new(&program).args(argv).exec())
+        .with_context(|| format!("starting {}", program.display()))
 }

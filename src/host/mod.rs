@@ -32,24 +32,44 @@ pub struct Host {
 
 impl Host {
     pub fn open(root: &Path, enter: bool) -> Result<Self> {
-        Ok(Self { root: Root::open(root)?, enter })
+        Ok(Self {
+            root: Root::open(root)?,
+            enter,
+        })
     }
 
     pub fn boot_id(&self) -> Result<String> {
-        Ok(self.root.text("/proc/sys/kernel/random/boot_id")?.context("the host has no boot ID")?.trim().to_owned())
+        Ok(self
+            .root
+            .text("/proc/sys/kernel/random/boot_id")?
+            .context("the host has no boot ID")?
+            .trim()
+            .to_owned())
     }
 
     pub fn command_line(&self) -> Result<Vec<String>> {
-        Ok(kernel_arguments::split(&self.root.text("/proc/cmdline")?.context("the host has no /proc/cmdline")?))
+        Ok(kernel_arguments::split(
+            &self
+                .root
+                .text("/proc/cmdline")?
+                .context("the host has no /proc/cmdline")?,
+        ))
     }
 
     pub fn is_fips(&self) -> Result<bool> {
-        Ok(self.root.text("/proc/sys/crypto/fips_enabled")?.is_some_and(|text| text.trim() == "1"))
+        Ok(self
+            .root
+            .text("/proc/sys/crypto/fips_enabled")?
+            .is_some_and(|text| text.trim() == "1"))
     }
 
     /// A path of the host, as the host's programs see it.
-    pub fn seen(&self, path: &str) -> PathBuf {
-        if self.enter { path.into() } else { self.root.join(path) }
+    pub fn path_for_commands(&self, path: &str) -> PathBuf {
+        if self.enter {
+            path.into()
+        } else {
+            self.root.join(path)
+        }
     }
 
     /// Removes a path of laminate's own in `/etc`, and the directories that were made only for it.
@@ -71,7 +91,8 @@ impl Host {
         let directory = tempfile::tempdir().unwrap();
         let host = Self::open(directory.path(), false).unwrap();
         for (path, text) in files {
-            host.write(path, text.as_bytes(), root::Meta::root(0o644)).unwrap();
+            host.write(path, text.as_bytes(), root::Meta::root(0o644))
+                .unwrap();
         }
 
         (directory, host)

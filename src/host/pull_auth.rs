@@ -21,27 +21,37 @@ impl Host {
         for path in HOSTS_OWN {
             // Often a link to the kubelet's file.
             if let Some(bytes) = self.root.read(&self.root.resolve(path)?)? {
-                merged.fall_back_on(Credentials::parse(&bytes).with_context(|| format!("the host's {path}"))?);
+                merged.fall_back_on(
+                    Credentials::parse(&bytes).with_context(|| format!("the host's {path}"))?,
+                );
                 break;
             }
         }
         Ok(merged)
     }
 
-    pub(super) fn with_login<T>(&self, ours: &Credentials, pull: impl FnOnce() -> Result<T>) -> Result<T> {
+    pub(super) fn with_login<T>(
+        &self,
+        ours: &Credentials,
+        pull: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
         if ours.is_empty() {
             return pull();
         }
         let merged = self.logins(ours)?.to_json();
         self.copy(LENT, SAVED)?;
-        let pulled = self.write(LENT, merged.as_bytes(), Meta::root(0o600)).and_then(|()| pull());
+        let pulled = self
+            .write(LENT, merged.as_bytes(), Meta::root(0o600))
+            .and_then(|()| pull());
         self.take_back_login().and(pulled)
     }
 
     pub(super) fn take_back_login(&self) -> Result<()> {
         match self.root.find(SAVED)? {
             None => return Ok(()),
-            Some(Found::File(file, _)) if file.metadata()?.len() == 0 => drop(self.root.remove(LENT)?),
+            Some(Found::File(file, _)) if file.metadata()?.len() == 0 => {
+                self.root.remove(LENT)?;
+            }
             Some(_) => self.copy(SAVED, LENT)?,
         }
         self.root.remove(SAVED).map(drop)
@@ -64,13 +74,25 @@ mod tests {
     #[test]
     fn the_hosts_logins_stay_visible_and_ours_does_not_outlast_the_pull() {
         let (_directory, host) = Host::temporary(&[]);
-        let file = |registry: &str| format!(r#"{{"auths": {{"{registry}": {{"username": "u", "password": "p"}}}}}}"#);
-        host.write("/etc/ostree/auth.json", file("theirs.example").as_bytes(), Meta::root(0o600)).unwrap();
+        let file = |registry: &str| {
+            format!(r#"{{"auths": {{"{registry}": {{"username": "u", "password": "p"}}}}}}"#)
+        };
+        host.write(
+            "/etc/ostree/auth.json",
+            file("theirs.example").as_bytes(),
+            Meta::root(0o600),
+        )
+        .unwrap();
         let ours = Credentials::parse(file("ours.example").as_bytes()).unwrap();
-        let during = host.with_login(&ours, || host.root.text(LENT)).unwrap().unwrap();
+        let during = host
+            .with_login(&ours, || host.root.text(LENT))
+            .unwrap()
+            .unwrap();
         assert!(during.contains("ours.example") && during.contains("theirs.example"));
         assert_eq!(host.root.text(LENT).unwrap(), None);
-        host.root.link(LENT, "/etc/ostree/auth.json", Meta::root(0o777), UNLABELLED).unwrap();
+        host.root
+            .link(LENT, "/etc/ostree/auth.json", Meta::root(0o777), UNLABELLED)
+            .unwrap();
         host.with_login(&ours, || Ok(())).unwrap();
         assert!(host.root.join(LENT).is_symlink());
     }

@@ -22,8 +22,15 @@ const PROXY_DROP_IN: &str = "/run/systemd/system/rpm-ostreed.service.d/laminate-
 const PROXY_VARIABLES: &str = "/run/systemd/system/rpm-ostreed.service.d/laminate-proxy.env";
 
 impl Host {
-    pub fn with_access<T>(&self, access: &Access, image: &ImageRef, pull: impl FnOnce() -> Result<T>) -> Result<T> {
-        let pulled = self.lend(access, image).and_then(|()| self.with_login(&access.credentials, pull));
+    pub fn with_access<T>(
+        &self,
+        access: &Access,
+        image: &ImageRef,
+        pull: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
+        let pulled = self
+            .lend(access, image)
+            .and_then(|()| self.with_login(&access.credentials, pull));
 
         self.end_pull().and(pulled)
     }
@@ -34,7 +41,11 @@ impl Host {
             return Ok(());
         }
 
-        self.write(PROXY_VARIABLES, environment_file(proxy).as_bytes(), Meta::root(0o600))?;
+        self.write(
+            PROXY_VARIABLES,
+            environment_file(proxy).as_bytes(),
+            Meta::root(0o600),
+        )?;
 
         let drop_in = format!("[Service]\nEnvironmentFile=-{PROXY_VARIABLES}\n");
         if self.root.text(PROXY_DROP_IN)?.as_ref() != Some(&drop_in) {
@@ -51,7 +62,9 @@ impl Host {
         self.root.remove(PROXY_VARIABLES)?;
 
         let registries = self.root.list(CERTIFICATES)?;
-        let certificates = registries.iter().map(|registry| format!("{CERTIFICATES}/{registry}/{CERTIFICATE}"));
+        let certificates = registries
+            .iter()
+            .map(|registry| format!("{CERTIFICATES}/{registry}/{CERTIFICATE}"));
         for path in certificates.chain([REGISTRIES.to_owned()]) {
             if self.root.find(&path)?.is_some() {
                 self.remove_own(&path)?;
@@ -73,10 +86,18 @@ impl Host {
 
         if !access.authorities.is_empty() {
             let authorities = access.authorities.join("\n");
-            let hosts: BTreeSet<String> =
-                access.mirrors.sources(&name)?.into_iter().map(|source| source.host).collect();
+            let hosts: BTreeSet<String> = access
+                .mirrors
+                .sources(&name)?
+                .into_iter()
+                .map(|source| source.host)
+                .collect();
             for host in hosts {
-                self.write(&format!("{CERTIFICATES}/{host}/{CERTIFICATE}"), authorities.as_bytes(), Meta::root(0o644))?;
+                self.write(
+                    &format!("{CERTIFICATES}/{host}/{CERTIFICATE}"),
+                    authorities.as_bytes(),
+                    Meta::root(0o644),
+                )?;
             }
         }
 
@@ -102,30 +123,57 @@ mod tests {
 
     #[test]
     fn the_pull_has_the_ca_and_its_own_mirrors_and_the_host_keeps_neither() {
-        let (_directory, host) = Host::temporary(&[("/etc/containers/certs.d/mirror.example/own.crt", "")]);
+        let (_directory, host) =
+            Host::temporary(&[("/etc/containers/certs.d/mirror.example/own.crt", "")]);
         let mirrors = "[[registry]]\nlocation = 'registry.example'\nmirror = [{location = 'mirror.example'}]\n\
                        [[registry]]\nlocation = 'other.example'\nblocked = true\n";
-        let access =
-            Access { authorities: vec!["PEM".into()], mirrors: Mirrors::parse(mirrors).unwrap(), ..Access::default() };
+        let access = Access {
+            authorities: vec!["PEM".into()],
+            mirrors: Mirrors::parse(mirrors).unwrap(),
+            ..Access::default()
+        };
 
         let pull = || {
             for registry in ["registry.example", "mirror.example"] {
-                assert_eq!(host.root.text(&format!("{CERTIFICATES}/{registry}/{CERTIFICATE}"))?.unwrap(), "PEM");
+                assert_eq!(
+                    host.root
+                        .text(&format!("{CERTIFICATES}/{registry}/{CERTIFICATE}"))?
+                        .unwrap(),
+                    "PEM"
+                );
             }
             host.root.text(REGISTRIES)
         };
-        let lent = host.with_access(&access, &ImageRef::numbered(1), pull).unwrap().unwrap();
+        let lent = host
+            .with_access(&access, &ImageRef::numbered(1), pull)
+            .unwrap()
+            .unwrap();
 
-        assert!(lent.contains("mirror.example") && !lent.contains("other.example"), "{lent}");
+        assert!(
+            lent.contains("mirror.example") && !lent.contains("other.example"),
+            "{lent}"
+        );
         assert_eq!(host.root.list("/etc/containers").unwrap(), ["certs.d"]);
         assert_eq!(host.root.list(CERTIFICATES).unwrap(), ["mirror.example"]);
-        assert_eq!(host.root.list(&format!("{CERTIFICATES}/mirror.example")).unwrap(), ["own.crt"]);
+        assert_eq!(
+            host.root
+                .list(&format!("{CERTIFICATES}/mirror.example"))
+                .unwrap(),
+            ["own.crt"]
+        );
     }
 
     #[test]
     fn a_proxys_password_stays_text() {
-        let proxy = [("HTTPS_PROXY".to_owned(), r#"http://u:a"b\@proxy"#.to_owned())].into();
+        let proxy = [(
+            "HTTPS_PROXY".to_owned(),
+            r#"http://u:a"b\@proxy"#.to_owned(),
+        )]
+        .into();
 
-        assert_eq!(environment_file(&proxy), concat!(r#"HTTPS_PROXY="http://u:a\"b\\@proxy""#, "\n"));
+        assert_eq!(
+            environment_file(&proxy),
+            concat!(r#"HTTPS_PROXY="http://u:a\"b\\@proxy""#, "\n")
+        );
     }
 }

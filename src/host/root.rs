@@ -13,21 +13,17 @@ use rustix::fs::{self, AtFlags, FileType, Gid, Mode, OFlags, Uid};
 use rustix::io::Errno;
 
 use crate::config::paths;
+pub use crate::plan::host::Meta;
 
 /// One name for all, so that what a crash leaves behind is replaced by the next write.
 const TEMPORARY: &str = ".laminate-new";
-const DIRECTORY: OFlags = OFlags::RDONLY.union(OFlags::DIRECTORY).union(OFlags::CLOEXEC);
+const DIRECTORY: OFlags = OFlags::RDONLY
+    .union(OFlags::DIRECTORY)
+    .union(OFlags::CLOEXEC);
 
 pub struct Root {
     path: PathBuf,
     fd: OwnedFd,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-pub struct Meta {
-    pub mode: u32,
-    pub uid: u32,
-    pub gid: u32,
 }
 
 pub enum Found {
@@ -42,12 +38,6 @@ pub enum Found {
 pub type Labeller<'a> = &'a dyn Fn(&str, &str) -> Result<Option<String>>;
 pub const UNLABELLED: Labeller<'static> = &|_, _| Ok(None);
 
-impl Meta {
-    pub const fn root(mode: u32) -> Self {
-        Self { mode, uid: 0, gid: 0 }
-    }
-}
-
 #[derive(Debug, thiserror::Error)]
 #[error(
     "{0} is a link or a file on this node, and a directory in the image; remove it, or declare the path that it leads to"
@@ -56,8 +46,12 @@ pub struct NotADirectory(pub String);
 
 impl Root {
     pub fn open(path: &Path) -> Result<Self> {
-        let fd = fs::open(path, DIRECTORY, Mode::empty()).with_context(|| format!("opening {}", path.display()))?;
-        Ok(Self { path: path.to_owned(), fd })
+        let fd = fs::open(path, DIRECTORY, Mode::empty())
+            .with_context(|| format!("opening {}", path.display()))?;
+        Ok(Self {
+            path: path.to_owned(),
+            fd,
+        })
     }
 
     /// For paths that only root can influence: links on this one are followed.
@@ -67,7 +61,11 @@ impl Root {
 
     /// Where a path leads when every link on it is followed, as in a chroot. Only for reading.
     pub fn resolve(&self, path: &str) -> Result<String> {
-        let link_at = |path: &str| std::fs::read_link(self.join(path)).ok().map(|target| target.display().to_string());
+        let link_at = |path: &str| {
+            std::fs::read_link(self.join(path))
+                .ok()
+                .map(|target| target.display().to_string())
+        };
 
         paths::resolve(path, true, link_at)
     }
@@ -75,20 +73,33 @@ impl Root {
     pub fn find(&self, path: &str) -> Result<Option<Found>> {
         let (directory, name) = paths::split(path);
         let found = || {
-            let Some(parent) = self.directory(directory)? else { return Ok(None) };
+            let Some(parent) = self.directory(directory)? else {
+                return Ok(None);
+            };
             let stat = match fs::statat(&parent, name, AtFlags::SYMLINK_NOFOLLOW) {
                 Err(Errno::NOENT) => return Ok(None),
                 stat => stat?,
             };
-            let meta = Meta { mode: stat.st_mode & 0o7777, uid: stat.st_uid, gid: stat.st_gid };
+            let meta = Meta {
+                mode: stat.st_mode & 0o7777,
+                uid: stat.st_uid,
+                gid: stat.st_gid,
+            };
             anyhow::Ok(Some(match FileType::from_raw_mode(stat.st_mode) {
                 FileType::Directory => Found::Directory(meta),
-                FileType::Symlink => {
-                    Found::Link(fs::readlinkat(&parent, name, [])?.to_string_lossy().into_owned(), meta)
-                }
+                FileType::Symlink => Found::Link(
+                    fs::readlinkat(&parent, name, [])?
+                        .to_string_lossy()
+                        .into_owned(),
+                    meta,
+                ),
                 FileType::RegularFile => {
-                    let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
-                    Found::File(fs::openat(&parent, name, flags, Mode::empty())?.into(), meta)
+                    let flags =
+                        OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
+                    Found::File(
+                        fs::openat(&parent, name, flags, Mode::empty())?.into(),
+                        meta,
+                    )
                 }
                 _ => Found::Special,
             }))
@@ -97,28 +108,51 @@ impl Root {
     }
 
     pub fn read(&self, path: &str) -> Result<Option<Vec<u8>>> {
-        let Some(Found::File(mut file, _)) = self.find(path)? else { return Ok(None) };
+        let Some(Found::File(mut file, _)) = self.find(path)? else {
+            return Ok(None);
+        };
         let mut bytes = Vec::new();
-        file.read_to_end(&mut bytes).with_context(|| format!("reading {path}"))?;
+        file.read_to_end(&mut bytes)
+            .with_context(|| format!("reading {path}"))?;
         Ok(Some(bytes))
     }
 
     pub fn text(&self, path: &str) -> Result<Option<String>> {
-        Ok(self.read(path)?.map(|bytes| String::from_utf8_lossy(&bytes).into_owned()))
+        Ok(self
+            .read(path)?
+            .map(|bytes| String::from_utf8_lossy(&bytes).into_owned()))
     }
 
     /// The names in a directory; none if there is no such directory.
     pub fn list(&self, path: &str) -> Result<Vec<String>> {
-        let Some(directory) = self.directory(path)? else { return Ok(Vec::new()) };
-        let names = fs::Dir::new(directory)?.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned()));
-        Ok(names.collect::<Result<Vec<String>>>()?.into_iter().filter(|name| name != "." && name != "..").collect())
+        let Some(directory) = self.directory(path)? else {
+            return Ok(Vec::new());
+        };
+        let names = fs::Dir::new(directory)?
+            .map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned()));
+        Ok(names
+            .collect::<Result<Vec<String>>>()?
+            .into_iter()
+            .filter(|name| name != "." && name != "..")
+            .collect())
     }
 
     /// Replaces the path in one step, and returns once that is on disk.
-    pub fn write(&self, path: &str, mut contents: impl Read, meta: Meta, label: Labeller<'_>) -> Result<()> {
+    pub fn write(
+        &self,
+        path: &str,
+        mut contents: impl Read,
+        meta: Meta,
+        label: Labeller<'_>,
+    ) -> Result<()> {
         self.replace(path, "file", meta, label, |parent| {
             let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-            let mut file = File::from(fs::openat(parent, TEMPORARY, flags, Mode::from_raw_mode(0o600))?);
+            let mut file = File::from(fs::openat(
+                parent,
+                TEMPORARY,
+                flags,
+                Mode::from_raw_mode(0o600),
+            )?);
             std::io::copy(&mut contents, &mut file).and_then(|_| file.flush())?;
             set_meta(&file, meta)?;
             Ok(file.sync_all()?)
@@ -126,7 +160,9 @@ impl Root {
     }
 
     pub fn link(&self, path: &str, target: &str, meta: Meta, label: Labeller<'_>) -> Result<()> {
-        self.replace(path, "link", meta, label, |parent| Ok(fs::symlinkat(target, parent, TEMPORARY)?))
+        self.replace(path, "link", meta, label, |parent| {
+            Ok(fs::symlinkat(target, parent, TEMPORARY)?)
+        })
     }
 
     /// Makes a directory, or sets the mode and owner of the one that is there.
@@ -139,19 +175,30 @@ impl Root {
         self.remove(path)?;
         self.replace(path, "dir", meta, label, |parent| {
             fs::mkdirat(parent, TEMPORARY, Mode::from_raw_mode(0o700))?;
-            set_meta(&fs::openat(parent, TEMPORARY, DIRECTORY | OFlags::NOFOLLOW, Mode::empty())?, meta)
+            set_meta(
+                &fs::openat(
+                    parent,
+                    TEMPORARY,
+                    DIRECTORY | OFlags::NOFOLLOW,
+                    Mode::empty(),
+                )?,
+                meta,
+            )
         })
     }
 
     /// A directory goes only if it is empty. Says whether the path is gone.
     pub fn remove(&self, path: &str) -> Result<bool> {
         let (directory, name) = paths::split(path);
-        let Some(parent) = self.directory(directory)? else { return Ok(true) };
+        let Some(parent) = self.directory(directory)? else {
+            return Ok(true);
+        };
         match unlink(&parent, name) {
             Err(Errno::NOTEMPTY | Errno::EXIST) => Ok(false),
-            removed => {
-                removed.and_then(|()| fs::fsync(&parent)).map(|()| true).with_context(|| format!("removing {path}"))
-            }
+            removed => removed
+                .and_then(|()| fs::fsync(&parent))
+                .map(|()| true)
+                .with_context(|| format!("removing {path}")),
         }
     }
 
@@ -164,20 +211,35 @@ impl Root {
         make: impl FnOnce(&OwnedFd) -> Result<()>,
     ) -> Result<()> {
         let (directory, name) = paths::split(path);
-        let parent = self.parent(directory, label).with_context(|| format!("writing {path}"))?;
+        let parent = self
+            .parent(directory, label)
+            .with_context(|| format!("writing {path}"))?;
         let replace = || {
-            if matches!(self.find(path)?, Some(Found::Directory(_))) && !self.remove_if_hollow(path)? {
+            if matches!(self.find(path)?, Some(Found::Directory(_)))
+                && !self.remove_if_hollow(path)?
+            {
                 bail!("it is a directory with files that laminate does not manage; move them away");
             }
             unlink(&parent, TEMPORARY)?;
             make(&parent)?;
             if kind == "link" {
                 let (uid, gid) = (Uid::from_raw(meta.uid), Gid::from_raw(meta.gid));
-                fs::chownat(&parent, TEMPORARY, Some(uid), Some(gid), AtFlags::SYMLINK_NOFOLLOW)?;
+                fs::chownat(
+                    &parent,
+                    TEMPORARY,
+                    Some(uid),
+                    Some(gid),
+                    AtFlags::SYMLINK_NOFOLLOW,
+                )?;
             }
             if let Some(label) = label(path, kind)? {
                 let temporary = format!("/proc/self/fd/{}/{TEMPORARY}", parent.as_raw_fd());
-                fs::lsetxattr(temporary, "security.selinux", label.as_bytes(), fs::XattrFlags::empty())?;
+                fs::lsetxattr(
+                    temporary,
+                    "security.selinux",
+                    label.as_bytes(),
+                    fs::XattrFlags::empty(),
+                )?;
             }
             fs::renameat(&parent, TEMPORARY, &parent, name)?;
             Ok(fs::fsync(&parent)?)
@@ -191,7 +253,9 @@ impl Root {
     fn remove_if_hollow(&self, path: &str) -> Result<bool> {
         for name in self.list(path)? {
             let inner = format!("{path}/{name}");
-            if !matches!(self.find(&inner)?, Some(Found::Directory(_))) || !self.remove_if_hollow(&inner)? {
+            if !matches!(self.find(&inner)?, Some(Found::Directory(_)))
+                || !self.remove_if_hollow(&inner)?
+            {
                 return Ok(false);
             }
         }
@@ -207,7 +271,8 @@ impl Root {
             bail!(NotADirectory(path.to_owned()));
         }
         self.make_directory(path, Meta::root(0o755), label)?;
-        self.directory(path)?.with_context(|| format!("{path} was removed as it was made"))
+        self.directory(path)?
+            .with_context(|| format!("{path} was removed as it was made"))
     }
 
     /// `None` unless every part of the path is a real directory.
@@ -215,7 +280,8 @@ impl Root {
         let mut current = fs::openat(&self.fd, ".", DIRECTORY, Mode::empty())?;
         for name in path.split('/').filter(|name| !name.is_empty()) {
             anyhow::ensure!(name != "..", "{path} climbs out of its directory");
-            current = match fs::openat(&current, name, DIRECTORY | OFlags::NOFOLLOW, Mode::empty()) {
+            current = match fs::openat(&current, name, DIRECTORY | OFlags::NOFOLLOW, Mode::empty())
+            {
                 Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP) => return Ok(None),
                 next => next.with_context(|| format!("opening {path}"))?,
             };
@@ -226,7 +292,11 @@ impl Root {
 
 /// The owner first, since changing it clears the setuid bit.
 fn set_meta(file: &impl std::os::fd::AsFd, meta: Meta) -> Result<()> {
-    fs::fchown(file, Some(Uid::from_raw(meta.uid)), Some(Gid::from_raw(meta.gid)))?;
+    fs::fchown(
+        file,
+        Some(Uid::from_raw(meta.uid)),
+        Some(Gid::from_raw(meta.gid)),
+    )?;
     Ok(fs::fchmod(file, Mode::from_raw_mode(meta.mode))?)
 }
 

@@ -16,19 +16,40 @@ impl Host {
 
     pub(super) fn password(&self, user: &str) -> Result<String> {
         let text = self.root.text(SHADOW)?.unwrap_or_default();
-        let hash = text.lines().find_map(|line| line.strip_prefix(user)?.strip_prefix(':')?.split(':').next());
+        let hash = text.lines().find_map(|line| {
+            line.strip_prefix(user)?
+                .strip_prefix(':')?
+                .split(':')
+                .next()
+        });
         Ok(hash.unwrap_or(Self::NO_PASSWORD).to_owned())
     }
 
     pub(super) fn set_password(&self, user: &str, hash: &str) -> Result<()> {
         // The lock that the shadow tools take.
-        let lock =
-            std::fs::File::options().create(true).append(true).mode(0o600).open(self.root.join("/etc/.pwd.lock"))?;
+        let lock = std::fs::File::options()
+            .create(true)
+            .append(true)
+            .mode(0o600)
+            .open(self.root.join("/etc/.pwd.lock"))?;
         fcntl_lock(&lock, FlockOperation::LockExclusive).context("locking the password files")?;
-        let Some(Found::File(file, meta)) = self.root.find(SHADOW)? else { bail!("the host has no {SHADOW}") };
-        let mut lines: Vec<String> = std::io::read_to_string(file)?.lines().map(str::to_owned).collect();
-        match lines.iter_mut().find(|line| line.split(':').next() == Some(user)) {
-            Some(line) => *line = format!("{user}:{hash}:{}", line.splitn(3, ':').nth(2).unwrap_or("::::::")),
+        let Some(Found::File(file, meta)) = self.root.find(SHADOW)? else {
+            bail!("the host has no {SHADOW}")
+        };
+        let mut lines: Vec<String> = std::io::read_to_string(file)?
+            .lines()
+            .map(str::to_owned)
+            .collect();
+        match lines
+            .iter_mut()
+            .find(|line| line.split(':').next() == Some(user))
+        {
+            Some(line) => {
+                *line = format!(
+                    "{user}:{hash}:{}",
+                    line.splitn(3, ':').nth(2).unwrap_or("::::::")
+                )
+            }
             None => lines.push(format!("{user}:{hash}:::::::")),
         }
         self.write(SHADOW, (lines.join("\n") + "\n").as_bytes(), meta)

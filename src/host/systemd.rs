@@ -21,9 +21,17 @@ impl Host {
         let shown = self.run("systemctl", &[&["show", properties, "--"], units].concat())?;
 
         let states: Vec<UnitState> = shown.trim().split("\n\n").map(parse_state).collect();
-        ensure!(states.len() == units.len(), "`systemctl show` did not answer for each of {}", units.join(", "));
+        ensure!(
+            states.len() == units.len(),
+            "`systemctl show` did not answer for each of {}",
+            units.join(", ")
+        );
 
-        Ok(units.iter().map(|unit| (*unit).to_owned()).zip(states).collect())
+        Ok(units
+            .iter()
+            .map(|unit| (*unit).to_owned())
+            .zip(states)
+            .collect())
     }
 
     pub fn unit_state(&self, unit: &str) -> Result<UnitState> {
@@ -34,10 +42,18 @@ impl Host {
     pub fn take_step(&self, step: &Step) -> Result<bool> {
         match step {
             Step::DaemonReload => self.systemctl(&["daemon-reload"])?,
-            Step::ReloadIfPresent(unit) if self.unit_state(unit)?.active != "active" => return Ok(false),
-            Step::RestartIfPresent(unit) if self.unit_state(unit)?.load != "loaded" => return Ok(false),
-            Step::Reload(unit) | Step::ReloadIfPresent(unit) => self.systemctl(&["reload", "--", unit])?,
-            Step::Restart(unit) | Step::RestartIfPresent(unit) => self.systemctl(&["restart", "--", unit])?,
+            Step::ReloadIfPresent(unit) if self.unit_state(unit)?.active != "active" => {
+                return Ok(false);
+            }
+            Step::RestartIfPresent(unit) if self.unit_state(unit)?.load != "loaded" => {
+                return Ok(false);
+            }
+            Step::Reload(unit) | Step::ReloadIfPresent(unit) => {
+                self.systemctl(&["reload", "--", unit])?
+            }
+            Step::Restart(unit) | Step::RestartIfPresent(unit) => {
+                self.systemctl(&["restart", "--", unit])?
+            }
         }
 
         Ok(step.unit().is_some())
@@ -45,17 +61,26 @@ impl Host {
 
     /// What the unit's own processes last complained of, if the journal can be read.
     pub fn last_error(&self, unit: &str) -> Option<String> {
-        let args = ["--boot", "--output=cat", LOG_LINES, &format!("_SYSTEMD_UNIT={unit}")];
+        let args = [
+            "--boot",
+            "--output=cat",
+            LOG_LINES,
+            &format!("_SYSTEMD_UNIT={unit}"),
+        ];
 
         (0..LOG_READS).find_map(|_| {
-            let log = self.run("journalctl", &args).inspect_err(|error| tracing::warn!("{error:#}")).ok()?;
+            let log = self
+                .run("journalctl", &args)
+                .inspect_err(|error| tracing::warn!("{error:#}"))
+                .ok()?;
             last_error(&log).map(str::to_owned)
         })
     }
 
     /// Whether the boot has got past the point where the guard runs.
     pub fn is_up(&self) -> bool {
-        self.unit_state("sysinit.target").is_ok_and(|state| state.active == "active")
+        self.unit_state("sysinit.target")
+            .is_ok_and(|state| state.active == "active")
     }
 
     pub fn systemctl(&self, args: &[&str]) -> Result<()> {
@@ -70,12 +95,20 @@ impl Host {
 
     /// What ostree said when it could not finish a deployment at the last shutdown.
     pub fn finalisation_failure(&self) -> Option<String> {
-        let stamp = self.root.text("/boot/ostree/finalize-failure.stamp").ok().flatten();
+        let stamp = self
+            .root
+            .text("/boot/ostree/finalize-failure.stamp")
+            .ok()
+            .flatten();
         // ostree-boot-complete.service moves the text from that file to its log.
         let logged = || {
             let unit = "ostree-boot-complete.service";
-            self.unit_state(unit).ok().filter(|state| state.active == "failed")?;
-            let log = self.run("journalctl", &["--boot", "--output=cat", "--unit", unit]).unwrap_or_default();
+            self.unit_state(unit)
+                .ok()
+                .filter(|state| state.active == "failed")?;
+            let log = self
+                .run("journalctl", &["--boot", "--output=cat", "--unit", unit])
+                .unwrap_or_default();
             Some(
                 log.lines()
                     .find(|line| line.starts_with("error"))
@@ -88,7 +121,13 @@ impl Host {
 }
 
 fn parse_state(shown: &str) -> UnitState {
-    let value = |key: &str| shown.lines().find_map(|line| line.strip_prefix(key)).unwrap_or("unknown").to_owned();
+    let value = |key: &str| {
+        shown
+            .lines()
+            .find_map(|line| line.strip_prefix(key))
+            .unwrap_or("unknown")
+            .to_owned()
+    };
 
     UnitState {
         load: value("LoadState="),
@@ -100,9 +139,15 @@ fn parse_state(shown: &str) -> UnitState {
 
 /// The last line that reads like an error, or else the last. Usage text and stack traces are indented.
 fn last_error(log: &str) -> Option<&str> {
-    let mut lines = log.lines().rev().filter(|line| line.starts_with(|c: char| !c.is_whitespace()));
-    let is_error =
-        |line: &&str| ["error", "fail", "fatal", "panic"].iter().any(|word| line.to_lowercase().contains(word));
+    let mut lines = log
+        .lines()
+        .rev()
+        .filter(|line| line.starts_with(|c: char| !c.is_whitespace()));
+    let is_error = |line: &&str| {
+        ["error", "fail", "fatal", "panic"]
+            .iter()
+            .any(|word| line.to_lowercase().contains(word))
+    };
 
     lines.clone().find(is_error).or_else(|| lines.next())
 }
@@ -115,7 +160,10 @@ mod tests {
     fn the_error_is_found_behind_what_a_program_prints_on_its_way_out() {
         let log = "I1226 starting\nE1226 \"command failed\" err=\"unknown flag\"\nUsage:\n  --fail-swap-on\n";
 
-        assert_eq!(last_error(log), Some("E1226 \"command failed\" err=\"unknown flag\""));
+        assert_eq!(
+            last_error(log),
+            Some("E1226 \"command failed\" err=\"unknown flag\"")
+        );
         assert_eq!(last_error("one\ntwo\n"), Some("two"));
         assert_eq!(last_error(""), None);
     }

@@ -26,12 +26,23 @@ pub fn kernel_arguments(tree: &Root) -> Result<Vec<String>> {
     names.sort();
 
     let mut arguments = Vec::new();
-    for path in names.iter().map(|name| format!("{KERNEL_ARGUMENTS}/{name}")) {
+    for path in names
+        .iter()
+        .map(|name| format!("{KERNEL_ARGUMENTS}/{name}"))
+    {
         let text = tree.text(&tree.resolve(&path)?)?.unwrap_or_default();
-        let file: KernelArguments = toml::from_str(&text).with_context(|| format!("the image's {path}"))?;
+        let file: KernelArguments =
+            toml::from_str(&text).with_context(|| format!("the image's {path}"))?;
 
-        if file.match_architectures.is_none_or(|all| all.iter().any(|one| one == std::env::consts::ARCH)) {
-            arguments.extend(file.kargs.iter().flat_map(|entry| kernel_arguments::split(entry)));
+        if file
+            .match_architectures
+            .is_none_or(|all| all.iter().any(|one| one == std::env::consts::ARCH))
+        {
+            arguments.extend(
+                file.kargs
+                    .iter()
+                    .flat_map(|entry| kernel_arguments::split(entry)),
+            );
         }
     }
 
@@ -40,10 +51,17 @@ pub fn kernel_arguments(tree: &Root) -> Result<Vec<String>> {
 
 pub fn has_kernel(tree: &Root) -> Result<bool> {
     let [modules, ..] = bootable::KERNEL_DIRECTORIES;
-    let versions = tree.list(modules)?.into_iter().map(|version| format!("{modules}/{version}"));
+    let versions = tree
+        .list(modules)?
+        .into_iter()
+        .map(|version| format!("{modules}/{version}"));
 
     for directory in versions.chain(bootable::KERNEL_DIRECTORIES.map(str::to_owned)) {
-        if tree.list(&directory)?.iter().any(|name| bootable::is_kernel(name)) {
+        if tree
+            .list(&directory)?
+            .iter()
+            .any(|name| bootable::is_kernel(name))
+        {
             return Ok(true);
         }
     }
@@ -53,13 +71,23 @@ pub fn has_kernel(tree: &Root) -> Result<bool> {
 
 /// Whether ostree makes `/etc` anew at every boot. It reads the first of two files that exists.
 pub fn has_transient_etc(tree: &Root) -> Result<bool> {
-    let config = tree.text("/usr/etc/ostree/prepare-root.conf")?.or(tree.text("/usr/lib/ostree/prepare-root.conf")?);
+    let config = tree
+        .text("/usr/etc/ostree/prepare-root.conf")?
+        .or(tree.text("/usr/lib/ostree/prepare-root.conf")?);
     let config = config.unwrap_or_default();
 
-    let lines = config.lines().map(str::trim).skip_while(|line| *line != "[etc]").skip(1);
-    let mut settings = lines.take_while(|line| !line.starts_with('[')).filter_map(|line| line.split_once('='));
+    let lines = config
+        .lines()
+        .map(str::trim)
+        .skip_while(|line| *line != "[etc]")
+        .skip(1);
+    let mut settings = lines
+        .take_while(|line| !line.starts_with('['))
+        .filter_map(|line| line.split_once('='));
 
-    Ok(settings.any(|(key, value)| key.trim() == "transient" && matches!(value.trim(), "true" | "yes" | "1")))
+    Ok(settings.any(|(key, value)| {
+        key.trim() == "transient" && matches!(value.trim(), "true" | "yes" | "1")
+    }))
 }
 
 /// Whether the image has the unit's file, its template's, or a Quadlet that makes it.
@@ -69,7 +97,10 @@ pub fn has_unit(tree: &Root, unit: &str) -> Result<bool> {
     }
 
     // A Quadlet's service may have any name, so any Quadlet might make it.
-    for directory in ["/usr/etc/containers/systemd", "/usr/share/containers/systemd"] {
+    for directory in [
+        "/usr/etc/containers/systemd",
+        "/usr/share/containers/systemd",
+    ] {
         if tree.list(directory)?.iter().any(|name| name.contains('.')) {
             return Ok(true);
         }
@@ -80,10 +111,16 @@ pub fn has_unit(tree: &Root, unit: &str) -> Result<bool> {
 
 pub fn has_unit_file(tree: &Root, unit: &str) -> Result<bool> {
     let (stem, kind) = unit.rsplit_once('.').unwrap_or((unit, ""));
-    let template = stem.split_once('@').map_or(unit.to_owned(), |(prefix, _)| format!("{prefix}@.{kind}"));
+    let template = stem
+        .split_once('@')
+        .map_or(unit.to_owned(), |(prefix, _)| format!("{prefix}@.{kind}"));
 
     for directory in ["/usr/etc/systemd/system", "/usr/lib/systemd/system"] {
-        if tree.list(directory)?.iter().any(|name| name == unit || *name == template) {
+        if tree
+            .list(directory)?
+            .iter()
+            .any(|name| name == unit || *name == template)
+        {
             return Ok(true);
         }
     }
@@ -98,7 +135,8 @@ mod tests {
 
     #[test]
     fn a_quadlet_may_make_a_unit_and_is_not_its_file() {
-        let (_directory, host) = Host::temporary(&[("/usr/share/containers/systemd/agent.container", "")]);
+        let (_directory, host) =
+            Host::temporary(&[("/usr/share/containers/systemd/agent.container", "")]);
 
         assert!(has_unit(&host.root, "greenboot-healthcheck.service").unwrap());
         assert!(!has_unit_file(&host.root, "greenboot-healthcheck.service").unwrap());
@@ -106,11 +144,17 @@ mod tests {
 
     #[test]
     fn kernel_arguments_are_those_for_this_architecture_in_the_files_order() {
-        let own = format!("kargs = ['own']\nmatch-architectures = ['{}']", std::env::consts::ARCH);
+        let own = format!(
+            "kargs = ['own']\nmatch-architectures = ['{}']",
+            std::env::consts::ARCH
+        );
         let (_directory, host) = Host::temporary(&[
             ("/usr/lib/bootc/kargs.d/20-own.toml", &own),
             ("/usr/lib/bootc/kargs.d/10-all.toml", "kargs = ['a=1', 'b']"),
-            ("/usr/lib/bootc/kargs.d/30-other.toml", "kargs = ['other']\nmatch-architectures = ['m68k']"),
+            (
+                "/usr/lib/bootc/kargs.d/30-other.toml",
+                "kargs = ['other']\nmatch-architectures = ['m68k']",
+            ),
             ("/usr/lib/bootc/kargs.d/laminate.toml", "kargs = ['config']"),
         ]);
 
@@ -120,10 +164,17 @@ mod tests {
     #[test]
     fn only_the_etc_section_makes_etc_transient() {
         for (text, expected) in [
-            ("[composefs]\nenabled = yes\n[etc]\ntransient = true\n", true),
-            ("[etc]\n# transient = true\n[root]\ntransient = true\n", false),
+            (
+                "[composefs]\nenabled = yes\n[etc]\ntransient = true\n",
+                true,
+            ),
+            (
+                "[etc]\n# transient = true\n[root]\ntransient = true\n",
+                false,
+            ),
         ] {
-            let (_directory, host) = Host::temporary(&[("/usr/lib/ostree/prepare-root.conf", text)]);
+            let (_directory, host) =
+                Host::temporary(&[("/usr/lib/ostree/prepare-root.conf", text)]);
             assert_eq!(has_transient_etc(&host.root).unwrap(), expected, "{text}");
         }
     }

@@ -16,7 +16,9 @@ const STAMP: &str = "/etc/.laminate-trust";
 impl Host {
     /// Does nothing where the bundle is current, or there never was an anchor.
     pub fn refresh_trust(&self) -> Result<()> {
-        let Some((stores, stamp)) = self.stale_trust()? else { return Ok(()) };
+        let Some((stores, stamp)) = self.stale_trust()? else {
+            return Ok(());
+        };
 
         for store in stores {
             tracing::info!("running {}", store.program);
@@ -32,7 +34,10 @@ impl Host {
 
     /// The stores to compile, and the stamp to leave afterwards.
     fn stale_trust(&self) -> Result<Option<(Vec<&'static TrustStore>, Option<String>)>> {
-        let stores: Vec<&TrustStore> = STORES.iter().filter(|store| self.has_program(store.program)).collect();
+        let stores: Vec<&TrustStore> = STORES
+            .iter()
+            .filter(|store| self.has_program(store.program))
+            .collect();
 
         let mut sources = Vec::new();
         for directory in stores.iter().flat_map(|store| store.anchors) {
@@ -76,7 +81,11 @@ impl Host {
         let mut hasher = Sha256::new();
         for path in paths {
             hasher.update(path);
-            hasher.update(self.root.read(&self.root.resolve(path)?)?.unwrap_or_default());
+            hasher.update(
+                self.root
+                    .read(&self.root.resolve(path)?)?
+                    .unwrap_or_default(),
+            );
         }
 
         Ok(hex::encode(hasher.finalize()))
@@ -92,8 +101,12 @@ mod tests {
 
     #[test]
     fn the_bundle_is_compiled_once_for_each_change_of_an_anchor_or_of_the_images_own() {
-        let (_directory, host) = Host::temporary(&[("/usr/bin/update-ca-trust", ""), (IMAGES_BUNDLE, "2025")]);
-        let write = |path, text: &str| host.write(path, text.as_bytes(), Meta::root(0o644)).unwrap();
+        let (_directory, host) =
+            Host::temporary(&[("/usr/bin/update-ca-trust", ""), (IMAGES_BUNDLE, "2025")]);
+        let write = |path, text: &str| {
+            host.write(path, text.as_bytes(), Meta::root(0o644))
+                .unwrap()
+        };
         let is_compiled_once = || {
             let (stores, stamp) = host.stale_trust().unwrap().expect("it is stale");
             let programs: Vec<_> = stores.iter().map(|store| store.program).collect();

@@ -20,11 +20,19 @@ pub struct Accounts {
 
 impl Accounts {
     pub fn of(view: &View<'_>) -> Self {
-        let is_coreos = view.text("/usr/lib/os-release").is_some_and(|text| text.to_lowercase().contains("coreos"));
+        let is_coreos = view
+            .text("/usr/lib/os-release")
+            .is_some_and(|text| text.to_lowercase().contains("coreos"));
         let table = |name: &str, core: &str, declared: &str| {
-            let files =
-                ["/etc", "/usr/lib"].map(|directory| view.text(&format!("{directory}/{name}")).unwrap_or_default());
-            format!("{}\n{}\n{declared}", files.join("\n"), if is_coreos { core } else { "" })
+            let files = ["/etc", "/usr/lib"].map(|directory| {
+                view.text(&format!("{directory}/{name}"))
+                    .unwrap_or_default()
+            });
+            format!(
+                "{}\n{}\n{declared}",
+                files.join("\n"),
+                if is_coreos { core } else { "" }
+            )
         };
         let declared = sysusers::declared(view);
 
@@ -36,7 +44,8 @@ impl Accounts {
 
     /// Whether a file at this path can declare accounts.
     pub fn are_read_from(path: &str) -> bool {
-        matches!(path, "/etc/passwd" | "/etc/group") || sysusers::DIRECTORIES.contains(&paths::split(path).0)
+        matches!(path, "/etc/passwd" | "/etc/group")
+            || sysusers::DIRECTORIES.contains(&paths::split(path).0)
     }
 
     pub fn uid(&self, owner: &Owner) -> Result<u32> {
@@ -50,21 +59,42 @@ impl Accounts {
     /// Places the user's keys where Ignition and the MCO put them. Says whether the user exists.
     pub fn place_keys(&self, view: &mut View<'_>, name: &str, user: &User) -> Result<bool> {
         let account = row(&self.passwd, name).and_then(|row| {
-            Some(((row.get(2)?.parse().ok()?, row.get(3)?.parse().ok()?), paths::clean(row.get(5)?).ok()?))
+            Some((
+                (row.get(2)?.parse().ok()?, row.get(3)?.parse().ok()?),
+                paths::clean(row.get(5)?).ok()?,
+            ))
         });
-        let Some((owner, home)) = account else { return Ok(false) };
+        let Some((owner, home)) = account else {
+            return Ok(false);
+        };
         if user.ssh_keys.is_empty() {
             return Ok(true);
         }
-        let entry = |kind: Kind, mode: u32| Entry { ssh_keys: true, ..Entry::new(kind, mode, owner) };
-        for directory in [home.clone(), format!("{home}/.ssh"), format!("{home}/.ssh/authorized_keys.d")] {
+        let entry = |kind: Kind, mode: u32| Entry {
+            ssh_keys: true,
+            ..Entry::new(kind, mode, owner)
+        };
+        for directory in [
+            home.clone(),
+            format!("{home}/.ssh"),
+            format!("{home}/.ssh/authorized_keys.d"),
+        ] {
             let directory = view.resolve(&directory, true)?;
             if view.shape_at(&directory).is_none() {
                 view.put(directory, entry(Kind::Parent, 0o700))?;
             }
         }
-        let keys = view.file(user.ssh_keys.iter().map(|key| format!("{key}\n")).collect::<String>().into());
-        view.put(view.resolve(&format!("{home}/{KEYS_FILE}"), false)?, entry(keys, 0o600))?;
+        let keys = view.file(
+            user.ssh_keys
+                .iter()
+                .map(|key| format!("{key}\n"))
+                .collect::<String>()
+                .into(),
+        );
+        view.put(
+            view.resolve(&format!("{home}/{KEYS_FILE}"), false)?,
+            entry(keys, 0o600),
+        )?;
         Ok(true)
     }
 }

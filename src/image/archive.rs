@@ -47,13 +47,20 @@ pub struct Packed {
 impl Blob {
     pub fn new(bytes: impl Into<Bytes>) -> Self {
         let bytes = bytes.into();
-        Self { digest: format!("sha256:{}", sha256_hex(&bytes)), bytes }
+        Self {
+            digest: format!("sha256:{}", sha256_hex(&bytes)),
+            bytes,
+        }
     }
 }
 
 impl Member {
     pub fn file(bytes: impl Into<Bytes>) -> Self {
-        Self { body: Body::File(bytes.into()), mode: 0o644, owner: (0, 0) }
+        Self {
+            body: Body::File(bytes.into()),
+            mode: 0o644,
+            owner: (0, 0),
+        }
     }
 }
 
@@ -70,7 +77,11 @@ pub fn tar(members: &BTreeMap<String, Member>) -> Result<Vec<u8>> {
         let (kind, name, data): (EntryType, String, &[u8]) = match &member.body {
             Body::File(bytes) => (EntryType::Regular, path.clone(), bytes),
             Body::Directory => (EntryType::Directory, format!("{path}/"), b""),
-            Body::Whiteout => (EntryType::Regular, format!("{directory}/{WHITEOUT}{name}"), b""),
+            Body::Whiteout => (
+                EntryType::Regular,
+                format!("{directory}/{WHITEOUT}{name}"),
+                b"",
+            ),
             Body::Link(target) => {
                 set_link(&mut builder, &mut header, target)?;
                 (EntryType::Symlink, path.clone(), b"")
@@ -94,12 +105,17 @@ fn set_link(builder: &mut tar::Builder<Vec<u8>>, header: &mut Header, target: &s
 
 pub fn pack(members: &BTreeMap<String, Member>) -> Result<Packed> {
     let tar = Blob::new(tar(members)?);
-    Ok(Packed { gzip: Blob::new(gzip(&tar.bytes)?), diff_id: tar.digest })
+    Ok(Packed {
+        gzip: Blob::new(gzip(&tar.bytes)?),
+        diff_id: tar.digest,
+    })
 }
 
 pub fn gzip(bytes: &[u8]) -> Result<Vec<u8>> {
     let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::default());
-    bytes.chunks(GZIP_BLOCK).try_for_each(|block| encoder.write_all(block))?;
+    bytes
+        .chunks(GZIP_BLOCK)
+        .try_for_each(|block| encoder.write_all(block))?;
     Ok(encoder.finish()?)
 }
 
@@ -110,10 +126,15 @@ pub fn decompress<'a>(mut layer: impl BufRead + 'a) -> Result<Box<dyn Read + 'a>
     let whole = std::io::Cursor::new(magic.clone()).chain(layer);
     let plain: Box<dyn Read> = match magic[..] {
         [0x1f, 0x8b, ..] => Box::new(flate2::bufread::MultiGzDecoder::new(whole)),
-        [0x28, 0xb5, 0x2f, 0xfd] | [0x50..=0x5f, 0x2a, 0x4d, 0x18] => Box::new(zstd::Decoder::with_buffer(whole)?),
+        [0x28, 0xb5, 0x2f, 0xfd] | [0x50..=0x5f, 0x2a, 0x4d, 0x18] => {
+            Box::new(zstd::Decoder::with_buffer(whole)?)
+        }
         _ => Box::new(whole),
     };
-    Ok(Box::new(std::io::BufReader::with_capacity(128 << 10, plain)))
+    Ok(Box::new(std::io::BufReader::with_capacity(
+        128 << 10,
+        plain,
+    )))
 }
 
 /// The regular files of a small layer, by absolute path.
@@ -123,9 +144,15 @@ pub fn files(layer: &[u8]) -> Result<BTreeMap<String, Bytes>> {
     let (mut files, mut total) = (BTreeMap::new(), 0_u64);
     for entry in tar::Archive::new(decompress(layer)?).entries()? {
         let mut entry = entry?;
-        if let (Some(path), true) = (path_of(&entry.path_bytes()), entry.header().entry_type().is_file()) {
+        if let (Some(path), true) = (
+            path_of(&entry.path_bytes()),
+            entry.header().entry_type().is_file(),
+        ) {
             total = total.saturating_add(entry.size());
-            ensure!(total <= LIMIT, "the layer holds more than 1 GiB, so laminate did not make it");
+            ensure!(
+                total <= LIMIT,
+                "the layer holds more than 1 GiB, so laminate did not make it"
+            );
             let mut bytes = Vec::new();
             entry.read_to_end(&mut bytes)?;
             files.insert(path, bytes.into());
@@ -138,7 +165,10 @@ pub fn files(layer: &[u8]) -> Result<BTreeMap<String, Bytes>> {
 /// and for names that climb.
 pub fn path_of(name: &[u8]) -> Option<String> {
     let mut path = String::with_capacity(name.len() + 1);
-    for part in printable(name).split('/').filter(|part| !matches!(*part, "" | ".")) {
+    for part in printable(name)
+        .split('/')
+        .filter(|part| !matches!(*part, "" | "."))
+    {
         if part == ".." {
             return None;
         }
@@ -164,7 +194,14 @@ pub fn owner(header: &Header) -> (u32, u32) {
 pub fn attributes(entry: &mut tar::Entry<'_, impl Read>) -> Result<BTreeMap<String, Vec<u8>>> {
     let extensions = entry.pax_extensions()?.into_iter().flatten().flatten();
     let named = extensions.filter_map(|extension| {
-        Some((extension.key().ok()?.strip_prefix("SCHILY.xattr.")?.to_owned(), extension.value_bytes().to_vec()))
+        Some((
+            extension
+                .key()
+                .ok()?
+                .strip_prefix("SCHILY.xattr.")?
+                .to_owned(),
+            extension.value_bytes().to_vec(),
+        ))
     });
     Ok(named.collect())
 }

@@ -58,14 +58,31 @@ const DIRECTORIES_ONLY: [&str; 2] = ["/var/cache", "/var/log"];
 
 /// Directories to add before a build, so that its steps can write to `/opt` and the like.
 pub fn scaffolding(base: &Facts) -> BTreeMap<String, Member> {
-    let link_at = |path: &str| base.get(path).filter(|fact| fact.shape == Shape::Link).map(|fact| fact.detail);
+    let link_at = |path: &str| {
+        base.get(path)
+            .filter(|fact| fact.shape == Shape::Link)
+            .map(|fact| fact.detail)
+    };
     let mut members = BTreeMap::new();
 
     for path in MADE_AT_BOOT {
-        let Ok(target) = paths::resolve(path, true, link_at) else { continue };
+        let Ok(target) = paths::resolve(path, true, link_at) else {
+            continue;
+        };
         if target.starts_with("/var/") && base.get(&target).is_none() {
-            let mode = if path == "/root" { 0o700 } else { DIRECTORY_MODE };
-            members.insert(target, Member { body: Body::Directory, mode, owner: (0, 0) });
+            let mode = if path == "/root" {
+                0o700
+            } else {
+                DIRECTORY_MODE
+            };
+            members.insert(
+                target,
+                Member {
+                    body: Body::Directory,
+                    mode,
+                    owner: (0, 0),
+                },
+            );
         }
     }
 
@@ -83,12 +100,14 @@ pub fn carry(view: &mut View<'_>, base: &Facts) -> Result<BTreeMap<String, Entry
     let mut lost = Vec::new();
 
     for (path, fact) in view.base.beneath("/var") {
-        let is_the_builds = base.get(path).as_ref() != Some(&fact) && !scaffolding.contains_key(path);
+        let is_the_builds =
+            base.get(path).as_ref() != Some(&fact) && !scaffolding.contains_key(path);
         if !is_the_builds || is_litter(path, &fact) || view.entries.contains_key(path) {
             continue;
         }
 
-        let entry = entry_of(&fact).filter(|_| paths::clean(path).is_ok() && !path.contains('\u{fffd}'));
+        let entry =
+            entry_of(&fact).filter(|_| paths::clean(path).is_ok() && !path.contains('\u{fffd}'));
         if entry.is_none() || !fact.attributes.is_empty() {
             lost.push(path);
         }
@@ -114,8 +133,12 @@ pub fn unwritten_mounts(dockerfile: &str, base: &Facts, image: &Facts) -> Vec<St
         ("/etc/resolv.conf", "write it with a MachineConfig"),
     ];
     let is_written = |path: &str| {
-        let words: Vec<&str> = dockerfile.split(|c: char| c.is_whitespace() || "\"';&|".contains(c)).collect();
-        let is_named = words.iter().any(|word| word.trim_start_matches('>') == path);
+        let words: Vec<&str> = dockerfile
+            .split(|c: char| c.is_whitespace() || "\"';&|".contains(c))
+            .collect();
+        let is_named = words
+            .iter()
+            .any(|word| word.trim_start_matches('>') == path);
 
         is_named && base.get(path) == image.get(path)
     };
@@ -129,15 +152,23 @@ pub fn unwritten_mounts(dockerfile: &str, base: &Facts, image: &Facts) -> Vec<St
 }
 
 fn is_litter(path: &str, fact: &Fact) -> bool {
-    let is_within = |directories: &[&str]| directories.iter().any(|directory| paths::within(path, directory));
+    let is_within = |directories: &[&str]| {
+        directories
+            .iter()
+            .any(|directory| paths::within(path, directory))
+    };
 
     is_within(&LITTER) || (fact.shape != Shape::Directory && is_within(&DIRECTORIES_ONLY))
 }
 
 fn entry_of(fact: &Fact) -> Option<Entry> {
     let kind = match fact.shape {
-        Shape::File => Kind::File { sha256: fact.detail.clone() },
-        Shape::Link => Kind::Link { target: fact.detail.clone() },
+        Shape::File => Kind::File {
+            sha256: fact.detail.clone(),
+        },
+        Shape::Link => Kind::Link {
+            target: fact.detail.clone(),
+        },
         Shape::Directory => Kind::Parent,
         _ => return None,
     };
@@ -146,7 +177,10 @@ fn entry_of(fact: &Fact) -> Option<Entry> {
 }
 
 fn declare_accounts(view: &mut View<'_>, base: &Facts) -> Result<()> {
-    let tables = |facts: &Facts| Tables { passwd: text(facts, "/etc/passwd"), group: text(facts, "/etc/group") };
+    let tables = |facts: &Facts| Tables {
+        passwd: text(facts, "/etc/passwd"),
+        group: text(facts, "/etc/group"),
+    };
     let additions = sysusers::additions(&tables(base), &tables(view.base));
     if !additions.is_empty() {
         let file = view.file(additions.into());
@@ -169,11 +203,23 @@ fn declare_accounts(view: &mut View<'_>, base: &Facts) -> Result<()> {
 }
 
 fn warn_of_top_level(view: &mut View<'_>, base: &Facts) {
-    let is_deployed = |path: &str| ["/etc", "/usr", "/var"].iter().any(|top| paths::within(path, top));
-    let is_new = |path: &str, fact: &Fact| fact.shape != Shape::Directory && base.get(path).as_ref() != Some(fact);
+    let is_deployed = |path: &str| {
+        ["/etc", "/usr", "/var"]
+            .iter()
+            .any(|top| paths::within(path, top))
+    };
+    let is_new = |path: &str, fact: &Fact| {
+        fact.shape != Shape::Directory && base.get(path).as_ref() != Some(fact)
+    };
 
-    let files = view.base.beneath("").filter(|(path, _)| !is_deployed(path) && !paths::is_volatile(path));
-    let stray: Vec<&str> = files.filter(|(path, fact)| is_new(path, fact)).map(|(path, _)| path).collect();
+    let files = view
+        .base
+        .beneath("")
+        .filter(|(path, _)| !is_deployed(path) && !paths::is_volatile(path));
+    let stray: Vec<&str> = files
+        .filter(|(path, fact)| is_new(path, fact))
+        .map(|(path, _)| path)
+        .collect();
 
     if !stray.is_empty() {
         view.warnings.push(format!(
@@ -184,7 +230,10 @@ fn warn_of_top_level(view: &mut View<'_>, base: &Facts) {
 }
 
 fn text(facts: &Facts, path: &str) -> String {
-    let bytes = facts.get(path).and_then(|fact| fact.content).unwrap_or_default();
+    let bytes = facts
+        .get(path)
+        .and_then(|fact| fact.content)
+        .unwrap_or_default();
 
     String::from_utf8_lossy(&bytes).into_owned()
 }

@@ -78,10 +78,22 @@ impl Facts {
     pub fn encode(entries: &BTreeMap<String, Fact>) -> Bytes {
         let (mut table, mut contents, mut tree) = (String::new(), Vec::new(), Sha256::new());
         for (path, fact) in entries {
-            let letter = SHAPES.iter().find(|(shape, _)| *shape == fact.shape).map_or("o", |(_, letter)| letter);
-            let Fact { mode, owner: (uid, gid), detail, attributes, .. } = fact;
+            let letter = SHAPES
+                .iter()
+                .find(|(shape, _)| *shape == fact.shape)
+                .map_or("o", |(_, letter)| letter);
+            let Fact {
+                mode,
+                owner: (uid, gid),
+                detail,
+                attributes,
+                ..
+            } = fact;
             let line = format!("{path}\0{letter}\0{mode}\0{uid}\0{gid}\0{detail}\0{attributes}\0");
-            if !VOLATILE.iter().any(|volatile| paths::within(path, volatile)) {
+            if !VOLATILE
+                .iter()
+                .any(|volatile| paths::within(path, volatile))
+            {
                 tree.update(&line);
             }
             table.push_str(&line);
@@ -91,7 +103,12 @@ impl Facts {
             }
             table.push('\n');
         }
-        let header = format!("{VERSION} {} {} {}\n", hex::encode(tree.finalize()), table.len(), contents.len());
+        let header = format!(
+            "{VERSION} {} {} {}\n",
+            hex::encode(tree.finalize()),
+            table.len(),
+            contents.len()
+        );
         table.insert_str(0, &header);
         let mut whole = table.into_bytes();
         whole.push(b'\n');
@@ -100,14 +117,29 @@ impl Facts {
     }
 
     pub fn open(mut bytes: Bytes) -> Result<Self> {
-        let end = bytes.iter().position(|byte| *byte == b'\n').context("the facts have no header")?;
+        let end = bytes
+            .iter()
+            .position(|byte| *byte == b'\n')
+            .context("the facts have no header")?;
         let header = String::from_utf8(bytes.split_to(end + 1).to_vec())?;
         let words: Vec<&str> = header.split_ascii_whitespace().collect();
-        let [version, tree, table, contents] = words[..] else { anyhow::bail!("the facts' header is malformed") };
+        let [version, tree, table, contents] = words[..] else {
+            anyhow::bail!("the facts' header is malformed")
+        };
         let (table, contents): (usize, usize) = (table.parse()?, contents.parse()?);
-        ensure!(version == VERSION.to_string(), "the facts have format {version}");
-        ensure!(bytes.len().checked_sub(table) == contents.checked_add(1), "the facts are cut short");
-        Ok(Self { tree: tree.to_owned(), table: bytes.split_to(table), contents: bytes.slice(1..) })
+        ensure!(
+            version == VERSION.to_string(),
+            "the facts have format {version}"
+        );
+        ensure!(
+            bytes.len().checked_sub(table) == contents.checked_add(1),
+            "the facts are cut short"
+        );
+        Ok(Self {
+            tree: tree.to_owned(),
+            table: bytes.split_to(table),
+            contents: bytes.slice(1..),
+        })
     }
 
     /// The tree that these layers make, lowest first.
@@ -133,13 +165,17 @@ impl Facts {
     }
 
     pub fn get(&self, path: &str) -> Option<Fact> {
-        self.starting_at(path).next().filter(|(found, _)| *found == path).map(|(_, fact)| fact)
+        self.starting_at(path)
+            .next()
+            .filter(|(found, _)| *found == path)
+            .map(|(_, fact)| fact)
     }
 
     /// Everything beneath a directory, in order.
     pub fn beneath(&self, directory: &str) -> impl Iterator<Item = (&str, Fact)> {
         let prefix = format!("{directory}/");
-        self.starting_at(&prefix).take_while(move |(path, _)| path.starts_with(&prefix))
+        self.starting_at(&prefix)
+            .take_while(move |(path, _)| path.starts_with(&prefix))
     }
 
     fn starting_at<'a>(&'a self, path: &str) -> impl Iterator<Item = (&'a str, Fact)> + use<'a> {
@@ -147,15 +183,25 @@ impl Facts {
         let (mut low, mut high) = (0, table.len());
         while low < high {
             let middle = low.midpoint(high);
-            let start = table[..middle].iter().rposition(|byte| *byte == b'\n').map_or(0, |end| end + 1);
-            let line = table[start..].split(|byte| *byte == b'\n').next().unwrap_or_default();
+            let start = table[..middle]
+                .iter()
+                .rposition(|byte| *byte == b'\n')
+                .map_or(0, |end| end + 1);
+            let line = table[start..]
+                .split(|byte| *byte == b'\n')
+                .next()
+                .unwrap_or_default();
             if line.split(|byte| *byte == 0).next().unwrap_or_default() < path.as_bytes() {
                 low = start + line.len() + 1;
             } else {
                 high = start;
             }
         }
-        table.get(low..).unwrap_or_default().split(|byte| *byte == b'\n').filter_map(|line| self.parse(line))
+        table
+            .get(low..)
+            .unwrap_or_default()
+            .split(|byte| *byte == b'\n')
+            .filter_map(|line| self.parse(line))
     }
 
     fn parse<'a>(&self, line: &'a [u8]) -> Option<(&'a str, Fact)> {
@@ -167,15 +213,35 @@ impl Facts {
         let (detail, attributes) = (fields.next()?.to_owned(), fields.next()?.to_owned());
         let content = fields.next()?.split_once('+').and_then(|(start, length)| {
             let (start, length): (usize, usize) = (start.parse().ok()?, length.parse().ok()?);
-            Some(self.contents.slice_ref(self.contents.get(start..)?.get(..length)?))
+            Some(
+                self.contents
+                    .slice_ref(self.contents.get(start..)?.get(..length)?),
+            )
         });
-        Some((path, Fact { shape, mode, owner, detail, attributes, content }))
+        Some((
+            path,
+            Fact {
+                shape,
+                mode,
+                owner,
+                detail,
+                attributes,
+                content,
+            },
+        ))
     }
 }
 
 impl Fact {
     pub fn new(shape: Shape, mode: u32) -> Self {
-        Self { shape, mode, owner: (0, 0), detail: String::new(), attributes: String::new(), content: None }
+        Self {
+            shape,
+            mode,
+            owner: (0, 0),
+            detail: String::new(),
+            attributes: String::new(),
+            content: None,
+        }
     }
 
     fn is_removal(&self) -> bool {
@@ -186,9 +252,16 @@ impl Fact {
 fn place(tree: &mut BTreeMap<String, Fact>, path: &str, mut fact: Fact) {
     let path = resolve_in(tree, path);
     if fact.shape == Shape::HardLink {
-        fact = tree.get(&fact.detail).cloned().unwrap_or(Fact { shape: Shape::File, ..fact });
+        fact = tree.get(&fact.detail).cloned().unwrap_or(Fact {
+            shape: Shape::File,
+            ..fact
+        });
     }
-    if fact.shape != Shape::Directory && tree.get(&path).is_some_and(|old| old.shape == Shape::Directory) {
+    if fact.shape != Shape::Directory
+        && tree
+            .get(&path)
+            .is_some_and(|old| old.shape == Shape::Directory)
+    {
         remove_beneath(tree, &path);
     }
     for ancestor in paths::ancestors(&path) {
@@ -201,14 +274,24 @@ fn place(tree: &mut BTreeMap<String, Fact>, path: &str, mut fact: Fact) {
 }
 
 fn resolve_in(tree: &BTreeMap<String, Fact>, path: &str) -> String {
-    if tree.get(paths::split(path).0).is_some_and(|parent| parent.shape == Shape::Directory) {
+    if tree
+        .get(paths::split(path).0)
+        .is_some_and(|parent| parent.shape == Shape::Directory)
+    {
         return path.to_owned();
     }
-    let link_at = |path: &str| tree.get(path).filter(|fact| fact.shape == Shape::Link).map(|fact| &fact.detail);
+    let link_at = |path: &str| {
+        tree.get(path)
+            .filter(|fact| fact.shape == Shape::Link)
+            .map(|fact| &fact.detail)
+    };
     paths::resolve(path, false, link_at).unwrap_or_else(|_| path.to_owned())
 }
 
 fn remove_beneath(tree: &mut BTreeMap<String, Fact>, directory: &str) {
     // `0` is the character after `/`.
-    tree.extract_if(format!("{directory}/")..format!("{directory}0"), |_, _| true).for_each(drop);
+    tree.extract_if(format!("{directory}/")..format!("{directory}0"), |_, _| {
+        true
+    })
+    .for_each(drop);
 }

@@ -54,15 +54,27 @@ pub enum Reader<'a> {
 }
 
 /// Fails with [`Needs`] or [`Unfit`]. `fetched` answers earlier `Needs`, by SHA-256.
-pub fn make(reader: Reader<'_>, rendered: &Rendered, base: &Facts, fetched: &BTreeMap<String, Bytes>) -> Result<Made> {
+pub fn make(
+    reader: Reader<'_>,
+    rendered: &Rendered,
+    base: &Facts,
+    fetched: &BTreeMap<String, Bytes>,
+) -> Result<Made> {
     let as_unfit = |error: anyhow::Error| match error.downcast::<Needs>() {
         Ok(needs) => anyhow::Error::new(needs),
         Err(error) => Unfit(describe(&error)).into(),
     };
-    let mut view = View { base, entries: BTreeMap::new(), contents: BTreeMap::new(), warnings: Vec::new() };
+    let mut view = View {
+        base,
+        entries: BTreeMap::new(),
+        contents: BTreeMap::new(),
+        warnings: Vec::new(),
+    };
     let passwords = place_all(&mut view, rendered, fetched).map_err(as_unfit)?;
     let built = match reader {
-        Reader::Node { built_on: Some(built_on) } => built::carry(&mut view, built_on).map_err(as_unfit)?,
+        Reader::Node {
+            built_on: Some(built_on),
+        } => built::carry(&mut view, built_on).map_err(as_unfit)?,
         _ => BTreeMap::new(),
     };
 
@@ -70,11 +82,20 @@ pub fn make(reader: Reader<'_>, rendered: &Rendered, base: &Facts, fetched: &BTr
     if matches!(reader, Reader::Build) {
         members.extend(built::scaffolding(base));
         for path in view.entries.keys().filter(|path| path.starts_with("/var/")) {
-            members.extend(members.get(&record::carried_at(path)).map(|member| (path.clone(), member.clone())));
+            members.extend(
+                members
+                    .get(&record::carried_at(path))
+                    .map(|member| (path.clone(), member.clone())),
+            );
         }
     }
 
-    let View { mut entries, contents, warnings, .. } = view;
+    let View {
+        mut entries,
+        contents,
+        warnings,
+        ..
+    } = view;
     entries.retain(|path, _| !paths::is_volatile(path));
     let record = Record {
         version: record::VERSION,
@@ -85,7 +106,10 @@ pub fn make(reader: Reader<'_>, rendered: &Rendered, base: &Facts, fetched: &BTr
         kernel_arguments: rendered.kernel_arguments.clone(),
         fips: rendered.fips,
     };
-    members.insert(record::PATH.to_owned(), Member::file(serde_json::to_vec(&record)?));
+    members.insert(
+        record::PATH.to_owned(),
+        Member::file(serde_json::to_vec(&record)?),
+    );
     let first_boot = tmpfiles(&record);
     if !first_boot.is_empty() || base.get(TMPFILES).is_some() {
         members.insert(TMPFILES.to_owned(), Member::file(first_boot));
@@ -96,15 +120,29 @@ pub fn make(reader: Reader<'_>, rendered: &Rendered, base: &Facts, fetched: &BTr
         members.insert(BOOTC_ARGUMENTS.to_owned(), Member::file(arguments));
     }
     add_parents(&mut members, base);
-    Ok(Made { layer: ConfigLayer { record, contents }, packed: archive::pack(&members)?, warnings })
+    Ok(Made {
+        layer: ConfigLayer { record, contents },
+        packed: archive::pack(&members)?,
+        warnings,
+    })
 }
 
 impl ConfigLayer {
     /// Reads a layer that [`make`] packed.
     pub fn open(layer: &[u8]) -> Result<Self> {
         let mut files = archive::files(layer)?;
-        let record = Record::parse(&files.remove(record::PATH).context("the layer has no record")?)?;
-        Ok(Self { record, contents: files.into_values().map(|bytes| (sha256_hex(&bytes), bytes)).collect() })
+        let record = Record::parse(
+            &files
+                .remove(record::PATH)
+                .context("the layer has no record")?,
+        )?;
+        Ok(Self {
+            record,
+            contents: files
+                .into_values()
+                .map(|bytes| (sha256_hex(&bytes), bytes))
+                .collect(),
+        })
     }
 
     /// The bytes of a file that the record lists.
@@ -132,7 +170,11 @@ fn place_all(
     };
     let mut accounts = Accounts::of(view);
     for now in 0..4 {
-        for (path, entry) in rendered.entries.iter().filter(|(path, entry)| turn(path, entry) == now) {
+        for (path, entry) in rendered
+            .entries
+            .iter()
+            .filter(|(path, entry)| turn(path, entry) == now)
+        {
             place(view, &accounts, path, entry, fetched).with_context(|| path.clone())?;
         }
         if now == 1 {
@@ -142,14 +184,21 @@ fn place_all(
     units::switch(view, &rendered.enabled)?;
     let mut passwords = BTreeMap::new();
     for (name, user) in &rendered.users {
-        if !accounts.place_keys(view, name, user).with_context(|| format!("the SSH keys of {name}"))? {
+        if !accounts
+            .place_keys(view, name, user)
+            .with_context(|| format!("the SSH keys of {name}"))?
+        {
             let cure = "declare it with a fixed ID and a home in /etc/sysusers.d";
-            view.warnings.push(format!("the base has no user {name}, so no keys or password are set for it; {cure}"));
+            view.warnings.push(format!(
+                "the base has no user {name}, so no keys or password are set for it; {cure}"
+            ));
             continue;
         }
         match &user.password {
             Some(Password::Secret(id)) => drop(passwords.insert(name.clone(), id.clone())),
-            Some(Password::Hash(_)) => bail!("the password of {name} was not taken out of the config"),
+            Some(Password::Hash(_)) => {
+                bail!("the password of {name} was not taken out of the config")
+            }
             None => {}
         }
     }
@@ -163,13 +212,17 @@ fn place_all(
 
 fn warn_of_untrusted_anchors(view: &mut View<'_>, rendered: &Rendered) {
     for store in &trust::STORES {
-        let Some(anchor) = rendered.entries.keys().find(|path| store.is_anchor(path)) else { continue };
+        let Some(anchor) = rendered.entries.keys().find(|path| store.is_anchor(path)) else {
+            continue;
+        };
         let program = store.program;
-        let is_installed = |directory: &&str| view.shape_at(&format!("{directory}/{program}")).is_some();
+        let is_installed =
+            |directory: &&str| view.shape_at(&format!("{directory}/{program}")).is_some();
 
         if !["/usr/bin", "/usr/sbin"].iter().any(is_installed) {
-            view.warnings
-                .push(format!("{anchor}: the base has no {program}, so nothing trusts it; install ca-certificates"));
+            view.warnings.push(format!(
+                "{anchor}: the base has no {program}, so nothing trusts it; install ca-certificates"
+            ));
         }
     }
 }
@@ -183,19 +236,36 @@ fn place(
 ) -> Result<()> {
     use rendered::Kind as Declared;
     // A file replaces a link at its path. A directory or an append means what the link leads to.
-    let path = view.resolve(declared, matches!(entry.kind, Declared::Directory | Declared::Appended(_)))?;
+    let path = view.resolve(
+        declared,
+        matches!(entry.kind, Declared::Directory | Declared::Appended(_)),
+    )?;
     paths::check_not_reserved(&path)?;
     if let Some(other) = view.entries.get(&path) {
-        bail!("it is the same path on the host as {}; keep one of them", other.declared.as_deref().unwrap_or(&path));
+        bail!(
+            "it is the same path on the host as {}; keep one of them",
+            other.declared.as_deref().unwrap_or(&path)
+        );
     }
     let existing = view.base.get(&path);
     let (mut mode, mut owner) = match existing.as_ref().filter(|fact| fact.shape != Shape::Link) {
         Some(fact) => (fact.mode, fact.owner),
-        None => (if entry.kind == Declared::Directory { DIRECTORY_MODE } else { FILE_MODE }, (0, 0)),
+        None => (
+            if entry.kind == Declared::Directory {
+                DIRECTORY_MODE
+            } else {
+                FILE_MODE
+            },
+            (0, 0),
+        ),
     };
     let kind = match &entry.kind {
         Declared::File(bytes) => view.file(bytes.clone()),
-        Declared::Appended(bytes) => view.file([base_bytes(&path, existing, fetched)?, bytes.clone()].concat().into()),
+        Declared::Appended(bytes) => view.file(
+            [base_bytes(&path, existing, fetched)?, bytes.clone()]
+                .concat()
+                .into(),
+        ),
         Declared::Secret(id) if record::is_writable(&path) => Kind::Secret { id: id.clone() },
         Declared::Secret(_) => bail!(
             "it is secret, and so stays out of the image, but only /etc and /var can be written on a node; move it"
@@ -203,7 +273,9 @@ fn place(
         Declared::Directory => Kind::Directory,
         Declared::Link(target) => {
             mode = 0o777;
-            Kind::Link { target: target.clone() }
+            Kind::Link {
+                target: target.clone(),
+            }
         }
         Declared::HardLink(target) => {
             let copied = copy_of(view, &path, target, fetched)?;
@@ -211,43 +283,85 @@ fn place(
             copied.kind
         }
         // A real unit file of the base is no mask, and stays.
-        Declared::Unmasked if existing.as_ref().is_some_and(|fact| fact.detail != "/dev/null") => return Ok(()),
+        Declared::Unmasked
+            if existing
+                .as_ref()
+                .is_some_and(|fact| fact.detail != "/dev/null") =>
+        {
+            return Ok(());
+        }
         Declared::Absent | Declared::Unmasked => {
             (mode, owner) = (0, (0, 0));
             Kind::Absent
         }
     };
-    let uid = entry.user.as_ref().map_or(Ok(owner.0), |user| accounts.uid(user))?;
-    let gid = entry.group.as_ref().map_or(Ok(owner.1), |group| accounts.gid(group))?;
-    if !paths::is_volatile(&path) && !["/etc", "/usr", "/var"].iter().any(|top| paths::within(&path, top)) {
-        view.warnings.push(format!("{declared}: most ostree hosts drop what is outside /etc, /usr and /var; move it"));
+    let uid = entry
+        .user
+        .as_ref()
+        .map_or(Ok(owner.0), |user| accounts.uid(user))?;
+    let gid = entry
+        .group
+        .as_ref()
+        .map_or(Ok(owner.1), |group| accounts.gid(group))?;
+    if !paths::is_volatile(&path)
+        && !["/etc", "/usr", "/var"]
+            .iter()
+            .any(|top| paths::within(&path, top))
+    {
+        view.warnings.push(format!(
+            "{declared}: most ostree hosts drop what is outside /etc, /usr and /var; move it"
+        ));
     }
     let declared = Some(declared.to_owned()).filter(|declared| *declared != path);
     let appended = matches!(entry.kind, Declared::Appended(_));
-    view.put(path.clone(), Entry { declared, appended, ..Entry::new(kind, entry.mode.unwrap_or(mode), (uid, gid)) })?;
+    view.put(
+        path.clone(),
+        Entry {
+            declared,
+            appended,
+            ..Entry::new(kind, entry.mode.unwrap_or(mode), (uid, gid))
+        },
+    )?;
     view.resolve(&path, true).map(drop)
 }
 
 /// A layer may hold no hard link, since the importer would look for its target in the ostree repository.
-fn copy_of(view: &mut View<'_>, link: &str, target: &str, fetched: &BTreeMap<String, Bytes>) -> Result<Entry> {
-    let absolute =
-        if target.starts_with('/') { target.to_owned() } else { format!("{}/{target}", paths::split(link).0) };
+fn copy_of(
+    view: &mut View<'_>,
+    link: &str,
+    target: &str,
+    fetched: &BTreeMap<String, Bytes>,
+) -> Result<Entry> {
+    let absolute = if target.starts_with('/') {
+        target.to_owned()
+    } else {
+        format!("{}/{target}", paths::split(link).0)
+    };
     let target = view.resolve(&absolute, true)?;
     if view.shape_at(&target) != Some(Shape::File) {
-        bail!("the hard link's target {target} is no file in the base or a config; correct it, or drop `hard`");
+        bail!(
+            "the hard link's target {target} is no file in the base or a config; correct it, or drop `hard`"
+        );
     }
     match (view.entries.get(&target), view.base.get(&target)) {
-        (None, Some(fact)) => {
-            Ok(Entry::new(view.file(base_bytes(&target, Some(fact.clone()), fetched)?), fact.mode, fact.owner))
-        }
+        (None, Some(fact)) => Ok(Entry::new(
+            view.file(base_bytes(&target, Some(fact.clone()), fetched)?),
+            fact.mode,
+            fact.owner,
+        )),
         (placed, _) => placed.cloned().context("the hard link's target is gone"),
     }
 }
 
 fn base_bytes(path: &str, fact: Option<Fact>, fetched: &BTreeMap<String, Bytes>) -> Result<Bytes> {
-    let Some(fact) = fact.filter(|fact| fact.shape == Shape::File) else { return Ok(Bytes::new()) };
+    let Some(fact) = fact.filter(|fact| fact.shape == Shape::File) else {
+        return Ok(Bytes::new());
+    };
     let known = fact.content.or_else(|| fetched.get(&fact.detail).cloned());
-    Ok(known.ok_or(Needs { path: path.to_owned(), sha256: fact.detail })?)
+    Ok(known.ok_or(Needs {
+        path: path.to_owned(),
+        sha256: fact.detail,
+    })?)
 }
 
 fn members(view: &View<'_>) -> BTreeMap<String, Member> {
@@ -260,27 +374,51 @@ fn members(view: &View<'_>) -> BTreeMap<String, Member> {
             Kind::Absent if in_base() => Body::Whiteout,
             Kind::Absent | Kind::Secret { .. } => return None,
         };
-        Some((record::carried_at(path), Member { body, mode: entry.mode, owner: (entry.uid, entry.gid) }))
+        Some((
+            record::carried_at(path),
+            Member {
+                body,
+                mode: entry.mode,
+                owner: (entry.uid, entry.gid),
+            },
+        ))
     };
     view.entries.iter().filter_map(member).collect()
 }
 
 /// Every parent is spelt out, as the base has it: an implied one would reset its mode.
 fn add_parents(members: &mut BTreeMap<String, Member>, base: &Facts) {
-    let parents: std::collections::BTreeSet<String> =
-        members.keys().flat_map(|path| paths::ancestors(path)).map(str::to_owned).collect();
+    let parents: std::collections::BTreeSet<String> = members
+        .keys()
+        .flat_map(|path| paths::ancestors(path))
+        .map(str::to_owned)
+        .collect();
     for parent in parents {
         // The stash is closed, since its files have lost the protection of their own directories.
-        let default = if parent == record::VAR_STASH { 0o700 } else { DIRECTORY_MODE };
-        let fact = base.get(&parent).filter(|fact| fact.shape == Shape::Directory);
+        let default = if parent == record::VAR_STASH {
+            0o700
+        } else {
+            DIRECTORY_MODE
+        };
+        let fact = base
+            .get(&parent)
+            .filter(|fact| fact.shape == Shape::Directory);
         let (mode, owner) = fact.map_or((default, (0, 0)), |fact| (fact.mode, fact.owner));
-        members.entry(parent).or_insert(Member { body: Body::Directory, mode, owner });
+        members.entry(parent).or_insert(Member {
+            body: Body::Directory,
+            mode,
+            owner,
+        });
     }
 }
 
 /// Gives a machine that is installed straight from the image its `/var` content.
 fn tmpfiles(record: &Record) -> String {
-    let escape = |text: &str| text.replace('\\', "\\\\").replace('%', "%%").replace('"', "\\\"");
+    let escape = |text: &str| {
+        text.replace('\\', "\\\\")
+            .replace('%', "%%")
+            .replace('"', "\\\"")
+    };
     let line = |(path, entry): (&String, &Entry)| {
         let Entry { mode, uid, gid, .. } = entry;
         let (name, source) = (escape(path), escape(&record::carried_at(path)));
@@ -292,5 +430,10 @@ fn tmpfiles(record: &Record) -> String {
             Kind::Absent | Kind::Secret { .. } => None,
         }
     };
-    record.entries.iter().filter(|(path, _)| path.starts_with("/var/")).filter_map(line).collect()
+    record
+        .entries
+        .iter()
+        .filter(|(path, _)| path.starts_with("/var/"))
+        .filter_map(line)
+        .collect()
 }

@@ -45,15 +45,26 @@ pub struct Image {
 impl Descriptor {
     pub fn of(media_type: &str, blob: &Blob) -> Self {
         let (digest, size) = (blob.digest.clone(), blob.bytes.len() as u64);
-        Self { media_type: media_type.to_owned(), digest, size, platform: Value::Null, annotations: Value::Null }
+        Self {
+            media_type: media_type.to_owned(),
+            digest,
+            size,
+            platform: Value::Null,
+            annotations: Value::Null,
+        }
     }
 
     /// A digest ends up in URLs and file names, so it is checked before anything sees it.
     fn read(value: &Value) -> Result<Self> {
         let descriptor = Self::deserialize(value).context("the manifest is malformed")?;
-        let digest: oci_spec::image::Digest =
-            descriptor.digest.parse().context("the manifest has a malformed digest")?;
-        ensure!(*digest.algorithm() == oci_spec::image::DigestAlgorithm::Sha256, "only sha256 digests are supported");
+        let digest: oci_spec::image::Digest = descriptor
+            .digest
+            .parse()
+            .context("the manifest has a malformed digest")?;
+        ensure!(
+            *digest.algorithm() == oci_spec::image::DigestAlgorithm::Sha256,
+            "only sha256 digests are supported"
+        );
         Ok(descriptor)
     }
 
@@ -68,7 +79,8 @@ impl Descriptor {
 
 impl Manifest {
     pub fn parse(blob: Blob) -> Result<Self> {
-        let json: Value = serde_json::from_slice(&blob.bytes).context("the manifest is not JSON")?;
+        let json: Value =
+            serde_json::from_slice(&blob.bytes).context("the manifest is not JSON")?;
         ensure!(
             json["schemaVersion"] == 2,
             "the manifest is not of schema 2; push the image again with a current tool"
@@ -77,22 +89,35 @@ impl Manifest {
     }
 
     pub fn new(json: Value) -> Self {
-        Self { blob: canonical(json.clone()), json }
+        Self {
+            blob: canonical(json.clone()),
+            json,
+        }
     }
 
     /// An index of `(platform, manifest)` pairs.
     pub fn index(images: &[(Value, &Self)]) -> Self {
-        let is_docker = images.iter().all(|(_, manifest)| manifest.media_type() == DOCKER_MANIFEST);
+        let is_docker = images
+            .iter()
+            .all(|(_, manifest)| manifest.media_type() == DOCKER_MANIFEST);
         let entries = images.iter().map(|(platform, manifest)| Descriptor {
             platform: platform.clone(),
             ..Descriptor::of(manifest.media_type(), &manifest.blob)
         });
         let media_type = if is_docker { DOCKER_LIST } else { OCI_INDEX };
-        Self::new(json!({"schemaVersion": 2, "mediaType": media_type, "manifests": entries.collect::<Vec<_>>()}))
+        Self::new(
+            json!({"schemaVersion": 2, "mediaType": media_type, "manifests": entries.collect::<Vec<_>>()}),
+        )
     }
 
     pub fn media_type(&self) -> &str {
-        self.json["mediaType"].as_str().unwrap_or(if self.is_index() { OCI_INDEX } else { OCI_MANIFEST })
+        self.json["mediaType"]
+            .as_str()
+            .unwrap_or(if self.is_index() {
+                OCI_INDEX
+            } else {
+                OCI_MANIFEST
+            })
     }
 
     pub fn is_index(&self) -> bool {
@@ -109,7 +134,11 @@ impl Manifest {
 
     /// What an index lists beside its [`Self::platforms`].
     pub fn others(&self) -> Result<Vec<Descriptor>> {
-        Ok(self.list("manifests")?.into_iter().filter(|entry| !entry.is_linux()).collect())
+        Ok(self
+            .list("manifests")?
+            .into_iter()
+            .filter(|entry| !entry.is_linux())
+            .collect())
     }
 
     pub fn layers(&self) -> Result<Vec<Descriptor>> {
@@ -121,7 +150,12 @@ impl Manifest {
     }
 
     fn list(&self, field: &str) -> Result<Vec<Descriptor>> {
-        self.json[field].as_array().into_iter().flatten().map(Descriptor::read).collect()
+        self.json[field]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .map(Descriptor::read)
+            .collect()
     }
 }
 
@@ -129,18 +163,24 @@ impl Image {
     /// An image of one layer, for data that only laminate reads.
     pub fn of_layer(layer: &Packed) -> Self {
         let rootfs = json!({"type": "layers", "diff_ids": [layer.diff_id]});
-        let config = canonical(json!({"architecture": "amd64", "os": "linux", "config": {}, "rootfs": rootfs}));
+        let config = canonical(
+            json!({"architecture": "amd64", "os": "linux", "config": {}, "rootfs": rootfs}),
+        );
         Self::of_parts(config, &[Descriptor::of(OCI_LAYER, &layer.gzip)])
     }
 
     pub fn of_parts(config: Blob, layers: &[Descriptor]) -> Self {
         let described = Descriptor::of(OCI_CONFIG, &config);
         let json = json!({"schemaVersion": 2, "mediaType": OCI_MANIFEST, "config": described, "layers": layers});
-        Self { manifest: Manifest::new(json), config }
+        Self {
+            manifest: Manifest::new(json),
+            config,
+        }
     }
 
     pub fn config_json(&self) -> Result<Value> {
-        let config: Value = serde_json::from_slice(&self.config.bytes).context("the image's config is not JSON")?;
+        let config: Value =
+            serde_json::from_slice(&self.config.bytes).context("the image's config is not JSON")?;
         ensure!(config.is_object(), "the image's config is not an object");
         Ok(config)
     }
@@ -149,17 +189,26 @@ impl Image {
     pub fn architecture(&self) -> String {
         let config = self.config_json().unwrap_or_default();
 
-        config["architecture"].as_str().unwrap_or_default().replace(|c: char| !c.is_ascii_alphanumeric(), "")
+        config["architecture"]
+            .as_str()
+            .unwrap_or_default()
+            .replace(|c: char| !c.is_ascii_alphanumeric(), "")
     }
 
     /// This image with the config layer on top, and its provenance stamped.
     pub fn append(&self, layer: &Packed, pool: &str, rendered_name: &str) -> Result<Self> {
         let mut config = self.config_json()?;
-        let Some(diff_ids) = config.pointer_mut("/rootfs/diff_ids").and_then(Value::as_array_mut) else {
+        let Some(diff_ids) = config
+            .pointer_mut("/rootfs/diff_ids")
+            .and_then(Value::as_array_mut)
+        else {
             bail!("the image's config lists no layers, so it is not a container image");
         };
         diff_ids.push(json!(layer.diff_id));
-        if let Some(history) = config["history"].as_array_mut().filter(|history| !history.is_empty()) {
+        if let Some(history) = config["history"]
+            .as_array_mut()
+            .filter(|history| !history.is_empty())
+        {
             history.push(json!({"created": "1970-01-01T00:00:00Z", "created_by": format!("laminate {rendered_name}")}));
         } else if let Some(fields) = config.as_object_mut() {
             fields.remove("history");
@@ -173,16 +222,27 @@ impl Image {
         let mut json = self.manifest.json.clone();
         json["mediaType"] = json!(self.manifest.media_type());
         json["config"] = json!(Descriptor::of(&self.manifest.config()?.media_type, &config));
-        let media_type = if self.manifest.media_type() == DOCKER_MANIFEST { DOCKER_LAYER } else { OCI_LAYER };
-        let layers = json["layers"].as_array_mut().context("the manifest lists no layers")?;
+        let media_type = if self.manifest.media_type() == DOCKER_MANIFEST {
+            DOCKER_LAYER
+        } else {
+            OCI_LAYER
+        };
+        let layers = json["layers"]
+            .as_array_mut()
+            .context("the manifest lists no layers")?;
         layers.push(json!(Descriptor::of(media_type, &layer.gzip)));
-        Ok(Self { manifest: Manifest::new(json), config })
+        Ok(Self {
+            manifest: Manifest::new(json),
+            config,
+        })
     }
 
     /// The config layer, if it is on top. An image built further on one of laminate's has the label too.
     pub fn config_layer(&self) -> Result<Option<Descriptor>> {
         let config = self.config_json()?;
-        let top = config["rootfs"]["diff_ids"].as_array().and_then(|ids| ids.last());
+        let top = config["rootfs"]["diff_ids"]
+            .as_array()
+            .and_then(|ids| ids.last());
         let is_ours = top == Some(&config["config"]["Labels"][names::IMAGE_LAYER_LABEL]);
         Ok(self.manifest.layers()?.pop().filter(|_| is_ours))
     }

@@ -83,7 +83,8 @@ pub enum Kind {
 
 /// Where the image holds what belongs at `path` on the host.
 pub fn carried_at(path: &str) -> String {
-    path.strip_prefix("/var/").map_or_else(|| path.to_owned(), |rest| format!("{VAR_STASH}/{rest}"))
+    path.strip_prefix("/var/")
+        .map_or_else(|| path.to_owned(), |rest| format!("{VAR_STASH}/{rest}"))
 }
 
 /// Whether a running host can be written at this path.
@@ -93,7 +94,17 @@ pub fn is_writable(path: &str) -> bool {
 
 impl Entry {
     pub fn new(kind: Kind, mode: u32, (uid, gid): (u32, u32)) -> Self {
-        Self { kind, mode, uid, gid, declared: None, unit: None, ssh_keys: false, as_in_base: false, appended: false }
+        Self {
+            kind,
+            mode,
+            uid,
+            gid,
+            declared: None,
+            unit: None,
+            ssh_keys: false,
+            as_in_base: false,
+            appended: false,
+        }
     }
 }
 

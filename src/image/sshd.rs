@@ -20,18 +20,26 @@ const DEFAULT_KEY_FILES: &str = ".ssh/authorized_keys .ssh/authorized_keys2";
 
 /// Adds a drop-in where sshd needs and would obey one, and otherwise warns.
 pub fn point_at_keys(view: &mut View<'_>) -> Result<()> {
-    let Some(config) = view.text(CONFIG) else { return Ok(()) };
-    let drop_ins: Vec<String> = view.beneath(DROP_INS).iter().filter_map(|path| view.text(path)).collect();
+    let Some(config) = view.text(CONFIG) else {
+        return Ok(());
+    };
+    let drop_ins: Vec<String> = view
+        .beneath(DROP_INS)
+        .iter()
+        .filter_map(|path| view.text(path))
+        .collect();
     let drop_ins = drop_ins.join("\n");
 
     let has_key_dir = view.shape_at("/usr/libexec/ssh-key-dir").is_some();
-    let names_keys =
-        |text: &str| value(text, "AuthorizedKeysFile").is_some_and(|files| files.contains("authorized_keys.d"));
+    let names_keys = |text: &str| {
+        value(text, "AuthorizedKeysFile").is_some_and(|files| files.contains("authorized_keys.d"))
+    };
     if has_key_dir || names_keys(&config) || names_keys(&drop_ins) {
         return Ok(());
     }
 
-    let reads_drop_ins = value(&config, "Include").is_some_and(|files| files.contains("sshd_config.d/"));
+    let reads_drop_ins =
+        value(&config, "Include").is_some_and(|files| files.contains("sshd_config.d/"));
     if !reads_drop_ins || value(&drop_ins, "AuthorizedKeysFile").is_some() {
         view.warnings.push(format!(
             "the base's sshd does not read ~/{KEYS_FILE}, so the SSH keys let nobody in; add that file to its AuthorizedKeysFile"
@@ -47,8 +55,12 @@ pub fn point_at_keys(view: &mut View<'_>) -> Result<()> {
 
 /// The first value of a keyword, outside any `Match` block.
 fn value<'a>(config: &'a str, keyword: &str) -> Option<&'a str> {
-    let settings = config.lines().filter_map(|line| line.trim().split_once([' ', '\t', '=']));
+    let settings = config
+        .lines()
+        .filter_map(|line| line.trim().split_once([' ', '\t', '=']));
     let mut global = settings.take_while(|(key, _)| !key.eq_ignore_ascii_case("Match"));
 
-    global.find(|(key, _)| key.eq_ignore_ascii_case(keyword)).map(|(_, value)| value.trim())
+    global
+        .find(|(key, _)| key.eq_ignore_ascii_case(keyword))
+        .map(|(_, value)| value.trim())
 }

@@ -16,10 +16,22 @@ pub struct Tables {
 
 /// The accounts that `sysusers.d` gives fixed IDs. Any other gets its ID on each node.
 pub fn declared(view: &View<'_>) -> Tables {
-    let files = DIRECTORIES.iter().flat_map(|directory| view.beneath(directory));
-    let texts: Vec<String> = files.filter(|path| path.ends_with(".conf")).filter_map(|path| view.text(&path)).collect();
-    let lines: Vec<Vec<String>> = texts.iter().flat_map(|text| text.lines()).filter_map(shlex::split).collect();
-    let lines: Vec<Vec<&str>> = lines.iter().map(|words| words.iter().map(String::as_str).collect()).collect();
+    let files = DIRECTORIES
+        .iter()
+        .flat_map(|directory| view.beneath(directory));
+    let texts: Vec<String> = files
+        .filter(|path| path.ends_with(".conf"))
+        .filter_map(|path| view.text(&path))
+        .collect();
+    let lines: Vec<Vec<String>> = texts
+        .iter()
+        .flat_map(|text| text.lines())
+        .filter_map(shlex::split)
+        .collect();
+    let lines: Vec<Vec<&str>> = lines
+        .iter()
+        .map(|words| words.iter().map(String::as_str).collect())
+        .collect();
 
     let mut tables = Tables::default();
     for line in &lines {
@@ -101,7 +113,12 @@ fn is_id(text: &str) -> bool {
 }
 
 fn members<'a>(group: &[&'a str]) -> impl Iterator<Item = &'a str> + use<'a> {
-    group.get(3).copied().unwrap_or_default().split(',').filter(|member| !member.is_empty())
+    group
+        .get(3)
+        .copied()
+        .unwrap_or_default()
+        .split(',')
+        .filter(|member| !member.is_empty())
 }
 
 fn quoted(field: &str) -> String {
@@ -109,5 +126,11 @@ fn quoted(field: &str) -> String {
         return "-".to_owned();
     }
 
-    format!("\"{}\"", field.replace('\\', "\\\\").replace('"', "\\\"").replace('%', "%%"))
+    format!(
+        "\"{}\"",
+        field
+            .replace('\\', "\\\\")
+            .replace('"', "\\\"")
+            .replace('%', "%%")
+    )
 }

@@ -24,7 +24,11 @@ impl View<'_> {
         match self.entries.get(path).map(|entry| &entry.kind) {
             Some(Kind::Link { target }) => Some(target.clone()),
             Some(_) => None,
-            None => self.base.get(path).filter(|fact| fact.shape == Shape::Link).map(|fact| fact.detail),
+            None => self
+                .base
+                .get(path)
+                .filter(|fact| fact.shape == Shape::Link)
+                .map(|fact| fact.detail),
         }
     }
 
@@ -55,11 +59,20 @@ impl View<'_> {
 
     /// The paths that exist beneath a directory, in order.
     pub fn beneath(&self, directory: &str) -> Vec<String> {
-        let placed =
-            self.entries.range(format!("{directory}/")..format!("{directory}0")).map(|(path, _)| path.as_str());
-        let all: std::collections::BTreeSet<&str> =
-            self.base.beneath(directory).map(|(path, _)| path).chain(placed).collect();
-        all.into_iter().filter(|path| self.shape_at(path).is_some()).map(str::to_owned).collect()
+        let placed = self
+            .entries
+            .range(format!("{directory}/")..format!("{directory}0"))
+            .map(|(path, _)| path.as_str());
+        let all: std::collections::BTreeSet<&str> = self
+            .base
+            .beneath(directory)
+            .map(|(path, _)| path)
+            .chain(placed)
+            .collect();
+        all.into_iter()
+            .filter(|path| self.shape_at(path).is_some())
+            .map(str::to_owned)
+            .collect()
     }
 
     pub fn file(&mut self, bytes: Bytes) -> Kind {
@@ -70,17 +83,24 @@ impl View<'_> {
 
     /// Places an entry at a resolved path, unless the tree has no room for it there.
     pub fn put(&mut self, path: String, mut entry: Entry) -> Result<()> {
-        let in_the_way = |above: &&str| self.shape_at(above).is_some_and(|shape| shape != Shape::Directory);
+        let in_the_way = |above: &&str| {
+            self.shape_at(above)
+                .is_some_and(|shape| shape != Shape::Directory)
+        };
         if let Some(file) = paths::ancestors(&path).find(in_the_way) {
             bail!("{file} is a file, so nothing can lie beneath it; choose another path");
         }
         let is_directory = matches!(entry.kind, Kind::Directory | Kind::Parent);
         match self.shape_at(&path) {
             Some(Shape::Directory) if !is_directory => {
-                bail!("{path} is a directory in the base; name a file inside it, or remove it in the Dockerfile")
+                bail!(
+                    "{path} is a directory in the base; name a file inside it, or remove it in the Dockerfile"
+                )
             }
             Some(Shape::File | Shape::Other) if is_directory => {
-                bail!("{path} is a file in the base; choose another path, or remove it in the Dockerfile")
+                bail!(
+                    "{path} is a file in the base; choose another path, or remove it in the Dockerfile"
+                )
             }
             // Replacing /opt or /bin would cut off all that the host keeps there.
             Some(Shape::Link) if self.is_structural(&path) => {
@@ -90,7 +110,9 @@ impl View<'_> {
             }
             _ => {}
         }
-        entry.unit = entry.unit.or_else(|| paths::unit_of(&path).map(str::to_owned));
+        entry.unit = entry
+            .unit
+            .or_else(|| paths::unit_of(&path).map(str::to_owned));
         entry.as_in_base = !path.starts_with("/var/") && is_same(self.base.get(&path), &entry);
         self.entries.insert(path, entry);
         Ok(())
@@ -103,10 +125,16 @@ impl View<'_> {
 }
 
 fn is_same(fact: Option<Fact>, entry: &Entry) -> bool {
-    let Some(fact) = fact else { return entry.kind == Kind::Absent };
+    let Some(fact) = fact else {
+        return entry.kind == Kind::Absent;
+    };
     let kind = match fact.shape {
-        Shape::File => Kind::File { sha256: fact.detail },
-        Shape::Link => Kind::Link { target: fact.detail },
+        Shape::File => Kind::File {
+            sha256: fact.detail,
+        },
+        Shape::Link => Kind::Link {
+            target: fact.detail,
+        },
         Shape::Directory => Kind::Directory,
         _ => return false,
     };

@@ -34,10 +34,22 @@ fn kustomize() -> Vec<(String, String)> {
         ])
     };
     vec![
-        ("kustomize/base/laminate.yaml".into(), yaml(&shape.objects().unwrap())),
-        ("kustomize/base/kustomization.yaml".into(), kustomization(&["laminate.yaml"])),
-        ("kustomize/oc-api/apiserver.yaml".into(), yaml(&shape.part(objects::APISERVER).unwrap())),
-        ("kustomize/oc-api/kustomization.yaml".into(), kustomization(&["../base", "apiserver.yaml"])),
+        (
+            "kustomize/base/laminate.yaml".into(),
+            yaml(&shape.objects().unwrap()),
+        ),
+        (
+            "kustomize/base/kustomization.yaml".into(),
+            kustomization(&["laminate.yaml"]),
+        ),
+        (
+            "kustomize/oc-api/apiserver.yaml".into(),
+            yaml(&shape.part(objects::APISERVER).unwrap()),
+        ),
+        (
+            "kustomize/oc-api/kustomization.yaml".into(),
+            kustomization(&["../base", "apiserver.yaml"]),
+        ),
     ]
 }
 
@@ -62,14 +74,20 @@ fn helm() -> Vec<(String, String)> {
     let chart = json!({"apiVersion": "v2", "name": "laminate", "version": VERSION, "appVersion": VERSION, "kubeVersion": ">=1.30.0-0", "description": env!("CARGO_PKG_DESCRIPTION")});
     [
         ("Chart.yaml", yaml(&[chart])),
-        ("values.yaml", yaml(&[json!({"image": objects::DEFAULT_IMAGE, "settings": Settings::default()})])),
+        (
+            "values.yaml",
+            yaml(&[json!({"image": objects::DEFAULT_IMAGE, "settings": Settings::default()})]),
+        ),
         ("crds/laminate.yaml", yaml(&shape.crds().unwrap())),
         ("templates/settings.yaml", settings),
         ("templates/controller.yaml", template(objects::CONTROLLER)),
         ("templates/daemon.yaml", template(objects::DAEMON)),
         (
             "templates/apiserver.yaml",
-            format!("{{{{ if .Values.settings.ocApi }}}}\n{}{{{{ end }}}}\n", template(objects::APISERVER)),
+            format!(
+                "{{{{ if .Values.settings.ocApi }}}}\n{}{{{{ end }}}}\n",
+                template(objects::APISERVER)
+            ),
         ),
     ]
     .map(|(path, text)| (format!("helm/laminate/{path}"), text))
@@ -78,18 +96,25 @@ fn helm() -> Vec<(String, String)> {
 
 fn olm() -> Vec<(String, String)> {
     let shape = shape(names::DEFAULT_NAMESPACE, objects::DEFAULT_IMAGE);
-    let mut all = [shape.part(objects::CONTROLLER).unwrap(), shape.part(objects::DAEMON).unwrap()].concat();
+    let mut all = [
+        shape.part(objects::CONTROLLER).unwrap(),
+        shape.part(objects::DAEMON).unwrap(),
+    ]
+    .concat();
     // A bundle can ask for rights only in its own namespace, or in all.
-    for role in
-        all.iter_mut().filter(|object| object["kind"] == "Role" && object["metadata"]["namespace"] == "kube-system")
-    {
+    for role in all.iter_mut().filter(|object| {
+        object["kind"] == "Role" && object["metadata"]["namespace"] == "kube-system"
+    }) {
         role["kind"] = json!("ClusterRole");
     }
     let of_kind = |kind: &'static str| all.iter().filter(move |object| object["kind"] == kind);
     let permissions = |kind, group: &str, resources: &[&str]| -> Vec<Value> {
         let operands = json!({"apiGroups": [group], "resources": resources, "resourceNames": [names::DAEMON], "verbs": ["get", "create", "patch"]});
         let entry = |role: &Value| {
-            let (name, mut rules) = (&role["metadata"]["name"], role["rules"].as_array().unwrap().clone());
+            let (name, mut rules) = (
+                &role["metadata"]["name"],
+                role["rules"].as_array().unwrap().clone(),
+            );
             rules.extend((name == names::CONTROLLER).then(|| operands.clone()));
             json!({"serviceAccountName": name, "rules": rules})
         };
@@ -102,12 +127,18 @@ fn olm() -> Vec<(String, String)> {
         .push(json!(format!("--daemon-image={}", shape.image)));
     let crds = shape.crds().unwrap();
     let owned = |crd: &Value| {
-        let (kind, description) =
-            (&crd["spec"]["names"]["kind"], &crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["description"]);
+        let (kind, description) = (
+            &crd["spec"]["names"]["kind"],
+            &crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["description"],
+        );
         json!({"name": crd["metadata"]["name"], "kind": kind, "version": "v1alpha1", "displayName": kind, "description": description})
     };
-    let modes =
-        [("OwnNamespace", true), ("SingleNamespace", false), ("MultiNamespace", false), ("AllNamespaces", false)];
+    let modes = [
+        ("OwnNamespace", true),
+        ("SingleNamespace", false),
+        ("MultiNamespace", false),
+        ("AllNamespaces", false),
+    ];
     let csv = json!({
         "apiVersion": "operators.coreos.com/v1alpha1",
         "kind": "ClusterServiceVersion",
@@ -134,17 +165,36 @@ fn olm() -> Vec<(String, String)> {
         ("package", "laminate"),
         ("channels", "alpha"),
     ];
-    let annotations: BTreeMap<_, _> =
-        annotations.map(|(key, value)| (format!("operators.operatorframework.io.bundle.{key}.v1"), value)).into();
-    let builder = json!({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": names::BUILDER}});
+    let annotations: BTreeMap<_, _> = annotations
+        .map(|(key, value)| {
+            (
+                format!("operators.operatorframework.io.bundle.{key}.v1"),
+                value,
+            )
+        })
+        .into();
+    let builder =
+        json!({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": names::BUILDER}});
     let mut files = vec![
-        ("olm/manifests/laminate.clusterserviceversion.yaml".into(), yaml(&[csv])),
-        ("olm/manifests/builder.serviceaccount.yaml".into(), yaml(&[builder])),
-        ("olm/metadata/annotations.yaml".into(), yaml(&[json!({"annotations": annotations})])),
+        (
+            "olm/manifests/laminate.clusterserviceversion.yaml".into(),
+            yaml(&[csv]),
+        ),
+        (
+            "olm/manifests/builder.serviceaccount.yaml".into(),
+            yaml(&[builder]),
+        ),
+        (
+            "olm/metadata/annotations.yaml".into(),
+            yaml(&[json!({"annotations": annotations})]),
+        ),
     ];
     files.extend(crds.iter().map(|crd| {
         (
-            format!("olm/manifests/{}.crd.yaml", crd["spec"]["names"]["plural"].as_str().unwrap()),
+            format!(
+                "olm/manifests/{}.crd.yaml",
+                crd["spec"]["names"]["plural"].as_str().unwrap()
+            ),
             yaml(std::slice::from_ref(crd)),
         )
     }));
@@ -157,7 +207,9 @@ fn the_generated_manifests_are_current() {
     for (path, text) in [kustomize(), helm(), olm()].concat() {
         let (path, text) = (root.join(path), format!("{NOTICE}{text}"));
         if std::env::var_os("UPDATE_MANIFESTS").is_some() {
-            std::fs::create_dir_all(path.parent().unwrap()).and_then(|()| std::fs::write(&path, &text)).unwrap();
+            std::fs::create_dir_all(path.parent().unwrap())
+                .and_then(|()| std::fs::write(&path, &text))
+                .unwrap();
         }
         assert!(
             std::fs::read_to_string(&path).is_ok_and(|found| found == text),
@@ -169,11 +221,25 @@ fn the_generated_manifests_are_current() {
 
 #[test]
 fn no_role_has_a_wildcard_or_reads_every_secret() {
-    let shape = Shape { settings: Settings { oc_api: true, ..Settings::default() }, ..shape("a", "b") };
-    let roles: Vec<Value> = shape.objects().unwrap().into_iter().filter(|object| object["rules"].is_array()).collect();
+    let shape = Shape {
+        settings: Settings {
+            oc_api: true,
+            ..Settings::default()
+        },
+        ..shape("a", "b")
+    };
+    let roles: Vec<Value> = shape
+        .objects()
+        .unwrap()
+        .into_iter()
+        .filter(|object| object["rules"].is_array())
+        .collect();
     assert_eq!(roles.len(), 7);
     for role in roles {
         let rules = role["rules"].to_string();
-        assert!(!rules.contains('*') && (role["kind"] == "Role" || !rules.contains("\"secrets\"")), "{role}");
+        assert!(
+            !rules.contains('*') && (role["kind"] == "Role" || !rules.contains("\"secrets\"")),
+            "{role}"
+        );
     }
 }

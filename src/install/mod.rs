@@ -24,13 +24,20 @@ use crate::config::documents;
 pub const API_SERVICES: [&str; 2] = ["v1.build.openshift.io", "v1.image.openshift.io"];
 
 fn locate<'a>(cluster: &Cluster, object: &'a Value) -> (Api<DynamicObject>, &'a str) {
-    let api =
-        cluster.dynamic(text(&object["apiVersion"]), text(&object["kind"]), object["metadata"]["namespace"].as_str());
+    let api = cluster.dynamic(
+        text(&object["apiVersion"]),
+        text(&object["kind"]),
+        object["metadata"]["namespace"].as_str(),
+    );
     (api, text(&object["metadata"]["name"]))
 }
 
 pub fn title(object: &Value) -> String {
-    format!("{} {}", text(&object["kind"]), text(&object["metadata"]["name"]))
+    format!(
+        "{} {}",
+        text(&object["kind"]),
+        text(&object["metadata"]["name"])
+    )
 }
 
 pub async fn find(cluster: &Cluster, object: &Value) -> Result<Option<DynamicObject>> {
@@ -40,13 +47,22 @@ pub async fn find(cluster: &Cluster, object: &Value) -> Result<Option<DynamicObj
 
 pub async fn apply(cluster: &Cluster, object: &Value) -> Result<DynamicObject> {
     let (api, name) = locate(cluster, object);
-    let applied = api.patch(name, &PatchParams::apply(names::MANAGER).force(), &Patch::Apply(object)).await;
+    let applied = api
+        .patch(
+            name,
+            &PatchParams::apply(names::MANAGER).force(),
+            &Patch::Apply(object),
+        )
+        .await;
     applied.with_context(|| format!("applying {}", title(object)))
 }
 
 /// Deletes the object if laminate created it. Says whether it did.
 pub async fn remove(cluster: &Cluster, object: &Value) -> Result<bool> {
-    if !find(cluster, object).await?.is_some_and(|found| names::is_ours(&found.metadata)) {
+    if !find(cluster, object)
+        .await?
+        .is_some_and(|found| names::is_ours(&found.metadata))
+    {
         return Ok(false);
     }
     let (api, name) = locate(cluster, object);
@@ -64,8 +80,13 @@ pub async fn remove_api_services(cluster: &Cluster) -> Result<()> {
 
 async fn create_if_absent(cluster: &Cluster, object: &Value) -> Result<()> {
     if find(cluster, object).await?.is_none() {
-        let created =
-            locate(cluster, object).0.create(&PostParams::default(), &serde_json::from_value(object.clone())?).await;
+        let created = locate(cluster, object)
+            .0
+            .create(
+                &PostParams::default(),
+                &serde_json::from_value(object.clone())?,
+            )
+            .await;
         unless(409, created).with_context(|| format!("creating {}", title(object)))?;
     }
     Ok(())
@@ -82,7 +103,9 @@ pub async fn wait_until_established(cluster: &Cluster, crd: &Value) -> Result<()
         }
         Ok(())
     };
-    tokio::time::timeout(Duration::from_secs(60), wait).await.with_context(|| format!("waiting for {}", title(crd)))?
+    tokio::time::timeout(Duration::from_secs(60), wait)
+        .await
+        .with_context(|| format!("waiting for {}", title(crd)))?
 }
 
 /// Never replaces the Machine Config Operator's own.
@@ -95,7 +118,11 @@ pub async fn ensure_machine_config_crds(cluster: &Cluster) -> Result<()> {
 }
 
 pub async fn ensure_settings(cluster: &Cluster, settings: &Settings) -> Result<()> {
-    create_if_absent(cluster, &objects::settings_object(&cluster.namespace, settings)?).await
+    create_if_absent(
+        cluster,
+        &objects::settings_object(&cluster.namespace, settings)?,
+    )
+    .await
 }
 
 /// Whether an OLM bundle cannot hold this object.
@@ -114,7 +141,11 @@ pub async fn ensure_operands(cluster: &Cluster, image: &str) -> Result<()> {
         registry_image: None,
         is_openshift: false,
     };
-    for object in shape.part(objects::DAEMON)?.iter().filter(|object| is_operand(object)) {
+    for object in shape
+        .part(objects::DAEMON)?
+        .iter()
+        .filter(|object| is_operand(object))
+    {
         apply(cluster, object).await?;
     }
     Ok(())

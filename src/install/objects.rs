@@ -15,7 +15,8 @@ pub const CONTROLLER: &str = include_str!("../../templates/install/controller.ya
 pub const DAEMON: &str = include_str!("../../templates/install/daemon.yaml");
 pub const APISERVER: &str = include_str!("../../templates/install/apiserver.yaml");
 pub const REGISTRY: &str = include_str!("../../templates/install/registry.yaml");
-pub const MACHINE_CONFIG_CRDS: &str = include_str!("../../templates/install/machine-config-crds.yaml");
+pub const MACHINE_CONFIG_CRDS: &str =
+    include_str!("../../templates/install/machine-config-crds.yaml");
 
 pub const DEFAULT_IMAGE: &str = concat!("localhost/laminate:", env!("CARGO_PKG_VERSION"));
 pub const DEFAULT_REGISTRY_IMAGE: &str = "docker.io/library/registry:3";
@@ -40,11 +41,16 @@ impl Shape {
         let mut all = vec![self.namespace_object()];
         all.extend(self.crds()?);
         all.push(settings_object(&self.namespace, &self.settings)?);
-        let optional = [(APISERVER, self.settings.oc_api), (REGISTRY, self.registry_image.is_some())];
-        for template in [CONTROLLER, DAEMON]
-            .into_iter()
-            .chain(optional.into_iter().filter(|(_, wanted)| *wanted).map(|(template, _)| template))
-        {
+        let optional = [
+            (APISERVER, self.settings.oc_api),
+            (REGISTRY, self.registry_image.is_some()),
+        ];
+        for template in [CONTROLLER, DAEMON].into_iter().chain(
+            optional
+                .into_iter()
+                .filter(|(_, wanted)| *wanted)
+                .map(|(template, _)| template),
+        ) {
             all.extend(self.part(template)?);
         }
         Ok(all)
@@ -52,13 +58,29 @@ impl Shape {
 
     /// A template's objects, with what they all have in common filled in, and a binding after each role.
     pub fn part(&self, template: &str) -> Result<Vec<Value>> {
-        let own =
-            json!([names::CURRENT_IMAGE, names::STAGED_IMAGE, names::STATE, names::REASON, names::REPORT]).to_string();
+        let own = json!([
+            names::CURRENT_IMAGE,
+            names::STAGED_IMAGE,
+            names::STATE,
+            names::REASON,
+            names::REPORT
+        ])
+        .to_string();
         let values = [
             ("$NAMESPACE", self.namespace.as_str()),
             ("$IMAGE", &self.image),
-            ("$REGISTRY_IMAGE", self.registry_image.as_deref().unwrap_or_default()),
-            ("$PULL_SECRET", self.settings.registry.pull_secret.as_deref().unwrap_or(DEFAULT_PULL_SECRET)),
+            (
+                "$REGISTRY_IMAGE",
+                self.registry_image.as_deref().unwrap_or_default(),
+            ),
+            (
+                "$PULL_SECRET",
+                self.settings
+                    .registry
+                    .pull_secret
+                    .as_deref()
+                    .unwrap_or(DEFAULT_PULL_SECRET),
+            ),
             ("$DAEMON_ANNOTATIONS", &own),
         ];
         let mut objects = Vec::new();
@@ -67,7 +89,9 @@ impl Shape {
             if object["spec"]["template"].is_object() {
                 self.complete_workload(&mut object);
             }
-            let binding = text(&object["kind"]).ends_with("Role").then(|| self.binding(&object));
+            let binding = text(&object["kind"])
+                .ends_with("Role")
+                .then(|| self.binding(&object));
             objects.extend([Some(object), binding].into_iter().flatten().map(labelled));
         }
         Ok(objects)
@@ -80,20 +104,32 @@ impl Shape {
     }
 
     pub fn crds(&self) -> Result<Vec<Value>> {
-        let mut crds = vec![serde_json::to_value(LayeredPool::crd())?, serde_json::to_value(PoolRevision::crd())?];
+        let mut crds = vec![
+            serde_json::to_value(LayeredPool::crd())?,
+            serde_json::to_value(PoolRevision::crd())?,
+        ];
         let mirrored: [(&str, &[(&str, &str)]); 3] = [
             (
                 "ImageStream",
                 &[
                     ("Repository", ".status.dockerImageRepository"),
-                    ("Latest", ".status.tags[?(@.tag==\"latest\")].items[0].image"),
+                    (
+                        "Latest",
+                        ".status.tags[?(@.tag==\"latest\")].items[0].image",
+                    ),
                 ],
             ),
             ("BuildConfig", &[("Latest", ".status.lastVersion")]),
-            ("Build", &[("Phase", ".status.phase"), ("Reason", ".status.reason")]),
+            (
+                "Build",
+                &[("Phase", ".status.phase"), ("Reason", ".status.reason")],
+            ),
         ];
         crds.extend(
-            mirrored.into_iter().filter(|_| !self.is_openshift).map(|(kind, columns)| mirrored_crd(kind, columns)),
+            mirrored
+                .into_iter()
+                .filter(|_| !self.is_openshift)
+                .map(|(kind, columns)| mirrored_crd(kind, columns)),
         );
         Ok(crds.into_iter().map(labelled).collect())
     }
@@ -111,15 +147,20 @@ impl Shape {
 
     /// Whether the registry goes by a Service's name, which a host's resolver does not know.
     fn needs_cluster_dns(&self) -> bool {
-        let host = self.settings.registry.repository.split(['/', ':']).next().unwrap_or_default();
+        let host = self
+            .settings
+            .registry
+            .repository
+            .split(['/', ':'])
+            .next()
+            .unwrap_or_default();
 
         host.ends_with(".svc") || host.contains(".svc.")
     }
 
     fn complete_workload(&self, workload: &mut Value) {
         let spec = &mut workload["spec"];
-        let labels =
-            json!({NAME_LABEL: names::MANAGER, names::COMPONENT: spec["template"]["spec"]["containers"][0]["name"]});
+        let labels = json!({NAME_LABEL: names::MANAGER, names::COMPONENT: spec["template"]["spec"]["containers"][0]["name"]});
         spec["selector"] = json!({"matchLabels": labels});
         spec["template"]["metadata"] = json!({"labels": labels});
         let pod = &mut spec["template"]["spec"];
@@ -141,19 +182,22 @@ impl Shape {
             }
         }
         // The rest is for laminate's own roles.
-        let Some(args) = container["args"].as_array_mut() else { return };
+        let Some(args) = container["args"].as_array_mut() else {
+            return;
+        };
         args.push(json!("--namespace=$(POD_NAMESPACE)"));
         let from = |name: &str, field: &str| json!({"name": name, "valueFrom": {"fieldRef": {"fieldPath": field}}});
-        let mut environment = vec![from("POD_NAMESPACE", "metadata.namespace"), from("NODE_NAME", "spec.nodeName")];
+        let mut environment = vec![
+            from("POD_NAMESPACE", "metadata.namespace"),
+            from("NODE_NAME", "spec.nodeName"),
+        ];
         environment.extend(container["env"].as_array().cloned().unwrap_or_default());
         container["env"] = json!(environment);
         if container["ports"].is_null() {
             container["ports"] = json!([{"name": "metrics", "containerPort": 8080}]);
         }
-        container["livenessProbe"] =
-            json!({"httpGet": {"path": "/healthz", "port": "metrics"}, "timeoutSeconds": 5, "failureThreshold": 6});
-        container["readinessProbe"] =
-            json!({"httpGet": {"path": "/readyz", "port": "metrics"}, "timeoutSeconds": 5, "periodSeconds": 5});
+        container["livenessProbe"] = json!({"httpGet": {"path": "/healthz", "port": "metrics"}, "timeoutSeconds": 5, "failureThreshold": 6});
+        container["readinessProbe"] = json!({"httpGet": {"path": "/readyz", "port": "metrics"}, "timeoutSeconds": 5, "periodSeconds": 5});
     }
 }
 
@@ -167,9 +211,12 @@ pub fn settings_object(namespace: &str, settings: &Settings) -> Result<Value> {
 /// As on OpenShift, these have no status subresource: `oc cancel-build` writes the status with the object.
 fn mirrored_crd(kind: &str, columns: &[(&str, &str)]) -> Value {
     let plural = format!("{}s", kind.to_lowercase());
-    let columns = columns.iter().map(|(name, path)| json!({"name": name, "type": "string", "jsonPath": path}));
-    let columns: Vec<Value> =
-        columns.chain([json!({"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"})]).collect();
+    let columns = columns
+        .iter()
+        .map(|(name, path)| json!({"name": name, "type": "string", "jsonPath": path}));
+    let columns: Vec<Value> = columns
+        .chain([json!({"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"})])
+        .collect();
     let free = json!({"type": "object", "x-kubernetes-preserve-unknown-fields": true});
     let schema = json!({"type": "object", "description": format!("OpenShift's {kind}, for clusters without it."), "properties": {"spec": free, "status": free}});
     json!({
@@ -187,7 +234,8 @@ fn mirrored_crd(kind: &str, columns: &[(&str, &str)]) -> Value {
 
 pub fn labelled(mut object: Value) -> Value {
     let labels = &mut object["metadata"]["labels"];
-    (labels[NAME_LABEL], labels[names::MANAGED_BY]) = (json!(names::MANAGER), json!(names::MANAGER));
+    (labels[NAME_LABEL], labels[names::MANAGED_BY]) =
+        (json!(names::MANAGER), json!(names::MANAGER));
     object
 }
 
@@ -206,7 +254,9 @@ fn fill(value: &mut Value, values: &[(&str, &str)]) {
 }
 
 pub fn to_yaml(objects: &[Value]) -> Result<String> {
-    let documents =
-        objects.iter().map(|object| Ok(serde_saphyr::to_string(object)?)).collect::<Result<Vec<String>>>()?;
+    let documents = objects
+        .iter()
+        .map(|object| Ok(serde_saphyr::to_string(object)?))
+        .collect::<Result<Vec<String>>>()?;
     Ok(documents.join("---\n"))
 }

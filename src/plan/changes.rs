@@ -16,7 +16,10 @@ pub struct Change<'a> {
 impl Change<'_> {
     /// Whether only who answers for the path changes, and not what is there.
     pub fn is_formal(&self) -> bool {
-        [self.old, self.new].into_iter().flatten().all(|entry| entry.as_in_base)
+        [self.old, self.new]
+            .into_iter()
+            .flatten()
+            .all(|entry| entry.as_in_base)
     }
 
     pub fn entries(&self) -> impl Iterator<Item = &Entry> {
@@ -25,30 +28,55 @@ impl Change<'_> {
 
     /// The path as a config spelt it.
     pub fn declared(&self) -> &str {
-        self.entries().find_map(|entry| entry.declared.as_deref()).unwrap_or(self.path)
+        self.entries()
+            .find_map(|entry| entry.declared.as_deref())
+            .unwrap_or(self.path)
     }
 }
 
 pub fn paths<'a>(old: &'a Record, new: &'a Record) -> Vec<Change<'a>> {
     let all: BTreeSet<&String> = old.entries.keys().chain(new.entries.keys()).collect();
-    let at = |record: &'a Record, path: &str| record.entries.get(path).filter(|entry| entry.kind != Kind::Parent);
-    let substance = |entry: Option<&'a Entry>| entry.map(|entry| (&entry.kind, entry.mode, entry.uid, entry.gid));
-    let changes = all.into_iter().map(|path| Change { path, old: at(old, path), new: at(new, path) });
-    changes.filter(|change| substance(change.old) != substance(change.new)).collect()
+    let at = |record: &'a Record, path: &str| {
+        record
+            .entries
+            .get(path)
+            .filter(|entry| entry.kind != Kind::Parent)
+    };
+    let substance = |entry: Option<&'a Entry>| {
+        entry.map(|entry| (&entry.kind, entry.mode, entry.uid, entry.gid))
+    };
+    let changes = all.into_iter().map(|path| Change {
+        path,
+        old: at(old, path),
+        new: at(new, path),
+    });
+    changes
+        .filter(|change| substance(change.old) != substance(change.new))
+        .collect()
 }
 
 /// The users whose password is set, changed or removed.
 pub fn passwords<'a>(old: &'a Record, new: &'a Record) -> BTreeSet<&'a String> {
     let users = old.passwords.keys().chain(new.passwords.keys());
-    users.filter(|user| old.passwords.get(*user) != new.passwords.get(*user)).collect()
+    users
+        .filter(|user| old.passwords.get(*user) != new.passwords.get(*user))
+        .collect()
 }
 
 /// A few words, for the history. `None` stands for an image without a record, or for no image.
 pub fn summary(old: Option<&Record>, new: Option<&Record>) -> String {
-    let Some(new) = new else { return "an image built elsewhere".to_owned() };
-    let nothing = Record { lower: new.lower.clone(), ..Record::default() };
+    let Some(new) = new else {
+        return "an image built elsewhere".to_owned();
+    };
+    let nothing = Record {
+        lower: new.lower.clone(),
+        ..Record::default()
+    };
     let old = old.unwrap_or(&nothing);
-    let changed: Vec<Change<'_>> = paths(old, new).into_iter().filter(|change| !change.is_formal()).collect();
+    let changed: Vec<Change<'_>> = paths(old, new)
+        .into_iter()
+        .filter(|change| !change.is_formal())
+        .collect();
     let mut parts: Vec<String> = Vec::new();
     if old.lower != new.lower || old.built != new.built {
         parts.push("base or packages".to_owned());
@@ -64,5 +92,9 @@ pub fn summary(old: Option<&Record>, new: Option<&Record>) -> String {
     if old.kernel_arguments != new.kernel_arguments {
         parts.push("kernel arguments".to_owned());
     }
-    if parts.is_empty() { "nothing on the host".to_owned() } else { parts.join(", ") }
+    if parts.is_empty() {
+        "nothing on the host".to_owned()
+    } else {
+        parts.join(", ")
+    }
 }

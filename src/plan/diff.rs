@@ -76,35 +76,69 @@ impl Snapshot {
     }
 
     pub fn bytes(&self, path: &str) -> Option<Bytes> {
-        self.item(path, self.record().and_then(|record| record.entries.get(path)))?.bytes
+        self.item(
+            path,
+            self.record().and_then(|record| record.entries.get(path)),
+        )?
+        .bytes
     }
 
     fn item(&self, path: &str, entry: Option<&Entry>) -> Option<Item> {
         if let Some(entry) = entry {
-            let bytes = self.layer.as_ref().and_then(|layer| layer.content(path).cloned());
-            return Some(Item { kind: entry.kind.clone(), mode: entry.mode, owner: (entry.uid, entry.gid), bytes })
-                .filter(|item| item.kind != Kind::Absent);
+            let bytes = self
+                .layer
+                .as_ref()
+                .and_then(|layer| layer.content(path).cloned());
+            return Some(Item {
+                kind: entry.kind.clone(),
+                mode: entry.mode,
+                owner: (entry.uid, entry.gid),
+                bytes,
+            })
+            .filter(|item| item.kind != Kind::Absent);
         }
         let fact = self.lower.as_ref()?.get(path)?;
         let kind = match fact.shape {
-            Shape::Link => Kind::Link { target: fact.detail },
+            Shape::Link => Kind::Link {
+                target: fact.detail,
+            },
             Shape::Directory => Kind::Directory,
-            _ => Kind::File { sha256: fact.detail },
+            _ => Kind::File {
+                sha256: fact.detail,
+            },
         };
-        Some(Item { kind, mode: fact.mode, owner: fact.owner, bytes: fact.content })
+        Some(Item {
+            kind,
+            mode: fact.mode,
+            owner: fact.owner,
+            bytes: fact.content,
+        })
     }
 }
 
 pub fn between(old: &Snapshot, new: &Snapshot) -> Diff {
     // With no image before, the comparison is with the new one's base.
-    let bare = Snapshot { layer: None, lower: new.lower.clone() };
-    let (old, none) = (if old.lower.is_none() { &bare } else { old }, Record::default());
+    let bare = Snapshot {
+        layer: None,
+        lower: new.lower.clone(),
+    };
+    let (old, none) = (
+        if old.lower.is_none() { &bare } else { old },
+        Record::default(),
+    );
     let (from, to) = (old.record().unwrap_or(&none), new.record().unwrap_or(&none));
     let changed = changes::paths(from, to);
     Diff {
-        files: changed.iter().filter(|change| !change.is_formal()).map(|change| file(change, old, new)).collect(),
+        files: changed
+            .iter()
+            .filter(|change| !change.is_formal())
+            .map(|change| file(change, old, new))
+            .collect(),
         passwords: changes::passwords(from, to).into_iter().cloned().collect(),
-        kernel_arguments: Pair::if_different(from.kernel_arguments.clone(), to.kernel_arguments.clone()),
+        kernel_arguments: Pair::if_different(
+            from.kernel_arguments.clone(),
+            to.kernel_arguments.clone(),
+        ),
         system_paths: old
             .lower
             .as_ref()
@@ -116,28 +150,46 @@ pub fn between(old: &Snapshot, new: &Snapshot) -> Diff {
 
 fn differing(old: &Facts, new: &Facts) -> usize {
     let mut before: BTreeMap<&str, _> = old.beneath("").collect();
-    new.beneath("").filter(|(path, fact)| before.remove(path).as_ref() != Some(fact)).count() + before.len()
+    new.beneath("")
+        .filter(|(path, fact)| before.remove(path).as_ref() != Some(fact))
+        .count()
+        + before.len()
 }
 
 fn file(change: &Change<'_>, old: &Snapshot, new: &Snapshot) -> FileDiff {
-    let items = [old.item(change.path, change.old), new.item(change.path, change.new)];
+    let items = [
+        old.item(change.path, change.old),
+        new.item(change.path, change.new),
+    ];
     let [from, to] = items.each_ref().map(Option::as_ref);
     let pair = |show: fn(&Item) -> String| {
-        let [from, to] = [from, to].map(|item| item.filter(|item| !matches!(item.kind, Kind::Link { .. })).map(show));
+        let [from, to] = [from, to].map(|item| {
+            item.filter(|item| !matches!(item.kind, Kind::Link { .. }))
+                .map(show)
+        });
         Pair::if_different(from, to)
     };
     let text = |item: Option<&Item>| match item {
         None => Some(String::new()),
-        Some(item) => String::from_utf8(item.bytes.as_ref()?.to_vec()).ok().filter(|text| !text.contains('\0')),
+        Some(item) => String::from_utf8(item.bytes.as_ref()?.to_vec())
+            .ok()
+            .filter(|text| !text.contains('\0')),
     };
     // One secret side hides both: a file that has just been declared secret was no less so before.
-    let is_secret = items.iter().flatten().any(|item| matches!(item.kind, Kind::Secret { .. }));
+    let is_secret = items
+        .iter()
+        .flatten()
+        .any(|item| matches!(item.kind, Kind::Secret { .. }));
     let (diff, summary) = match text(from).zip(text(to)) {
         _ if from.map(|item| &item.kind) == to.map(|item| &item.kind) => (None, None),
         _ if is_secret => (None, Some("secret contents, not shown".to_owned())),
         Some((from, to)) => (
             Some(
-                similar::TextDiff::configure().timeout(DIFF_TIMEOUT).diff_lines(&from, &to).unified_diff().to_string(),
+                similar::TextDiff::configure()
+                    .timeout(DIFF_TIMEOUT)
+                    .diff_lines(&from, &to)
+                    .unified_diff()
+                    .to_string(),
             ),
             None,
         ),
@@ -166,8 +218,16 @@ fn describe(item: Option<&Item>) -> String {
         Some((Kind::Link { target }, _)) if target == "/dev/null" => "masked".to_owned(),
         Some((Kind::Link { target }, _)) => format!("link to {target}"),
         Some((Kind::File { .. }, Some(bytes))) => {
-            let kind = if bytes.contains(&0) || std::str::from_utf8(bytes).is_err() { "binary" } else { "text" };
-            format!("{kind} file of {} bytes ({:.12})", bytes.len(), sha256_hex(bytes))
+            let kind = if bytes.contains(&0) || std::str::from_utf8(bytes).is_err() {
+                "binary"
+            } else {
+                "text"
+            };
+            format!(
+                "{kind} file of {} bytes ({:.12})",
+                bytes.len(),
+                sha256_hex(bytes)
+            )
         }
         Some((Kind::File { sha256 }, None)) => format!("the base's file ({sha256:.12})"),
         Some(_) => "directory".to_owned(),
@@ -184,7 +244,10 @@ mod tests {
     use crate::image::tests::{base, facts};
 
     fn snapshot(entries: Value, secret: &[&str]) -> Snapshot {
-        let (mut rendered, lower) = (render(&[files("a", entries)]).unwrap().rendered, facts(&[&base()]));
+        let (mut rendered, lower) = (
+            render(&[files("a", entries)]).unwrap().rendered,
+            facts(&[&base()]),
+        );
         take(&mut rendered, &Patterns::new(secret).unwrap(), b"key").unwrap();
         Snapshot {
             layer: Some(
@@ -205,11 +268,21 @@ mod tests {
     fn text_is_compared_with_the_base_binaries_are_summarised_and_secrets_masked() {
         let old = snapshot(json!([file("/etc/key", "hunter1")]), &[]);
         let new = snapshot(
-            json!([file("/etc/blob", "\0\0"), file("/etc/chrony.conf", "pool b\n"), file("/etc/key", "hunter2")]),
+            json!([
+                file("/etc/blob", "\0\0"),
+                file("/etc/chrony.conf", "pool b\n"),
+                file("/etc/key", "hunter2")
+            ]),
             &["/etc/key"],
         );
         let diff = between(&old, &new);
-        assert!(diff.files[0].summary.as_ref().unwrap().starts_with("nothing → binary file of 2 bytes"));
+        assert!(
+            diff.files[0]
+                .summary
+                .as_ref()
+                .unwrap()
+                .starts_with("nothing → binary file of 2 bytes")
+        );
         assert_eq!(
             (diff.files[1].change, diff.files[1].diff.as_deref()),
             ("changed", Some("@@ -1 +1 @@\n-pool a\n+pool b\n"))

@@ -51,22 +51,40 @@ pub fn decide(facts: Facts<'_>) -> Arguments {
     let dropped = dropped(facts, &managed);
     let must_edit = !dropped.is_empty() || !satisfied(facts.line, facts.old, &managed);
 
-    let mut edit = Edit { old: [facts.old, &dropped].concat(), new: managed.clone() };
+    let mut edit = Edit {
+        old: [facts.old, &dropped].concat(),
+        new: managed.clone(),
+    };
     let is_rebooting = facts.is_rebooting || must_edit || facts.booted_image != facts.next_image;
-    let added = if is_rebooting { lacking(facts, edit.applied_to(facts.line)) } else { Vec::new() };
+    let added = if is_rebooting {
+        lacking(facts, edit.applied_to(facts.line))
+    } else {
+        Vec::new()
+    };
 
     if !must_edit && added.is_empty() {
-        return Arguments { managed, edit: None };
+        return Arguments {
+            managed,
+            edit: None,
+        };
     }
 
     edit.new.splice(..0, added);
-    Arguments { managed, edit: Some(edit) }
+    Arguments {
+        managed,
+        edit: Some(edit),
+    }
 }
 
 /// The configs' arguments, and those that they have given up to the image or the original line.
 fn managed(facts: Facts<'_>) -> Vec<String> {
-    let stays = |argument: &&String| facts.next_image.contains(argument) || is_original(facts, argument);
-    let inherited = facts.old.iter().filter(|argument| !facts.new.contains(argument)).filter(stays);
+    let stays =
+        |argument: &&String| facts.next_image.contains(argument) || is_original(facts, argument);
+    let inherited = facts
+        .old
+        .iter()
+        .filter(|argument| !facts.new.contains(argument))
+        .filter(stays);
 
     inherited.chain(facts.new).cloned().collect()
 }
@@ -74,11 +92,15 @@ fn managed(facts: Facts<'_>) -> Vec<String> {
 /// What only the booted image asked for, and in a restore what only the fallback did.
 fn dropped(facts: Facts<'_>, managed: &[String]) -> Vec<String> {
     let is_unwanted = |argument: &&String| {
-        let is_the_fallbacks = facts.original.is_some() && FOR_FALLBACK.contains(&argument.as_str());
-        let is_wanted =
-            facts.next_image.contains(argument) || managed.contains(argument) || is_original(facts, argument);
+        let is_the_fallbacks =
+            facts.original.is_some() && FOR_FALLBACK.contains(&argument.as_str());
+        let is_wanted = facts.next_image.contains(argument)
+            || managed.contains(argument)
+            || is_original(facts, argument);
 
-        (facts.booted_image.contains(argument) || is_the_fallbacks) && !is_wanted && !facts.old.contains(argument)
+        (facts.booted_image.contains(argument) || is_the_fallbacks)
+            && !is_wanted
+            && !facts.old.contains(argument)
     };
 
     facts.line.iter().filter(is_unwanted).cloned().collect()
@@ -97,7 +119,11 @@ fn lacking(facts: Facts<'_>, mut line: Vec<String>) -> Vec<String> {
     if facts.has_boot_fallback && facts.original.is_none() {
         for argument in FOR_FALLBACK {
             // A value that someone has chosen, or has just taken away, is left to them.
-            if line.iter().chain(facts.old).all(|other| key(other) != key(argument)) {
+            if line
+                .iter()
+                .chain(facts.old)
+                .all(|other| key(other) != key(argument))
+            {
                 line.push(argument.to_owned());
             }
         }
@@ -107,7 +133,9 @@ fn lacking(facts: Facts<'_>, mut line: Vec<String>) -> Vec<String> {
 }
 
 fn is_original(facts: Facts<'_>, argument: &String) -> bool {
-    facts.original.is_some_and(|original| original.contains(argument))
+    facts
+        .original
+        .is_some_and(|original| original.contains(argument))
 }
 
 fn key(argument: &str) -> &str {
@@ -122,13 +150,38 @@ mod tests {
     /// The lists are: the line, the old and new configs', and the old and new images'.
     fn next_line(lists: [&str; 5], rest: Facts<'_>) -> Option<String> {
         let [line, old, new, booted_image, next_image] = &lists.map(split);
-        let arguments = decide(Facts { line, old, new, booted_image, next_image, ..rest });
+        let arguments = decide(Facts {
+            line,
+            old,
+            new,
+            booted_image,
+            next_image,
+            ..rest
+        });
 
         let next = arguments.edit?.applied_to(line);
-        assert!(satisfied(&next, old, &arguments.managed), "the check after the reboot would fail");
+        assert!(
+            satisfied(&next, old, &arguments.managed),
+            "the check after the reboot would fail"
+        );
 
-        let again = Facts { line: &next, old: &arguments.managed, new, booted_image: next_image, next_image, ..rest };
-        assert_eq!(decide(Facts { is_rebooting: false, ..again }).edit, None, "the next edit would reboot");
+        let again = Facts {
+            line: &next,
+            old: &arguments.managed,
+            new,
+            booted_image: next_image,
+            next_image,
+            ..rest
+        };
+        assert_eq!(
+            decide(Facts {
+                is_rebooting: false,
+                ..again
+            })
+            .edit,
+            None,
+            "the next edit would reboot"
+        );
 
         Some(next.join(" "))
     }
@@ -137,15 +190,24 @@ mod tests {
     fn an_images_arguments_come_and_go_with_it() {
         let plain = Facts::default();
 
-        assert_eq!(next_line(["rw a c", "c", "c", "a", "b"], plain).unwrap(), "rw b c");
+        assert_eq!(
+            next_line(["rw a c", "c", "c", "a", "b"], plain).unwrap(),
+            "rw b c"
+        );
         assert_eq!(next_line(["rw a", "a", "", "", "a"], plain), None);
         assert_eq!(next_line(["rw a", "", "a", "a", ""], plain), None);
     }
 
     #[test]
     fn what_a_node_has_lacked_so_far_waits_for_a_reboot_that_comes_anyway() {
-        let live = Facts { has_boot_fallback: true, ..Facts::default() };
-        let rebooting = Facts { is_rebooting: true, ..live };
+        let live = Facts {
+            has_boot_fallback: true,
+            ..Facts::default()
+        };
+        let rebooting = Facts {
+            is_rebooting: true,
+            ..live
+        };
 
         assert_eq!(next_line(["rw", "", "", "a", "a"], live), None);
         assert_eq!(
@@ -157,10 +219,23 @@ mod tests {
     #[test]
     fn a_restore_keeps_only_what_the_node_had() {
         let original = split("rw own rd.shell=0");
-        let restore =
-            Facts { original: Some(&original), has_boot_fallback: true, is_rebooting: true, ..Facts::default() };
+        let restore = Facts {
+            original: Some(&original),
+            has_boot_fallback: true,
+            is_rebooting: true,
+            ..Facts::default()
+        };
 
-        let line = next_line(["rw rd.shell=0 panic=30 image own ours", "own ours", "", "image", ""], restore);
+        let line = next_line(
+            [
+                "rw rd.shell=0 panic=30 image own ours",
+                "own ours",
+                "",
+                "image",
+                "",
+            ],
+            restore,
+        );
 
         assert_eq!(line.unwrap(), "rw rd.shell=0 own");
     }

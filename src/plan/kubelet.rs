@@ -21,10 +21,13 @@ pub const UNITS: [&str; 8] = [
 
 /// The one that runs, else one that is starting, else one that is installed. RKE2 installs two.
 pub fn unit(units: &Units) -> Option<&'static str> {
-    let known = UNITS.into_iter().filter_map(|name| Some((name, units.get(name)?)));
+    let known = UNITS
+        .into_iter()
+        .filter_map(|name| Some((name, units.get(name)?)));
     let installed = known.filter(|(_, state)| state.exists());
 
-    let best = installed.min_by_key(|(_, state)| (state.active != "active", state.active != "activating"));
+    let best =
+        installed.min_by_key(|(_, state)| (state.active != "active", state.active != "activating"));
     best.map(|(name, _)| name)
 }
 
@@ -47,7 +50,10 @@ mod tests {
             ("rke2-server.service", "inactive", 0),
             ("rke2-agent.service", "active", 0),
         ]);
-        let crashing = units(&[("k3s.service", "inactive", 0), ("k3s-agent.service", "activating", 9)]);
+        let crashing = units(&[
+            ("k3s.service", "inactive", 0),
+            ("k3s-agent.service", "activating", 9),
+        ]);
 
         assert_eq!(unit(&agent), Some("rke2-agent.service"));
         assert_eq!(unit(&crashing), Some("k3s-agent.service"));

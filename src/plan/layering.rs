@@ -35,27 +35,45 @@ impl Requests {
             needed.extend(added());
         }
         for request in &self.packages {
-            match packages.host.iter().find(|package| is_named(package, request)) {
+            match packages
+                .host
+                .iter()
+                .find(|package| is_named(package, request))
+            {
                 Some(package) => needed.extend([name(package)]),
                 None => needed.extend(added()),
             }
         }
 
-        (&needed - &names(&packages.image)).into_iter().map(str::to_owned).collect()
+        (&needed - &names(&packages.image))
+            .into_iter()
+            .map(str::to_owned)
+            .collect()
     }
 
     /// The overrides that the image does not repeat.
     pub fn missing_overrides(&self, packages: &Packages) -> Vec<String> {
         let in_image = names(&packages.image);
-        let back = self.removals.iter().filter(|removed| in_image.contains(removed.as_str()));
+        let back = self
+            .removals
+            .iter()
+            .filter(|removed| in_image.contains(removed.as_str()));
 
         let is_in_image = |request: &&String| {
-            let mut replacing = packages.host.iter().filter(|package| is_named(package, request));
+            let mut replacing = packages
+                .host
+                .iter()
+                .filter(|package| is_named(package, request));
             replacing.any(|package| packages.image.contains(package))
         };
-        let undone = self.replacements.iter().filter(|request| !is_in_image(request));
+        let undone = self
+            .replacements
+            .iter()
+            .filter(|request| !is_in_image(request));
 
-        back.map(|name| format!("removed {name}")).chain(undone.map(|name| format!("replaced {name}"))).collect()
+        back.map(|name| format!("removed {name}"))
+            .chain(undone.map(|name| format!("replaced {name}")))
+            .collect()
     }
 }
 
@@ -92,30 +110,59 @@ mod tests {
 
     #[test]
     fn what_was_asked_for_must_be_in_the_image_in_any_version() {
-        let requests = Requests { packages: set("bash cri-o-1.34.0-1.x86_64 kubelet-1.34"), ..Requests::default() };
+        let requests = Requests {
+            packages: set("bash cri-o-1.34.0-1.x86_64 kubelet-1.34"),
+            ..Requests::default()
+        };
 
-        assert_eq!(requests.missing_packages(&packages("bash-6-1.x86_64")), ["cri-o", "kubelet"]);
-        assert!(requests.missing_packages(&packages("bash-6-1.x86_64 cri-o-2-1.x86_64 kubelet-2-1.x86_64")).is_empty());
+        assert_eq!(
+            requests.missing_packages(&packages("bash-6-1.x86_64")),
+            ["cri-o", "kubelet"]
+        );
+        assert!(
+            requests
+                .missing_packages(&packages(
+                    "bash-6-1.x86_64 cri-o-2-1.x86_64 kubelet-2-1.x86_64"
+                ))
+                .is_empty()
+        );
     }
 
     #[test]
     fn a_request_by_path_or_a_live_change_needs_all_that_was_added() {
-        let by_path = Requests { packages: set("/usr/bin/kubelet"), ..Requests::default() };
-        let live = Requests { is_live: true, ..Requests::default() };
+        let by_path = Requests {
+            packages: set("/usr/bin/kubelet"),
+            ..Requests::default()
+        };
+        let live = Requests {
+            is_live: true,
+            ..Requests::default()
+        };
 
         for requests in [by_path, live] {
-            assert_eq!(requests.missing_packages(&packages("socat-2-1.x86_64")), ["cri-o", "kubelet"]);
+            assert_eq!(
+                requests.missing_packages(&packages("socat-2-1.x86_64")),
+                ["cri-o", "kubelet"]
+            );
         }
     }
 
     #[test]
     fn overrides_must_be_repeated_exactly() {
-        let requests = Requests { removals: set("moby"), replacements: set("podman"), ..Requests::default() };
+        let requests = Requests {
+            removals: set("moby"),
+            replacements: set("podman"),
+            ..Requests::default()
+        };
 
         assert_eq!(
             requests.missing_overrides(&packages("moby-2-1.x86_64 podman-5:5.2-1.x86_64")),
             ["removed moby", "replaced podman"]
         );
-        assert!(requests.missing_overrides(&packages("podman-5:5.9-2.x86_64")).is_empty());
+        assert!(
+            requests
+                .missing_overrides(&packages("podman-5:5.9-2.x86_64"))
+                .is_empty()
+        );
     }
 }

@@ -40,31 +40,51 @@ pub struct AccessArgs {
 impl AccessArgs {
     /// Adds these settings to `access`, whose own credentials and mirrors come first.
     pub fn add_to(&self, access: &mut Access) -> Result<()> {
-        let from = |variable: &str, rest: &str| Some(PathBuf::from(std::env::var_os(variable)?).join(rest));
+        let from = |variable: &str, rest: &str| {
+            Some(PathBuf::from(std::env::var_os(variable)?).join(rest))
+        };
         let usual = [
             from("XDG_RUNTIME_DIR", "containers/auth.json"),
-            from("XDG_CONFIG_HOME", "containers/auth.json").or_else(|| from("HOME", ".config/containers/auth.json")),
+            from("XDG_CONFIG_HOME", "containers/auth.json")
+                .or_else(|| from("HOME", ".config/containers/auth.json")),
             from("DOCKER_CONFIG", "config.json").or_else(|| from("HOME", ".docker/config.json")),
         ];
         for path in given_or(&self.authfile, usual) {
-            let parsed = Credentials::parse(read(&path)?.as_bytes()).with_context(|| path.display().to_string())?;
+            let parsed = Credentials::parse(read(&path)?.as_bytes())
+                .with_context(|| path.display().to_string())?;
             access.credentials.fall_back_on(parsed.with_helpers());
         }
-        let usual =
-            [from("HOME", ".config/containers/registries.conf"), Some("/etc/containers/registries.conf".into())];
+        let usual = [
+            from("HOME", ".config/containers/registries.conf"),
+            Some("/etc/containers/registries.conf".into()),
+        ];
         if let Some(path) = given_or(&self.registries_conf, usual).first() {
-            access.mirrors.extend(Mirrors::parse(&read(path)?).with_context(|| path.display().to_string())?);
+            access
+                .mirrors
+                .extend(Mirrors::parse(&read(path)?).with_context(|| path.display().to_string())?);
         }
-        access.authorities.extend(self.ca_file.iter().map(|path| read(path)).collect::<Result<Vec<_>>>()?);
+        access.authorities.extend(
+            self.ca_file
+                .iter()
+                .map(|path| read(path))
+                .collect::<Result<Vec<_>>>()?,
+        );
         access.insecure.extend_from_slice(&self.insecure_registry);
         Ok(())
     }
 }
 
-fn given_or(given: &Option<PathBuf>, usual: impl IntoIterator<Item = Option<PathBuf>>) -> Vec<PathBuf> {
+fn given_or(
+    given: &Option<PathBuf>,
+    usual: impl IntoIterator<Item = Option<PathBuf>>,
+) -> Vec<PathBuf> {
     match given {
         Some(path) => vec![path.clone()],
-        None => usual.into_iter().flatten().filter(|path| path.is_file()).collect(),
+        None => usual
+            .into_iter()
+            .flatten()
+            .filter(|path| path.is_file())
+            .collect(),
     }
 }
 

@@ -9,7 +9,7 @@ use base64::engine::general_purpose::STANDARD as BASE64;
 use serde_json::{Value, json};
 use tokio::io::AsyncWriteExt;
 
-use super::name::Name;
+use crate::api::image_name::Name;
 use crate::config::paths::within;
 
 /// Not `Debug`, so that none can be logged.
@@ -37,24 +37,45 @@ impl Credentials {
     /// Errors never quote the file.
     pub fn parse(bytes: &[u8]) -> Result<Self> {
         let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
-        let file: Value = serde_json::from_slice(bytes)
-            .map_err(|error| anyhow!("line {} is not JSON; write the file with `podman login`", error.line()))?;
+        let file: Value = serde_json::from_slice(bytes).map_err(|error| {
+            anyhow!(
+                "line {} is not JSON; write the file with `podman login`",
+                error.line()
+            )
+        })?;
         let mut credentials = Self::default();
         // The old `.dockercfg` has no `auths` around its entries.
-        for (key, entry) in file.get("auths").unwrap_or(&file).as_object().into_iter().flatten() {
-            let login =
-                login(entry).with_context(|| format!("auths.{key}: auth is not the base64 of user:password"))?;
-            credentials.logins.extend(login.map(|login| (normalise(key), login)));
+        for (key, entry) in file
+            .get("auths")
+            .unwrap_or(&file)
+            .as_object()
+            .into_iter()
+            .flatten()
+        {
+            let login = login(entry)
+                .with_context(|| format!("auths.{key}: auth is not the base64 of user:password"))?;
+            credentials
+                .logins
+                .extend(login.map(|login| (normalise(key), login)));
         }
-        let helpers = file["credHelpers"].as_object().into_iter().flatten().map(|(host, name)| (normalise(host), name));
+        let helpers = file["credHelpers"]
+            .as_object()
+            .into_iter()
+            .flatten()
+            .map(|(host, name)| (normalise(host), name));
         for (host, helper) in helpers.chain([(String::new(), &file["credsStore"])]) {
-            credentials.helpers.extend(helper.as_str().map(|helper| (host, helper.to_owned())));
+            credentials
+                .helpers
+                .extend(helper.as_str().map(|helper| (host, helper.to_owned())));
         }
         Ok(credentials)
     }
 
     pub fn with_helpers(self) -> Self {
-        Self { may_run_helpers: true, ..self }
+        Self {
+            may_run_helpers: true,
+            ..self
+        }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -78,10 +99,18 @@ impl Credentials {
     /// The login with the longest matching prefix.
     pub async fn find(&self, name: &Name) -> Option<Login> {
         let repository = name.repository();
-        match self.logins.iter().rfind(|(prefix, _)| within(&repository, prefix)) {
+        match self
+            .logins
+            .iter()
+            .rfind(|(prefix, _)| within(&repository, prefix))
+        {
             Some((_, login)) => Some(login.clone()),
             None if self.may_run_helpers => {
-                ask(self.helpers.get(&name.host).or(self.helpers.get(""))?, &name.host).await
+                ask(
+                    self.helpers.get(&name.host).or(self.helpers.get(""))?,
+                    &name.host,
+                )
+                .await
             }
             None => None,
         }
@@ -90,17 +119,30 @@ impl Credentials {
     /// As an auth file.
     pub fn to_json(&self) -> String {
         let entry = |login: &Login| match login {
-            Login::Password { user, password } => json!({"auth": BASE64.encode(format!("{user}:{password}"))}),
-            Login::Identity(token) => json!({"auth": BASE64.encode("<token>:"), "identitytoken": token}),
+            Login::Password { user, password } => {
+                json!({"auth": BASE64.encode(format!("{user}:{password}"))})
+            }
+            Login::Identity(token) => {
+                json!({"auth": BASE64.encode("<token>:"), "identitytoken": token})
+            }
         };
-        let auths: BTreeMap<&String, Value> = self.logins.iter().map(|(key, login)| (key, entry(login))).collect();
+        let auths: BTreeMap<&String, Value> = self
+            .logins
+            .iter()
+            .map(|(key, login)| (key, entry(login)))
+            .collect();
         json!({"auths": auths}).to_string()
     }
 }
 
 /// `None` if malformed; `Some(None)` if the entry is empty, as beside a helper.
 fn login(entry: &Value) -> Option<Option<Login>> {
-    let text = |field: &str| entry[field].as_str().filter(|text| !text.is_empty()).map(str::to_owned);
+    let text = |field: &str| {
+        entry[field]
+            .as_str()
+            .filter(|text| !text.is_empty())
+            .map(str::to_owned)
+    };
     if let Some(token) = text("identitytoken") {
         return Some(Some(Login::Identity(token)));
     }
@@ -117,7 +159,9 @@ fn login(entry: &Value) -> Option<Option<Login>> {
 
 /// Docker writes URLs, whose path is an API version and no repository.
 fn normalise(key: &str) -> String {
-    let key = key.split_once("://").map_or(key, |(_, rest)| rest.split('/').next().unwrap_or(rest));
+    let key = key
+        .split_once("://")
+        .map_or(key, |(_, rest)| rest.split('/').next().unwrap_or(rest));
     match key.trim_end_matches('/') {
         "index.docker.io" | "registry-1.docker.io" => "docker.io".to_owned(),
         other => other.to_owned(),
@@ -125,14 +169,40 @@ fn normalise(key: &str) -> String {
 }
 
 async fn ask(helper: &str, host: &str) -> Option<Login> {
-    let mut command = tokio::process::Command::new(format!("docker-credential-{}", helper.replace('/', "")));
-    let mut child =
-        command.arg("get").stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().ok()?;
-    let server = if host == "docker.io" { "https://index.docker.io/v1/" } else { host };
-    child.stdin.take()?.write_all(server.as_bytes()).await.ok()?;
-    let answer: Value = serde_json::from_slice(&child.wait_with_output().await.ok()?.stdout).ok()?;
-    let (user, secret) = (answer["Username"].as_str()?.to_owned(), answer["Secret"].as_str()?.to_owned());
-    Some(if user == "<token>" { Login::Identity(secret) } else { Login::Password { user, password: secret } })
+    let mut command =
+        tokio::process::Command::new(format!("docker-credential-{}", helper.replace('/', "")));
+    let mut child = command
+        .arg("get")
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::null())
+        .spawn()
+        .ok()?;
+    let server = if host == "docker.io" {
+        "https://index.docker.io/v1/"
+    } else {
+        host
+    };
+    child
+        .stdin
+        .take()?
+        .write_all(server.as_bytes())
+        .await
+        .ok()?;
+    let answer: Value =
+        serde_json::from_slice(&child.wait_with_output().await.ok()?.stdout).ok()?;
+    let (user, secret) = (
+        answer["Username"].as_str()?.to_owned(),
+        answer["Secret"].as_str()?.to_owned(),
+    );
+    Some(if user == "<token>" {
+        Login::Identity(secret)
+    } else {
+        Login::Password {
+            user,
+            password: secret,
+        }
+    })
 }
 
 #[cfg(test)]
@@ -147,9 +217,11 @@ mod tests {
         }});
         let credentials = Credentials::parse(file.to_string().as_bytes()).unwrap();
         let credentials = Credentials::parse(credentials.to_json().as_bytes()).unwrap();
-        for (image, expected) in
-            [("r.example/team/os", Some("team")), ("r.example/teams/os", Some("host")), ("r.example.org/a", None)]
-        {
+        for (image, expected) in [
+            ("r.example/team/os", Some("team")),
+            ("r.example/teams/os", Some("host")),
+            ("r.example.org/a", None),
+        ] {
             let user = match credentials.find(&image.parse().unwrap()).await {
                 Some(Login::Password { user, .. }) => Some(user),
                 _ => None,
@@ -161,7 +233,10 @@ mod tests {
     #[test]
     fn errors_do_not_quote_the_file() {
         for file in [r#"{"auths": {"r": {"auth": "hunter2"}}}"#, "hunter2"] {
-            assert!(!format!("{:#}", Credentials::parse(file.as_bytes()).err().unwrap()).contains("hunter2"));
+            assert!(
+                !format!("{:#}", Credentials::parse(file.as_bytes()).err().unwrap())
+                    .contains("hunter2")
+            );
         }
     }
 }

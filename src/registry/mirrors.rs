@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 
-use super::name::Name;
+use crate::api::image_name::Name;
 use crate::config::paths::within;
 use crate::config::registries_conf::{RegistriesConf, Rule};
 
@@ -24,30 +24,52 @@ impl Mirrors {
 
     /// The rule with the longest prefix that matches.
     pub fn rule_for(&self, name: &Name) -> Option<&Rule> {
-        let matching = self.0.iter().rev().filter(|rule| matched_length(rule, name).is_some());
+        let matching = self
+            .0
+            .iter()
+            .rev()
+            .filter(|rule| matched_length(rule, name).is_some());
 
         matching.max_by_key(|rule| rule.prefix().len())
     }
 
     /// The places to try in turn. The last is the registry itself.
     pub fn sources(&self, name: &Name) -> Result<Vec<Name>> {
-        let Some(rule) = self.rule_for(name) else { return Ok(vec![name.clone()]) };
+        let Some(rule) = self.rule_for(name) else {
+            return Ok(vec![name.clone()]);
+        };
         let repository = name.repository();
         let length = matched_length(rule, name).unwrap_or_default();
 
         let moved = |location: &str| {
-            let location = if location.is_empty() { &repository[..length] } else { location };
-            Ok(format!("{location}{}", &repository[length..]).parse::<Name>()?.at(&name.reference))
+            let location = if location.is_empty() {
+                &repository[..length]
+            } else {
+                location
+            };
+            Ok(format!("{location}{}", &repository[length..])
+                .parse::<Name>()?
+                .at(&name.reference))
         };
-        let mirrors = rule.mirror.iter().filter(|mirror| match mirror.pull_from_mirror.as_str() {
-            _ if rule.is_digest_only(mirror) => name.is_pinned(),
-            "tag-only" => !name.is_pinned(),
-            _ => true,
-        });
+        let mirrors = rule
+            .mirror
+            .iter()
+            .filter(|mirror| match mirror.pull_from_mirror.as_str() {
+                _ if rule.is_digest_only(mirror) => name.is_pinned(),
+                "tag-only" => !name.is_pinned(),
+                _ => true,
+            });
         let own = Some(rule.location.as_str()).filter(|_| !rule.blocked);
-        let sources: Vec<Name> =
-            mirrors.map(|mirror| mirror.location.as_str()).chain(own).map(moved).collect::<Result<_>>()?;
-        ensure!(!sources.is_empty(), "registries.conf blocks {}; unblock it, or add a mirror", rule.prefix());
+        let sources: Vec<Name> = mirrors
+            .map(|mirror| mirror.location.as_str())
+            .chain(own)
+            .map(moved)
+            .collect::<Result<_>>()?;
+        ensure!(
+            !sources.is_empty(),
+            "registries.conf blocks {}; unblock it, or add a mirror",
+            rule.prefix()
+        );
         Ok(sources)
     }
 
@@ -55,7 +77,10 @@ impl Mirrors {
         let is_host = |location: &str| location.split('/').next() == Some(host);
         self.0.iter().any(|rule| {
             (rule.insecure && is_host(&rule.location))
-                || rule.mirror.iter().any(|mirror| mirror.insecure && is_host(&mirror.location))
+                || rule
+                    .mirror
+                    .iter()
+                    .any(|mirror| mirror.insecure && is_host(&mirror.location))
         })
     }
 }
@@ -80,11 +105,28 @@ mod tests {
         );
         let mirrors = mirrors.unwrap();
         let sources = |image: &str| {
-            Ok::<Vec<_>, anyhow::Error>(mirrors.sources(&image.parse()?)?.iter().map(Name::repository).collect())
+            Ok::<Vec<_>, anyhow::Error>(
+                mirrors
+                    .sources(&image.parse()?)?
+                    .iter()
+                    .map(Name::repository)
+                    .collect(),
+            )
         };
         let pinned = format!("a.example/os/core@sha256:{}", "a".repeat(64));
-        assert_eq!(sources(&pinned).unwrap(), ["m.example/copy/core", "a.example/os/core"]);
-        assert_eq!(sources("a.example/os/core:tag").unwrap(), ["a.example/os/core"]);
-        assert!(sources("x.bad.example/os").unwrap_err().to_string().contains("blocks"));
+        assert_eq!(
+            sources(&pinned).unwrap(),
+            ["m.example/copy/core", "a.example/os/core"]
+        );
+        assert_eq!(
+            sources("a.example/os/core:tag").unwrap(),
+            ["a.example/os/core"]
+        );
+        assert!(
+            sources("x.bad.example/os")
+                .unwrap_err()
+                .to_string()
+                .contains("blocks")
+        );
     }
 }

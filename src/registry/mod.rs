@@ -4,7 +4,6 @@ pub mod access;
 pub mod auth;
 pub mod credentials;
 pub mod mirrors;
-pub mod name;
 mod pull;
 mod push;
 pub mod signing;
@@ -42,13 +41,21 @@ pub struct Refusal {
 impl Registry {
     pub fn new(access: Access, progress: Progress) -> Self {
         let transport = RwLock::new(Arc::new(Transport::new(access)));
-        Self(Arc::new(Shared { transport, present: Mutex::default(), progress }))
+        Self(Arc::new(Shared {
+            transport,
+            present: Mutex::default(),
+            progress,
+        }))
     }
 
     /// Takes up rotated credentials or certificates. Requests under way finish with the old ones.
     pub fn update(&self, access: Access) {
         if self.transport().access != access {
-            *self.0.transport.write().unwrap_or_else(std::sync::PoisonError::into_inner) =
+            *self
+                .0
+                .transport
+                .write()
+                .unwrap_or_else(std::sync::PoisonError::into_inner) =
                 Arc::new(Transport::new(access));
         }
     }
@@ -63,13 +70,21 @@ impl Registry {
     }
 
     fn transport(&self) -> Arc<Transport> {
-        Arc::clone(&self.0.transport.read().unwrap_or_else(std::sync::PoisonError::into_inner))
+        Arc::clone(
+            &self
+                .0
+                .transport
+                .read()
+                .unwrap_or_else(std::sync::PoisonError::into_inner),
+        )
     }
 }
 
 /// The HTTP status behind an error, if a registry refused.
 pub fn refusal(error: &anyhow::Error) -> Option<u16> {
-    error.downcast_ref::<Refusal>().map(|refusal| refusal.status)
+    error
+        .downcast_ref::<Refusal>()
+        .map(|refusal| refusal.status)
 }
 
 /// Progress for a role, which has no terminal: a log line as each large blob starts and ends.

@@ -10,10 +10,10 @@ use reqwest::{Method, Response};
 use sha2::{Digest, Sha256};
 use tokio_util::io::{StreamReader, SyncIoBridge};
 
-use super::name::Name;
 use super::transport::{Broken, Request, STALL_TIMEOUT, body, retrying, within};
 use super::{Progress, Registry, refusal};
 use crate::api::describe;
+use crate::api::image_name::Name;
 use crate::api::reference::ImageRef;
 use crate::image::archive::Blob;
 use crate::image::manifest::{self, Descriptor, Image, Manifest};
@@ -30,8 +30,15 @@ impl Registry {
             return name.pinned(&name.reference);
         }
         // A HEAD costs nothing against a pull quota, but need not say the digest.
-        let head = self.try_sources(name, |source| async move { self.ask_manifest(Method::HEAD, &source).await }).await;
-        match head.ok().and_then(|head| name.pinned(head.headers().get("docker-content-digest")?.to_str().ok()?).ok()) {
+        let head = self
+            .try_sources(name, |source| async move {
+                self.ask_manifest(Method::HEAD, &source).await
+            })
+            .await;
+        match head.ok().and_then(|head| {
+            name.pinned(head.headers().get("docker-content-digest")?.to_str().ok()?)
+                .ok()
+        }) {
             Some(image) => Ok(image),
             None => name.pinned(&self.manifest(name).await?.blob.digest),
         }
@@ -40,16 +47,29 @@ impl Registry {
     /// Whether the registry itself has this manifest.
     pub async fn exists(&self, name: &Name) -> Result<bool> {
         let found = retrying(|| self.ask_manifest(Method::HEAD, name)).await;
-        Ok(unless_absent(found).with_context(|| format!("looking for {name}"))?.is_some())
+        Ok(unless_absent(found)
+            .with_context(|| format!("looking for {name}"))?
+            .is_some())
     }
 
     pub async fn manifest(&self, name: &Name) -> Result<Manifest> {
         let fetch = |source: Name| async move {
-            let blob = Blob::new(body(self.ask_manifest(Method::GET, &source).await?, MANIFEST_LIMIT).await?);
-            ensure!(!name.is_pinned() || blob.digest == name.reference, "the registry sent another manifest");
+            let blob = Blob::new(
+                body(
+                    self.ask_manifest(Method::GET, &source).await?,
+                    MANIFEST_LIMIT,
+                )
+                .await?,
+            );
+            ensure!(
+                !name.is_pinned() || blob.digest == name.reference,
+                "the registry sent another manifest"
+            );
             Manifest::parse(blob)
         };
-        self.try_sources(name, fetch).await.with_context(|| format!("reading {name}"))
+        self.try_sources(name, fetch)
+            .await
+            .with_context(|| format!("reading {name}"))
     }
 
     /// The image for an architecture, or else an index's first if `or_any`.
@@ -58,19 +78,28 @@ impl Registry {
         let mut manifest = self.manifest(&name).await?;
         if manifest.is_index() {
             let all = manifest.platforms()?;
-            let chosen =
-                all.iter().find(|entry| entry.architecture() == architecture).or(all.first().filter(|_| or_any));
-            let chosen =
-                chosen.with_context(|| format!("{image} has no image for {architecture}; use a base that has"))?;
+            let chosen = all
+                .iter()
+                .find(|entry| entry.architecture() == architecture)
+                .or(all.first().filter(|_| or_any));
+            let chosen = chosen.with_context(|| {
+                format!("{image} has no image for {architecture}; use a base that has")
+            })?;
             manifest = self.manifest(&name.at(&chosen.digest)).await?;
         }
-        Ok(Image { config: self.blob(&name, &manifest.config()?).await?, manifest })
+        Ok(Image {
+            config: self.blob(&name, &manifest.config()?).await?,
+            manifest,
+        })
     }
 
     pub async fn blob(&self, name: &Name, blob: &Descriptor) -> Result<Blob> {
         let fetch = |source: Name| async move {
             let fetched = Blob::new(body(self.ask_blob(&source, blob).await?, BLOB_LIMIT).await?);
-            ensure!(fetched.digest == blob.digest, Broken("the registry sent other bytes".to_owned()));
+            ensure!(
+                fetched.digest == blob.digest,
+                Broken("the registry sent other bytes".to_owned())
+            );
             Ok(fetched)
         };
         let fetched = self.try_sources(&name.at(&blob.digest), fetch).await;
@@ -88,13 +117,19 @@ impl Registry {
         let attempt = |source: Name| {
             let read = read.clone();
             async move {
-                let pieces = verified(self.ask_blob(&source, blob).await?, blob, "reading", self.0.progress.clone());
+                let pieces = verified(
+                    self.ask_blob(&source, blob).await?,
+                    blob,
+                    "reading",
+                    self.0.progress.clone(),
+                );
                 let bridge = SyncIoBridge::new(StreamReader::new(Box::pin(pieces)));
                 let work = move || {
                     let mut reader = BufReader::with_capacity(256 << 10, bridge);
                     let value = read(&mut reader);
                     // A fault of the transfer explains any that `read` met.
-                    std::io::copy(&mut reader, &mut std::io::sink()).map_err(|error| Broken(error.to_string()))?;
+                    std::io::copy(&mut reader, &mut std::io::sink())
+                        .map_err(|error| Broken(error.to_string()))?;
                     value
                 };
                 tokio::task::spawn_blocking(work).await?
@@ -105,12 +140,18 @@ impl Registry {
     }
 
     /// Each mirror gets one try, and the last source all retries.
-    pub(super) async fn try_sources<T, F>(&self, name: &Name, attempt: impl Fn(Name) -> F) -> Result<T>
+    pub(super) async fn try_sources<T, F>(
+        &self,
+        name: &Name,
+        attempt: impl Fn(Name) -> F,
+    ) -> Result<T>
     where
         F: Future<Output = Result<T>>,
     {
         let mut sources = self.transport().access.mirrors.sources(name)?;
-        let last = sources.pop().ok_or_else(|| anyhow!("there is nowhere to pull from"))?;
+        let last = sources
+            .pop()
+            .ok_or_else(|| anyhow!("there is nowhere to pull from"))?;
         for mirror in sources {
             match attempt(mirror.clone()).await {
                 Ok(value) => return Ok(value),
@@ -122,14 +163,26 @@ impl Registry {
 
     pub(super) async fn ask_blob(&self, name: &Name, blob: &Descriptor) -> Result<Response> {
         self.transport()
-            .send(Request::new(Method::GET, name, format!("blobs/{}", blob.digest)), |request| request)
+            .send(
+                Request::new(Method::GET, name, format!("blobs/{}", blob.digest)),
+                |request| request,
+            )
             .await
     }
 
     async fn ask_manifest(&self, method: Method, name: &Name) -> Result<Response> {
-        let accepted = [manifest::OCI_MANIFEST, manifest::OCI_INDEX, manifest::DOCKER_MANIFEST, manifest::DOCKER_LIST];
+        let accepted = [
+            manifest::OCI_MANIFEST,
+            manifest::OCI_INDEX,
+            manifest::DOCKER_MANIFEST,
+            manifest::DOCKER_LIST,
+        ];
         let request = Request::new(method, name, format!("manifests/{}", name.reference));
-        self.transport().send(request, |request| request.header(ACCEPT, accepted.join(", "))).await
+        self.transport()
+            .send(request, |request| {
+                request.header(ACCEPT, accepted.join(", "))
+            })
+            .await
     }
 }
 
@@ -157,7 +210,11 @@ pub(super) fn verified(
     let (digest, size) = (blob.digest.clone(), blob.size);
     let what = format!("{doing} layer {:.12}", digest.trim_start_matches("sha256:"));
     progress(&what, 0, size);
-    let start = Transfer { response: Ok(response), hasher: Sha256::new(), done: 0 };
+    let start = Transfer {
+        response: Ok(response),
+        hasher: Sha256::new(),
+        done: 0,
+    };
     stream::unfold(start, move |mut transfer| {
         let (digest, what, progress) = (digest.clone(), what.clone(), progress.clone());
         async move {
@@ -175,7 +232,13 @@ pub(super) fn verified(
                     progress(&what, transfer.done, size);
                     return Some((Ok(piece), transfer));
                 }
-                Ok(None) if digest == format!("sha256:{}", hex::encode(transfer.hasher.clone().finalize())) => {
+                Ok(None)
+                    if digest
+                        == format!(
+                            "sha256:{}",
+                            hex::encode(transfer.hasher.clone().finalize())
+                        ) =>
+                {
                     return None;
                 }
                 Ok(_) => "the registry sent other bytes than the digest names".to_owned(),

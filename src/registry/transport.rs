@@ -14,8 +14,8 @@ use tokio::sync::OnceCell;
 
 use super::access::Access;
 use super::auth::{Challenge, Pass};
-use super::name::{Name, is_loopback};
 use super::{Refusal, refusal};
+use crate::api::image_name::{Name, is_loopback};
 use crate::api::{clip, describe, lock};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -62,13 +62,23 @@ pub struct Broken(pub String);
 
 impl<'a> Request<'a> {
     pub fn new(method: Method, name: &'a Name, target: String) -> Self {
-        Self { method, name, target, also_pull: None, is_long: false }
+        Self {
+            method,
+            name,
+            target,
+            also_pull: None,
+            is_long: false,
+        }
     }
 }
 
 impl Transport {
     pub fn new(access: Access) -> Self {
-        Self { access, hosts: Mutex::default(), passes: tokio::sync::Mutex::default() }
+        Self {
+            access,
+            hosts: Mutex::default(),
+            passes: tokio::sync::Mutex::default(),
+        }
     }
 
     /// Sends once, and once more if the registry wants a new login. Any status but success is an error.
@@ -80,25 +90,40 @@ impl Transport {
         let Request { method, name, .. } = &request;
         let cell = Arc::clone(lock(&self.hosts).entry(name.host.clone()).or_default());
         let host = cell.get_or_try_init(|| self.connect(&name.host)).await?;
-        let url = host.root.join(&format!("{}/", name.path))?.join(&request.target)?;
+        let url = host
+            .root
+            .join(&format!("{}/", name.path))?
+            .join(&request.target)?;
         let actions = match *method {
             Method::GET | Method::HEAD => "pull",
             Method::DELETE => "delete,pull,push",
             _ => "pull,push",
         };
         let mut scopes = vec![format!("repository:{}:{actions}", name.path)];
-        scopes.extend(request.also_pull.map(|path| format!("repository:{path}:pull")));
+        scopes.extend(
+            request
+                .also_pull
+                .map(|path| format!("repository:{path}:pull")),
+        );
         let mut is_fresh = false;
         loop {
             let mut builder = finish(host.http.request(method.clone(), url.clone()));
             // An upload may be sent on to another host, which must not see the login.
-            if let Some(pass) =
-                self.pass(host, name, &scopes, is_fresh).await?.filter(|_| url.host() == host.root.host())
+            if let Some(pass) = self
+                .pass(host, name, &scopes, is_fresh)
+                .await?
+                .filter(|_| url.host() == host.root.host())
             {
                 builder = builder.header(AUTHORIZATION, pass.header);
             }
-            let patience = if request.is_long { Duration::MAX } else { STALL_TIMEOUT };
-            let response = within(patience, builder.send()).await?.map_err(unreachable)?;
+            let patience = if request.is_long {
+                Duration::MAX
+            } else {
+                STALL_TIMEOUT
+            };
+            let response = within(patience, builder.send())
+                .await?
+                .map_err(unreachable)?;
             if response.status() != StatusCode::UNAUTHORIZED || is_fresh {
                 return checked(response).await;
             }
@@ -109,23 +134,44 @@ impl Transport {
         }
     }
 
-    async fn pass(&self, host: &Host, name: &Name, scopes: &[String], anew: bool) -> Result<Option<Pass>> {
-        let Some(challenge) = lock(&host.challenge).clone() else { return Ok(None) };
-        let (key, mut passes) = ((name.host.clone(), scopes.to_vec()), self.passes.lock().await);
-        if let Some(pass) = passes.get(&key).filter(|pass| !anew && pass.renew_at > Instant::now()) {
+    async fn pass(
+        &self,
+        host: &Host,
+        name: &Name,
+        scopes: &[String],
+        anew: bool,
+    ) -> Result<Option<Pass>> {
+        let Some(challenge) = lock(&host.challenge).clone() else {
+            return Ok(None);
+        };
+        let (key, mut passes) = (
+            (name.host.clone(), scopes.to_vec()),
+            self.passes.lock().await,
+        );
+        if let Some(pass) = passes
+            .get(&key)
+            .filter(|pass| !anew && pass.renew_at > Instant::now())
+        {
             return Ok(Some(pass.clone()));
         }
         let login = self.access.credentials.find(name).await;
-        let pass =
-            within(STALL_TIMEOUT, challenge.answer(&host.http, login, scopes, host.root.scheme() == "http")).await??;
+        let pass = within(
+            STALL_TIMEOUT,
+            challenge.answer(&host.http, login, scopes, host.root.scheme() == "http"),
+        )
+        .await??;
         passes.extend(pass.clone().map(|pass| (key, pass)));
         Ok(pass)
     }
 
     async fn connect(&self, host: &str) -> Result<Host> {
-        let address = if host == "docker.io" { "registry-1.docker.io" } else { host };
-        let may_be_plain =
-            self.access.insecure.iter().any(|other| other == host) || self.access.mirrors.is_insecure(host);
+        let address = if host == "docker.io" {
+            "registry-1.docker.io"
+        } else {
+            host
+        };
+        let may_be_plain = self.access.insecure.iter().any(|other| other == host)
+            || self.access.mirrors.is_insecure(host);
         // Loopback tries plain HTTP first, which spares loading the system's certificates.
         let schemes: &[&str] = match (is_loopback(host), may_be_plain) {
             (true, _) => &["http", "https"],
@@ -134,11 +180,21 @@ impl Transport {
         };
         let mut failure = None;
         for scheme in schemes {
-            let (http, root) = (self.client(host, scheme)?, Url::parse(&format!("{scheme}://{address}/v2/"))?);
+            let (http, root) = (
+                self.client(host, scheme)?,
+                Url::parse(&format!("{scheme}://{address}/v2/"))?,
+            );
             match within(STALL_TIMEOUT, http.get(root.clone()).send()).await? {
                 // A TLS server answers plain HTTP with 400.
-                Ok(response) if response.status() == StatusCode::BAD_REQUEST && *scheme == "http" => {}
-                Ok(response) => return Ok(Host { challenge: challenge_of(&response).into(), http, root }),
+                Ok(response)
+                    if response.status() == StatusCode::BAD_REQUEST && *scheme == "http" => {}
+                Ok(response) => {
+                    return Ok(Host {
+                        challenge: challenge_of(&response).into(),
+                        http,
+                        root,
+                    });
+                }
                 Err(error) => failure = failure.or(Some(unreachable(error))),
             }
         }
@@ -149,10 +205,21 @@ impl Transport {
         let mut builder = http_client();
         if is_loopback(host) {
             builder = builder.no_proxy();
-        } else if let Some(url) = self.access.proxy.get(&format!("{}_PROXY", scheme.to_uppercase())) {
-            let proxy = reqwest::Proxy::all(url).ok().context("the setting proxy holds something that is not a URL")?;
+        } else if let Some(url) = self
+            .access
+            .proxy
+            .get(&format!("{}_PROXY", scheme.to_uppercase()))
+        {
+            let proxy = reqwest::Proxy::all(url)
+                .ok()
+                .context("the setting proxy holds something that is not a URL")?;
             builder = builder.proxy(
-                proxy.no_proxy(self.access.proxy.get("NO_PROXY").and_then(|list| reqwest::NoProxy::from_string(list))),
+                proxy.no_proxy(
+                    self.access
+                        .proxy
+                        .get("NO_PROXY")
+                        .and_then(|list| reqwest::NoProxy::from_string(list)),
+                ),
             );
         }
         if is_loopback(host) && scheme == "http" {
@@ -171,15 +238,30 @@ impl Transport {
 }
 
 pub fn http_client() -> reqwest::ClientBuilder {
-    Client::builder().user_agent(concat!("laminate/", env!("CARGO_PKG_VERSION"))).connect_timeout(CONNECT_TIMEOUT)
+    Client::builder()
+        .user_agent(concat!("laminate/", env!("CARGO_PKG_VERSION")))
+        .connect_timeout(CONNECT_TIMEOUT)
 }
 
 /// Runs `attempt` again, with backoff, while it fails in a way that may pass.
 pub async fn retrying<T, F: Future<Output = Result<T>>>(attempt: impl FnMut() -> F) -> Result<T> {
     attempt
-        .retry(ExponentialBuilder::new().with_min_delay(FIRST_DELAY).with_max_times(RETRIES).with_jitter())
+        .retry(
+            ExponentialBuilder::new()
+                .with_min_delay(FIRST_DELAY)
+                .with_max_times(RETRIES)
+                .with_jitter(),
+        )
         .when(may_pass)
-        .adjust(|error, delay| Some(delay?.max(error.downcast_ref::<Busy>().map_or(Duration::ZERO, |busy| busy.0))))
+        .adjust(|error, delay| {
+            Some(
+                delay?.max(
+                    error
+                        .downcast_ref::<Busy>()
+                        .map_or(Duration::ZERO, |busy| busy.0),
+                ),
+            )
+        })
         .notify(|error, _| tracing::debug!("trying again: {}", describe(error)))
         .await
 }
@@ -192,14 +274,23 @@ fn may_pass(error: &anyhow::Error) -> bool {
 }
 
 pub async fn within<T>(limit: Duration, work: impl Future<Output = T>) -> Result<T, Broken> {
-    tokio::time::timeout(limit, work).await.map_err(|_| Broken(format!("no answer for {} s", limit.as_secs())))
+    tokio::time::timeout(limit, work)
+        .await
+        .map_err(|_| Broken(format!("no answer for {} s", limit.as_secs())))
 }
 
 /// The whole body, if it is within `limit`.
 pub async fn body(mut response: Response, limit: usize) -> Result<Bytes> {
     let mut bytes = Vec::new();
-    while let Some(piece) = within(STALL_TIMEOUT, response.chunk()).await?.map_err(reqwest::Error::without_url)? {
-        ensure!(bytes.len() + piece.len() <= limit, "it is larger than the limit of {} MiB", limit >> 20);
+    while let Some(piece) = within(STALL_TIMEOUT, response.chunk())
+        .await?
+        .map_err(reqwest::Error::without_url)?
+    {
+        ensure!(
+            bytes.len() + piece.len() <= limit,
+            "it is larger than the limit of {} MiB",
+            limit >> 20
+        );
         bytes.extend_from_slice(&piece);
     }
     Ok(bytes.into())
@@ -210,16 +301,28 @@ pub async fn checked(response: Response) -> Result<Response> {
     if status.is_success() {
         return Ok(response);
     }
-    let retry_after = response.headers().get(RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse().ok());
-    let answer: Value = serde_json::from_slice(&body(response, 1 << 20).await.unwrap_or_default()).unwrap_or_default();
-    let said = answer["errors"][0]["message"].as_str().map(|message| format!(" ({})", clip(message, 200)));
+    let retry_after = response
+        .headers()
+        .get(RETRY_AFTER)
+        .and_then(|value| value.to_str().ok()?.parse().ok());
+    let answer: Value = serde_json::from_slice(&body(response, 1 << 20).await.unwrap_or_default())
+        .unwrap_or_default();
+    let said = answer["errors"][0]["message"]
+        .as_str()
+        .map(|message| format!(" ({})", clip(message, 200)));
     let cure = match status.as_u16() {
         401 | 403 => "; check the login for this registry, and that it may use this repository",
         404 => "; check the name and the tag",
         _ => "",
     };
-    let message = format!("the registry answered {status}{}{cure}", said.unwrap_or_default());
-    let error = anyhow::Error::new(Refusal { status: status.as_u16(), message });
+    let message = format!(
+        "the registry answered {status}{}{cure}",
+        said.unwrap_or_default()
+    );
+    let error = anyhow::Error::new(Refusal {
+        status: status.as_u16(),
+        message,
+    });
     Err(match retry_after {
         Some(seconds) => error.context(Busy(Duration::from_secs(seconds).min(LONGEST_RETRY_AFTER))),
         None => error,
@@ -231,7 +334,9 @@ fn unreachable(error: reqwest::Error) -> anyhow::Error {
     let error = anyhow::Error::new(error.without_url());
     let text = describe(&error);
     if text.contains("certificate") {
-        anyhow!("{text}; name the registry's CA with --ca-file, or in the setting registry.caConfigMap")
+        anyhow!(
+            "{text}; name the registry's CA with --ca-file, or in the setting registry.caConfigMap"
+        )
     } else if text.contains("corrupt message") {
         anyhow!("it does not speak TLS; allow plain HTTP with --insecure-registry")
     } else {
@@ -240,5 +345,9 @@ fn unreachable(error: reqwest::Error) -> anyhow::Error {
 }
 
 fn challenge_of(response: &Response) -> Option<Challenge> {
-    response.headers().get_all(WWW_AUTHENTICATE).iter().find_map(|value| Challenge::parse(value.to_str().ok()?))
+    response
+        .headers()
+        .get_all(WWW_AUTHENTICATE)
+        .iter()
+        .find_map(|value| Challenge::parse(value.to_str().ok()?))
 }

@@ -18,13 +18,32 @@ const EDITS_PER_TURN: usize = 7;
 
 /// Returns the times from an edit to the first node being told.
 pub fn measure(workload: &Workload) -> Result<Samples> {
-    let (Workload { lab, large, small, configs }, registry) = (workload, &workload.lab.registry);
+    let (
+        Workload {
+            lab,
+            large,
+            small,
+            configs,
+        },
+        registry,
+    ) = (workload, &workload.lab.registry);
     let build = |run: usize, cache: &str| {
         fs::write(
             configs.join("edit.json"),
-            files_config("99-edit", "worker", &[("/etc/edit", &format!("{cache} {run}"))]).to_string(),
+            files_config(
+                "99-edit",
+                "worker",
+                &[("/etc/edit", &format!("{cache} {run}"))],
+            )
+            .to_string(),
         )?;
-        let mut command = lab.laminate(&["build", "--base", large, "--tag", &registry.reference("ours:1")]);
+        let mut command = lab.laminate(&[
+            "build",
+            "--base",
+            large,
+            "--tag",
+            &registry.reference("ours:1"),
+        ]);
         command
             .arg(configs)
             .arg("--cache-dir")
@@ -47,37 +66,89 @@ pub fn measure(workload: &Workload) -> Result<Samples> {
     })?;
     let manifest = registry.crane(&["manifest", large]).json()?;
     let download = || {
-        manifest["layers"].as_array().into_iter().flatten().try_for_each(|layer| {
-            let blob = format!("{}@{}", registry.reference("os/large"), layer["digest"].as_str().unwrap_or_default());
-            lab.plane.command("sh", &["-c", r#"crane blob "$1" | gzip -d >/dev/null"#, "sh", &blob]).run().map(drop)
-        })
+        manifest["layers"]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .try_for_each(|layer| {
+                let blob = format!(
+                    "{}@{}",
+                    registry.reference("os/large"),
+                    layer["digest"].as_str().unwrap_or_default()
+                );
+                lab.plane
+                    .command(
+                        "sh",
+                        &["-c", r#"crane blob "$1" | gzip -d >/dev/null"#, "sh", &blob],
+                    )
+                    .run()
+                    .map(drop)
+            })
     };
-    row("First sight of a base", &first_sight, "download and gzip -d", &Samples::of(3, |_| time(download))?);
+    row(
+        "First sight of a base",
+        &first_sight,
+        "download and gzip -d",
+        &Samples::of(3, |_| time(download))?,
+    );
     println!("    peak memory {peak:.0} MB");
 
-    let (tree, archive) = (lab.sandbox.subdir("layer")?, lab.sandbox.dir().join("layer.tar"));
-    let top = registry.crane(&["manifest", &registry.reference("ours:1")]).json()?["layers"]
+    let (tree, archive) = (
+        lab.sandbox.subdir("layer")?,
+        lab.sandbox.dir().join("layer.tar"),
+    );
+    let top = registry
+        .crane(&["manifest", &registry.reference("ours:1")])
+        .json()?["layers"]
         .as_array()
         .and_then(|layers| layers.last().cloned())
         .context("no layer")?;
-    let blob = format!("{}@{}", registry.reference("ours"), top["digest"].as_str().unwrap_or_default());
-    lab.plane.command("sh", &["-c", r#"crane blob "$1" | tar -xzC "$2""#, "sh", &blob]).arg(&tree).run()?;
+    let blob = format!(
+        "{}@{}",
+        registry.reference("ours"),
+        top["digest"].as_str().unwrap_or_default()
+    );
+    lab.plane
+        .command(
+            "sh",
+            &["-c", r#"crane blob "$1" | tar -xzC "$2""#, "sh", &blob],
+        )
+        .arg(&tree)
+        .run()?;
     let (mut ours, mut theirs) = (Vec::new(), Vec::new());
     for run in 0..=RUNS {
         fs::write(tree.join("etc/edit"), run.to_string())?;
-        tools::command("tar").arg("-cf").arg(&archive).arg("-C").arg(&tree).arg(".").run()?;
+        tools::command("tar")
+            .arg("-cf")
+            .arg(&archive)
+            .arg("-C")
+            .arg(&tree)
+            .arg(".")
+            .run()?;
         let mut command = build(100 + run, "cold-0")?;
         ours.push(time(|| command.run())?);
         theirs.push(time(|| {
             registry
-                .crane(&["append", "--base", large, "--new_tag", &registry.reference("theirs:1"), "--new_layer"])
+                .crane(&[
+                    "append",
+                    "--base",
+                    large,
+                    "--new_tag",
+                    &registry.reference("theirs:1"),
+                    "--new_layer",
+                ])
                 .arg(&archive)
                 .run()
         })?);
     }
     // crane's first run mounts the base's layers, as laminate's has before.
     let crane = Samples::new(theirs.split_off(1));
-    row("laminate build, facts cached", &Samples::new(ours.split_off(1)), "crane append", &crane);
+    row(
+        "laminate build, facts cached",
+        &Samples::new(ours.split_off(1)),
+        "crane append",
+        &crane,
+    );
 
     lab.api.create("nodes", &kubelet::node("listener"))?;
     lab.api.create("layeredpools", &json!({"apiVersion": "laminate.dev/v1alpha1", "kind": "LayeredPool", "metadata": {"name": "worker"}, "spec": {"settle": "0s", "baseImage": small}}))?;
@@ -92,12 +163,26 @@ pub fn measure(workload: &Workload) -> Result<Samples> {
     }
     let (on_small, on_large) = (Samples::new(on_small), Samples::new(on_large));
     row("Edit to first node told", &on_large, "crane append", &crane);
-    row("The same", &on_large, "on a base a tenth the size", &on_small);
-    let (before, undone) =
-        (registry.requests().len(), edits(lab, large, 100 * TURNS + 2..100 * TURNS + EDITS_PER_TURN)?);
-    let uploads =
-        registry.requests().split_off(before).iter().filter(|request| request.path.contains("/uploads")).count();
-    println!("Undo to first node told: {undone}\n    {uploads} uploads, {} builds", lab.api.list("builds")?.len());
+    row(
+        "The same",
+        &on_large,
+        "on a base a tenth the size",
+        &on_small,
+    );
+    let (before, undone) = (
+        registry.requests().len(),
+        edits(lab, large, 100 * TURNS + 2..100 * TURNS + EDITS_PER_TURN)?,
+    );
+    let uploads = registry
+        .requests()
+        .split_off(before)
+        .iter()
+        .filter(|request| request.path.contains("/uploads"))
+        .count();
+    println!(
+        "Undo to first node told: {undone}\n    {uploads} uploads, {} builds",
+        lab.api.list("builds")?.len()
+    );
     lab.api.delete("nodes", "listener").map(|()| on_large)
 }
 
@@ -117,15 +202,24 @@ fn edits(lab: &Lab, base: &str, values: Range<usize>) -> Result<Samples> {
             .watch(&api::path("nodes", ""))?
             .map(|event| annotation(&event["object"], "laminate.dev/stageImage"));
         let before = told.next();
-        lab.write_files("99-edit", &[("/etc/edit", &(values.start + run).to_string())])?;
-        time(|| told.find(|image| Some(image) != before.as_ref()).context("the watch ended"))
+        lab.write_files(
+            "99-edit",
+            &[("/etc/edit", &(values.start + run).to_string())],
+        )?;
+        time(|| {
+            told.find(|image| Some(image) != before.as_ref())
+                .context("the watch ended")
+        })
     })
 }
 
 /// The same files, as a `COPY` on the same base.
 pub fn against_buildah(workload: &Workload, told: &Samples) -> Result<()> {
     let (lab, context) = (&workload.lab, workload.lab.sandbox.dir());
-    fs::write(context.join("Containerfile"), format!("FROM {}\nCOPY . /\n", workload.large))?;
+    fs::write(
+        context.join("Containerfile"),
+        format!("FROM {}\nCOPY . /\n", workload.large),
+    )?;
     let build = |storage: &Path, driver: &str, run: usize| {
         fs::write(context.join("layer/etc/edit"), format!("{driver} {run}"))?;
         let buildah = |args: &[&str]| {
@@ -172,7 +266,9 @@ pub fn against_buildah(workload: &Workload, told: &Samples) -> Result<()> {
         "The same",
         told,
         "buildah, vfs, no cache",
-        &Samples::of(1, |run| build(tempfile::tempdir_in(context)?.path(), "vfs", run))?,
+        &Samples::of(1, |run| {
+            build(tempfile::tempdir_in(context)?.path(), "vfs", run)
+        })?,
     );
     Ok(())
 }

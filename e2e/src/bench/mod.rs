@@ -32,7 +32,14 @@ impl Samples {
 
 impl std::fmt::Display for Samples {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{:.3} s ({:.3} to {:.3}, n={})", self.median(), self.0[0], self.0[self.0.len() - 1], self.0.len())
+        write!(
+            f,
+            "{:.3} s ({:.3} to {:.3}, n={})",
+            self.median(),
+            self.0[0],
+            self.0[self.0.len() - 1],
+            self.0.len()
+        )
     }
 }
 
@@ -42,7 +49,10 @@ fn time<T>(work: impl FnOnce() -> Result<T>) -> Result<f64> {
 }
 
 fn row(what: &str, ours: &Samples, against: &str, baseline: &Samples) {
-    println!("{what}: {ours}\n    {against}: {baseline}\n    ratio {:.3}", ours.median() / baseline.median());
+    println!(
+        "{what}: {ours}\n    {against}: {baseline}\n    ratio {:.3}",
+        ours.median() / baseline.median()
+    );
 }
 
 /// A field of `/proc/PID/status`, in MB.
@@ -78,5 +88,9 @@ pub fn run(names: &[&str]) -> Result<()> {
     if wants("nodes") {
         nodes::measure(&workload)?;
     }
-    if wants("buildah") { images::against_buildah(&workload, &told) } else { Ok(()) }
+    if wants("buildah") {
+        images::against_buildah(&workload, &told)
+    } else {
+        Ok(())
+    }
 }

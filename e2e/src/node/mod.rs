@@ -34,7 +34,12 @@ pub struct Machine {
 
 impl Machine {
     /// Installs `tree` and boots it. `node` is the Node to register. `kubelet` starts a real one, which then runs the daemon.
-    pub fn start(plane: &ControlPlane, node: &Value, tree: &Path, kubelet: Option<Command>) -> Result<Self> {
+    pub fn start(
+        plane: &ControlPlane,
+        node: &Value,
+        tree: &Path,
+        kubelet: Option<Command>,
+    ) -> Result<Self> {
         let (sandbox, name) = (&plane.sandbox, crate::objects::name(node));
         let sysroot = Sysroot(sandbox.subdir(&format!("nodes/{name}"))?);
         sysroot.install(tree, "none", &["root=LABEL=root", "rw"])?;
@@ -44,7 +49,10 @@ impl Machine {
             Some(kubelet) => kubelet,
             None => {
                 let mut daemon = host_command(sandbox, &sysroot, &["--node", name])?;
-                daemon.env("KUBECONFIG", plane.account_kubeconfig("laminate-daemon", Some(name))?);
+                daemon.env(
+                    "KUBECONFIG",
+                    plane.account_kubeconfig("laminate-daemon", Some(name))?,
+                );
                 daemon
             }
         };
@@ -66,7 +74,10 @@ impl Machine {
             power: Mutex::default(),
             sysroot,
         };
-        machine.boot().and_then(|()| machine.tend()).map(|()| machine)
+        machine
+            .boot()
+            .and_then(|()| machine.tend())
+            .map(|()| machine)
     }
 
     /// A path of the node. Relative links on it lead where they do on the node.
@@ -93,7 +104,10 @@ impl Machine {
 
     /// Kills the daemon, or with `cut` the whole node, at this many steps from now.
     pub fn arm(&self, steps: u32, cut: bool) -> Result<()> {
-        Ok(fs::write(self.sysroot.0.join("fault"), format!("{steps} {}", if cut { "cut" } else { "kill" }))?)
+        Ok(fs::write(
+            self.sysroot.0.join("fault"),
+            format!("{steps} {}", if cut { "cut" } else { "kill" }),
+        )?)
     }
 
     /// Says whether the fault had struck.
@@ -121,7 +135,9 @@ impl Machine {
             kubelet::report(
                 &self.api,
                 &self.name,
-                self.text("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim(),
+                self.text("/proc/sys/kernel/random/boot_id")
+                    .unwrap_or_default()
+                    .trim(),
                 self.is_up(),
             )?;
             self.is_reported.store(true, Ordering::SeqCst);
@@ -138,13 +154,21 @@ impl Machine {
     }
 
     fn boot(&self) -> Result<()> {
-        self.sysroot.boot(fs::read_to_string("/proc/sys/kernel/random/uuid")?.trim())?;
+        self.sysroot
+            .boot(fs::read_to_string("/proc/sys/kernel/random/uuid")?.trim())?;
         self.boots.fetch_add(1, Ordering::SeqCst);
-        if self.path("/etc/systemd/system/sysinit.target.wants/laminate-guard.service").is_symlink() {
+        if self
+            .path("/etc/systemd/system/sysinit.target.wants/laminate-guard.service")
+            .is_symlink()
+        {
             let mut guard = host_command(&self.sandbox, &self.sysroot, &["--guard", "boot"])?;
-            let said = std::os::unix::process::CommandExt::process_group(&mut guard, 0).outcome()?.stderr;
+            let said = std::os::unix::process::CommandExt::process_group(&mut guard, 0)
+                .outcome()?
+                .stderr;
             std::io::Write::write_all(
-                &mut fs::File::options().append(true).open(self.deadline_guard.log_path())?,
+                &mut fs::File::options()
+                    .append(true)
+                    .open(self.deadline_guard.log_path())?,
                 said.as_bytes(),
             )?;
             if self.path("/run/reboot").exists() || self.sysroot.0.join("power-cut").exists() {
@@ -155,18 +179,28 @@ impl Machine {
         fs::write(self.path("/run/up"), "")?;
         // The daemon is a pod, and so needs the kubelet.
         let is_loaded = |unit: &&str| stand_in::load_state(&self.sysroot.0, unit) == "loaded";
-        let has_kubelet = ["kubelet.service", "k3s-agent.service"].iter().any(is_loaded);
+        let has_kubelet = ["kubelet.service", "k3s-agent.service"]
+            .iter()
+            .any(is_loaded);
         self.is_up.store(has_kubelet, Ordering::SeqCst);
         self.is_reported.store(false, Ordering::SeqCst);
-        if has_kubelet { self.daemon.start() } else { Ok(()) }
+        if has_kubelet {
+            self.daemon.start()
+        } else {
+            Ok(())
+        }
     }
 }
 
 /// `laminate daemon` on the node's root, finding only the stand-ins for the host's programs.
 fn host_command(sandbox: &Sandbox, sysroot: &Sysroot, args: &[&str]) -> Result<Command> {
     let programs = sandbox.subdir("stand-ins")?;
-    for name in ["ostree", "systemctl"].into_iter().filter(|name| !programs.join(name).exists()) {
-        std::os::unix::fs::symlink(tools::sibling("stand-in")?, programs.join(name)).unwrap_or_default();
+    for name in ["ostree", "systemctl"]
+        .into_iter()
+        .filter(|name| !programs.join(name).exists())
+    {
+        std::os::unix::fs::symlink(tools::sibling("stand-in")?, programs.join(name))
+            .unwrap_or_default();
     }
     // With that signal ignored, a limit on the size of files makes writes fail as a full disk does.
     let mut command = sandbox.command(tools::find("env")?);

@@ -8,7 +8,9 @@ use anyhow::{Context, Result, anyhow, ensure};
 use serde_json::{Value, json};
 
 use super::{guest, registry};
-use crate::{Api, Run, Sandbox, annotation, base, files_config, holds, objects, require, wait_within};
+use crate::{
+    Api, Run, Sandbox, annotation, base, files_config, holds, objects, require, wait_within,
+};
 
 /// For anything that the guest does. Software emulation is some twenty times slower than a machine.
 pub const PATIENCE: Duration = Duration::from_mins(25);
@@ -24,7 +26,11 @@ impl Admin {
     /// The lab's own copy of the binary under test, laid out as `hack/image.sh` wants it.
     pub fn binary(&self) -> PathBuf {
         let platform = base::platform();
-        self.sandbox.dir().join("dist").join(platform.trim_start_matches("linux/")).join("laminate")
+        self.sandbox
+            .dir()
+            .join("dist")
+            .join(platform.trim_start_matches("linux/"))
+            .join("laminate")
     }
 
     /// Any program, with the cluster's kubeconfig and trust in the registry.
@@ -45,7 +51,11 @@ impl Admin {
         let mut command = self.laminate(args);
         command.args(["--timeout", &format!("{}s", PATIENCE.as_secs())]);
         command.stdout(Stdio::null());
-        ensure!(command.status()?.success(), "`laminate {}` failed", args.join(" "));
+        ensure!(
+            command.status()?.success(),
+            "`laminate {}` failed",
+            args.join(" ")
+        );
         Ok(())
     }
 
@@ -58,7 +68,10 @@ impl Admin {
     pub fn expect_guest_in_service(&self) -> Result<()> {
         let node = self.guest_node()?;
         ensure!(holds(&node, "Ready"), "the guest is not Ready");
-        ensure!(node["spec"]["unschedulable"].is_null(), "the guest is still cordoned");
+        ensure!(
+            node["spec"]["unschedulable"].is_null(),
+            "the guest is still cordoned"
+        );
         Ok(())
     }
 
@@ -74,26 +87,40 @@ impl Admin {
 
     /// Applies a MachineConfig of these files.
     pub fn write_files(&self, name: &str, files: &[(&str, &str)]) -> Result<()> {
-        self.api.apply("machineconfigs", &files_config(name, POOL, files)).map(drop)
+        self.api
+            .apply("machineconfigs", &files_config(name, POOL, files))
+            .map(drop)
     }
 
     pub fn configure(&self, spec: Value) -> Result<()> {
-        self.api.patch("layeredpools", POOL, &json!({"spec": spec})).map(drop)
+        self.api
+            .patch("layeredpools", POOL, &json!({"spec": spec}))
+            .map(drop)
     }
 
     pub fn set_paused(&self, is_paused: bool) -> Result<()> {
-        self.api.patch("machineconfigpools", POOL, &json!({"spec": {"paused": is_paused}})).map(drop)
+        self.api
+            .patch(
+                "machineconfigpools",
+                POOL,
+                &json!({"spec": {"paused": is_paused}}),
+            )
+            .map(drop)
     }
 
     pub fn newest_revision(&self) -> Result<u64> {
         let history = self.laminate(&["history", POOL, "-o", "json"]).json()?;
-        history[0]["revision"].as_u64().context("the pool has no revision")
+        history[0]["revision"]
+            .as_u64()
+            .context("the pool has no revision")
     }
 
     /// The status of a revision: its `outcome` and `message`.
     pub fn revision_status(&self, number: u64) -> Result<Value> {
         let revisions = self.api.list("poolrevisions")?;
-        let revision = revisions.iter().find(|revision| revision["spec"]["revision"] == number);
+        let revision = revisions
+            .iter()
+            .find(|revision| revision["spec"]["revision"] == number);
         Ok(revision.with_context(|| format!("there is no revision {number}"))?["status"].clone())
     }
 
@@ -101,17 +128,26 @@ impl Admin {
     pub fn verdict(&self, number: u64) -> Result<Value> {
         self.wait_for_daemon(&format!("the verdict on revision {number}"), || {
             let status = self.revision_status(number)?;
-            ensure!(status["outcome"] == "Succeeded" || status["outcome"] == "Failed", "its status is {status}");
+            ensure!(
+                status["outcome"] == "Succeeded" || status["outcome"] == "Failed",
+                "its status is {status}"
+            );
             Ok(status)
         })
     }
 
     /// Calls `probe` until it succeeds, and gives up as soon as the daemon says that it cannot download or deploy.
-    pub fn wait_for_daemon<T>(&self, what: &str, mut probe: impl FnMut() -> Result<T>) -> Result<T> {
+    pub fn wait_for_daemon<T>(
+        &self,
+        what: &str,
+        mut probe: impl FnMut() -> Result<T>,
+    ) -> Result<T> {
         wait_within(PATIENCE, what, || {
             let failure = self.guest_failure()?;
             if failure["kind"] == "Pull" || failure["kind"] == "Host" {
-                return Ok(Err(anyhow!("while waiting for {what}, the daemon reported {failure}")));
+                return Ok(Err(anyhow!(
+                    "while waiting for {what}, the daemon reported {failure}"
+                )));
             }
             probe().map(Ok)
         })?
@@ -124,7 +160,11 @@ impl Admin {
                 && pod["spec"]["nodeName"] == node
                 && pod["metadata"]["deletionTimestamp"].is_null()
         };
-        self.api.list("pods")?.into_iter().find(is_wanted).with_context(|| format!("{node} has no pod {prefix}"))
+        self.api
+            .list("pods")?
+            .into_iter()
+            .find(is_wanted)
+            .with_context(|| format!("{node} has no pod {prefix}"))
     }
 
     pub fn wait_for_pod(&self, prefix: &str, node: &str) -> Result<()> {

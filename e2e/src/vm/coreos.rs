@@ -22,7 +22,16 @@ const SETTINGS: [&str; 4] = [
 /// Returns an OCI layout. The hub reaches no outside registry, so this runs outside it.
 pub fn fetch_base(sandbox: &Sandbox, base: &str) -> Result<PathBuf> {
     let layout = sandbox.dir().join("base");
-    tools::command("crane").args(["pull", "--format=oci", "--platform", &base::platform(), base]).arg(&layout).run()?;
+    tools::command("crane")
+        .args([
+            "pull",
+            "--format=oci",
+            "--platform",
+            &base::platform(),
+            base,
+        ])
+        .arg(&layout)
+        .run()?;
     Ok(layout)
 }
 
@@ -34,32 +43,44 @@ pub fn ignition() -> Result<Value> {
     }
 
     let address = network::node_address(guest::NUMBER);
-    let connection =
-        format!("[connection]\nid=lab\ntype=ethernet\n[ipv4]\nmethod=manual\naddress1={address}/24,{HUB}\n");
-    let containerd = from_overlay("/etc/containerd/config.toml")?.replace("/usr/lib/cni", "/usr/local/bin");
+    let connection = format!(
+        "[connection]\nid=lab\ntype=ethernet\n[ipv4]\nmethod=manual\naddress1={address}/24,{HUB}\n"
+    );
+    let containerd =
+        from_overlay("/etc/containerd/config.toml")?.replace("/usr/lib/cni", "/usr/local/bin");
     let mut files = vec![
         file("/etc/hostname", guest::NAME),
-        file("/etc/NetworkManager/system-connections/lab.nmconnection", &connection),
+        file(
+            "/etc/NetworkManager/system-connections/lab.nmconnection",
+            &connection,
+        ),
         file("/etc/containerd/config.toml", &containerd),
     ];
     for path in SETTINGS {
         files.push(file(path, &from_overlay(path)?));
     }
 
-    Ok(json!({"ignition": {"version": "3.4.0"}, "storage": {"files": files}, "systemd": {"units": units}}))
+    Ok(
+        json!({"ignition": {"version": "3.4.0"}, "storage": {"files": files}, "systemd": {"units": units}}),
+    )
 }
 
 /// CoreOS has containerd, and neither a kubelet nor network plugins.
 pub fn add_programs(guest: &Guest) -> Result<()> {
     guest.write("/usr/local/bin/kubelet", fs::read(tools::find("kubelet")?)?)?;
     for plugin in ["bridge", "host-local", "loopback"] {
-        guest.write(&format!("/usr/local/bin/{plugin}"), fs::read(format!("/usr/lib/cni/{plugin}"))?)?;
+        guest.write(
+            &format!("/usr/local/bin/{plugin}"),
+            fs::read(format!("/usr/lib/cni/{plugin}"))?,
+        )?;
     }
     guest.run("chmod +x /usr/local/bin/*").map(drop)
 }
 
 fn from_overlay(path: &str) -> Result<String> {
-    Ok(fs::read_to_string(tools::repository().join(format!("{OVERLAY}{path}")))?)
+    Ok(fs::read_to_string(
+        tools::repository().join(format!("{OVERLAY}{path}")),
+    )?)
 }
 
 fn file(path: &str, text: &str) -> Value {

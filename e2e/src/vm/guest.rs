@@ -31,15 +31,24 @@ impl Guest {
         request.extend(input);
 
         let mut client = self.0.command("timeout");
-        client.args([SCRIPT_TIMEOUT, "busybox", "nc", &network::node_address(NUMBER), SHELL_PORT]);
+        client.args([
+            SCRIPT_TIMEOUT,
+            "busybox",
+            "nc",
+            &network::node_address(NUMBER),
+            SHELL_PORT,
+        ]);
         let answer = client.run_with(&request)?;
 
-        let output = answer.strip_suffix("status 0").with_context(|| format!("`{script}` said: {answer}"))?;
+        let output = answer
+            .strip_suffix("status 0")
+            .with_context(|| format!("`{script}` said: {answer}"))?;
         Ok(output.trim_end().to_owned())
     }
 
     pub fn write(&self, path: &str, contents: impl AsRef<[u8]>) -> Result<()> {
-        self.run_with(&format!("cat >{path}"), contents.as_ref()).map(drop)
+        self.run_with(&format!("cat >{path}"), contents.as_ref())
+            .map(drop)
     }
 
     pub fn boot_id(&self) -> Result<String> {
@@ -60,13 +69,19 @@ impl Guest {
     }
 
     pub fn expect_absent(&self, path: &str) -> Result<()> {
-        self.run(&format!("if [ -e {path} ]; then find {path} -ls; false; fi")).map(drop)
+        self.run(&format!(
+            "if [ -e {path} ]; then find {path} -ls; false; fi"
+        ))
+        .map(drop)
     }
 
     pub fn expect_arguments(&self, arguments: &[&str]) -> Result<()> {
         let line = self.run("cat /proc/cmdline")?;
         for argument in arguments {
-            ensure!(line.split(' ').any(|word| word == *argument), "the kernel lacks {argument}: {line}");
+            ensure!(
+                line.split(' ').any(|word| word == *argument),
+                "the kernel lacks {argument}: {line}"
+            );
         }
         Ok(())
     }
@@ -77,9 +92,17 @@ impl Guest {
 
         // restorecon is silent about much that goes wrong, so it must find one label that is wrong on purpose.
         self.run(&format!("touch {DECOY}; chcon -t etc_t {DECOY}"))?;
-        let wrong = self.run(&format!("restorecon -n -R -v -i {LABELLED} {DECOY}; rm {DECOY}"))?;
-        ensure!(wrong.contains(DECOY), "restorecon missed a wrong label: {wrong}");
-        ensure!(wrong.lines().count() == 1, "some labels are wrong, besides that of {DECOY}:\n{wrong}");
+        let wrong = self.run(&format!(
+            "restorecon -n -R -v -i {LABELLED} {DECOY}; rm {DECOY}"
+        ))?;
+        ensure!(
+            wrong.contains(DECOY),
+            "restorecon missed a wrong label: {wrong}"
+        );
+        ensure!(
+            wrong.lines().count() == 1,
+            "some labels are wrong, besides that of {DECOY}:\n{wrong}"
+        );
         Ok(())
     }
 }

@@ -13,7 +13,11 @@ use crate::{ControlPlane, Run, holds, tools, wait_for, wait_until};
 pub fn join(plane: &ControlPlane, disk: &Disk) -> Result<()> {
     let guest = Guest(plane.sandbox.clone());
     let booted = wait_for("the guest to boot", || guest.boot_id());
-    ensure!(booted.is_ok(), "the guest did not boot:\n{}", qemu::console(&plane.sandbox)?);
+    ensure!(
+        booted.is_ok(),
+        "the guest did not boot:\n{}",
+        qemu::console(&plane.sandbox)?
+    );
 
     if let Disk::CoreOs { .. } = disk {
         coreos::add_programs(&guest)?;
@@ -24,7 +28,9 @@ pub fn join(plane: &ControlPlane, disk: &Disk) -> Result<()> {
     give_identity(plane, &guest)?;
     guest.run("sync; systemctl start kubelet.service")?;
 
-    wait_until("the guest's Node", || Ok(holds(&plane.api.get("nodes", guest::NAME)?, "Ready")))?;
+    wait_until("the guest's Node", || {
+        Ok(holds(&plane.api.get("nodes", guest::NAME)?, "Ready"))
+    })?;
     let role = json!({"metadata": {"labels": {"node-role.kubernetes.io/worker": ""}}});
     plane.api.patch("nodes", guest::NAME, &role).map(drop)
 }
@@ -32,17 +38,34 @@ pub fn join(plane: &ControlPlane, disk: &Disk) -> Result<()> {
 /// For containerd alone, which must pull laminate's own image.
 fn give_registry_access(guest: &Guest) -> Result<()> {
     let archive = guest.0.dir().join("hosts.tar");
-    tools::command("tar").arg("-cf").arg(&archive).arg("-C").arg(guest.0.dir()).arg(REGISTRY_HOSTS).run()?;
-    guest.run_with("tar -xm -C /etc/containerd", &fs::read(archive)?).map(drop)
+    tools::command("tar")
+        .arg("-cf")
+        .arg(&archive)
+        .arg("-C")
+        .arg(guest.0.dir())
+        .arg(REGISTRY_HOSTS)
+        .run()?;
+    guest
+        .run_with("tar -xm -C /etc/containerd", &fs::read(archive)?)
+        .map(drop)
 }
 
 fn give_identity(plane: &ControlPlane, guest: &Guest) -> Result<()> {
     let identity = real_node::identity(plane, guest::NAME)?;
-    guest.write("/etc/kubernetes/ca.crt", fs::read(&plane.authority.0.certificate)?)?;
-    guest.write("/etc/kubernetes/kubelet.crt", fs::read(&identity.certificate)?)?;
+    guest.write(
+        "/etc/kubernetes/ca.crt",
+        fs::read(&plane.authority.0.certificate)?,
+    )?;
+    guest.write(
+        "/etc/kubernetes/kubelet.crt",
+        fs::read(&identity.certificate)?,
+    )?;
     guest.write("/etc/kubernetes/kubelet.key", fs::read(&identity.key)?)?;
 
     let with_paths = plane.certificate_kubeconfig(guest::NAME, &identity)?;
-    let kubeconfig = plane.kubectl(&["config", "view", "--flatten", "--kubeconfig"]).arg(with_paths).run()?;
+    let kubeconfig = plane
+        .kubectl(&["config", "view", "--flatten", "--kubeconfig"])
+        .arg(with_paths)
+        .run()?;
     guest.write("/etc/kubernetes/kubelet.conf", kubeconfig)
 }

@@ -13,9 +13,20 @@ const MONITOR_PORT: &str = "4444";
 
 pub fn start(sandbox: &Sandbox, disk: &Disk) -> Result<Process> {
     let mut qemu = sandbox.command("qemu-system-x86_64");
-    qemu.args(["-accel", "tcg", "-cpu", "Nehalem", "-m", "2048", "-display", "none", "-serial", "stdio"]);
-    qemu.args(["-monitor", &format!("tcp:127.0.0.1:{MONITOR_PORT},server=on,wait=off")]);
-    qemu.args(["-nic", &format!("tap,ifname={},script=no,downscript=no,model=virtio-net-pci", guest::NAME)]);
+    qemu.args([
+        "-accel", "tcg", "-cpu", "Nehalem", "-m", "2048", "-display", "none", "-serial", "stdio",
+    ]);
+    qemu.args([
+        "-monitor",
+        &format!("tcp:127.0.0.1:{MONITOR_PORT},server=on,wait=off"),
+    ]);
+    qemu.args([
+        "-nic",
+        &format!(
+            "tap,ifname={},script=no,downscript=no,model=virtio-net-pci",
+            guest::NAME
+        ),
+    ]);
 
     match disk {
         Disk::Assembled(directory) => {
@@ -26,7 +37,10 @@ pub fn start(sandbox: &Sandbox, disk: &Disk) -> Result<Process> {
         Disk::CoreOs { qcow2, .. } => {
             let ignition = sandbox.write("ignition.json", coreos::ignition()?.to_string())?;
             qemu.args(["-drive", &drive(sandbox, qcow2, "qcow2")?]);
-            qemu.args(["-fw_cfg", &format!("name=opt/com.coreos/config,file={}", ignition.display())]);
+            qemu.args([
+                "-fw_cfg",
+                &format!("name=opt/com.coreos/config,file={}", ignition.display()),
+            ]);
         }
     }
     sandbox.spawn("console", qemu)
@@ -34,7 +48,11 @@ pub fn start(sandbox: &Sandbox, disk: &Disk) -> Result<Process> {
 
 /// The guest loses all that it has not written to its disk, and starts again.
 pub fn cut_power(sandbox: &Sandbox) -> Result<()> {
-    sandbox.command("busybox").args(["nc", "127.0.0.1", MONITOR_PORT]).run_with(b"system_reset\n").map(drop)
+    sandbox
+        .command("busybox")
+        .args(["nc", "127.0.0.1", MONITOR_PORT])
+        .run_with(b"system_reset\n")
+        .map(drop)
 }
 
 /// All that the console has shown, over every boot.
@@ -45,7 +63,16 @@ pub fn console(sandbox: &Sandbox) -> Result<String> {
 
 /// The option for a copy of a disk. This machine's own power is never cut, so the copy needs no syncing.
 fn drive(sandbox: &Sandbox, original: &Path, format: &str) -> Result<String> {
-    let copy = sandbox.subdir("disks")?.join(original.file_name().unwrap_or_default());
-    tools::command("cp").arg("--sparse=always").arg(original).arg(&copy).run()?;
-    Ok(format!("if=virtio,cache=unsafe,format={format},file={}", copy.display()))
+    let copy = sandbox
+        .subdir("disks")?
+        .join(original.file_name().unwrap_or_default());
+    tools::command("cp")
+        .arg("--sparse=always")
+        .arg(original)
+        .arg(&copy)
+        .run()?;
+    Ok(format!(
+        "if=virtio,cache=unsafe,format={format},file={}",
+        copy.display()
+    ))
 }

@@ -35,7 +35,9 @@ pub fn login_file(sandbox: &Sandbox) -> PathBuf {
 pub fn start(sandbox: &Sandbox) -> Result<Registry> {
     let authority = Authority::new(sandbox, "registry")?;
     let pair = authority.issue("server", "/CN=registry", &format!("IP:{HUB}"))?;
-    let passwords = tools::command("htpasswd").args(["-nbB", USER, PASSWORD]).run()?;
+    let passwords = tools::command("htpasswd")
+        .args(["-nbB", USER, PASSWORD])
+        .run()?;
     let settings = json!({
         "auth": {"htpasswd": {"realm": "lab", "path": sandbox.write("htpasswd", passwords)?}},
         "http": {"tls": {"certificate": pair.certificate, "key": pair.key}},
@@ -45,7 +47,10 @@ pub fn start(sandbox: &Sandbox) -> Result<Registry> {
 
     let login = tools::command("base64").run_with(format!("{USER}:{PASSWORD}").as_bytes())?;
     sandbox.subdir("home/.docker")?;
-    fs::write(login_file(sandbox), json!({"auths": {&registry.host: {"auth": login}}}).to_string())?;
+    fs::write(
+        login_file(sandbox),
+        json!({"auths": {&registry.host: {"auth": login}}}).to_string(),
+    )?;
     admit_containerd(&registry, &login)?;
     Ok(registry)
 }

@@ -40,7 +40,13 @@ impl Servers {
 
         let node = json!({"metadata": {"name": SPARE}});
         let spare = RealNode::start(&plane, &hub, &registry, &busybox, &node, SPARE_NUMBER)?;
-        Ok(Self { _qemu: qemu, _spare: spare, _registry: registry, plane, _hub: hub })
+        Ok(Self {
+            _qemu: qemu,
+            _spare: spare,
+            _registry: registry,
+            plane,
+            _hub: hub,
+        })
     }
 }
 
@@ -49,5 +55,10 @@ fn push_guest_base(registry: &Registry, disk: &Disk) -> Result<()> {
         Disk::Assembled(directory) => directory.join("image"),
         Disk::CoreOs { base, .. } => super::coreos::fetch_base(&registry.sandbox, base)?,
     };
-    registry.crane(&["push"]).arg(layout).arg(registry::reference(registry::BASE)).run().map(drop)
+    registry
+        .crane(&["push"])
+        .arg(layout)
+        .arg(registry::reference(registry::BASE))
+        .run()
+        .map(drop)
 }

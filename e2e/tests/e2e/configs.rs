@@ -10,23 +10,33 @@ fn a_bad_config_stops_its_own_pool_alone_until_it_is_corrected() -> Result<()> {
     lab.write_files("50-a", &[("/etc/a", "good")])?;
     lab.take_over(live(&["/etc/a"]))?;
     let good = lab.annotation("node-1", "mco/desiredImage")?;
-    lab.api.apply("machineconfigs", &ignition("50-a", json!({"storage": {"files": [file("/etc/a", "bad", 644)]}})))?;
+    lab.api.apply(
+        "machineconfigs",
+        &ignition(
+            "50-a",
+            json!({"storage": {"files": [file("/etc/a", "bad", 644)]}}),
+        ),
+    )?;
     assert_has(
         &lab.laminate(&["status", "worker", "--wait"]).refusal()?,
         "MachineConfig 50-a: spec.config.storage.files[0] (/etc/a): mode",
     );
-    assert!(holds(&lab.api.get("machineconfigpools", "worker")?, "RenderDegraded"));
+    assert!(holds(
+        &lab.api.get("machineconfigpools", "worker")?,
+        "RenderDegraded"
+    ));
     wait_until("an event", || {
-        Ok(lab
-            .api
-            .list("default/events")?
-            .iter()
-            .any(|event| event["reason"] == "RenderDegraded" && event["message"].to_string().contains("50-a")))
+        Ok(lab.api.list("default/events")?.iter().any(|event| {
+            event["reason"] == "RenderDegraded" && event["message"].to_string().contains("50-a")
+        }))
     })?;
 
     for name in ["infra", "idle"] {
         lab.api.create("machineconfigpools", &objects::pool(name))?;
-        lab.api.create("machineconfigs", &files_config(name, name, &[("/etc/b", name)]))?;
+        lab.api.create(
+            "machineconfigs",
+            &files_config(name, name, &[("/etc/b", name)]),
+        )?;
     }
     lab.laminate(&["enable", "infra", "--wait"]).run()?;
     assert!(
@@ -43,7 +53,10 @@ fn a_bad_config_stops_its_own_pool_alone_until_it_is_corrected() -> Result<()> {
         ),
     )?;
     assert_eq!(lab.nodes()[0].text("/etc/a").as_deref(), Some("better"));
-    lab.expect("ConfigWarnings", "storage.filesystems: an image cannot carry")?;
+    lab.expect(
+        "ConfigWarnings",
+        "storage.filesystems: an image cannot carry",
+    )?;
 
     // A node that changes pool takes that pool's image. One that two custom pools select is reported.
     let label = |name: &str| {
@@ -55,8 +68,13 @@ fn a_bad_config_stops_its_own_pool_alone_until_it_is_corrected() -> Result<()> {
     };
     label("infra")?;
     let infra = lab.api.get("layeredpools", "infra")?["status"]["image"].clone();
-    wait_until("the move", || Ok(lab.annotation("node-1", "mco/currentImage")? == infra))?;
-    assert_eq!((lab.nodes()[0].text("/etc/a"), lab.nodes()[0].text("/etc/b")), (None, Some("infra".into())));
+    wait_until("the move", || {
+        Ok(lab.annotation("node-1", "mco/currentImage")? == infra)
+    })?;
+    assert_eq!(
+        (lab.nodes()[0].text("/etc/a"), lab.nodes()[0].text("/etc/b")),
+        (None, Some("infra".into()))
+    );
     label("idle")?;
     wait_until("the report", || {
         Ok(lab.api.get("layeredpools", "infra")?["status"]["warnings"]

@@ -31,7 +31,10 @@ fn file(path: &str, text: &str, mode: u32) -> Value {
 
 /// Settings under which changes to these paths need no action.
 fn live(paths: &[&str]) -> Value {
-    let rules: Vec<Value> = paths.iter().map(|path| json!({"path": path, "actions": [{"type": "None"}]})).collect();
+    let rules: Vec<Value> = paths
+        .iter()
+        .map(|path| json!({"path": path, "actions": [{"type": "None"}]}))
+        .collect();
     json!({"disruption": {"files": rules}})
 }
 
@@ -52,21 +55,40 @@ fn the_demos_story_holds_and_a_pool_at_rest_is_not_written_to() -> Result<()> {
     laminate_e2e::story::tell(&lab, &|_| {})?;
     let pool = lab.api.get("machineconfigpools", "worker")?;
     assert_eq!(
-        (&pool["spec"]["configuration"]["kind"], &pool["status"]["readyMachineCount"]),
+        (
+            &pool["spec"]["configuration"]["kind"],
+            &pool["status"]["readyMachineCount"]
+        ),
         (&json!("Image"), &json!(3))
     );
-    assert!(laminate_e2e::holds(&pool, "Updated") && pool["status"]["configuration"] == pool["spec"]["configuration"]);
-    assert_eq!(lab.annotation("node-1", "mco/currentImage")?, pool["spec"]["configuration"]["name"]);
+    assert!(
+        laminate_e2e::holds(&pool, "Updated")
+            && pool["status"]["configuration"] == pool["spec"]["configuration"]
+    );
+    assert_eq!(
+        lab.annotation("node-1", "mco/currentImage")?,
+        pool["spec"]["configuration"]["name"]
+    );
     assert_eq!(lab.annotation("node-1", "mco/state")?, "Done");
     let streams = lab.api.list("imagestreams")?;
-    assert_eq!(streams.iter().filter(|stream| stream["metadata"]["ownerReferences"][0]["name"] == "worker").count(), 6);
+    assert_eq!(
+        streams
+            .iter()
+            .filter(|stream| stream["metadata"]["ownerReferences"][0]["name"] == "worker")
+            .count(),
+        6
+    );
 
     // Restarted processes look at everything anew, and find nothing to do.
     let before = lab.plane.calls()?.len();
     lab.controller.restart()?;
     lab.nodes()[0].daemon.restart()?;
     laminate_e2e::wait_until("the controller to renew its Lease a few times", || {
-        Ok(lab.plane.calls()?[before..].iter().filter(|call| call.is_write() && call.resource == "leases").count() > 3)
+        Ok(lab.plane.calls()?[before..]
+            .iter()
+            .filter(|call| call.is_write() && call.resource == "leases")
+            .count()
+            > 3)
     })?;
     let writes: Vec<_> = lab
         .plane

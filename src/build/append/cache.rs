@@ -23,10 +23,18 @@ pub struct Cache(Option<PathBuf>);
 
 impl CacheArgs {
     pub fn directory(&self) -> Option<PathBuf> {
-        let from = |variable: &str| std::env::var_os(variable).filter(|value| !value.is_empty()).map(PathBuf::from);
-        self.cache_dir
-            .clone()
-            .or_else(|| Some(from("XDG_CACHE_HOME").or_else(|| Some(from("HOME")?.join(".cache")))?.join("laminate")))
+        let from = |variable: &str| {
+            std::env::var_os(variable)
+                .filter(|value| !value.is_empty())
+                .map(PathBuf::from)
+        };
+        self.cache_dir.clone().or_else(|| {
+            Some(
+                from("XDG_CACHE_HOME")
+                    .or_else(|| Some(from("HOME")?.join(".cache")))?
+                    .join("laminate"),
+            )
+        })
     }
 
     pub fn open(&self) -> Cache {
@@ -41,16 +49,20 @@ impl Cache {
 
     pub fn put(&self, key: &str, bytes: &[u8]) {
         if let Err(error) = self.write(key, bytes) {
-            tracing::warn!("keeping {key} in the cache: {}", crate::api::describe(&error));
+            tracing::warn!(
+                "keeping {key} in the cache: {}",
+                crate::api::describe(&error)
+            );
         }
     }
 
     /// A file without a name, on disk where possible.
     pub fn scratch(&self) -> std::io::Result<fs::File> {
-        let inside = self
-            .0
-            .as_ref()
-            .and_then(|directory| fs::create_dir_all(directory).and_then(|()| tempfile::tempfile_in(directory)).ok());
+        let inside = self.0.as_ref().and_then(|directory| {
+            fs::create_dir_all(directory)
+                .and_then(|()| tempfile::tempfile_in(directory))
+                .ok()
+        });
         inside.map_or_else(tempfile::tempfile, Ok)
     }
 
@@ -59,14 +71,22 @@ impl Cache {
     }
 
     fn write(&self, key: &str, bytes: &[u8]) -> Result<()> {
-        let (directory, path) = self.0.as_ref().zip(self.path(key)).context("there is no home directory")?;
+        let (directory, path) = self
+            .0
+            .as_ref()
+            .zip(self.path(key))
+            .context("there is no home directory")?;
         fs::create_dir_all(directory)?;
         let mut file = tempfile::NamedTempFile::new_in(directory)?;
         file.write_all(bytes)?;
         file.persist(path)?;
-        let files = fs::read_dir(directory)?.flatten().filter_map(|entry| Some((entry.metadata().ok()?, entry.path())));
+        let files = fs::read_dir(directory)?
+            .flatten()
+            .filter_map(|entry| Some((entry.metadata().ok()?, entry.path())));
         let mut files: Vec<(fs::Metadata, PathBuf)> = files.collect();
-        files.sort_by_key(|(metadata, _)| std::cmp::Reverse(metadata.accessed().ok().max(metadata.modified().ok())));
+        files.sort_by_key(|(metadata, _)| {
+            std::cmp::Reverse(metadata.accessed().ok().max(metadata.modified().ok()))
+        });
         let mut total = 0;
         for (metadata, path) in files {
             total += metadata.len();

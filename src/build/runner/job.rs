@@ -17,37 +17,91 @@ const LIMITS: [u64; 2] = [1024, 1024];
 const LOG_LIMIT: i64 = 16 << 20;
 
 pub async fn poll(work: &Work<'_>) -> Result<(Progress, String)> {
-    let (name, jobs, pods) = (work.name(), work.cluster.own::<Job>(), work.cluster.own::<Pod>());
-    let Some(job) = jobs.get_opt(&name).await.with_context(|| format!("reading Job {name}"))? else {
+    let (name, jobs, pods) = (
+        work.name(),
+        work.cluster.own::<Job>(),
+        work.cluster.own::<Pod>(),
+    );
+    let Some(job) = jobs
+        .get_opt(&name)
+        .await
+        .with_context(|| format!("reading Job {name}"))?
+    else {
         let files = json!({"metadata": metadata(work), "data": work.files()});
-        let created =
-            work.cluster.own::<ConfigMap>().create(&PostParams::default(), &serde_json::from_value(files)?).await;
+        let created = work
+            .cluster
+            .own::<ConfigMap>()
+            .create(&PostParams::default(), &serde_json::from_value(files)?)
+            .await;
         unless(409, created).with_context(|| format!("creating ConfigMap {name}"))?;
-        return Ok(match jobs.create(&PostParams::default(), &serde_json::from_value(job(work))?).await {
-            Err(kube::Error::Api(status)) if matches!(status.code, 403 | 422) => {
-                (Progress::Failed("CannotCreateBuildPod", status.message), String::new())
-            }
-            created => created.map(|_| (Progress::Pending("the Job was created".to_owned()), String::new()))?,
-        });
+        return Ok(
+            match jobs
+                .create(&PostParams::default(), &serde_json::from_value(job(work))?)
+                .await
+            {
+                Err(kube::Error::Api(status)) if matches!(status.code, 403 | 422) => (
+                    Progress::Failed("CannotCreateBuildPod", status.message),
+                    String::new(),
+                ),
+                created => created.map(|_| {
+                    (
+                        Progress::Pending("the Job was created".to_owned()),
+                        String::new(),
+                    )
+                })?,
+            },
+        );
     };
-    let selector = format!("batch.kubernetes.io/controller-uid={}", job.uid().unwrap_or_default());
-    let pod = pods.list(&ListParams::default().labels(&selector)).await.context("listing the build's pod")?.items.pop();
+    let selector = format!(
+        "batch.kubernetes.io/controller-uid={}",
+        job.uid().unwrap_or_default()
+    );
+    let pod = pods
+        .list(&ListParams::default().labels(&selector))
+        .await
+        .context("listing the build's pod")?
+        .items
+        .pop();
     let mut log = String::new();
     for (pod, container) in pod.iter().flat_map(|pod| [(pod, "build"), (pod, "push")]) {
-        let options =
-            LogParams { container: Some(container.to_owned()), limit_bytes: Some(LOG_LIMIT), ..LogParams::default() };
+        let options = LogParams {
+            container: Some(container.to_owned()),
+            limit_bytes: Some(LOG_LIMIT),
+            ..LogParams::default()
+        };
         // A container that has not started has no log.
-        log += &pods.logs(&pod.name_any(), &options).await.unwrap_or_default();
+        log += &pods
+            .logs(&pod.name_any(), &options)
+            .await
+            .unwrap_or_default();
     }
-    Ok((verdict::of_job(&job, pod.as_ref(), &log, work.settings.builds.pending_timeout, Timestamp::now()), log))
+    Ok((
+        verdict::of_job(
+            &job,
+            pod.as_ref(),
+            &log,
+            work.settings.builds.pending_timeout,
+            Timestamp::now(),
+        ),
+        log,
+    ))
 }
 
 pub async fn remove(work: &Work<'_>) -> Result<()> {
     let (name, with_pods) = (work.name(), DeleteParams::background());
-    unless(404, work.cluster.own::<Job>().delete(&name, &with_pods).await)
-        .with_context(|| format!("deleting Job {name}"))?;
-    unless(404, work.cluster.own::<ConfigMap>().delete(&name, &with_pods).await)
-        .with_context(|| format!("deleting ConfigMap {name}"))?;
+    unless(
+        404,
+        work.cluster.own::<Job>().delete(&name, &with_pods).await,
+    )
+    .with_context(|| format!("deleting Job {name}"))?;
+    unless(
+        404,
+        work.cluster
+            .own::<ConfigMap>()
+            .delete(&name, &with_pods)
+            .await,
+    )
+    .with_context(|| format!("deleting ConfigMap {name}"))?;
     Ok(())
 }
 
@@ -76,17 +130,31 @@ fn job(work: &Work<'_>) -> Value {
     };
     let mut volumes = vec![
         ("/var/lib/containers".to_owned(), json!({"emptyDir": {}})),
-        (places.context.to_owned(), json!({"configMap": {"name": work.name()}})),
+        (
+            places.context.to_owned(),
+            json!({"configMap": {"name": work.name()}}),
+        ),
     ];
-    volumes.extend(push_secret.map(|name| ("/build/auth".to_owned(), json!({"secret": {"secretName": name}}))));
-    volumes.extend(work.build.volumes().iter().enumerate().map(|(index, volume)| {
-        let source = if volume.is_secret {
-            json!({"secret": {"secretName": volume.source}})
-        } else {
-            json!({"configMap": {"name": volume.source}})
-        };
-        (format!("{}/{index}", places.volumes), source)
+    volumes.extend(push_secret.map(|name| {
+        (
+            "/build/auth".to_owned(),
+            json!({"secret": {"secretName": name}}),
+        )
     }));
+    volumes.extend(
+        work.build
+            .volumes()
+            .iter()
+            .enumerate()
+            .map(|(index, volume)| {
+                let source = if volume.is_secret {
+                    json!({"secret": {"secretName": volume.source}})
+                } else {
+                    json!({"configMap": {"name": volume.source}})
+                };
+                (format!("{}/{index}", places.volumes), source)
+            }),
+    );
     let (mounts, volumes): (Vec<Value>, Vec<Value>) = (volumes.into_iter().enumerate())
         .map(|(index, (path, mut source))| {
             source["name"] = json!(format!("v{index}"));
@@ -94,13 +162,23 @@ fn job(work: &Work<'_>) -> Value {
         })
         .unzip();
     let mut environment = work.settings.proxy.clone();
-    environment.insert("CONTAINERS_REGISTRIES_CONF".to_owned(), format!("{}/registries.conf", places.context));
-    let environment: Vec<Value> =
-        environment.iter().map(|(name, value)| json!({"name": name, "value": value})).collect();
-    let own_resources = spec["resources"].as_object().filter(|resources| !resources.is_empty());
+    environment.insert(
+        "CONTAINERS_REGISTRIES_CONF".to_owned(),
+        format!("{}/registries.conf", places.context),
+    );
+    let environment: Vec<Value> = environment
+        .iter()
+        .map(|(name, value)| json!({"name": name, "value": value}))
+        .collect();
+    let own_resources = spec["resources"]
+        .as_object()
+        .filter(|resources| !resources.is_empty());
     let container = |name: &str, args: Vec<String>| {
         // The kubelet would expand `$(NAME)` in a user's build argument.
-        let args: Vec<String> = args.iter().map(|argument| argument.replace('$', "$$")).collect();
+        let args: Vec<String> = args
+            .iter()
+            .map(|argument| argument.replace('$', "$$"))
+            .collect();
         json!({
             "name": name,
             "image": settings.image,
@@ -113,8 +191,10 @@ fn job(work: &Work<'_>) -> Value {
             "securityContext": security_context(),
         })
     };
-    let mut node_selector =
-        spec["nodeSelector"].as_object().cloned().map_or_else(|| json!(settings.node_selector), Value::Object);
+    let mut node_selector = spec["nodeSelector"]
+        .as_object()
+        .cloned()
+        .map_or_else(|| json!(settings.node_selector), Value::Object);
     node_selector["kubernetes.io/arch"] = json!(work.architecture);
     let [build, push] = work.commands(&places, LIMITS);
     json!({

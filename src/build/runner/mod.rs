@@ -13,12 +13,12 @@ use serde_json::{Value, json};
 use self::local::Local;
 use crate::api::build::{self, Build};
 use crate::api::build_settings;
+use crate::api::image_name::is_loopback;
 use crate::api::settings::Settings;
 use crate::api::stream::text;
 use crate::cluster::Cluster;
 use crate::config::{paths, registries_conf};
 use crate::registry::access::Access;
-use crate::registry::name::is_loopback;
 
 /// The repository, beside the image streams', that holds buildah's layer cache.
 const CACHE_REPOSITORY: &str = "laminate-cache";
@@ -90,13 +90,24 @@ pub fn owner(build: &Build) -> Value {
 }
 
 /// What a volume holds, by file name. An error names what is missing.
-pub async fn contents(cluster: &Cluster, volume: &build::Volume) -> Result<BTreeMap<String, Vec<u8>>> {
+pub async fn contents(
+    cluster: &Cluster,
+    volume: &build::Volume,
+) -> Result<BTreeMap<String, Vec<u8>>> {
     let path = paths::clean(&volume.path).context("a volume's destinationPath")?;
-    ensure!(!path.contains([':', ',']), "the destinationPath {path} holds a colon or a comma; choose another");
+    ensure!(
+        !path.contains([':', ',']),
+        "the destinationPath {path} holds a colon or a comma; choose another"
+    );
     if volume.is_secret {
         return cluster.secret(&volume.source).await;
     }
-    Ok(cluster.config_map(&volume.source).await?.into_iter().map(|(name, text)| (name, text.into_bytes())).collect())
+    Ok(cluster
+        .config_map(&volume.source)
+        .await?
+        .into_iter()
+        .map(|(name, text)| (name, text.into_bytes()))
+        .collect())
 }
 
 impl Work<'_> {
@@ -104,20 +115,49 @@ impl Work<'_> {
     fn name(&self) -> String {
         let build = self.build.name().replace('.', "-");
         let tail = build[build.len().saturating_sub(44)..].trim_start_matches('-');
-        format!("{tail}-{:.8}-{:.5}", self.architecture, self.build.0.uid().unwrap_or_default())
+        format!(
+            "{tail}-{:.8}-{:.5}",
+            self.architecture,
+            self.build.0.uid().unwrap_or_default()
+        )
     }
 
     /// The Containerfile, and the settings that buildah reads from files.
     fn files(&self) -> BTreeMap<String, String> {
-        let own = self.settings.registry.repository.split('/').next().filter(|host| is_loopback(host));
-        let plain: Vec<String> = self.access.insecure.iter().cloned().chain(own.map(str::to_owned)).collect();
+        let own = self
+            .settings
+            .registry
+            .repository
+            .split('/')
+            .next()
+            .filter(|host| is_loopback(host));
+        let plain: Vec<String> = self
+            .access
+            .insecure
+            .iter()
+            .cloned()
+            .chain(own.map(str::to_owned))
+            .collect();
         let mut files = BTreeMap::from([
-            ("Containerfile".to_owned(), text(&self.build.spec()["source"]["dockerfile"]).to_owned()),
-            ("registries.conf".to_owned(), registries_conf::write(self.access.mirrors.rules(), &plain)),
-            ("policy.json".to_owned(), json!({"default": [{"type": "insecureAcceptAnything"}]}).to_string()),
+            (
+                "Containerfile".to_owned(),
+                text(&self.build.spec()["source"]["dockerfile"]).to_owned(),
+            ),
+            (
+                "registries.conf".to_owned(),
+                registries_conf::write(self.access.mirrors.rules(), &plain),
+            ),
+            (
+                "policy.json".to_owned(),
+                json!({"default": [{"type": "insecureAcceptAnything"}]}).to_string(),
+            ),
         ]);
         files.extend(
-            self.access.authorities.iter().enumerate().map(|(index, pem)| (format!("ca-{index}.crt"), pem.clone())),
+            self.access
+                .authorities
+                .iter()
+                .enumerate()
+                .map(|(index, pem)| (format!("ca-{index}.crt"), pem.clone())),
         );
         files
     }
@@ -125,19 +165,31 @@ impl Work<'_> {
     /// The arguments of `buildah build` and of `buildah push`.
     fn commands(&self, places: &Places<'_>, limits: [u64; 2]) -> [Vec<String>; 2] {
         let (context, image) = (places.context, format!("localhost/{}", self.name()));
-        let mut shared = vec![format!("--cert-dir={context}"), format!("--signature-policy={context}/policy.json")];
+        let mut shared = vec![
+            format!("--cert-dir={context}"),
+            format!("--signature-policy={context}/policy.json"),
+        ];
         shared.extend(places.auth_file.map(|file| format!("--authfile={file}")));
         let cache = self.settings.registry.repository_of(CACHE_REPOSITORY);
-        let mut build: Vec<String> =
-            ["build", "--isolation=chroot", "--network=host", "--layers", "--identity-label=false"]
-                .map(str::to_owned)
-                .into();
+        let mut build: Vec<String> = [
+            "build",
+            "--isolation=chroot",
+            "--network=host",
+            "--layers",
+            "--identity-label=false",
+        ]
+        .map(str::to_owned)
+        .into();
         // buildah would mount its own over these two files, and a step's changes to them would be lost.
         build.extend(["--no-hosts", "--no-hostname"].map(str::to_owned));
         // People start a build by hand to pick up fixed packages, which a cached layer would hide.
         let is_fresh = self.build.annotation(build::AUTOMATIC).is_none()
             || self.build.spec()["strategy"]["dockerStrategy"]["noCache"] == true;
-        build.push(if is_fresh { "--no-cache".to_owned() } else { format!("--cache-from={cache}") });
+        build.push(if is_fresh {
+            "--no-cache".to_owned()
+        } else {
+            format!("--cache-from={cache}")
+        });
         build.extend([
             format!("--cache-to={cache}"),
             format!("--platform=linux/{}", self.architecture),
@@ -145,18 +197,38 @@ impl Work<'_> {
         ]);
         // Unless it is told the limits, buildah tries to raise them, which takes a capability.
         build.extend(
-            ["nofile", "nproc"].iter().zip(limits).map(|(name, limit)| format!("--ulimit={name}={limit}:{limit}")),
+            ["nofile", "nproc"]
+                .iter()
+                .zip(limits)
+                .map(|(name, limit)| format!("--ulimit={name}={limit}:{limit}")),
         );
-        build.extend(self.build.arguments().iter().map(|argument| format!("--build-arg={argument}")));
+        build.extend(
+            self.build
+                .arguments()
+                .iter()
+                .map(|argument| format!("--build-arg={argument}")),
+        );
         let volumes = self.build.volumes().into_iter().enumerate();
-        build.extend(volumes.map(|(index, volume)| format!("--volume={}/{index}:{}:ro", places.volumes, volume.path)));
+        build.extend(volumes.map(|(index, volume)| {
+            format!("--volume={}/{index}:{}:ro", places.volumes, volume.path)
+        }));
         build.extend(shared.clone());
-        build.extend([format!("--file={context}/Containerfile"), context.to_owned()]);
-        let target = format!("docker://{}-{}", text(&self.build.spec()["output"]["to"]["name"]), self.architecture);
-        let push = ["push".to_owned(), format!("--digestfile={}", places.digest_file)]
-            .into_iter()
-            .chain(shared)
-            .chain([image, target]);
+        build.extend([
+            format!("--file={context}/Containerfile"),
+            context.to_owned(),
+        ]);
+        let target = format!(
+            "docker://{}-{}",
+            text(&self.build.spec()["output"]["to"]["name"]),
+            self.architecture
+        );
+        let push = [
+            "push".to_owned(),
+            format!("--digestfile={}", places.digest_file),
+        ]
+        .into_iter()
+        .chain(shared)
+        .chain([image, target]);
         [build, push.collect()]
     }
 }

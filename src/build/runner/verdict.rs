@@ -10,12 +10,14 @@ use crate::api::span::Span;
 /// A step of the Containerfile failed, unless buildah never had an image to run it in.
 pub fn of_build_step(log: &str) -> Progress {
     match log.lines().rfind(|line| line.starts_with("Error")) {
-        Some(line) if line.contains("creating build container") => {
-            Progress::Failed("FetchImageContentFailed", "an image could not be pulled".to_owned())
-        }
+        Some(line) if line.contains("creating build container") => Progress::Failed(
+            "FetchImageContentFailed",
+            "an image could not be pulled".to_owned(),
+        ),
         _ => Progress::Failed(
             "DockerBuildFailed",
-            "a step failed; correct the Dockerfile or the packages, or start the build again".to_owned(),
+            "a step failed; correct the Dockerfile or the packages, or start the build again"
+                .to_owned(),
         ),
     }
 }
@@ -28,45 +30,88 @@ pub fn refused_push() -> Progress {
 }
 
 pub fn out_of_time() -> Progress {
-    Progress::Failed("DeadlineExceeded", "the build ran out of time; raise the setting builds.deadline".to_owned())
+    Progress::Failed(
+        "DeadlineExceeded",
+        "the build ran out of time; raise the setting builds.deadline".to_owned(),
+    )
 }
 
-pub fn of_job(job: &Job, pod: Option<&Pod>, log: &str, pending_timeout: Span, now: Timestamp) -> Progress {
-    let conditions = job.status.iter().flat_map(|status| status.conditions.iter().flatten());
-    let ended = conditions
-        .into_iter()
-        .find(|condition| matches!(condition.type_.as_str(), "Failed" | "FailureTarget") && condition.status == "True");
+pub fn of_job(
+    job: &Job,
+    pod: Option<&Pod>,
+    log: &str,
+    pending_timeout: Span,
+    now: Timestamp,
+) -> Progress {
+    let conditions = job
+        .status
+        .iter()
+        .flat_map(|status| status.conditions.iter().flatten());
+    let ended = conditions.into_iter().find(|condition| {
+        matches!(condition.type_.as_str(), "Failed" | "FailureTarget") && condition.status == "True"
+    });
     if ended.is_some_and(|condition| condition.reason.as_deref() == Some("DeadlineExceeded")) {
         return out_of_time();
     }
-    let is_late =
-        job.metadata.creation_timestamp.as_ref().is_some_and(|created| pending_timeout.after(created.0) < now);
+    let is_late = job
+        .metadata
+        .creation_timestamp
+        .as_ref()
+        .is_some_and(|created| pending_timeout.after(created.0) < now);
     let waiting = |reason: &'static str, message: String| {
-        if is_late { Progress::Failed(reason, message) } else { Progress::Pending(message) }
+        if is_late {
+            Progress::Failed(reason, message)
+        } else {
+            Progress::Pending(message)
+        }
     };
     let Some(status) = pod.and_then(|pod| pod.status.as_ref()) else {
         return match ended {
-            Some(_) => Progress::Failed("BuildPodDeleted", "the build's pod was deleted".to_owned()),
+            Some(_) => {
+                Progress::Failed("BuildPodDeleted", "the build's pod was deleted".to_owned())
+            }
             None => waiting(
                 "CannotCreateBuildPod",
                 "the Job has no pod; look at its events, and at quotas and Pod Security".to_owned(),
             ),
         };
     };
-    let condition = |kind: &str| status.conditions.iter().flatten().find(|condition| condition.type_ == kind);
+    let condition = |kind: &str| {
+        status
+            .conditions
+            .iter()
+            .flatten()
+            .find(|condition| condition.type_ == kind)
+    };
     let disrupted = condition("DisruptionTarget").filter(|condition| condition.status == "True");
     if status.reason.as_deref() == Some("Evicted") || disrupted.is_some() {
-        let why = status.message.clone().or_else(|| disrupted?.message.clone()).unwrap_or_default();
-        return Progress::Failed("BuildPodEvicted", format!("the build's pod was evicted: {why}"));
-    } else if let Some(unscheduled) = condition("PodScheduled").filter(|condition| condition.status == "False") {
+        let why = status
+            .message
+            .clone()
+            .or_else(|| disrupted?.message.clone())
+            .unwrap_or_default();
+        return Progress::Failed(
+            "BuildPodEvicted",
+            format!("the build's pod was evicted: {why}"),
+        );
+    } else if let Some(unscheduled) =
+        condition("PodScheduled").filter(|condition| condition.status == "False")
+    {
         return waiting(
             "BuildPodUnschedulable",
-            format!("the pod cannot be scheduled: {}", unscheduled.message.as_deref().unwrap_or_default()),
+            format!(
+                "the pod cannot be scheduled: {}",
+                unscheduled.message.as_deref().unwrap_or_default()
+            ),
         );
     } else if pod.is_some_and(|pod| pod.metadata.deletion_timestamp.is_some()) {
         return Progress::Failed("BuildPodDeleted", "the build's pod was deleted".to_owned());
     }
-    let mut containers = status.init_container_statuses.iter().chain(&status.container_statuses).flatten();
+    let mut containers = status
+        .init_container_statuses
+        .iter()
+        .chain(&status.container_statuses)
+        .flatten();
     containers
         .find_map(|container| of_container(container, log))
         .unwrap_or_else(|| waiting("CannotCreateBuildPod", "the pod has not started".to_owned()))
@@ -77,15 +122,30 @@ fn of_container(container: &ContainerStatus, log: &str) -> Option<Progress> {
     let state = container.state.as_ref()?;
     if let Some(waiting) = &state.waiting {
         let said = waiting.message.as_deref().unwrap_or_default();
-        return matches!(waiting.reason.as_deref(), Some("ErrImagePull" | "ImagePullBackOff" | "InvalidImageName"))
-            .then(|| {
-                Progress::Failed("PullBuilderImageFailed", format!("the setting builds.image cannot be pulled: {said}"))
-            })
-            .or((container.name == "push" && !log.is_empty()).then_some(Progress::Running));
+        return matches!(
+            waiting.reason.as_deref(),
+            Some("ErrImagePull" | "ImagePullBackOff" | "InvalidImageName")
+        )
+        .then(|| {
+            Progress::Failed(
+                "PullBuilderImageFailed",
+                format!("the setting builds.image cannot be pulled: {said}"),
+            )
+        })
+        .or((container.name == "push" && !log.is_empty()).then_some(Progress::Running));
     }
-    let Some(ended) = &state.terminated else { return state.running.as_ref().map(|_| Progress::Running) };
+    let Some(ended) = &state.terminated else {
+        return state.running.as_ref().map(|_| Progress::Running);
+    };
     match (container.name.as_str(), ended.exit_code) {
-        ("push", 0) => Some(Progress::Pushed(ended.message.as_deref().unwrap_or_default().trim().to_owned())),
+        ("push", 0) => Some(Progress::Pushed(
+            ended
+                .message
+                .as_deref()
+                .unwrap_or_default()
+                .trim()
+                .to_owned(),
+        )),
         (_, 0) => None,
         _ if ended.reason.as_deref() == Some("OOMKilled") => Some(Progress::Failed(
             "OutOfMemoryKilled",
@@ -104,8 +164,9 @@ mod tests {
 
     fn reason(job_status: Value, pod_status: Value, log: &str, seconds: i64) -> String {
         let job = json!({"metadata": {"creationTimestamp": "1970-01-01T00:00:00Z"}, "status": job_status});
-        let pod: Option<Pod> =
-            pod_status.is_object().then(|| serde_json::from_value(json!({"status": pod_status})).unwrap());
+        let pod: Option<Pod> = pod_status
+            .is_object()
+            .then(|| serde_json::from_value(json!({"status": pod_status})).unwrap());
         match of_job(
             &serde_json::from_value(job).unwrap(),
             pod.as_ref(),
@@ -127,8 +188,20 @@ mod tests {
         let failed = |reason| json!({"conditions": [{"type": "Failed", "status": "True", "reason": reason}]});
         let exit = |code| json!({"terminated": {"exitCode": code}});
         for (job, pod, log, seconds, expected) in [
-            (json!({}), build(exit(1)), "Error: building at STEP", 1, "DockerBuildFailed"),
-            (json!({}), build(exit(125)), "Error: creating build container: no", 1, "FetchImageContentFailed"),
+            (
+                json!({}),
+                build(exit(1)),
+                "Error: building at STEP",
+                1,
+                "DockerBuildFailed",
+            ),
+            (
+                json!({}),
+                build(exit(125)),
+                "Error: creating build container: no",
+                1,
+                "FetchImageContentFailed",
+            ),
             (
                 json!({}),
                 build(json!({"terminated": {"exitCode": 137, "reason": "OOMKilled"}})),
@@ -136,15 +209,45 @@ mod tests {
                 1,
                 "OutOfMemoryKilled",
             ),
-            (json!({}), build(json!({"waiting": {"reason": "ImagePullBackOff"}})), "", 1, "PullBuilderImageFailed"),
+            (
+                json!({}),
+                build(json!({"waiting": {"reason": "ImagePullBackOff"}})),
+                "",
+                1,
+                "PullBuilderImageFailed",
+            ),
             (json!({}), build(json!({"running": {}})), "", 999, "Running"),
-            (json!({}), json!({"containerStatuses": container("push", exit(125))}), "", 1, "PushImageToRegistryFailed"),
-            (json!({}), json!({"reason": "Evicted"}), "", 1, "BuildPodEvicted"),
+            (
+                json!({}),
+                json!({"containerStatuses": container("push", exit(125))}),
+                "",
+                1,
+                "PushImageToRegistryFailed",
+            ),
+            (
+                json!({}),
+                json!({"reason": "Evicted"}),
+                "",
+                1,
+                "BuildPodEvicted",
+            ),
             (json!({}), unschedulable.clone(), "", 59, "Pending"),
             (json!({}), unschedulable, "", 61, "BuildPodUnschedulable"),
             (json!({}), Value::Null, "", 61, "CannotCreateBuildPod"),
-            (failed("BackoffLimitExceeded"), Value::Null, "", 1, "BuildPodDeleted"),
-            (failed("DeadlineExceeded"), Value::Null, "", 1, "DeadlineExceeded"),
+            (
+                failed("BackoffLimitExceeded"),
+                Value::Null,
+                "",
+                1,
+                "BuildPodDeleted",
+            ),
+            (
+                failed("DeadlineExceeded"),
+                Value::Null,
+                "",
+                1,
+                "DeadlineExceeded",
+            ),
         ] {
             assert_eq!(reason(job, pod, log, seconds), expected);
         }

@@ -19,12 +19,12 @@ use crate::api::settings::Settings;
 use crate::api::stream::{items, text};
 use crate::api::{describe, names, pool, some_of};
 use crate::build::catalog::Kinds;
+use crate::cluster::nodes::{self, SlimNode};
 use crate::cluster::{Cluster, ClusterArgs};
-use crate::controller::mco::detect::Driver;
-use crate::controller::nodes::{self, SlimNode};
 use crate::install::objects::Shape;
 use crate::install::rollouts::{self, Rollout};
 use crate::install::{self, checks};
+use crate::plan::mode::NodeUpdater;
 use crate::plan::rollout::node::NodeView;
 
 /// A leader renews every two seconds. The rest is room for clocks that differ.
@@ -32,7 +32,9 @@ const STALE_LEASE_SECONDS: i64 = 60;
 
 /// Check an installation, and say how to cure what is wrong
 #[derive(clap::Args)]
-#[command(after_help = "Examples:\n  laminate doctor\n  laminate enable worker --paused && laminate doctor worker")]
+#[command(
+    after_help = "Examples:\n  laminate doctor\n  laminate enable worker --paused && laminate doctor worker"
+)]
 pub struct Args {
     /// The pools to check [default: those that are layered]
     #[arg(value_name = "POOL", add = completions::pools())]
@@ -61,7 +63,10 @@ impl Finding {
     }
 
     fn warning(check: &str, message: String) -> Self {
-        Self { warning: true, ..Self::new(check, Ok(message)) }
+        Self {
+            warning: true,
+            ..Self::new(check, Ok(message))
+        }
     }
 
     fn row(&self) -> Vec<String> {
@@ -88,15 +93,27 @@ pub async fn run(args: Args, cluster: &ClusterArgs) -> Result<ExitCode> {
     }
 
     let rows = findings.iter().map(Finding::row);
-    args.output.report(&findings, || output::table(&["CHECK", "RESULT", "DETAIL"], rows.collect()))?;
-    Ok(if findings.iter().all(|finding| finding.ok) { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    args.output.report(&findings, || {
+        output::table(&["CHECK", "RESULT", "DETAIL"], rows.collect())
+    })?;
+    Ok(if findings.iter().all(|finding| finding.ok) {
+        ExitCode::SUCCESS
+    } else {
+        ExitCode::FAILURE
+    })
 }
 
 async fn of_installation(cluster: &Cluster, settings: &Settings) -> Result<Vec<Finding>> {
-    let mut findings = vec![Finding::new("settings", checks::references(cluster, settings).await)];
+    let mut findings = vec![Finding::new(
+        "settings",
+        checks::references(cluster, settings).await,
+    )];
 
     if !checks::is_trial_registry(cluster, settings).await? {
-        findings.push(Finding::new("registry", checks::registry(cluster, settings).await));
+        findings.push(Finding::new(
+            "registry",
+            checks::registry(cluster, settings).await,
+        ));
     }
     findings.push(Finding::new("objects", objects(cluster, settings).await));
     findings.push(Finding::new("leader", leader(cluster).await));
@@ -109,20 +126,30 @@ async fn of_installation(cluster: &Cluster, settings: &Settings) -> Result<Vec<F
 
 async fn of_pools(cluster: &Cluster, named: &[String]) -> Result<Vec<Finding>> {
     let all = pools::all(cluster).await.unwrap_or_default();
-    let layered: Vec<String> = all.iter().filter(|pool| pool.is_layered()).map(ResourceExt::name_any).collect();
+    let layered: Vec<String> = all
+        .iter()
+        .filter(|pool| pool.is_layered())
+        .map(ResourceExt::name_any)
+        .collect();
     let names = if named.is_empty() { &layered } else { named };
     if names.is_empty() {
         return Ok(Vec::new());
     }
 
-    let listed = cluster.all::<SlimNode>().list(&ListParams::default()).await.context("listing Nodes")?;
+    let listed = cluster
+        .all::<SlimNode>()
+        .list(&ListParams::default())
+        .await
+        .context("listing Nodes")?;
     let all_nodes: Vec<NodeView> = listed.into_iter().map(nodes::view).collect();
 
     let mut findings = Vec::new();
     for name in names {
         let pool = Pool::open(cluster.clone(), name).await?;
-        let members: Vec<&NodeView> =
-            all_nodes.iter().filter(|node| node.primary_pool(all.iter()) == Ok(Some(name))).collect();
+        let members: Vec<&NodeView> = all_nodes
+            .iter()
+            .filter(|node| node.primary_pool(all.iter()) == Ok(Some(name)))
+            .collect();
         findings.extend(of_pool(&pool, &members).await?);
     }
 
@@ -134,7 +161,11 @@ async fn of_pool(pool: &Pool, members: &[&NodeView]) -> Result<Vec<Finding>> {
     let check = format!("pool {name}");
     let status = pool.settings().await?.and_then(|layered| layered.status);
 
-    let outcome = if pool.object.is_layered() { health(status.as_ref()) } else { Ok(String::new()) };
+    let outcome = if pool.object.is_layered() {
+        health(status.as_ref())
+    } else {
+        Ok(String::new())
+    };
     if outcome.is_ok() && members.is_empty() {
         return Ok(vec![Finding::warning(&check, pool::no_nodes(name))]);
     }
@@ -147,7 +178,7 @@ async fn of_pool(pool: &Pool, members: &[&NodeView]) -> Result<Vec<Finding>> {
 
     let mut findings = vec![Finding::new(&check, outcome)];
     // Beside an MCO the nodes have no daemon to ask.
-    if status.is_none_or(|status| status.mode != Driver::Mco.mode()) {
+    if status.is_none_or(|status| status.mode != NodeUpdater::Mco.mode()) {
         findings.extend(members.iter().map(|member| node::finding(member)));
     }
 
@@ -176,8 +207,15 @@ async fn objects(cluster: &Cluster, settings: &Settings) -> Result<String> {
         .filter(|object| !is_olms || !text(&object["kind"]).contains("Role"))
         .map(install::title)
         .collect();
-    ensure!(missing.is_empty(), "missing: {}; run `laminate install`", some_of(&missing, 5));
-    for workload in all.iter().filter(|object| object["spec"]["template"].is_object()) {
+    ensure!(
+        missing.is_empty(),
+        "missing: {}; run `laminate install`",
+        some_of(&missing, 5)
+    );
+    for workload in all
+        .iter()
+        .filter(|object| object["spec"]["template"].is_object())
+    {
         if let Rollout::Waiting(why) = rollouts::observe(cluster, workload).await? {
             bail!(
                 "{}: {why}; look at its pods with `kubectl describe pods -n {}`",
@@ -186,26 +224,45 @@ async fn objects(cluster: &Cluster, settings: &Settings) -> Result<String> {
             );
         }
     }
-    Ok(format!("all {} exist, and the pods have rolled out", all.len()))
+    Ok(format!(
+        "all {} exist, and the pods have rolled out",
+        all.len()
+    ))
 }
 
 async fn leader(cluster: &Cluster) -> Result<String> {
-    let cure = format!("read `kubectl logs -n {} deploy/{}`", cluster.namespace, names::CONTROLLER);
-    let lease = cluster.own::<Lease>().get_opt(names::LEASE).await?.and_then(|lease| lease.spec).unwrap_or_default();
-    let is_fresh = lease
-        .renew_time
-        .is_some_and(|time| jiff::Timestamp::now().duration_since(time.0).as_secs() < STALE_LEASE_SECONDS);
+    let cure = format!(
+        "read `kubectl logs -n {} deploy/{}`",
+        cluster.namespace,
+        names::CONTROLLER
+    );
+    let lease = cluster
+        .own::<Lease>()
+        .get_opt(names::LEASE)
+        .await?
+        .and_then(|lease| lease.spec)
+        .unwrap_or_default();
+    let is_fresh = lease.renew_time.is_some_and(|time| {
+        jiff::Timestamp::now().duration_since(time.0).as_secs() < STALE_LEASE_SECONDS
+    });
     Ok(format!(
         "{} leads",
-        lease.holder_identity.filter(|_| is_fresh).with_context(|| format!("no controller holds the Lease; {cure}"))?
+        lease
+            .holder_identity
+            .filter(|_| is_fresh)
+            .with_context(|| format!("no controller holds the Lease; {cure}"))?
     ))
 }
 
 async fn api_services(cluster: &Cluster) -> Result<String> {
     for name in install::API_SERVICES {
-        let service = cluster.dynamic("apiregistration.k8s.io/v1", "APIService", None).get_opt(name).await?;
+        let service = cluster
+            .dynamic("apiregistration.k8s.io/v1", "APIService", None)
+            .get_opt(name)
+            .await?;
         let is_available = service.is_some_and(|service| {
-            items(&service.data["status"]["conditions"]).any(|condition| condition["status"] == "True")
+            items(&service.data["status"]["conditions"])
+                .any(|condition| condition["status"] == "True")
         });
         ensure!(
             is_available,
@@ -223,7 +280,10 @@ fn health(status: Option<&LayeredPoolStatus>) -> Result<String> {
     }
     match holding(&status.conditions, IN_PROGRESS) {
         Some(stuck)
-            if matches!(stuck.reason.as_str(), "WaitingForBase" | "DrainBlocked" | "ImageMissing" | "Undecided") =>
+            if matches!(
+                stuck.reason.as_str(),
+                "WaitingForBase" | "DrainBlocked" | "ImageMissing" | "Undecided"
+            ) =>
         {
             bail!("{}", stuck.message)
         }

@@ -22,7 +22,12 @@ impl<'a> Fields<'a> {
             Some(Value::Object(map)) => Some(map),
             Some(other) => return Err(mistyped(&place, other, "a mapping")),
         };
-        Ok(Self { place, map, asked: Vec::new(), warnings })
+        Ok(Self {
+            place,
+            map,
+            asked: Vec::new(),
+            warnings,
+        })
     }
 
     /// Adds the object's own name to its place in messages.
@@ -31,7 +36,11 @@ impl<'a> Fields<'a> {
     }
 
     pub fn place_of(&self, field: &str) -> String {
-        if self.place.ends_with(')') { format!("{}: {field}", self.place) } else { format!("{}.{field}", self.place) }
+        if self.place.ends_with(')') {
+            format!("{}: {field}", self.place)
+        } else {
+            format!("{}.{field}", self.place)
+        }
     }
 
     pub fn error(&self, field: &str, problem: impl std::fmt::Display) -> anyhow::Error {
@@ -39,7 +48,9 @@ impl<'a> Fields<'a> {
     }
 
     pub fn warn(&self, field: &str, problem: impl std::fmt::Display) {
-        self.warnings.borrow_mut().push(format!("{}: {problem}", self.place_of(field)));
+        self.warnings
+            .borrow_mut()
+            .push(format!("{}: {problem}", self.place_of(field)));
     }
 
     pub fn is_blank(&self) -> bool {
@@ -50,7 +61,9 @@ impl<'a> Fields<'a> {
         self.asked.push(field);
         let map = self.map?;
         let value = map.get(field).or_else(|| {
-            let (spelt, value) = map.iter().find(|(key, _)| key.eq_ignore_ascii_case(field))?;
+            let (spelt, value) = map
+                .iter()
+                .find(|(key, _)| key.eq_ignore_ascii_case(field))?;
             self.warn(spelt, format!("read as {field}; spell it so"));
             Some(value)
         });
@@ -72,7 +85,8 @@ impl<'a> Fields<'a> {
     }
 
     pub fn required(&mut self, field: &'static str) -> Result<&'a str> {
-        self.filled(field)?.ok_or_else(|| self.error(field, "it is missing; add it"))
+        self.filled(field)?
+            .ok_or_else(|| self.error(field, "it is missing; add it"))
     }
 
     pub fn flag(&mut self, field: &'static str) -> Result<Option<bool>> {
@@ -80,33 +94,60 @@ impl<'a> Fields<'a> {
     }
 
     pub fn number(&mut self, field: &'static str) -> Result<Option<u32>> {
-        self.typed(field, "a whole number from 0 to 4294967294, without quotes", |value| {
-            let whole =
-                value.as_u64().or_else(|| value.as_f64().filter(|n| n.fract() == 0.0)?.to_string().parse().ok());
-            u32::try_from(whole?).ok().filter(|number| *number != u32::MAX)
-        })
+        self.typed(
+            field,
+            "a whole number from 0 to 4294967294, without quotes",
+            |value| {
+                let whole = value.as_u64().or_else(|| {
+                    value
+                        .as_f64()
+                        .filter(|n| n.fract() == 0.0)?
+                        .to_string()
+                        .parse()
+                        .ok()
+                });
+                u32::try_from(whole?)
+                    .ok()
+                    .filter(|number| *number != u32::MAX)
+            },
+        )
     }
 
     pub fn texts(&mut self, field: &'static str) -> Result<Vec<&'a str>> {
-        let items = self.items(field)?.iter().enumerate().filter(|(_, item)| !item.is_null());
+        let items = self
+            .items(field)?
+            .iter()
+            .enumerate()
+            .filter(|(_, item)| !item.is_null());
         let place = |index: usize| format!("{}[{index}]", self.place_of(field));
         items
             .map(|(index, item)| {
-                item.as_str().ok_or_else(|| mistyped(&place(index), item, "a string; put it in quotes"))
+                item.as_str()
+                    .ok_or_else(|| mistyped(&place(index), item, "a string; put it in quotes"))
             })
             .collect()
     }
 
     /// Reads a nested object, which may be absent.
-    pub fn object<T>(&mut self, field: &'static str, read: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+    pub fn object<T>(
+        &mut self,
+        field: &'static str,
+        read: impl FnOnce(&mut Self) -> Result<T>,
+    ) -> Result<T> {
         Self::new(self.place_of(field), self.raw(field), self.warnings)?.read(read)
     }
 
-    pub fn list<T>(&mut self, field: &'static str, mut read: impl FnMut(&mut Self) -> Result<T>) -> Result<Vec<T>> {
+    pub fn list<T>(
+        &mut self,
+        field: &'static str,
+        mut read: impl FnMut(&mut Self) -> Result<T>,
+    ) -> Result<Vec<T>> {
         let items = self.items(field)?.iter().enumerate();
         let place = self.place_of(field);
         items
-            .map(|(index, item)| Self::new(format!("{place}[{index}]"), Some(item), self.warnings)?.read(&mut read))
+            .map(|(index, item)| {
+                Self::new(format!("{place}[{index}]"), Some(item), self.warnings)?.read(&mut read)
+            })
             .collect()
     }
 
@@ -114,10 +155,22 @@ impl<'a> Fields<'a> {
     pub fn read<T>(mut self, read: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
         let value = read(&mut self)?;
         for key in self.map.into_iter().flat_map(Map::keys) {
-            match self.asked.iter().find(|asked| asked.eq_ignore_ascii_case(key)) {
-                None => self.warn(key, "unknown field, which has no effect; check its spelling and indentation"),
-                Some(asked) if asked != key && self.map.is_some_and(|map| map.contains_key(*asked)) => {
-                    self.warn(key, format!("ignored, since {asked} is given too; join the two"));
+            match self
+                .asked
+                .iter()
+                .find(|asked| asked.eq_ignore_ascii_case(key))
+            {
+                None => self.warn(
+                    key,
+                    "unknown field, which has no effect; check its spelling and indentation",
+                ),
+                Some(asked)
+                    if asked != key && self.map.is_some_and(|map| map.contains_key(*asked)) =>
+                {
+                    self.warn(
+                        key,
+                        format!("ignored, since {asked} is given too; join the two"),
+                    );
                 }
                 Some(_) => {}
             }
@@ -126,7 +179,9 @@ impl<'a> Fields<'a> {
     }
 
     fn items(&mut self, field: &'static str) -> Result<&'a [Value]> {
-        Ok(self.typed(field, "a list", Value::as_array)?.map_or(&[], Vec::as_slice))
+        Ok(self
+            .typed(field, "a list", Value::as_array)?
+            .map_or(&[], Vec::as_slice))
     }
 
     fn typed<T>(
@@ -136,7 +191,11 @@ impl<'a> Fields<'a> {
         as_type: fn(&'a Value) -> Option<T>,
     ) -> Result<Option<T>> {
         let value = self.raw(field);
-        value.map(|value| as_type(value).ok_or_else(|| mistyped(&self.place_of(field), value, wanted))).transpose()
+        value
+            .map(|value| {
+                as_type(value).ok_or_else(|| mistyped(&self.place_of(field), value, wanted))
+            })
+            .transpose()
     }
 }
 

@@ -29,13 +29,26 @@ impl Unit {
 
     /// The paths that this gives contents for.
     pub fn written_paths(&self) -> Vec<String> {
-        let dropins = self.dropins.iter().filter(|(_, contents)| contents.is_some());
-        let own = self.contents.as_ref().filter(|contents| !contents.is_empty()).map(|_| self.path());
-        own.into_iter().chain(dropins.map(|(name, _)| self.dropin_path(name))).collect()
+        let dropins = self
+            .dropins
+            .iter()
+            .filter(|(_, contents)| contents.is_some());
+        let own = self
+            .contents
+            .as_ref()
+            .filter(|contents| !contents.is_empty())
+            .map(|_| self.path());
+        own.into_iter()
+            .chain(dropins.map(|(name, _)| self.dropin_path(name)))
+            .collect()
     }
 }
 
-pub(super) fn units(section: &mut Fields<'_>, version: Version, budget: &mut Budget) -> Result<Vec<Unit>> {
+pub(super) fn units(
+    section: &mut Fields<'_>,
+    version: Version,
+    budget: &mut Budget,
+) -> Result<Vec<Unit>> {
     let units = section.list("units", |fields| unit(fields, version, budget))?;
     if !version.is_2() {
         return Ok(units);
@@ -52,34 +65,58 @@ pub(super) fn units(section: &mut Fields<'_>, version: Version, budget: &mut Bud
 }
 
 fn unit(fields: &mut Fields<'_>, version: Version, budget: &mut Budget) -> Result<Unit> {
-    let mut unit = Unit { name: fields.required("name")?.to_owned(), ..Unit::default() };
+    let mut unit = Unit {
+        name: fields.required("name")?.to_owned(),
+        ..Unit::default()
+    };
     let checked = paths::check_unit_name(&unit.name).and_then(|()| paths::clean(&unit.path()));
-    checked.and_then(|path| paths::check_not_reserved(&path)).map_err(|error| fields.error("name", error))?;
+    checked
+        .and_then(|path| paths::check_not_reserved(&path))
+        .map_err(|error| fields.error("name", error))?;
     fields.call(&unit.name);
     unit.contents = contents(fields, version, budget)?;
     (unit.enabled, unit.mask) = (fields.flag("enabled")?, fields.flag("mask")?);
     if version.is_2() {
-        unit.enabled = unit.enabled.or(fields.flag("enable")?.filter(|enable| *enable));
+        unit.enabled = unit
+            .enabled
+            .or(fields.flag("enable")?.filter(|enable| *enable));
         unit.mask = unit.mask.filter(|mask| *mask);
     }
     fields.list("dropins", |dropin| {
         let name = dropin.required("name")?;
         if name.contains('/') || !name.ends_with(".conf") {
-            return Err(
-                dropin.error("name", format!("{name:?} is no drop-in's name; end it in .conf, without slashes"))
-            );
+            return Err(dropin.error(
+                "name",
+                format!("{name:?} is no drop-in's name; end it in .conf, without slashes"),
+            ));
         }
         paths::clean(&unit.dropin_path(name)).map_err(|error| dropin.error("name", error))?;
-        if unit.dropins.insert(name.to_owned(), contents(dropin, version, budget)?).is_some() && !version.is_2() {
-            return Err(dropin.error("name", format!("{name} is a duplicate: it is declared twice; keep one")));
+        if unit
+            .dropins
+            .insert(name.to_owned(), contents(dropin, version, budget)?)
+            .is_some()
+            && !version.is_2()
+        {
+            return Err(dropin.error(
+                "name",
+                format!("{name} is a duplicate: it is declared twice; keep one"),
+            ));
         }
         Ok(())
     })?;
     Ok(unit)
 }
 
-fn contents(fields: &mut Fields<'_>, version: Version, budget: &mut Budget) -> Result<Option<String>> {
-    let contents = fields.text("contents")?.filter(|text| !(version.is_2() && text.is_empty()));
-    budget.spend(contents.map_or(0, str::len)).map_err(|error| fields.error("contents", error))?;
+fn contents(
+    fields: &mut Fields<'_>,
+    version: Version,
+    budget: &mut Budget,
+) -> Result<Option<String>> {
+    let contents = fields
+        .text("contents")?
+        .filter(|text| !(version.is_2() && text.is_empty()));
+    budget
+        .spend(contents.map_or(0, str::len))
+        .map_err(|error| fields.error("contents", error))?;
     Ok(contents.map(str::to_owned))
 }

@@ -1,5 +1,3 @@
-//! Living beside a Machine Config Operator: finding it, and handing it images.
+//! Living beside a Machine Config Operator.
 
-pub mod detect;
-pub mod handover;
 pub(super) mod steer;

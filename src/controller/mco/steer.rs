@@ -6,22 +6,26 @@ use anyhow::Result;
 use kube::{Resource, ResourceExt};
 use serde_json::json;
 
-use super::handover;
 use crate::api::pool::MachineConfigPool;
 use crate::api::reference::ImageRef;
 use crate::api::{condition, names, pool};
-use crate::controller::shared::Shared;
+use crate::controller::context::Context;
 use crate::controller::status::Summary;
+use crate::plan::handover;
 
 /// Says whether the MCO has brought every node to the image.
 pub async fn hand_over(
-    shared: &Shared,
+    shared: &Context,
     pool: &MachineConfigPool,
     image: &ImageRef,
     summary: &mut Summary,
 ) -> Result<bool> {
-    let pools: Vec<Arc<MachineConfigPool>> =
-        shared.pools.all().iter().filter_map(|pool| pool.as_ref().clone().ok()).collect();
+    let pools: Vec<Arc<MachineConfigPool>> = shared
+        .pools
+        .all()
+        .iter()
+        .filter_map(|pool| pool.as_ref().clone().ok())
+        .collect();
     let name = handover::name(&pool.name_any());
     let wanted = handover::machine_config(pool, image, &pools, &shared.configs.all());
     match (wanted, shared.configs.get(&name)) {
@@ -31,11 +35,17 @@ pub async fn hand_over(
         }
         (Ok(wanted), Some(existing))
             if handover::os_image(&existing) != Some(image.as_str())
-                || wanted.labels().iter().any(|(key, value)| existing.labels().get(key) != Some(value)) =>
+                || wanted
+                    .labels()
+                    .iter()
+                    .any(|(key, value)| existing.labels().get(key) != Some(value)) =>
         {
             shared
                 .configs
-                .patch(&name, &json!({"metadata": {"labels": wanted.labels()}, "spec": wanted.data["spec"]}))
+                .patch(
+                    &name,
+                    &json!({"metadata": {"labels": wanted.labels()}, "spec": wanted.data["spec"]}),
+                )
                 .await?;
         }
         (Ok(_), Some(_)) => {}
@@ -48,28 +58,48 @@ pub async fn hand_over(
     summary.add_counts(&status);
     summary.node_fault = condition::holding(&status.conditions, pool::DEGRADED)
         .map(|degraded| format!("the MCO reports: {}", degraded.message));
-    let has_arrived = handover::arrived(pool, image, shared.configs.get(&status.configuration.name).as_deref());
-    summary.waiting =
-        (!has_arrived).then(|| ("WaitingForMco", format!("the MCO rolls the image out, through MachineConfig {name}")));
+    let has_arrived = handover::arrived(
+        pool,
+        image,
+        shared.configs.get(&status.configuration.name).as_deref(),
+    );
+    summary.waiting = (!has_arrived).then(|| {
+        (
+            "WaitingForMco",
+            format!("the MCO rolls the image out, through MachineConfig {name}"),
+        )
+    });
     Ok(has_arrived)
 }
 
 /// Without the label the override stays, since removing it would reboot the pool. `--restore` asks for just that.
-pub async fn leave(shared: &Shared, pool: &MachineConfigPool) -> Result<()> {
+pub async fn leave(shared: &Context, pool: &MachineConfigPool) -> Result<()> {
     if pool.annotations().contains_key(names::RESTORE) {
         if shared.has_override(&pool.name_any()) {
-            shared.configs.delete(&handover::name(&pool.name_any())).await?;
+            shared
+                .configs
+                .delete(&handover::name(&pool.name_any()))
+                .await?;
         }
-        shared.pools.patch(&pool.name_any(), &json!({"metadata": {"annotations": {names::RESTORE: null}}})).await?;
+        shared
+            .pools
+            .patch(
+                &pool.name_any(),
+                &json!({"metadata": {"annotations": {names::RESTORE: null}}}),
+            )
+            .await?;
     }
     Ok(())
 }
 
 /// Where laminate's daemon changes the nodes, the override is redundant.
-pub async fn withdraw(shared: &Shared, pool: &str) -> Result<()> {
+pub async fn withdraw(shared: &Context, pool: &str) -> Result<()> {
     let name = handover::name(pool);
     match shared.configs.get(&name) {
-        Some(config) if handover::is_override(&config) && !config.annotations().contains_key(names::KEEP) => {
+        Some(config)
+            if handover::is_override(&config)
+                && !config.annotations().contains_key(names::KEEP) =>
+        {
             shared.configs.delete(&name).await
         }
         _ => Ok(()),

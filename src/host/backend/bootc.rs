@@ -3,7 +3,9 @@
 use anyhow::{Context, Result, bail};
 use serde_json::Value;
 
-use super::{Backend, Deployment, Layering, Refused, Source, Stage, Status, image_source, pulled_by};
+use super::{
+    Backend, Deployment, Layering, Refused, Source, Stage, Status, image_source, pulled_by,
+};
 use crate::host::{Host, command};
 use crate::plan::kernel_line::Edit;
 
@@ -21,7 +23,9 @@ pub(super) fn parse(output: &Value) -> Result<Status> {
         })
     };
     let (status, booted) = (&output["status"], &output["status"]["booted"]);
-    let image = booted["image"]["image"]["image"].as_str().zip(booted["image"]["imageDigest"].as_str());
+    let image = booted["image"]["image"]["image"]
+        .as_str()
+        .zip(booted["image"]["imageDigest"].as_str());
     Ok(Status {
         booted: deployment(booted).context("bootc reports no booted ostree deployment")?,
         source: image.and_then(|(name, digest)| image_source(name, digest)),
@@ -46,18 +50,24 @@ impl Backend for Bootc {
 
     fn stage(&self, host: &Host, stage: &Stage<'_>) -> Result<()> {
         let Source::Image(image) = stage.source else {
-            bail!(Refused("bootc can only stage a container image, and this host did not boot from one".to_owned()));
+            bail!(Refused(
+                "bootc can only stage a container image, and this host did not boot from one"
+                    .to_owned()
+            ));
         };
         self.discard(host)?;
         let args = ["switch", "--quiet", image.as_str()];
         let switch = || host.run_with(&stage.access.proxy, command::DOWNLOAD_TIMEOUT, NAME, &args);
-        host.with_access(stage.access, image, switch).with_context(|| pulled_by(NAME))?;
+        host.with_access(stage.access, image, switch)
+            .with_context(|| pulled_by(NAME))?;
         // bootc cannot stage locked. A clean shutdown before the next line would apply the image.
         if self.status(host)?.staged.is_some()
             && let Err(error) = host.admin(&["lock-finalization"])
         {
             self.discard(host)?;
-            return Err(error.context("locking the staged image, which needs ostree 2023.8 or later"));
+            return Err(
+                error.context("locking the staged image, which needs ostree 2023.8 or later")
+            );
         }
         Ok(())
     }
@@ -73,6 +83,10 @@ impl Backend for Bootc {
 
     fn roll_back(&self, host: &Host, _: &Deployment, _: &[String]) -> Result<()> {
         // A second `rollback` would undo the first.
-        if self.status(host)?.is_displaced { Ok(()) } else { host.run(NAME, &["rollback"]).map(drop) }
+        if self.status(host)?.is_displaced {
+            Ok(())
+        } else {
+            host.run(NAME, &["rollback"]).map(drop)
+        }
     }
 }

@@ -9,62 +9,17 @@ mod tests;
 mod unpack;
 
 use anyhow::{Result, bail};
-use serde::{Deserialize, Serialize};
 
 pub use self::ostree::stage_commit;
 use super::root::Root;
 use super::{Host, command};
 use crate::api::reference::ImageRef;
 use crate::config::paths;
+pub use crate::plan::host::{Deployment, Layering, Source, Status};
 use crate::plan::kernel_line::Edit;
-use crate::plan::layering::Requests;
 use crate::registry::access::Access;
 
 const LEGACY_LOCK: &str = "/run/ostree/staged-deployment-locked";
-
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Deployment {
-    pub stateroot: String,
-    pub checksum: String,
-    /// Tells apart deployments of one commit.
-    pub serial: u32,
-}
-
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Status {
-    pub booted: Deployment,
-    /// Where the deployment with the layering, or else the booted one, came from.
-    pub source: Option<Source>,
-    pub staged: Option<Deployment>,
-    /// Whether another deployment, not a staged one, would boot next.
-    pub is_displaced: bool,
-    pub layering: Option<Layering>,
-    /// Whether the tool is in the middle of something.
-    pub is_busy: bool,
-}
-
-/// What was changed with rpm-ostree on this host, and is booted or pending.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Layering {
-    /// The first in boot order that has any of it.
-    pub deployment: Deployment,
-    pub requests: Requests,
-    /// The commits that have it.
-    pub commits: Vec<String>,
-    /// The commit beneath that of `deployment`.
-    pub base: String,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub enum Source {
-    Image(ImageRef),
-    /// A commit in the host's repository, and the ref that it followed.
-    Commit {
-        checksum: String,
-        origin: Option<String>,
-    },
-}
 
 pub struct Stage<'a> {
     pub source: &'a Source,
@@ -145,7 +100,11 @@ impl Deployment {
     }
 
     fn directory(&self) -> String {
-        let Self { stateroot, checksum, serial } = self;
+        let Self {
+            stateroot,
+            checksum,
+            serial,
+        } = self;
 
         format!("/sysroot/ostree/deploy/{stateroot}/deploy/{checksum}.{serial}")
     }
@@ -158,41 +117,78 @@ impl Host {
         // Before ostree 2023.8 that file is the only lock.
         self.admin(&["lock-finalization", "--unlock"])
             .map(drop)
-            .or_else(|error| if is_unknown(&error) { Ok(()) } else { Err(error) })
+            .or_else(|error| {
+                if is_unknown(&error) {
+                    Ok(())
+                } else {
+                    Err(error)
+                }
+            })
     }
 
     /// Keeps a commit from being pruned, under a name.
     pub fn hold_commit(&self, name: &str, checksum: &str) -> Result<()> {
-        self.repository(&["refs", "--force", &format!("--create=laminate/{name}"), checksum]).map(drop)
+        self.repository(&[
+            "refs",
+            "--force",
+            &format!("--create=laminate/{name}"),
+            checksum,
+        ])
+        .map(drop)
     }
 
     pub fn release_commits(&self, prefix: &str) -> Result<()> {
-        self.repository(&["refs", "--delete", format!("laminate/{prefix}").trim_end_matches('/')]).map(drop)
+        self.repository(&[
+            "refs",
+            "--delete",
+            format!("laminate/{prefix}").trim_end_matches('/'),
+        ])
+        .map(drop)
     }
 
     fn admin(&self, args: &[&str]) -> Result<String> {
-        let sysroot = format!("--sysroot={}", self.seen("/").display());
-        self.run_within(command::DOWNLOAD_TIMEOUT, "ostree", &[&["admin"], args, &[&sysroot]].concat())
+        let sysroot = format!("--sysroot={}", self.path_for_commands("/").display());
+        self.run_within(
+            command::DOWNLOAD_TIMEOUT,
+            "ostree",
+            &[&["admin"], args, &[&sysroot]].concat(),
+        )
     }
 
     fn repository(&self, args: &[&str]) -> Result<String> {
-        let repository = format!("--repo={}", self.seen("/sysroot/ostree/repo").display());
-        self.run_within(command::DOWNLOAD_TIMEOUT, "ostree", &[args, &[&repository]].concat())
+        let repository = format!(
+            "--repo={}",
+            self.path_for_commands("/sysroot/ostree/repo").display()
+        );
+        self.run_within(
+            command::DOWNLOAD_TIMEOUT,
+            "ostree",
+            &[args, &[&repository]].concat(),
+        )
     }
 }
 
 /// Whether this ostree is too old to have the subcommand.
 fn is_unknown(error: &anyhow::Error) -> bool {
-    command::said(error, "Unknown \"admin\" subcommand") || command::said(error, "Unknown admin command")
+    command::said(error, "Unknown \"admin\" subcommand")
+        || command::said(error, "Unknown admin command")
 }
 
 /// `name` may have a transport before it and a tag after it.
 fn image_source(name: &str, digest: &str) -> Option<Source> {
     let name = name
         .split_once("docker://")
-        .or_else(|| name.split_once("registry:").filter(|_| name.starts_with("ostree-")))
+        .or_else(|| {
+            name.split_once("registry:")
+                .filter(|_| name.starts_with("ostree-"))
+        })
         .map_or(name, |(_, name)| name);
-    Some(Source::Image(name.parse::<crate::registry::name::Name>().ok()?.pinned(digest).ok()?))
+    Some(Source::Image(
+        name.parse::<crate::api::image_name::Name>()
+            .ok()?
+            .pinned(digest)
+            .ok()?,
+    ))
 }
 
 /// Tells whoever reads a failed pull where to look.

@@ -6,7 +6,8 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 
 use super::{
-    Backend, Busy, Deployment, Layering, MissingPackages, Refused, Source, Stage, Status, image_source, pulled_by,
+    Backend, Busy, Deployment, Layering, MissingPackages, Refused, Source, Stage, Status,
+    image_source, pulled_by,
 };
 use crate::api::reference::ImageRef;
 use crate::config::kernel_arguments;
@@ -51,46 +52,83 @@ struct Entry {
 
 impl Entry {
     fn deployment(&self) -> Deployment {
-        Deployment { stateroot: self.osname.clone(), checksum: self.checksum.clone(), serial: self.serial }
+        Deployment {
+            stateroot: self.osname.clone(),
+            checksum: self.checksum.clone(),
+            serial: self.serial,
+        }
     }
 
     fn source(&self) -> Source {
-        let image = self.container_image_reference.as_deref().zip(self.container_image_reference_digest.as_deref());
+        let image = self
+            .container_image_reference
+            .as_deref()
+            .zip(self.container_image_reference_digest.as_deref());
         let image = image.and_then(|(name, digest)| image_source(name, digest));
 
-        image.unwrap_or_else(|| Source::Commit { checksum: self.checksum.clone(), origin: self.origin.clone() })
+        image.unwrap_or_else(|| Source::Commit {
+            checksum: self.checksum.clone(),
+            origin: self.origin.clone(),
+        })
     }
 
     fn packages(&self) -> impl Iterator<Item = &String> {
-        let local = self.requested_local_packages.iter().chain(&self.requested_local_fileoverride_packages);
+        let local = self
+            .requested_local_packages
+            .iter()
+            .chain(&self.requested_local_fileoverride_packages);
 
         self.requested_packages.iter().chain(local)
     }
 
     fn replacements(&self) -> impl Iterator<Item = &String> {
-        let remote = self.requested_base_remote_replacements.iter().flat_map(|(_, packages)| packages);
+        let remote = self
+            .requested_base_remote_replacements
+            .iter()
+            .flat_map(|(_, packages)| packages);
 
         self.requested_base_local_replacements.iter().chain(remote)
     }
 
     fn has_requests(&self) -> bool {
-        self.packages().chain(self.replacements()).chain(&self.requested_base_removals).next().is_some()
+        self.packages()
+            .chain(self.replacements())
+            .chain(&self.requested_base_removals)
+            .next()
+            .is_some()
     }
 }
 
 pub(super) fn parse(json: &str) -> Result<Status> {
-    let Output { deployments, transaction } = read(json)?;
-    let booted =
-        deployments.iter().position(|entry| entry.booted).context("rpm-ostree reports no booted deployment")?;
+    let Output {
+        deployments,
+        transaction,
+    } = read(json)?;
+    let booted = deployments
+        .iter()
+        .position(|entry| entry.booted)
+        .context("rpm-ostree reports no booted deployment")?;
 
     let mut layered: Vec<&Entry> = deployments[..=booted].iter().collect();
     layered.retain(|entry| entry.has_requests() || entry.live_replaced.is_some());
 
     Ok(Status {
         booted: deployments[booted].deployment(),
-        source: Some(layered.first().copied().unwrap_or(&deployments[booted]).source()),
-        staged: deployments.iter().find(|entry| entry.staged).map(Entry::deployment),
-        is_displaced: deployments.iter().find(|entry| !entry.staged).is_some_and(|first| !first.booted),
+        source: Some(
+            layered
+                .first()
+                .copied()
+                .unwrap_or(&deployments[booted])
+                .source(),
+        ),
+        staged: deployments
+            .iter()
+            .find(|entry| entry.staged)
+            .map(Entry::deployment),
+        is_displaced: deployments
+            .iter()
+            .find(|entry| !entry.staged)
+            .is_some_and(|first| !first.booted),
         layering: layering(&layered),
         is_busy: !transaction.is_null(),
     })
@@ -107,7 +145,9 @@ fn layering(layered: &[&Entry]) -> Option<Layering> {
 
     for entry in layered {
         requests.packages.extend(entry.packages().cloned());
-        requests.removals.extend(entry.requested_base_removals.iter().cloned());
+        requests
+            .removals
+            .extend(entry.requested_base_removals.iter().cloned());
         requests.replacements.extend(entry.replacements().cloned());
         requests.is_live |= entry.live_replaced.is_some();
 
@@ -115,8 +155,17 @@ fn layering(layered: &[&Entry]) -> Option<Layering> {
         commits.extend(entry.live_replaced.clone());
     }
 
-    let base = first.base_checksum.as_ref().unwrap_or(&first.checksum).clone();
-    Some(Layering { deployment: first.deployment(), requests, commits, base })
+    let base = first
+        .base_checksum
+        .as_ref()
+        .unwrap_or(&first.checksum)
+        .clone();
+    Some(Layering {
+        deployment: first.deployment(),
+        requests,
+        commits,
+        base,
+    })
 }
 
 /// The flags of the `kargs` calls that turn one command line into the other. Deleting and appending
@@ -131,28 +180,52 @@ pub(super) fn argument_calls(line: &[String], edit: &Edit) -> Vec<Vec<String>> {
             deleted.push(format!("--delete-if-present={argument}"));
         }
     }
-    let appended = wanted[next..].iter().map(|argument| format!("--append={argument}")).collect();
-    [deleted, appended].into_iter().filter(|flags| !flags.is_empty()).collect()
+    let appended = wanted[next..]
+        .iter()
+        .map(|argument| format!("--append={argument}"))
+        .collect();
+    [deleted, appended]
+        .into_iter()
+        .filter(|flags| !flags.is_empty())
+        .collect()
 }
 
 fn run(host: &Host, args: &[&str]) -> Result<String> {
     let output = host.run_within(command::DOWNLOAD_TIMEOUT, NAME, args);
-    output.map_err(|error| if command::said(&error, "Transaction in progress") { Busy(NAME).into() } else { error })
+    output.map_err(|error| {
+        if command::said(&error, "Transaction in progress") {
+            Busy(NAME).into()
+        } else {
+            error
+        }
+    })
 }
 
 /// The deployment that rpm-ostree makes the next one from.
 fn first_deployment(host: &Host) -> Result<Entry> {
     let output = read(&host.run(NAME, &["status", "--json"])?)?;
 
-    output.deployments.into_iter().next().context("rpm-ostree reports no deployment")
+    output
+        .deployments
+        .into_iter()
+        .next()
+        .context("rpm-ostree reports no deployment")
 }
 
-fn rebase_to_image(host: &Host, flags: &[&str], image: &ImageRef, access: &Access) -> Result<String> {
+fn rebase_to_image(
+    host: &Host,
+    flags: &[&str],
+    image: &ImageRef,
+    access: &Access,
+) -> Result<String> {
     let target = format!("ostree-unverified-registry:{image}");
 
     host.with_access(access, image, || {
         host.lend_proxy_to_rpm_ostree(&access.proxy)?;
-        run(host, &[&["rebase", "--bypass-driver"], flags, &[&target]].concat())
+        run(
+            host,
+            &[&["rebase", "--bypass-driver"], flags, &[&target]].concat(),
+        )
     })
 }
 
@@ -163,7 +236,10 @@ fn download(host: &Host, image: &ImageRef, access: &Access) -> Result<String> {
 
     let hex = image.digest().trim_start_matches("sha256:");
     let refs = host.repository(&["refs"])?;
-    if let Some(found) = refs.lines().find(|name| name.starts_with("ostree/container/image/") && name.ends_with(hex)) {
+    if let Some(found) = refs
+        .lines()
+        .find(|name| name.starts_with("ostree/container/image/") && name.ends_with(hex))
+    {
         return Ok(found.to_owned());
     }
 
@@ -172,9 +248,16 @@ fn download(host: &Host, image: &ImageRef, access: &Access) -> Result<String> {
 }
 
 fn installed(host: &Host, commits: &[String]) -> Result<BTreeSet<String>> {
-    let listed = host.run(NAME, &[&["db".to_owned(), "list".to_owned()], commits].concat())?;
+    let listed = host.run(
+        NAME,
+        &[&["db".to_owned(), "list".to_owned()], commits].concat(),
+    )?;
 
-    Ok(listed.lines().filter_map(|line| line.strip_prefix(' ')).map(str::to_owned).collect())
+    Ok(listed
+        .lines()
+        .filter_map(|line| line.strip_prefix(' '))
+        .map(str::to_owned)
+        .collect())
 }
 
 /// Whether the staged deployment has the booted one's arguments. `/proc/cmdline` cannot tell, since
@@ -195,7 +278,13 @@ impl Backend for RpmOstree {
         parse(&host.run(NAME, &["status", "--json"])?)
     }
 
-    fn check_layering(&self, host: &Host, layering: &Layering, image: &ImageRef, access: &Access) -> Result<()> {
+    fn check_layering(
+        &self,
+        host: &Host,
+        layering: &Layering,
+        image: &ImageRef,
+        access: &Access,
+    ) -> Result<()> {
         let downloaded = download(host, image, access)?;
         let packages = Packages {
             host: installed(host, &layering.commits)?,
@@ -221,7 +310,8 @@ impl Backend for RpmOstree {
         // A pending deployment passes on its kernel arguments. Any other is left for the rebase to
         // replace, since discarding it also drops the layers that were downloaded for it.
         let status = self.status(host)?;
-        let is_kept = status.staged.is_some() && !status.is_displaced && has_booted_arguments(host)?;
+        let is_kept =
+            status.staged.is_some() && !status.is_displaced && has_booted_arguments(host)?;
         if !is_kept {
             self.discard(host)?;
         }
@@ -230,7 +320,11 @@ impl Backend for RpmOstree {
         let is_layered = status.layering.is_some();
         let mut flags = vec!["--lock-finalization".to_owned()];
         if is_layered {
-            flags.extend(first_deployment(host)?.packages().map(|package| format!("--uninstall={package}")));
+            flags.extend(
+                first_deployment(host)?
+                    .packages()
+                    .map(|package| format!("--uninstall={package}")),
+            );
         }
         let flags: Vec<&str> = flags.iter().map(String::as_str).collect();
 
@@ -238,8 +332,18 @@ impl Backend for RpmOstree {
             Source::Image(image) => rebase_to_image(host, &flags, image, stage.access),
             Source::Commit { checksum, origin } => {
                 let bare = format!(":{checksum}");
-                let target = origin.as_ref().map_or(vec![bare.as_str()], |origin| vec![origin, checksum]);
-                run(host, &[&["rebase", "--bypass-driver", "--cache-only"], &flags[..], &target].concat())
+                let target = origin
+                    .as_ref()
+                    .map_or(vec![bare.as_str()], |origin| vec![origin, checksum]);
+                run(
+                    host,
+                    &[
+                        &["rebase", "--bypass-driver", "--cache-only"],
+                        &flags[..],
+                        &target,
+                    ]
+                    .concat(),
+                )
             }
         };
 
@@ -255,7 +359,10 @@ impl Backend for RpmOstree {
 
         // A rebase cannot drop overrides.
         if is_layered && first_deployment(host)?.has_requests() {
-            run(host, &["reset", "--lock-finalization", "--overlays", "--overrides"])?;
+            run(
+                host,
+                &["reset", "--lock-finalization", "--overlays", "--overrides"],
+            )?;
         }
         Ok(())
     }

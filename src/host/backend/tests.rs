@@ -4,65 +4,148 @@ use super::*;
 use crate::config::kernel_arguments::split;
 
 fn upstream(name: &str) -> Option<String> {
-    let path = format!("{}/../shared/recordings/hosts/{name}", env!("CARGO_MANIFEST_DIR"));
-    std::fs::read_to_string(&path).inspect_err(|_| eprintln!("skipped: {path} does not exist")).ok()
+    let path = format!(
+        "{}/../shared/recordings/hosts/{name}",
+        env!("CARGO_MANIFEST_DIR")
+    );
+    std::fs::read_to_string(&path)
+        .inspect_err(|_| eprintln!("skipped: {path} does not exist"))
+        .ok()
 }
 
 #[test]
 fn reads_upstreams_rpm_ostree_status() {
     let status = |name| upstream(name).map(|json| rpm_ostree::parse(&json).unwrap());
-    let Some(container) = status("rpm-ostree-container.json") else { return };
-    assert!(matches!(container.source, Some(Source::Image(_))) && container.staged.is_none() && !container.is_busy);
+    let Some(container) = status("rpm-ostree-container.json") else {
+        return;
+    };
+    assert!(
+        matches!(container.source, Some(Source::Image(_)))
+            && container.staged.is_none()
+            && !container.is_busy
+    );
     let staged = status("rpm-ostree-staged-locked.json").unwrap();
     assert!(staged.staged.is_some_and(|other| other != staged.booted) && !staged.is_displaced);
-    assert!(matches!(staged.source, Some(Source::Commit { origin: Some(_), .. })));
-    assert!(!status("rpm-ostree-layered-packages.json").unwrap().layering.unwrap().requests.packages.is_empty());
+    assert!(matches!(
+        staged.source,
+        Some(Source::Commit {
+            origin: Some(_),
+            ..
+        })
+    ));
+    assert!(
+        !status("rpm-ostree-layered-packages.json")
+            .unwrap()
+            .layering
+            .unwrap()
+            .requests
+            .packages
+            .is_empty()
+    );
 }
 
 #[test]
 fn reads_upstreams_bootc_status() {
-    let status = |name| upstream(name).map(|yaml| bootc::parse(&serde_saphyr::from_str(&yaml).unwrap()).unwrap());
-    let Some(staged) = status("bootc-staged-download-only.yaml") else { return };
+    let status = |name| {
+        upstream(name).map(|yaml| bootc::parse(&serde_saphyr::from_str(&yaml).unwrap()).unwrap())
+    };
+    let Some(staged) = status("bootc-staged-download-only.yaml") else {
+        return;
+    };
     assert!(staged.staged.unwrap().checksum.starts_with("3c6dad"));
-    assert!(matches!(staged.source, Some(Source::Image(image)) if image.repository() == "quay.io/example/someimage"));
+    assert!(
+        matches!(staged.source, Some(Source::Image(image)) if image.repository() == "quay.io/example/someimage")
+    );
     assert_eq!(status("bootc-only-booted.yaml").unwrap().staged, None);
 }
 
 fn deployments(status: &Status) -> (String, Option<String>) {
     assert!(!status.is_displaced && !status.is_busy && status.layering.is_none());
-    let short = |deployment: &Deployment| format!("{:.6}.{}", deployment.checksum, deployment.serial);
+    let short =
+        |deployment: &Deployment| format!("{:.6}.{}", deployment.checksum, deployment.serial);
     (short(&status.booted), status.staged.as_ref().map(short))
 }
 
 #[test]
 fn reads_what_the_guests_rpm_ostree_and_ostree_said() {
     let staged = rpm_ostree::parse(include_str!("recordings/rpm-ostree-staged.txt")).unwrap();
-    assert_eq!(deployments(&staged), ("524296.1".into(), Some("5f2856.0".into())));
-    let Some(Source::Image(image)) = &staged.source else { panic!("{staged:?}") };
-    assert_eq!((image.repository(), image.short()), ("localhost:23461/laminate/worker-mco-content", "eee00ea8804b"));
+    assert_eq!(
+        deployments(&staged),
+        ("524296.1".into(), Some("5f2856.0".into()))
+    );
+    let Some(Source::Image(image)) = &staged.source else {
+        panic!("{staged:?}")
+    };
+    assert_eq!(
+        (image.repository(), image.short()),
+        (
+            "localhost:23461/laminate/worker-mco-content",
+            "eee00ea8804b"
+        )
+    );
 
     // Back from the bad image, which is now the rollback, with the live revision staged again.
     let returned = rpm_ostree::parse(include_str!("recordings/rpm-ostree-returned.txt")).unwrap();
-    assert_eq!(deployments(&returned), ("524296.1".into(), Some("20262d.0".into())));
-    let plain = ostree::status(&ostree::list(include_str!("recordings/ostree-returned.txt"))).unwrap();
-    assert_eq!(Status { source: returned.source.clone(), ..plain }, returned);
+    assert_eq!(
+        deployments(&returned),
+        ("524296.1".into(), Some("20262d.0".into()))
+    );
+    let plain = ostree::status(&ostree::list(include_str!(
+        "recordings/ostree-returned.txt"
+    )))
+    .unwrap();
+    assert_eq!(
+        Status {
+            source: returned.source.clone(),
+            ..plain
+        },
+        returned
+    );
 }
 
 #[test]
 fn reads_what_the_guests_bootc_and_ostree_said_of_a_locked_image() {
-    let staged = bootc::parse(&serde_json::from_str(include_str!("recordings/bootc-staged.txt")).unwrap()).unwrap();
-    assert_eq!(deployments(&staged), ("cad16c.0".into(), Some("bbc870.0".into())));
-    assert!(matches!(&staged.source, Some(Source::Image(image)) if image.short() == "5eba509eeaf4"));
-    let plain = ostree::status(&ostree::list(include_str!("recordings/ostree-staged.txt"))).unwrap();
-    assert_eq!(Status { source: staged.source.clone(), ..plain }, staged);
+    let staged =
+        bootc::parse(&serde_json::from_str(include_str!("recordings/bootc-staged.txt")).unwrap())
+            .unwrap();
+    assert_eq!(
+        deployments(&staged),
+        ("cad16c.0".into(), Some("bbc870.0".into()))
+    );
+    assert!(
+        matches!(&staged.source, Some(Source::Image(image)) if image.short() == "5eba509eeaf4")
+    );
+    let plain =
+        ostree::status(&ostree::list(include_str!("recordings/ostree-staged.txt"))).unwrap();
+    assert_eq!(
+        Status {
+            source: staged.source.clone(),
+            ..plain
+        },
+        staged
+    );
 }
 
 #[test]
 fn kernel_arguments_take_the_fewest_calls() {
-    let calls = |line, old, new| rpm_ostree::argument_calls(&split(line), &Edit { old: split(old), new: split(new) });
+    let calls = |line, old, new| {
+        rpm_ostree::argument_calls(
+            &split(line),
+            &Edit {
+                old: split(old),
+                new: split(new),
+            },
+        )
+    };
     assert_eq!(calls("rw a=1", "", "a=1").len(), 0);
-    assert_eq!(calls("rw a=1", "a=1", "a=1 b=\"x y\""), [["--append=b=\"x y\""]]);
-    assert_eq!(calls("rw a b", "a b", "b a"), [["--delete-if-present=a"], ["--append=a"]]);
+    assert_eq!(
+        calls("rw a=1", "a=1", "a=1 b=\"x y\""),
+        [["--append=b=\"x y\""]]
+    );
+    assert_eq!(
+        calls("rw a b", "a b", "b a"),
+        [["--delete-if-present=a"], ["--append=a"]]
+    );
 }
 
 #[test]
@@ -76,11 +159,39 @@ fn layering_counts_where_it_is_pending_or_live_and_not_in_the_rollback() {
     let [staged, booted, rollback] = [0, 1, 2];
 
     let pending = with(staged, "requested-packages", serde_json::json!(["kubelet"]));
-    assert_eq!(pending.layering.map(|layering| layering.deployment), pending.staged);
+    assert_eq!(
+        pending.layering.map(|layering| layering.deployment),
+        pending.staged
+    );
 
-    let replaced = with(booted, "requested-base-remote-replacements", serde_json::json!([["repo=a", ["podman"]]]));
-    assert!(replaced.layering.unwrap().requests.replacements.contains("podman"));
+    let replaced = with(
+        booted,
+        "requested-base-remote-replacements",
+        serde_json::json!([["repo=a", ["podman"]]]),
+    );
+    assert!(
+        replaced
+            .layering
+            .unwrap()
+            .requests
+            .replacements
+            .contains("podman")
+    );
 
-    assert!(with(booted, "live-replaced", "abc".into()).layering.unwrap().commits.contains(&"abc".to_owned()));
-    assert_eq!(with(rollback, "requested-packages", serde_json::json!(["kubelet"])).layering, None);
+    assert!(
+        with(booted, "live-replaced", "abc".into())
+            .layering
+            .unwrap()
+            .commits
+            .contains(&"abc".to_owned())
+    );
+    assert_eq!(
+        with(
+            rollback,
+            "requested-packages",
+            serde_json::json!(["kubelet"])
+        )
+        .layering,
+        None
+    );
 }

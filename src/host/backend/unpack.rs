@@ -19,23 +19,29 @@ pub fn layer(tar: impl Read, tree: &Path) -> Result<bool> {
     let (mut written, mut removes): (HashSet<PathBuf>, bool) = (HashSet::new(), false);
     for entry in tar::Archive::new(tar).entries()? {
         let mut entry = entry?;
-        let Some(name) = archive::path_of(&entry.path_bytes()) else { continue };
+        let Some(name) = archive::path_of(&entry.path_bytes()) else {
+            continue;
+        };
         let path = locate(tree, &name)?;
         let directory = path.parent().unwrap_or(tree);
         let file_name = paths::split(&name).1;
         // A whiteout acts on lower layers only.
         if file_name == OPAQUE {
             clear(directory, &written)?;
-        } else if let Some(hidden) =
-            file_name.strip_prefix(WHITEOUT).filter(|hidden| !matches!(*hidden, "" | "." | ".."))
+        } else if let Some(hidden) = file_name
+            .strip_prefix(WHITEOUT)
+            .filter(|hidden| !matches!(*hidden, "" | "." | ".."))
         {
             Some(directory.join(hidden))
                 .filter(|hidden| !written.contains(hidden))
                 .map_or(Ok(()), |hidden| remove(&hidden))?;
         } else {
             place(&mut entry, tree, &path).with_context(|| format!("unpacking {name}"))?;
-            let fresh: Vec<PathBuf> =
-                path.ancestors().take_while(|above| !written.contains(*above)).map(Path::to_owned).collect();
+            let fresh: Vec<PathBuf> = path
+                .ancestors()
+                .take_while(|above| !written.contains(*above))
+                .map(Path::to_owned)
+                .collect();
             written.extend(fresh);
             continue;
         }
@@ -46,21 +52,32 @@ pub fn layer(tar: impl Read, tree: &Path) -> Result<bool> {
 
 /// Drops the copy of the repository that an ostree-made image carries, and what a container run leaves.
 pub fn finish(tree: &Path) -> Result<()> {
-    for directory in ["sysroot", "run", "tmp"].map(|name| tree.join(name)).iter().filter(|path| is_directory(path)) {
+    for directory in ["sysroot", "run", "tmp"]
+        .map(|name| tree.join(name))
+        .iter()
+        .filter(|path| is_directory(path))
+    {
         clear(directory, &HashSet::new())?;
     }
     Ok(())
 }
 
 pub fn remove(path: &Path) -> Result<()> {
-    match if is_directory(path) { fs::remove_dir_all(path) } else { fs::remove_file(path) } {
-        Err(error) if !matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => Err(error.into()),
+    match if is_directory(path) {
+        fs::remove_dir_all(path)
+    } else {
+        fs::remove_file(path)
+    } {
+        Err(error) if !matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {
+            Err(error.into())
+        }
         _ => Ok(()),
     }
 }
 
 fn is_directory(path: &Path) -> bool {
-    path.symlink_metadata().is_ok_and(|metadata| metadata.is_dir())
+    path.symlink_metadata()
+        .is_ok_and(|metadata| metadata.is_dir())
 }
 
 fn clear(directory: &Path, spared: &HashSet<PathBuf>) -> Result<()> {
@@ -77,9 +94,17 @@ fn clear(directory: &Path, spared: &HashSet<PathBuf>) -> Result<()> {
 
 /// Where an image's path is in the tree, with links on the way followed as in a chroot.
 fn locate(tree: &Path, path: &str) -> Result<PathBuf> {
-    let stored = |path: &str| if paths::within(path, "/etc") { format!("/usr{path}") } else { path.to_owned() };
+    let stored = |path: &str| {
+        if paths::within(path, "/etc") {
+            format!("/usr{path}")
+        } else {
+            path.to_owned()
+        }
+    };
     let link_at = |path: &str| {
-        fs::read_link(tree.join(stored(path).trim_start_matches('/'))).ok().map(|target| target.display().to_string())
+        fs::read_link(tree.join(stored(path).trim_start_matches('/')))
+            .ok()
+            .map(|target| target.display().to_string())
     };
     if link_at("/usr").is_some() || link_at("/etc").is_some() {
         bail!("the image's /usr or /etc is a link, so it is not a bootable image");
@@ -88,14 +113,23 @@ fn locate(tree: &Path, path: &str) -> Result<PathBuf> {
 }
 
 fn place(entry: &mut tar::Entry<'_, impl Read>, tree: &Path, path: &Path) -> Result<()> {
-    let (kind, mode, (uid, gid)) =
-        (entry.header().entry_type(), entry.header().mode()?, archive::owner(entry.header()));
+    let (kind, mode, (uid, gid)) = (
+        entry.header().entry_type(),
+        entry.header().mode()?,
+        archive::owner(entry.header()),
+    );
     let target = entry.link_name_bytes().unwrap_or_default().into_owned();
     let attributes = archive::attributes(entry)?;
-    for missing in
-        path.ancestors().skip(1).take_while(|above| !is_directory(above)).collect::<Vec<_>>().into_iter().rev()
+    for missing in path
+        .ancestors()
+        .skip(1)
+        .take_while(|above| !is_directory(above))
+        .collect::<Vec<_>>()
+        .into_iter()
+        .rev()
     {
-        fs::create_dir(missing).and_then(|()| fs::set_permissions(missing, PermissionsExt::from_mode(0o755)))?;
+        fs::create_dir(missing)
+            .and_then(|()| fs::set_permissions(missing, PermissionsExt::from_mode(0o755)))?;
     }
     // A file of a checkout is a hard link into the repository, and must never be written through.
     if !(kind.is_dir() && is_directory(path)) {
@@ -106,9 +140,18 @@ fn place(entry: &mut tar::Entry<'_, impl Read>, tree: &Path, path: &Path) -> Res
         EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
             std::io::copy(entry, &mut fs::File::create_new(path)?)?;
         }
-        EntryType::Symlink => symlink(<std::ffi::OsStr as std::os::unix::ffi::OsStrExt>::from_bytes(&target), path)?,
+        EntryType::Symlink => symlink(
+            <std::ffi::OsStr as std::os::unix::ffi::OsStrExt>::from_bytes(&target),
+            path,
+        )?,
         EntryType::Link => {
-            return Ok(fs::hard_link(locate(tree, &archive::path_of(&target).context("its target climbs")?)?, path)?);
+            return Ok(fs::hard_link(
+                locate(
+                    tree,
+                    &archive::path_of(&target).context("its target climbs")?,
+                )?,
+                path,
+            )?);
         }
         // ostree holds no devices or pipes.
         _ => return Ok(()),
@@ -118,7 +161,12 @@ fn place(entry: &mut tar::Entry<'_, impl Read>, tree: &Path, path: &Path) -> Res
         fs::set_permissions(path, PermissionsExt::from_mode(mode & 0o7777))?;
     }
     if let Some(capabilities) = attributes.get("security.capability") {
-        rustix::fs::lsetxattr(path, "security.capability", capabilities, rustix::fs::XattrFlags::empty())?;
+        rustix::fs::lsetxattr(
+            path,
+            "security.capability",
+            capabilities,
+            rustix::fs::XattrFlags::empty(),
+        )?;
     }
     Ok(())
 }
@@ -140,7 +188,10 @@ mod tests {
             ("/out/a", "y"),
         ]);
         for (members, removes) in [(base(), false), (upper, true)] {
-            assert_eq!(layer(&archive::tar(&members).unwrap()[..], root.path()).unwrap(), removes);
+            assert_eq!(
+                layer(&archive::tar(&members).unwrap()[..], root.path()).unwrap(),
+                removes
+            );
         }
         let exists = |path: &str| root.path().join(path).exists();
         assert!(

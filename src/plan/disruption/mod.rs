@@ -32,11 +32,19 @@ pub struct Side<'a> {
 
 impl Verdict {
     pub fn reboot(reason: impl Into<String>) -> Self {
-        Self { disruption: Disruption::Reboot, reason: reason.into(), steps: Vec::new() }
+        Self {
+            disruption: Disruption::Reboot,
+            reason: reason.into(),
+            steps: Vec::new(),
+        }
     }
 
     pub fn nothing() -> Self {
-        Self { disruption: Disruption::None, reason: "nothing on the host changes".to_owned(), steps: Vec::new() }
+        Self {
+            disruption: Disruption::None,
+            reason: "nothing on the host changes".to_owned(),
+            steps: Vec::new(),
+        }
     }
 
     fn raise(&mut self, disruption: Disruption, reason: impl FnOnce() -> String) {
@@ -54,8 +62,12 @@ impl Verdict {
 
 /// `altered` are paths where the node differs from its image, so that even a formal change moves them.
 pub fn decide(old: Side<'_>, new: Side<'_>, rules: &Rules, altered: &BTreeSet<&str>) -> Verdict {
-    let Some(to) = new.record else { return Verdict::reboot("the image was not made by laminate") };
-    let Some(from) = old.record else { return Verdict::reboot("the node is not yet on an image that laminate made") };
+    let Some(to) = new.record else {
+        return Verdict::reboot("the image was not made by laminate");
+    };
+    let Some(from) = old.record else {
+        return Verdict::reboot("the node is not yet on an image that laminate made");
+    };
     if from.lower != to.lower {
         return Verdict::reboot("the base or its packages change");
     } else if from.kernel_arguments != to.kernel_arguments {
@@ -67,14 +79,21 @@ pub fn decide(old: Side<'_>, new: Side<'_>, rules: &Rules, altered: &BTreeSet<&s
     let mut changed = changes::paths(from, to);
     changed.retain(|change| !change.is_formal() || altered.contains(change.path));
     // Files, then units, then SSH keys, as in the MCO.
-    changed.sort_by_key(|change| change.entries().map(|entry| (entry.ssh_keys, entry.unit.is_some())).max());
+    changed.sort_by_key(|change| {
+        change
+            .entries()
+            .map(|entry| (entry.ssh_keys, entry.unit.is_some()))
+            .max()
+    });
     for change in &changed {
         let path = change.declared();
         match rule_for(change, rules) {
             _ if !record::is_writable(change.path) => {
                 return Verdict::reboot(format!("{path} is outside /etc and /var"));
             }
-            None => return Verdict::reboot(format!("{path} changes, and no disruption rule covers it")),
+            None => {
+                return Verdict::reboot(format!("{path} changes, and no disruption rule covers it"));
+            }
             Some(rule) if rule.disruption == Disruption::Reboot => {
                 return Verdict::reboot(format!("the rule for {path} says to reboot"));
             }
@@ -100,8 +119,14 @@ pub fn decide(old: Side<'_>, new: Side<'_>, rules: &Rules, altered: &BTreeSet<&s
 pub fn between(old: &Snapshot, new: &Snapshot, rules: &Rules) -> Verdict {
     let [from, to] = [old, new].map(|snapshot| snapshot.bytes(REGISTRIES_CONF).unwrap_or_default());
     decide(
-        Side { record: old.record(), registries: &from },
-        Side { record: new.record(), registries: &to },
+        Side {
+            record: old.record(),
+            registries: &from,
+        },
+        Side {
+            record: new.record(),
+            registries: &to,
+        },
         rules,
         &BTreeSet::new(),
     )
@@ -109,11 +134,19 @@ pub fn between(old: &Snapshot, new: &Snapshot, rules: &Rules) -> Verdict {
 
 /// What to run after putting these paths back as `record` has them. A repair never drains or reboots.
 pub fn repair_steps(record: &Record, paths: &[String], rules: &Rules) -> Vec<Step> {
-    let changed: Vec<Change<'_>> =
-        paths.iter().map(|path| Change { path, old: None, new: record.entries.get(path) }).collect();
+    let changed: Vec<Change<'_>> = paths
+        .iter()
+        .map(|path| Change {
+            path,
+            old: None,
+            new: record.entries.get(path),
+        })
+        .collect();
     let mut verdict = Verdict::nothing();
-    for rule in
-        changed.iter().filter_map(|change| rule_for(change, rules)).filter(|rule| rule.disruption == Disruption::Live)
+    for rule in changed
+        .iter()
+        .filter_map(|change| rule_for(change, rules))
+        .filter(|rule| rule.disruption == Disruption::Live)
     {
         verdict.add_steps(&rule.steps);
     }
@@ -122,7 +155,10 @@ pub fn repair_steps(record: &Record, paths: &[String], rules: &Rules) -> Vec<Ste
 
 /// systemd must know a changed unit before anything restarts it.
 fn with_reload(mut steps: Vec<Step>, changed: &[Change<'_>]) -> Vec<Step> {
-    if changed.iter().any(|change| change.entries().any(|entry| entry.unit.is_some())) {
+    if changed
+        .iter()
+        .any(|change| change.entries().any(|entry| entry.unit.is_some()))
+    {
         steps.retain(|step| *step != Step::DaemonReload);
         steps.insert(0, Step::DaemonReload);
     }
@@ -133,13 +169,17 @@ fn rule_for<'a>(change: &Change<'_>, rules: &'a Rules) -> Option<&'a Rule> {
     if change.entries().any(|entry| entry.ssh_keys) {
         return Some(&rules.ssh);
     }
-    let of_unit = change.entries().find_map(|entry| rules.units.get(entry.unit.as_ref()?));
+    let of_unit = change
+        .entries()
+        .find_map(|entry| rules.units.get(entry.unit.as_ref()?));
     of_unit.or_else(|| rules.for_file(&[change.path, change.declared()]))
 }
 
 fn is_safe(old: &[u8], new: &[u8]) -> bool {
     let parse = |bytes: &[u8]| RegistriesConf::parse(std::str::from_utf8(bytes).ok()?).ok();
-    parse(old).zip(parse(new)).is_some_and(|(old, new)| old.is_safe_change_to(&new))
+    parse(old)
+        .zip(parse(new))
+        .is_some_and(|(old, new)| old.is_safe_change_to(&new))
 }
 
 #[cfg(test)]
@@ -154,10 +194,23 @@ mod tests {
     fn verdict(to: Input, policy: Value) -> Verdict {
         let (old, new) = (made(&[]).unwrap().layer, made(&[to]).unwrap().layer);
         let base = b"unqualified-search-registries = ['a']";
-        let registries = new.content(REGISTRIES_CONF).map_or(&base[..], |bytes| bytes);
+        let registries = new
+            .content(REGISTRIES_CONF)
+            .map_or(&base[..], |bytes| bytes);
         let rules = Rules::new(&serde_json::from_value(policy).unwrap()).unwrap();
-        let old = Side { record: Some(&old.record), registries: base };
-        decide(old, Side { record: Some(&new.record), registries }, &rules, &BTreeSet::new())
+        let old = Side {
+            record: Some(&old.record),
+            registries: base,
+        };
+        decide(
+            old,
+            Side {
+                record: Some(&new.record),
+                registries,
+            },
+            &rules,
+            &BTreeSet::new(),
+        )
     }
 
     fn rule(path: &str, kind: &str) -> Value {
@@ -173,41 +226,82 @@ mod tests {
             ("/usr/local/bin/x", Disruption::Drain),
             ("/usr/share/x", Disruption::Reboot),
         ] {
-            assert_eq!(verdict(files("a", json!([file(path, "x")])), policy.clone()).disruption, expected, "{path}");
+            assert_eq!(
+                verdict(files("a", json!([file(path, "x")])), policy.clone()).disruption,
+                expected,
+                "{path}"
+            );
         }
         let uncovered = verdict(files("a", json!([file("/etc/x", "")])), json!({}));
-        assert_eq!(uncovered, Verdict::reboot("/etc/x changes, and no disruption rule covers it"));
+        assert_eq!(
+            uncovered,
+            Verdict::reboot("/etc/x changes, and no disruption rule covers it")
+        );
     }
 
     #[test]
     fn a_unit_rule_covers_drop_ins_and_reloads_systemd_first() {
-        let policy = json!({"units": [{"name": "old.service", "actions": rule("", "Restart")["actions"]}]});
-        let dropin = units("a", json!([{"name": "old.service", "dropins": [{"name": "a.conf", "contents": "x"}]}]));
-        assert_eq!(verdict(dropin, policy).steps, [Step::DaemonReload, Step::Restart("a.service".into())]);
+        let policy =
+            json!({"units": [{"name": "old.service", "actions": rule("", "Restart")["actions"]}]});
+        let dropin = units(
+            "a",
+            json!([{"name": "old.service", "dropins": [{"name": "a.conf", "contents": "x"}]}]),
+        );
+        assert_eq!(
+            verdict(dropin, policy).steps,
+            [Step::DaemonReload, Step::Restart("a.service".into())]
+        );
     }
 
     #[test]
     fn defaults_need_no_rule() {
         let keys = json!({"passwd": {"users": [{"name": "core", "sshAuthorizedKeys": ["k"]}]}});
         let registries = |search: &str| {
-            files("a", json!([file(REGISTRIES_CONF, &format!("unqualified-search-registries = {search}"))]))
+            files(
+                "a",
+                json!([file(
+                    REGISTRIES_CONF,
+                    &format!("unqualified-search-registries = {search}")
+                )]),
+            )
         };
         for (to, expected) in [
             (ignition("a", keys), Disruption::Live),
             (registries("['a', 'b']"), Disruption::Live),
             (registries("['b']"), Disruption::Drain),
-            (files("a", json!([file("/etc/chrony.conf", "pool a\n")])), Disruption::None),
-            (units("a", json!([{"name": "old.service", "enabled": true}])), Disruption::None),
-            (input("a", json!({"kernelArguments": ["a"]})), Disruption::Reboot),
+            (
+                files("a", json!([file("/etc/chrony.conf", "pool a\n")])),
+                Disruption::None,
+            ),
+            (
+                units("a", json!([{"name": "old.service", "enabled": true}])),
+                Disruption::None,
+            ),
+            (
+                input("a", json!({"kernelArguments": ["a"]})),
+                Disruption::Reboot,
+            ),
         ] {
-            assert_eq!(verdict(to.clone(), json!({})).disruption, expected, "{to:?}");
+            assert_eq!(
+                verdict(to.clone(), json!({})).disruption,
+                expected,
+                "{to:?}"
+            );
         }
     }
 
     #[test]
     fn a_malformed_rule_is_named() {
         let policy = json!({"files": [{"path": "/etc/a", "actions": [{"type": "Reload"}]}]});
-        let error = format!("{:#}", Rules::new(&serde_json::from_value(policy).unwrap()).err().unwrap());
-        assert!(error.starts_with("spec.disruption.files[0].actions: reload.serviceName is missing"), "{error}");
+        let error = format!(
+            "{:#}",
+            Rules::new(&serde_json::from_value(policy).unwrap())
+                .err()
+                .unwrap()
+        );
+        assert!(
+            error.starts_with("spec.disruption.files[0].actions: reload.serviceName is missing"),
+            "{error}"
+        );
     }
 }

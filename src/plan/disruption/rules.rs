@@ -30,8 +30,10 @@ impl Step {
 
     /// This step, with `to` in place of the unit `from`.
     pub fn renamed(mut self, from: &str, to: &str) -> Self {
-        if let Self::Reload(unit) | Self::ReloadIfPresent(unit) | Self::Restart(unit) | Self::RestartIfPresent(unit) =
-            &mut self
+        if let Self::Reload(unit)
+        | Self::ReloadIfPresent(unit)
+        | Self::Restart(unit)
+        | Self::RestartIfPresent(unit) = &mut self
             && unit == from
         {
             to.clone_into(unit);
@@ -43,9 +45,10 @@ impl Step {
     pub fn unit(&self) -> Option<&str> {
         match self {
             Self::DaemonReload => None,
-            Self::Reload(unit) | Self::ReloadIfPresent(unit) | Self::Restart(unit) | Self::RestartIfPresent(unit) => {
-                Some(unit)
-            }
+            Self::Reload(unit)
+            | Self::ReloadIfPresent(unit)
+            | Self::Restart(unit)
+            | Self::RestartIfPresent(unit) => Some(unit),
         }
     }
 }
@@ -74,12 +77,17 @@ impl Rules {
             } else {
                 paths::clean(&file.path).with_context(|| place("path"))?
             };
-            rules.files.insert(path, rule(&file.actions).with_context(|| place("actions"))?);
+            rules
+                .files
+                .insert(path, rule(&file.actions).with_context(|| place("actions"))?);
         }
         for (index, unit) in policy.units.iter().enumerate() {
             let place = |field: &str| format!("spec.disruption.units[{index}].{field}");
             paths::check_unit_name(&unit.name).with_context(|| place("name"))?;
-            rules.units.insert(unit.name.clone(), rule(&unit.actions).with_context(|| place("actions"))?);
+            rules.units.insert(
+                unit.name.clone(),
+                rule(&unit.actions).with_context(|| place("actions"))?,
+            );
         }
         if let Some(ssh) = &policy.sshkey {
             rules.ssh = rule(&ssh.actions).context("spec.disruption.sshkey.actions")?;
@@ -95,7 +103,11 @@ impl Rules {
     /// The rule with the longest path that is one of `names`, or a directory above it.
     pub fn for_file(&self, names: &[&str]) -> Option<&Rule> {
         let distance = |path: &String| {
-            names.iter().filter(|name| paths::within(name, path)).map(|name| name.len() - path.len()).min()
+            names
+                .iter()
+                .filter(|name| paths::within(name, path))
+                .map(|name| name.len() - path.len())
+                .min()
         };
         self.files
             .iter()
@@ -105,47 +117,90 @@ impl Rules {
     }
 
     fn defaults() -> Self {
-        let live = |steps: &[Step]| Rule { disruption: Disruption::Live, steps: steps.to_vec(), is_special: false };
+        let live = |steps: &[Step]| Rule {
+            disruption: Disruption::Live,
+            steps: steps.to_vec(),
+            is_special: false,
+        };
         let restart = |unit: &str| Step::RestartIfPresent(format!("{unit}.service"));
         let reload_crio = live(&[Step::ReloadIfPresent("crio.service".to_owned())]);
         let files = [
             ("/var/lib/kubelet/config.json", live(&[])),
             ("/etc/nmstate/openshift", live(&[])),
             // It comes and goes with the SSH keys, which need no reboot.
-            (sshd::DROP_IN, live(&["sshd.service", "ssh.service"].map(|unit| Step::ReloadIfPresent(unit.to_owned())))),
+            (
+                sshd::DROP_IN,
+                live(
+                    &["sshd.service", "ssh.service"]
+                        .map(|unit| Step::ReloadIfPresent(unit.to_owned())),
+                ),
+            ),
             ("/etc/containers/policy.json", reload_crio.clone()),
             ("/etc/containers/registries.d", reload_crio.clone()),
             ("/etc/crio/policies", reload_crio.clone()),
-            ("/etc/machine-config-daemon/no-reboot/containers-gpg.pub", reload_crio.clone()),
-            (REGISTRIES_CONF, Rule { is_special: true, ..reload_crio }),
+            (
+                "/etc/machine-config-daemon/no-reboot/containers-gpg.pub",
+                reload_crio.clone(),
+            ),
+            (
+                REGISTRIES_CONF,
+                Rule {
+                    is_special: true,
+                    ..reload_crio
+                },
+            ),
             (
                 "/etc/pki/ca-trust/source/anchors/openshift-config-user-ca-bundle.crt",
                 live(&[restart("coreos-update-ca-trust"), restart("crio")]),
             ),
-            ("/etc/kubernetes/credential-providers", live(&[restart("kubelet")])),
+            (
+                "/etc/kubernetes/credential-providers",
+                live(&[restart("kubelet")]),
+            ),
             (
                 "/etc/systemd/system/kubelet.service.d/40-kubelet-crio-image-credential-provider.conf",
                 live(&[restart("kubelet")]),
             ),
             ("/etc/iri-registry", live(&[restart("iri-registry")])),
-            ("/usr/local/bin/load-registry-image.sh", live(&[restart("iri-registry")])),
-            ("/etc/pki/ca-trust/source/anchors/iri-root-ca.crt", live(&[restart("coreos-update-ca-trust")])),
+            (
+                "/usr/local/bin/load-registry-image.sh",
+                live(&[restart("iri-registry")]),
+            ),
+            (
+                "/etc/pki/ca-trust/source/anchors/iri-root-ca.crt",
+                live(&[restart("coreos-update-ca-trust")]),
+            ),
         ];
         Self {
             files: files.map(|(path, rule)| (path.to_owned(), rule)).into(),
-            units: [("iri-registry.service".to_owned(), live(&[restart("iri-registry")]))].into(),
+            units: [(
+                "iri-registry.service".to_owned(),
+                live(&[restart("iri-registry")]),
+            )]
+            .into(),
             ssh: live(&[]),
         }
     }
 }
 
 fn rule(actions: &[Action]) -> Result<Rule> {
-    ensure!(!actions.is_empty(), "the list is empty; write `type: None` for no action");
-    let mut rule = Rule { disruption: Disruption::Live, steps: Vec::new(), is_special: false };
+    ensure!(
+        !actions.is_empty(),
+        "the list is empty; write `type: None` for no action"
+    );
+    let mut rule = Rule {
+        disruption: Disruption::Live,
+        steps: Vec::new(),
+        is_special: false,
+    };
     let unit = |service: &Option<Service>, field: &str| {
-        let name =
-            &service.as_ref().with_context(|| format!("{field}.serviceName is missing; name the unit"))?.service_name;
-        paths::check_unit_name(name).with_context(|| format!("{field}.serviceName")).map(|()| name.clone())
+        let name = &service
+            .as_ref()
+            .with_context(|| format!("{field}.serviceName is missing; name the unit"))?
+            .service_name;
+        paths::check_unit_name(name)
+            .with_context(|| format!("{field}.serviceName"))
+            .map(|()| name.clone())
     };
     for action in actions {
         match action.kind {
@@ -154,8 +209,12 @@ fn rule(actions: &[Action]) -> Result<Rule> {
             }
             ActionKind::Reboot => rule.disruption = Disruption::Reboot,
             ActionKind::Drain => rule.disruption = Disruption::Drain,
-            ActionKind::Reload => rule.steps.push(Step::Reload(unit(&action.reload, "reload")?)),
-            ActionKind::Restart => rule.steps.push(Step::Restart(unit(&action.restart, "restart")?)),
+            ActionKind::Reload => rule
+                .steps
+                .push(Step::Reload(unit(&action.reload, "reload")?)),
+            ActionKind::Restart => rule
+                .steps
+                .push(Step::Restart(unit(&action.restart, "restart")?)),
             ActionKind::DaemonReload => rule.steps.push(Step::DaemonReload),
             ActionKind::None => {}
         }

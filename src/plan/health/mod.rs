@@ -27,7 +27,12 @@ const RESTART_LIMIT: u32 = 3;
 /// Early in a boot, a sound service may exit a few times while it waits for the network.
 const RESTART_LIMIT_AT_BOOT: u32 = 10;
 
-const RUNTIMES: [&str; 4] = ["containerd.service", "cri-docker.service", "crio.service", "docker.service"];
+const RUNTIMES: [&str; 4] = [
+    "containerd.service",
+    "cri-docker.service",
+    "crio.service",
+    "docker.service",
+];
 
 /// By name.
 pub type Units = BTreeMap<String, UnitState>;
@@ -120,14 +125,23 @@ impl UnitState {
 
 impl Fault {
     fn new(severity: Severity, message: String) -> Self {
-        Self { severity, message, unit: None }
+        Self {
+            severity,
+            message,
+            unit: None,
+        }
     }
 }
 
 impl Check<'_> {
     /// The healthy units, and those that the change restarted or reloaded.
     pub fn units(&self) -> Vec<&str> {
-        let mut units: Vec<&str> = self.healthy_units.iter().map(String::as_str).chain(self.touched()).collect();
+        let mut units: Vec<&str> = self
+            .healthy_units
+            .iter()
+            .map(String::as_str)
+            .chain(self.touched())
+            .collect();
         units.sort_unstable();
         units.dedup();
         units
@@ -141,12 +155,12 @@ impl Check<'_> {
             return Duration::ZERO;
         }
 
-        let restarts_runtime = baseline
-            .taken
-            .iter()
-            .any(|step| step.is_restart() && step.unit().is_some_and(|unit| RUNTIMES.contains(&unit)));
-        let is_vital =
-            |unit: &str| self.is_healthy_unit(unit) || RUNTIMES.contains(&unit) || kubelet::UNITS.contains(&unit);
+        let restarts_runtime = baseline.taken.iter().any(|step| {
+            step.is_restart() && step.unit().is_some_and(|unit| RUNTIMES.contains(&unit))
+        });
+        let is_vital = |unit: &str| {
+            self.is_healthy_unit(unit) || RUNTIMES.contains(&unit) || kubelet::UNITS.contains(&unit)
+        };
 
         let wanted = if baseline.is_trial || restarts_runtime || !baseline.static_pods.is_empty() {
             LONG_WATCH
@@ -163,7 +177,11 @@ impl Check<'_> {
     pub fn unit_fault(&self, units: &Units) -> Option<Fault> {
         let faults = self.units().into_iter().filter_map(|name| {
             let (severity, message) = self.judge_unit(name, units.get(name)?)?;
-            Some(Fault { severity, message, unit: Some(name.to_owned()) })
+            Some(Fault {
+                severity,
+                message,
+                unit: Some(name.to_owned()),
+            })
         });
 
         faults.max_by_key(|fault| fault.severity)
@@ -172,11 +190,18 @@ impl Check<'_> {
     fn judge_unit(&self, name: &str, state: &UnitState) -> Option<(Severity, String)> {
         let is_required = self.is_healthy_unit(name);
         let restarts = self.restarts(name, state);
-        let limit = if self.has_booted { RESTART_LIMIT_AT_BOOT } else { RESTART_LIMIT };
+        let limit = if self.has_booted {
+            RESTART_LIMIT_AT_BOOT
+        } else {
+            RESTART_LIMIT
+        };
 
         // A masked unit may still run, and would never start again.
         if is_required && state.load == "masked" {
-            return Some((Severity::Final, format!("{name} is masked, and healthyUnits needs it active")));
+            return Some((
+                Severity::Final,
+                format!("{name} is masked, and healthyUnits needs it active"),
+            ));
         }
         if state.active == "failed" {
             return Some((Severity::Final, format!("{name} has failed")));
@@ -195,8 +220,16 @@ impl Check<'_> {
             return Some((Severity::Unwell, self.unsteady()));
         }
 
-        let how = if state.load == "loaded" { &state.active } else { &state.load };
-        let why = if is_required { ", and healthyUnits needs it active" } else { "" };
+        let how = if state.load == "loaded" {
+            &state.active
+        } else {
+            &state.load
+        };
+        let why = if is_required {
+            ", and healthyUnits needs it active"
+        } else {
+            ""
+        };
         Some((Severity::Unwell, format!("{name} is {how}{why}")))
     }
 
@@ -206,7 +239,10 @@ impl Check<'_> {
             return state.restarts;
         }
 
-        self.baseline.restarts.get(name).map_or(0, |before| state.restarts.saturating_sub(*before))
+        self.baseline
+            .restarts
+            .get(name)
+            .map_or(0, |before| state.restarts.saturating_sub(*before))
     }
 
     /// A mirror pod keeps its status over a quick reboot, so only other containers are evidence.
@@ -217,16 +253,30 @@ impl Check<'_> {
             Some(Some(now)) => !self.has_booted || now.iter().all(|id| !before.contains(id)),
         };
 
-        let (name, _) = self.baseline.static_pods.iter().find(|(name, before)| !is_back(name, before))?;
-        Some(Fault::new(Severity::Unwell, format!("the static pod {name} is not Ready")))
+        let (name, _) = self
+            .baseline
+            .static_pods
+            .iter()
+            .find(|(name, before)| !is_back(name, before))?;
+        Some(Fault::new(
+            Severity::Unwell,
+            format!("the static pod {name} is not Ready"),
+        ))
     }
 
     /// The same words whether a crashing unit is up or down, so that the Node is not written at each crash.
     fn unsteady(&self) -> String {
         let touched: Vec<&str> = self.touched().collect();
-        let subject = if touched.is_empty() { "the node".to_owned() } else { touched.join(", ") };
+        let subject = if touched.is_empty() {
+            "the node".to_owned()
+        } else {
+            touched.join(", ")
+        };
 
-        format!("{subject} has not run steadily for {} s", self.watch().as_secs())
+        format!(
+            "{subject} has not run steadily for {} s",
+            self.watch().as_secs()
+        )
     }
 
     fn touched(&self) -> impl Iterator<Item = &str> {
@@ -241,8 +291,16 @@ impl Check<'_> {
 impl Watch {
     /// `None` once the node has passed.
     pub fn judge(&mut self, check: &Check<'_>, seen: &Observation) -> Option<Fault> {
-        let faults = [check.static_pod_fault(seen), self.readiness_fault(check, seen), check.unit_fault(&seen.units)];
-        if let Some(fault) = faults.into_iter().flatten().max_by_key(|fault| fault.severity) {
+        let faults = [
+            check.static_pod_fault(seen),
+            self.readiness_fault(check, seen),
+            check.unit_fault(&seen.units),
+        ];
+        if let Some(fault) = faults
+            .into_iter()
+            .flatten()
+            .max_by_key(|fault| fault.severity)
+        {
             self.well_since = None;
             return Some(fault);
         }
@@ -277,10 +335,16 @@ impl Watch {
         let since = *self.not_ready_since.get_or_insert(seen.at);
         let is_the_changes_doing = check.baseline.was_ready && !check.has_booted;
         if is_the_changes_doing && seen.at.saturating_sub(since) >= NOT_READY_LIMIT {
-            return Some(Fault::new(Severity::Final, format!("the Node turned NotReady: {words}")));
+            return Some(Fault::new(
+                Severity::Final,
+                format!("the Node turned NotReady: {words}"),
+            ));
         }
 
-        Some(Fault::new(Severity::Unwell, "the Node is not Ready".to_owned()))
+        Some(Fault::new(
+            Severity::Unwell,
+            "the Node is not Ready".to_owned(),
+        ))
     }
 }
 

@@ -11,7 +11,7 @@ pub mod tests;
 use std::sync::Arc;
 
 use crate::api::reference::ImageRef;
-use crate::api::revision::{Outcome, PoolRevision, Product, Trigger};
+use crate::api::revision::{BuiltImage, Outcome, PoolRevision, Trigger};
 use crate::api::rollout::OnFailure;
 
 /// One pool's revisions, oldest first.
@@ -30,7 +30,7 @@ pub struct Steering<'a> {
 /// The image that the pool's inputs make now.
 #[derive(Clone, Copy, Debug)]
 pub struct Newest<'a> {
-    pub product: &'a Product,
+    pub product: &'a BuiltImage,
     pub retriggered: bool,
 }
 
@@ -41,7 +41,7 @@ pub struct Entry {
     pub cause: String,
     pub restores: Option<u64>,
     pub held: bool,
-    pub product: Product,
+    pub product: BuiltImage,
 }
 
 /// Why the pool is not following its inputs or its pin.
@@ -52,7 +52,9 @@ pub struct Trouble {
 }
 
 #[derive(Debug, thiserror::Error)]
-#[error("pool {pool} has no revision {number}{known}; `laminate history {pool}` lists those that it has")]
+#[error(
+    "pool {pool} has no revision {number}{known}; `laminate history {pool}` lists those that it has"
+)]
 pub struct UnknownRevision {
     pool: String,
     number: u64,
@@ -75,8 +77,16 @@ impl History {
 
     pub fn get(&self, pool: &str, number: u64) -> Result<&PoolRevision, UnknownRevision> {
         self.find(number).ok_or_else(|| {
-            let known = if (1..self.last_number()).contains(&number) { " any more: it was collected" } else { "" };
-            UnknownRevision { pool: pool.to_owned(), number, known }
+            let known = if (1..self.last_number()).contains(&number) {
+                " any more: it was collected"
+            } else {
+                ""
+            };
+            UnknownRevision {
+                pool: pool.to_owned(),
+                number,
+                known,
+            }
         })
     }
 
@@ -87,18 +97,31 @@ impl History {
 
     /// The last image that was made from the pool's inputs.
     pub fn latest_built(&self) -> Option<&PoolRevision> {
-        self.newest_first().find(|revision| !revision.spec.trigger.is_move())
+        self.newest_first()
+            .find(|revision| !revision.spec.trigger.is_move())
     }
 
     /// The newest revision whose image is this rendered config on this lower image.
-    pub fn made_of(&self, repository: &str, lower: &ImageRef, rendered_config: &str) -> Option<&PoolRevision> {
-        let mut built = self.newest_first().filter(|revision| !revision.spec.trigger.is_move());
+    pub fn made_of(
+        &self,
+        repository: &str,
+        lower: &ImageRef,
+        rendered_config: &str,
+    ) -> Option<&PoolRevision> {
+        let mut built = self
+            .newest_first()
+            .filter(|revision| !revision.spec.trigger.is_move());
 
         built.find(|revision| {
             let product = &revision.spec.product;
-            let has_lower = product.lower.as_ref().is_some_and(|own| own.digest() == lower.digest());
+            let has_lower = product
+                .lower
+                .as_ref()
+                .is_some_and(|own| own.digest() == lower.digest());
 
-            has_lower && product.rendered_config == rendered_config && product.image.repository() == repository
+            has_lower
+                && product.rendered_config == rendered_config
+                && product.image.repository() == repository
         })
     }
 
@@ -126,9 +149,13 @@ impl History {
 
     /// Whether the pool has run this image well, and is on it or was sent back to it.
     pub fn is_return(&self, revision: &PoolRevision) -> bool {
-        let is_proven = |revision: &PoolRevision| revision.status.as_ref().is_some_and(|status| status.proven);
-        let ran_well =
-            || self.newest_first().any(|other| other.image() == revision.image() && is_good(other) && is_proven(other));
+        let is_proven =
+            |revision: &PoolRevision| revision.status.as_ref().is_some_and(|status| status.proven);
+        let ran_well = || {
+            self.newest_first().any(|other| {
+                other.image() == revision.image() && is_good(other) && is_proven(other)
+            })
+        };
         match revision.spec.trigger {
             _ if revision.outcome() == Outcome::Succeeded => is_proven(revision),
             Trigger::AutomaticRollback => true,
@@ -140,28 +167,46 @@ impl History {
     /// The entry that the history lacks, if any. Add it and ask again.
     pub fn next(&self, newest: Option<Newest<'_>>, steering: Steering<'_>) -> Option<Entry> {
         if let Some(newest) = newest
-            && self.latest_built().is_none_or(|built| *built.image() != newest.product.image)
+            && self
+                .latest_built()
+                .is_none_or(|built| *built.image() != newest.product.image)
         {
             return Some(self.built(newest, steering.pin.is_some()));
         }
         let target = self.target();
         let on_target = |revision: &PoolRevision| {
-            target.is_some_and(|target| target.image() == revision.image() && !may_retry(target, steering))
+            target.is_some_and(|target| {
+                target.image() == revision.image() && !may_retry(target, steering)
+            })
         };
         if let Some(pin) = steering.pin {
             let pinned = self.find(pin).filter(|pinned| !on_target(pinned))?;
-            return Some(move_to(pinned, Trigger::Rollback, format!("rollback to revision {pin}")));
+            return Some(move_to(
+                pinned,
+                Trigger::Rollback,
+                format!("rollback to revision {pin}"),
+            ));
         }
         if self.condemned(steering).is_none() {
             let built = self.latest_built().filter(|built| !on_target(built))?;
-            return Some(move_to(built, Trigger::Resume, format!("resumed with revision {}", built.number())));
+            return Some(move_to(
+                built,
+                Trigger::Resume,
+                format!("resumed with revision {}", built.number()),
+            ));
         }
         // When the way back fails too, the fault is unlikely to be in the images.
         let failed = target.filter(|target| {
             target.outcome() == Outcome::Failed && target.spec.trigger != Trigger::AutomaticRollback
         })?;
-        let good = self.last_good().filter(|_| steering.on_failure == OnFailure::Rollback)?;
-        let cause = format!("automatic rollback to revision {}: revision {} failed", good.number(), failed.number());
+        let good = self
+            .last_good()
+            .filter(|_| steering.on_failure == OnFailure::Rollback)?;
+        let cause = format!(
+            "automatic rollback to revision {}: revision {} failed",
+            good.number(),
+            failed.number()
+        );
         Some(move_to(good, Trigger::AutomaticRollback, cause))
     }
 
@@ -169,17 +214,29 @@ impl History {
     pub fn trouble(&self, pool: &str, steering: Steering<'_>) -> Option<Trouble> {
         if let Some(Err(unknown)) = steering.pin.map(|pin| self.get(pool, pin)) {
             let message = format!("LayeredPool {pool}: spec.pinnedRevision: {unknown}");
-            return Some(Trouble { reason: "UnknownRevision", message });
+            return Some(Trouble {
+                reason: "UnknownRevision",
+                message,
+            });
         }
         let target = self.target()?;
         let (reason, failed, then) = if target.outcome() == Outcome::Failed {
             ("Halted", target, "The rollout is halted".to_owned())
         } else {
-            let failed = self.condemned(steering).filter(|_| steering.pin.is_none())?;
+            let failed = self
+                .condemned(steering)
+                .filter(|_| steering.pin.is_none())?;
             let back = target.spec.restores.unwrap_or(target.number());
-            ("RolledBack", failed, format!("The pool went back to the image of revision {back}"))
+            (
+                "RolledBack",
+                failed,
+                format!("The pool went back to the image of revision {back}"),
+            )
         };
-        let why = failed.status.as_ref().map_or("", |status| status.message.trim_end_matches('.'));
+        let why = failed
+            .status
+            .as_ref()
+            .map_or("", |status| status.message.trim_end_matches('.'));
         let message = format!(
             "revision {} failed: {why}. {then}; correct the config, or try again with `laminate resume {pool}`",
             failed.number()
@@ -199,13 +256,18 @@ impl History {
                 })
         });
         match (steering.resume, second_try) {
-            (resume, Some(revision)) => Some(format!("{}#{}", resume.unwrap_or_default(), revision.number())),
+            (resume, Some(revision)) => Some(format!(
+                "{}#{}",
+                resume.unwrap_or_default(),
+                revision.number()
+            )),
             (resume, None) => resume.map(str::to_owned),
         }
     }
 
     fn find(&self, number: u64) -> Option<&PoolRevision> {
-        self.newest_first().find(|revision| revision.number() == number)
+        self.newest_first()
+            .find(|revision| revision.number() == number)
     }
 
     fn good_before(&self, number: u64, other_than: &PoolRevision) -> Option<&PoolRevision> {
@@ -221,13 +283,24 @@ impl History {
 
     /// The failed attempt at the latest built image, while it bars another.
     fn condemned(&self, steering: Steering<'_>) -> Option<&PoolRevision> {
-        self.latest_attempt().filter(|attempt| attempt.outcome() == Outcome::Failed && !may_retry(attempt, steering))
+        self.latest_attempt()
+            .filter(|attempt| attempt.outcome() == Outcome::Failed && !may_retry(attempt, steering))
     }
 
     fn built(&self, newest: Newest<'_>, held: bool) -> Entry {
-        let (trigger, cause) = cause::of(self.latest_built().map(|built| &built.spec.product), newest);
-        let same = self.newest_first().filter(|earlier| *earlier.image() == newest.product.image).last();
-        Entry { trigger, cause, restores: same.map(PoolRevision::number), held, product: newest.product.clone() }
+        let (trigger, cause) =
+            cause::of(self.latest_built().map(|built| &built.spec.product), newest);
+        let same = self
+            .newest_first()
+            .filter(|earlier| *earlier.image() == newest.product.image)
+            .last();
+        Entry {
+            trigger,
+            cause,
+            restores: same.map(PoolRevision::number),
+            held,
+            product: newest.product.clone(),
+        }
     }
 }
 
@@ -235,17 +308,31 @@ impl History {
 fn is_good(revision: &PoolRevision) -> bool {
     match revision.outcome() {
         Outcome::Succeeded => true,
-        Outcome::Superseded | Outcome::RollingOut => revision.status.as_ref().is_some_and(|status| status.widespread),
+        Outcome::Superseded | Outcome::RollingOut => revision
+            .status
+            .as_ref()
+            .is_some_and(|status| status.widespread),
         Outcome::Failed | Outcome::Held => false,
     }
 }
 
 /// Whether the revision failed, and the pool has been resumed since.
 fn may_retry(revision: &PoolRevision, steering: Steering<'_>) -> bool {
-    let status = revision.status.as_ref().filter(|status| status.outcome == Outcome::Failed);
-    status.is_some_and(|status| steering.resume.is_some() && status.failed_under.as_deref() != steering.resume)
+    let status = revision
+        .status
+        .as_ref()
+        .filter(|status| status.outcome == Outcome::Failed);
+    status.is_some_and(|status| {
+        steering.resume.is_some() && status.failed_under.as_deref() != steering.resume
+    })
 }
 
 fn move_to(revision: &PoolRevision, trigger: Trigger, cause: String) -> Entry {
-    Entry { trigger, cause, restores: Some(revision.number()), held: false, product: revision.spec.product.clone() }
+    Entry {
+        trigger,
+        cause,
+        restores: Some(revision.number()),
+        held: false,
+        product: revision.spec.product.clone(),
+    }
 }

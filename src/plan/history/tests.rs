@@ -5,8 +5,8 @@ use crate::api::disruption::Disruption;
 use crate::api::reference::ImageRef;
 use crate::api::revision::{RevisionSpec, RevisionStatus};
 
-pub fn product(image: u64) -> Product {
-    Product {
+pub fn product(image: u64) -> BuiltImage {
+    BuiltImage {
         image: ImageRef::numbered(image),
         rendered_config: format!("rendered-worker-{image}"),
         rendered_image: Some(ImageRef::numbered(1000 + image)),
@@ -23,15 +23,23 @@ pub fn product(image: u64) -> Product {
 /// A pool whose history is kept as the controller keeps it. Revision N is made at second N.
 pub struct Pool {
     pub history: History,
-    newest: Option<Product>,
+    newest: Option<BuiltImage>,
     pub steering: Steering<'static>,
 }
 
 impl Pool {
     /// A pool that has run each of these images in turn.
     pub fn that_ran(images: impl IntoIterator<Item = u64>) -> Self {
-        let steering = Steering { pin: None, resume: None, on_failure: OnFailure::Rollback };
-        let mut pool = Self { history: History::default(), newest: None, steering };
+        let steering = Steering {
+            pin: None,
+            resume: None,
+            on_failure: OnFailure::Rollback,
+        };
+        let mut pool = Self {
+            history: History::default(),
+            newest: None,
+            steering,
+        };
         for image in images {
             pool.build(image).finish(Outcome::Succeeded);
         }
@@ -55,19 +63,33 @@ impl Pool {
 
     pub fn finish(&mut self, outcome: Outcome) -> &mut Self {
         let failed_under = self.steering.resume.map(str::to_owned);
-        self.set_status(RevisionStatus { outcome, failed_under, ..Default::default() })
+        self.set_status(RevisionStatus {
+            outcome,
+            failed_under,
+            ..Default::default()
+        })
     }
 
     fn set_status(&mut self, status: RevisionStatus) -> &mut Self {
-        let target = self.history.0.iter_mut().rfind(|revision| !revision.spec.held).unwrap();
+        let target = self
+            .history
+            .0
+            .iter_mut()
+            .rfind(|revision| !revision.spec.held)
+            .unwrap();
         Arc::make_mut(target).status = Some(status);
         self.settle()
     }
 
     fn settle(&mut self) -> &mut Self {
         for _ in 0..3 {
-            let newest = self.newest.as_ref().map(|product| Newest { product, retriggered: false });
-            let Some(entry) = self.history.next(newest, self.steering) else { return self };
+            let newest = self.newest.as_ref().map(|product| Newest {
+                product,
+                retriggered: false,
+            });
+            let Some(entry) = self.history.next(newest, self.steering) else {
+                return self;
+            };
             let revision = self.history.last_number() + 1;
             let spec = RevisionSpec {
                 pool: "worker".into(),
@@ -95,11 +117,16 @@ impl Pool {
     }
 
     fn trouble(&self) -> Option<&'static str> {
-        self.history.trouble("worker", self.steering).map(|trouble| trouble.reason)
+        self.history
+            .trouble("worker", self.steering)
+            .map(|trouble| trouble.reason)
     }
 
     fn roll_back(&mut self) -> Option<u64> {
-        let good = self.history.previous_good(self.history.target().unwrap())?.number();
+        let good = self
+            .history
+            .previous_good(self.history.target().unwrap())?
+            .number();
         self.pin(Some(good)).finish(Outcome::Succeeded);
         Some(good)
     }
@@ -122,7 +149,10 @@ fn broken_inputs_leave_the_target_alone() {
 #[test]
 fn repeated_rollbacks_step_further_back_and_resume_returns() {
     let mut pool = Pool::that_ran([1, 2, 3]);
-    assert_eq!([pool.roll_back(), pool.roll_back(), pool.roll_back()], [Some(2), Some(1), None]);
+    assert_eq!(
+        [pool.roll_back(), pool.roll_back(), pool.roll_back()],
+        [Some(2), Some(1), None]
+    );
     pool.assert_target(5, 1, Trigger::Rollback);
     pool.resume("a").assert_target(6, 3, Trigger::Resume);
 }
@@ -130,34 +160,55 @@ fn repeated_rollbacks_step_further_back_and_resume_returns() {
 #[test]
 fn edits_while_pinned_are_held_until_the_pin_goes() {
     let mut pool = Pool::that_ran([1, 2]);
-    pool.pin(Some(1)).build(3).assert_target(3, 1, Trigger::Rollback);
-    assert_eq!(pool.history.latest_built().unwrap().outcome(), Outcome::Held);
+    pool.pin(Some(1))
+        .build(3)
+        .assert_target(3, 1, Trigger::Rollback);
+    assert_eq!(
+        pool.history.latest_built().unwrap().outcome(),
+        Outcome::Held
+    );
     pool.pin(None).assert_target(5, 3, Trigger::Resume);
 }
 
 #[test]
 fn pinning_the_target_adds_nothing() {
-    Pool::that_ran([1, 2]).pin(Some(2)).assert_target(2, 2, Trigger::Config);
+    Pool::that_ran([1, 2])
+        .pin(Some(2))
+        .assert_target(2, 2, Trigger::Config);
 }
 
 #[test]
 fn an_unknown_pin_holds_the_pool_and_says_so() {
     let mut pool = Pool::that_ran([1, 2]);
-    pool.pin(Some(9)).build(3).assert_target(2, 2, Trigger::Config);
+    pool.pin(Some(9))
+        .build(3)
+        .assert_target(2, 2, Trigger::Config);
     assert_eq!(pool.trouble(), Some("UnknownRevision"));
     pool.history.0.remove(0);
-    assert!(pool.history.get("worker", 1).unwrap_err().to_string().contains("collected"));
+    assert!(
+        pool.history
+            .get("worker", 1)
+            .unwrap_err()
+            .to_string()
+            .contains("collected")
+    );
 }
 
 #[test]
 fn a_failed_revision_is_left_until_it_is_resumed_or_replaced() {
     let mut pool = Pool::that_ran([1]);
-    pool.build(2).finish(Outcome::Failed).finish(Outcome::Succeeded);
+    pool.build(2)
+        .finish(Outcome::Failed)
+        .finish(Outcome::Succeeded);
     pool.assert_target(3, 1, Trigger::AutomaticRollback);
-    assert_eq!((pool.trouble(), pool.history.retry_token(pool.steering)), (Some("RolledBack"), None));
+    assert_eq!(
+        (pool.trouble(), pool.history.retry_token(pool.steering)),
+        (Some("RolledBack"), None)
+    );
 
     pool.resume("a").assert_target(4, 2, Trigger::Resume);
-    pool.finish(Outcome::Failed).assert_target(5, 1, Trigger::AutomaticRollback);
+    pool.finish(Outcome::Failed)
+        .assert_target(5, 1, Trigger::AutomaticRollback);
     pool.build(3).assert_target(6, 3, Trigger::Config);
     assert_eq!(pool.trouble(), None);
 }
@@ -165,7 +216,10 @@ fn a_failed_revision_is_left_until_it_is_resumed_or_replaced() {
 #[test]
 fn editing_back_to_a_failed_image_lets_nodes_try_it() {
     let mut pool = Pool::that_ran([1]);
-    pool.build(2).finish(Outcome::Failed).build(3).finish(Outcome::Succeeded);
+    pool.build(2)
+        .finish(Outcome::Failed)
+        .build(3)
+        .finish(Outcome::Succeeded);
     let before = pool.history.retry_token(pool.steering);
     pool.build(2).assert_target(5, 2, Trigger::Config);
     assert_ne!(pool.history.retry_token(pool.steering), before);
@@ -175,32 +229,48 @@ fn editing_back_to_a_failed_image_lets_nodes_try_it() {
 fn the_pool_halts_when_told_to_or_with_nowhere_to_go() {
     let mut told = Pool::that_ran([1]);
     told.steering.on_failure = OnFailure::Halt;
-    told.build(2).finish(Outcome::Failed).assert_target(2, 2, Trigger::Config);
+    told.build(2)
+        .finish(Outcome::Failed)
+        .assert_target(2, 2, Trigger::Config);
     assert_eq!(told.trouble(), Some("Halted"));
     told.resume("a").assert_target(3, 2, Trigger::Resume);
 
     let mut first = Pool::that_ran([]);
-    assert_eq!(first.build(1).finish(Outcome::Failed).trouble(), Some("Halted"));
+    assert_eq!(
+        first.build(1).finish(Outcome::Failed).trouble(),
+        Some("Halted")
+    );
 }
 
 #[test]
 fn a_failed_way_back_does_not_walk_through_the_history() {
     let mut pool = Pool::that_ran([1, 2]);
-    pool.build(3).finish(Outcome::Failed).finish(Outcome::Failed).assert_target(4, 2, Trigger::AutomaticRollback);
+    pool.build(3)
+        .finish(Outcome::Failed)
+        .finish(Outcome::Failed)
+        .assert_target(4, 2, Trigger::AutomaticRollback);
     assert_eq!(pool.trouble(), Some("Halted"));
 }
 
 #[test]
 fn a_revision_that_most_nodes_ran_is_good_though_it_never_finished() {
     let mut pool = Pool::that_ran([1]);
-    pool.build(2).set_status(RevisionStatus { outcome: Outcome::Superseded, widespread: true, ..Default::default() });
+    pool.build(2).set_status(RevisionStatus {
+        outcome: Outcome::Superseded,
+        widespread: true,
+        ..Default::default()
+    });
     pool.build(3).finish(Outcome::Superseded);
-    pool.build(4).finish(Outcome::Failed).assert_target(5, 2, Trigger::AutomaticRollback);
+    pool.build(4)
+        .finish(Outcome::Failed)
+        .assert_target(5, 2, Trigger::AutomaticRollback);
 }
 
 #[test]
 fn an_image_that_has_failed_since_is_not_good() {
     let mut pool = Pool::that_ran([1, 2, 3]);
-    pool.build(2).finish(Outcome::Failed).finish(Outcome::Succeeded);
+    pool.build(2)
+        .finish(Outcome::Failed)
+        .finish(Outcome::Succeeded);
     assert_eq!(pool.roll_back(), Some(1));
 }

@@ -3,9 +3,9 @@
 //! Nothing is remembered between passes: every fact is on a Node or a PoolRevision.
 
 pub mod node;
+mod progress;
 #[cfg(test)]
 mod simulation;
-mod standing;
 mod turns;
 pub mod windows;
 
@@ -16,15 +16,15 @@ use anyhow::Result;
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 
-use self::node::{Health, NodeView, Turn, Wanted};
-use self::standing::Standing;
+use self::node::{CordonOwner, Health, NodeView, Wanted};
+use self::progress::NodeProgress;
 use self::turns::{Gates, Hold, Turns, share};
 use self::windows::Opening;
 use crate::api::node::{FailureKind, Goal, Order};
-use crate::api::rollout::{Place, RolloutSpec};
+use crate::api::rollout::{NodeState, RolloutSpec};
 use crate::api::some_of;
 
-pub struct Situation<'a> {
+pub struct RolloutFacts<'a> {
     /// `None` lets the nodes go as they are.
     pub target: Option<Target>,
     pub spec: &'a RolloutSpec,
@@ -64,7 +64,7 @@ pub enum Drain {
 pub struct NodePlan {
     /// `None` removes all of laminate's marks.
     pub wanted: Option<Wanted>,
-    pub place: Place,
+    pub place: NodeState,
     pub message: String,
     pub evict: bool,
     pub is_done: bool,
@@ -84,20 +84,32 @@ pub struct Plan {
 }
 
 /// Refuses settings that [`decide`] would have to guess at.
-pub fn check(spec: &RolloutSpec, max_unavailable: Option<&IntOrString>, now: Timestamp) -> Result<()> {
+pub fn check(
+    spec: &RolloutSpec,
+    max_unavailable: Option<&IntOrString>,
+    now: Timestamp,
+) -> Result<()> {
     windows::opening(&spec.windows, now)?;
     share("spec.rollout.maxStaging", &spec.max_staging, 1)?;
     share("spec.rollout.maxLive", &spec.max_live, 1)?;
     for unit in &spec.healthy_units {
-        crate::config::paths::check_unit_name(unit).map_err(|error| error.context("spec.rollout.healthyUnits"))?;
+        crate::config::paths::check_unit_name(unit)
+            .map_err(|error| error.context("spec.rollout.healthyUnits"))?;
     }
-    max_unavailable.map_or(Ok(1), |value| share("the MachineConfigPool's spec.maxUnavailable", value, 1)).map(drop)
+    max_unavailable
+        .map_or(Ok(1), |value| {
+            share("the MachineConfigPool's spec.maxUnavailable", value, 1)
+        })
+        .map(drop)
 }
 
-pub fn decide(situation: &Situation<'_>, nodes: &[&NodeView]) -> Plan {
+pub fn decide(situation: &RolloutFacts<'_>, nodes: &[&NodeView]) -> Plan {
     let Some(target) = &situation.target else {
         return finish(
-            Plan { nodes: nodes.iter().map(|node| release(node, situation)).collect(), ..Plan::default() },
+            Plan {
+                nodes: nodes.iter().map(|node| release(node, situation)).collect(),
+                ..Plan::default()
+            },
             situation,
             nodes,
             None,
@@ -105,91 +117,166 @@ pub fn decide(situation: &Situation<'_>, nodes: &[&NodeView]) -> Plan {
     };
     let mut order: Vec<usize> = (0..nodes.len()).collect();
     order.sort_by_key(|index| rank(nodes[*index], situation));
-    let is_gone =
-        |node: &NodeView| target.goal == Goal::Original && (node.exchange.order.is_none() || node.written().release);
-    let stand = |node| if is_gone(node) { Standing::Done } else { standing::of(node, &target.goal, situation) };
-    let ranked: Vec<(&NodeView, Standing<'_>)> =
-        order.iter().map(|index| (nodes[*index], stand(nodes[*index]))).collect();
+    let is_gone = |node: &NodeView| {
+        target.goal == Goal::Original
+            && (node.annotations.order.is_none() || node.written().release)
+    };
+    let stand = |node| {
+        if is_gone(node) {
+            NodeProgress::Done
+        } else {
+            progress::of(node, &target.goal, situation)
+        }
+    };
+    let ranked: Vec<(&NodeView, NodeProgress<'_>)> = order
+        .iter()
+        .map(|index| (nodes[*index], stand(nodes[*index])))
+        .collect();
 
     let mut plan = Plan::default();
     let gates = gates(situation, target, &ranked, &mut plan);
     let mut turns = Turns::new(situation, target, &ranked, &gates);
-    let downloading = ranked
-        .iter()
-        .filter(|(node, standing)| *standing == Standing::Staging && !standing::is_absent(node, situation));
-    let mut slots =
-        share("", &situation.spec.max_staging, nodes.len()).unwrap_or(1).saturating_sub(downloading.count());
+    let downloading = ranked.iter().filter(|(node, standing)| {
+        *standing == NodeProgress::Staging && !progress::is_absent(node, situation)
+    });
+    let mut slots = share("", &situation.spec.max_staging, nodes.len())
+        .unwrap_or(1)
+        .saturating_sub(downloading.count());
     let mut holds: Vec<Hold> = Vec::new();
     let mut planned: Vec<(usize, NodePlan)> = Vec::with_capacity(nodes.len());
     for (index, (node, standing)) in order.into_iter().zip(&ranked) {
         let (node_plan, hold) = match standing {
-            Standing::Done if target.goal == Goal::Original => (release(node, situation), None),
+            NodeProgress::Done if target.goal == Goal::Original => (release(node, situation), None),
             _ => advance(node, standing, situation, target, &mut turns, &mut slots),
         };
         holds.extend(hold);
         planned.push((index, node_plan));
     }
     planned.sort_by_key(|(index, _)| *index);
-    plan.nodes = planned.into_iter().map(|(_, node_plan)| node_plan).collect();
-    finish(plan, situation, nodes, holds.into_iter().min_by_key(|(reason, _)| *reason != "DrainBlocked"))
+    plan.nodes = planned
+        .into_iter()
+        .map(|(_, node_plan)| node_plan)
+        .collect();
+    finish(
+        plan,
+        situation,
+        nodes,
+        holds
+            .into_iter()
+            .min_by_key(|(reason, _)| *reason != "DrainBlocked"),
+    )
 }
 
 /// Joining and broken nodes first; then zone by zone, oldest first; the controller's own last.
-fn rank<'a>(node: &'a NodeView, situation: &Situation<'_>) -> impl Ord + use<'a> {
+fn rank<'a>(node: &'a NodeView, situation: &RolloutFacts<'_>) -> impl Ord + use<'a> {
     let is_urgent = node.is_unconfigured || node.health == Health::Bad || turns::has_failed(node);
-    (!is_urgent, situation.own_node == Some(&node.name), node.zone().is_none(), node.zone(), node.created, &node.name)
+    (
+        !is_urgent,
+        situation.own_node == Some(&node.name),
+        node.zone().is_none(),
+        node.zone(),
+        node.created,
+        &node.name,
+    )
 }
 
 /// Also judges the revision and the canary's soak, into `plan`.
-fn gates(situation: &Situation<'_>, target: &Target, nodes: &[(&NodeView, Standing<'_>)], plan: &mut Plan) -> Gates {
+fn gates(
+    situation: &RolloutFacts<'_>,
+    target: &Target,
+    nodes: &[(&NodeView, NodeProgress<'_>)],
+    plan: &mut Plan,
+) -> Gates {
     let spec = situation.spec;
-    let done: Vec<&NodeView> =
-        nodes.iter().filter(|(_, standing)| *standing == Standing::Done).map(|(node, _)| *node).collect();
-    let canary =
-        spec.canary.as_ref().filter(|canary| canary.nodes > 0 && !target.is_return && target.goal != Goal::Original);
+    let done: Vec<&NodeView> = nodes
+        .iter()
+        .filter(|(_, standing)| *standing == NodeProgress::Done)
+        .map(|(node, _)| *node)
+        .collect();
+    let canary = spec
+        .canary
+        .as_ref()
+        .filter(|canary| canary.nodes > 0 && !target.is_return && target.goal != Goal::Original);
     let canaries = canary.and_then(|canary| {
         let wanted = (canary.nodes as usize).min(nodes.len());
         let has_soaked = |since: Timestamp| canary.soak.after(since) <= situation.now;
         // The soak starts again if a canary turns unhealthy.
         let is_well = done.len() >= wanted && done.iter().all(|node| node.health == Health::Good);
-        let since =
-            target.soaking_since.filter(|since| is_well || has_soaked(*since)).or(is_well.then_some(situation.now));
+        let since = target
+            .soaking_since
+            .filter(|since| is_well || has_soaked(*since))
+            .or(is_well.then_some(situation.now));
         plan.soaking_since = since;
         plan.wake_at = since.map(|since| canary.soak.after(since));
         Some(wanted).filter(|_| !since.is_some_and(has_soaked))
     });
     let failures = nodes.iter().filter_map(|(node, standing)| match standing {
-        Standing::Failed(failure) if failure.kind == FailureKind::Check => {
+        NodeProgress::Failed(failure) if failure.kind == FailureKind::Check => {
             Some(format!("{}: {}", node.name, failure.message))
         }
         _ => None,
     });
     let failures: Vec<String> = failures.collect();
     let is_untried = (!target.is_proven && done.is_empty()) || canaries.is_some();
-    if failures.len() >= if is_untried { 1 } else { spec.failure_threshold.max(1) as usize } {
+    if failures.len()
+        >= if is_untried {
+            1
+        } else {
+            spec.failure_threshold.max(1) as usize
+        }
+    {
         plan.condemned = Some(some_of(&failures, 2));
     }
     let invalid = check(spec, situation.max_unavailable, situation.now)
         .err()
         .map(|error| ("InvalidSettings", crate::api::describe(&error)));
-    let halted = plan.condemned.as_ref().map(|_| ("Halted", "waiting, since the revision failed".to_owned()));
-    let paused = situation.is_paused.then(|| ("Paused", "waiting, since the pool is paused".to_owned()));
+    let halted = plan
+        .condemned
+        .as_ref()
+        .map(|_| ("Halted", "waiting, since the revision failed".to_owned()));
+    let paused = situation
+        .is_paused
+        .then(|| ("Paused", "waiting, since the pool is paused".to_owned()));
     // No node is drained for a restore until it is known that every node can be restored.
-    let unready = nodes.iter().filter(|_| target.goal == Goal::Original).find(|(node, standing)| match standing {
-        Standing::Unasked | Standing::Staging => !standing::is_absent(node, situation),
-        Standing::Failed(_) => !standing.is_setback(),
-        _ => false,
-    });
     let unready =
-        unready.map(|(node, _)| ("RollingOut", format!("waiting until {} has its original image", node.name)));
+        nodes
+            .iter()
+            .filter(|_| target.goal == Goal::Original)
+            .find(|(node, standing)| match standing {
+                NodeProgress::Unasked | NodeProgress::Staging => {
+                    !progress::is_absent(node, situation)
+                }
+                NodeProgress::Failed(_) => !standing.is_setback(),
+                _ => false,
+            });
+    let unready = unready.map(|(node, _)| {
+        (
+            "RollingOut",
+            format!("waiting until {} has its original image", node.name),
+        )
+    });
     let opening = windows::opening(&spec.windows, situation.now).unwrap_or(Opening::Always);
     if let Opening::Until(time) | Opening::ClosedUntil(time) = opening {
-        plan.wake_at = plan.wake_at.into_iter().filter(|soaked| *soaked > situation.now).chain([time]).min();
+        plan.wake_at = plan
+            .wake_at
+            .into_iter()
+            .filter(|soaked| *soaked > situation.now)
+            .chain([time])
+            .min();
     }
     Gates {
-        stop: target.barred.clone().or(halted).or(invalid).or(paused).or(unready),
+        stop: target
+            .barred
+            .clone()
+            .or(halted)
+            .or(invalid)
+            .or(paused)
+            .or(unready),
         opening,
-        budget: situation.max_unavailable.and_then(|value| share("", value, nodes.len()).ok()).unwrap_or(1),
+        budget: situation
+            .max_unavailable
+            .and_then(|value| share("", value, nodes.len()).ok())
+            .unwrap_or(1),
         live: share("", &spec.max_live, nodes.len()).unwrap_or(1),
         canaries,
     }
@@ -197,28 +284,40 @@ fn gates(situation: &Situation<'_>, target: &Target, nodes: &[(&NodeView, Standi
 
 fn advance<'a>(
     node: &'a NodeView,
-    standing: &Standing<'_>,
-    situation: &Situation<'_>,
+    standing: &NodeProgress<'_>,
+    situation: &RolloutFacts<'_>,
     target: &Target,
     turns: &mut Turns<'a>,
     slots: &mut usize,
 ) -> (NodePlan, Option<Hold>) {
     let [waiting, working, failed] = match target.goal {
-        Goal::Original => [Place::WaitingToUninstall, Place::Uninstalling, Place::FailedToUninstall],
-        Goal::Image(_) => [Place::WaitingToInstall, Place::Installing, Place::FailedToInstall],
+        Goal::Original => [
+            NodeState::WaitingToUninstall,
+            NodeState::Uninstalling,
+            NodeState::FailedToUninstall,
+        ],
+        Goal::Image(_) => [
+            NodeState::WaitingToInstall,
+            NodeState::Installing,
+            NodeState::FailedToInstall,
+        ],
     };
-    let (goal, written, now) = (Some(target.goal.clone()), node.written(), Some(situation.now));
+    let (goal, written, now) = (
+        Some(target.goal.clone()),
+        node.written(),
+        Some(situation.now),
+    );
     // Asked to stage, with no cordon and no permission beyond what it runs.
     let idle = Wanted {
         stage: goal.clone(),
-        desired: node.exchange.current_goal(),
+        desired: node.annotations.current_goal(),
         is_drained: false,
         is_trial: false,
         since: None,
         turn: None,
         release: false,
     };
-    let plan = |wanted: Wanted, place: Place, message: &str| NodePlan {
+    let plan = |wanted: Wanted, place: NodeState, message: &str| NodePlan {
         wanted: Some(wanted),
         place,
         message: message.to_owned(),
@@ -226,28 +325,37 @@ fn advance<'a>(
         is_done: false,
     };
     let held = |wanted: Wanted, hold: Hold| (plan(wanted, waiting, &hold.1), Some(hold));
-    let turn = Some(node.turn.filter(|_| node.is_unschedulable).unwrap_or(if node.is_unschedulable {
-        Turn::Theirs
-    } else {
-        Turn::Ours
-    }));
+    let turn = Some(node.turn.filter(|_| node.is_unschedulable).unwrap_or(
+        if node.is_unschedulable {
+            CordonOwner::Theirs
+        } else {
+            CordonOwner::Ours
+        },
+    ));
     let said = |fallback: &str| {
-        if node.exchange.reason.is_empty() { fallback.to_owned() } else { node.exchange.reason.clone() }
+        if node.annotations.reason.is_empty() {
+            fallback.to_owned()
+        } else {
+            node.annotations.reason.clone()
+        }
     };
     let planned = match standing {
-        Standing::Done => {
-            let message = node.trouble().unwrap_or(&node.exchange.reason);
-            NodePlan { is_done: true, ..plan(idle, Place::Installed, message) }
+        NodeProgress::Done => {
+            let message = node.trouble().unwrap_or(&node.annotations.reason);
+            NodePlan {
+                is_done: true,
+                ..plan(idle, NodeState::Installed, message)
+            }
         }
-        Standing::Failed(failure) => plan(idle, failed, &failure.message),
-        Standing::Applying => {
+        NodeProgress::Failed(failure) => plan(idle, failed, &failure.message),
+        NodeProgress::Applying => {
             let wanted = Wanted {
                 stage: goal,
                 turn: turn.filter(|_| written.is_drained),
                 since: written.since.or(now),
                 ..written.clone()
             };
-            match standing::due(node, situation).filter(|due| *due < situation.now) {
+            match progress::due(node, situation).filter(|due| *due < situation.now) {
                 Some(_) => plan(
                     wanted,
                     failed,
@@ -256,23 +364,45 @@ fn advance<'a>(
                         situation.spec.node_timeout
                     ),
                 ),
-                None if standing::deadline(node, situation).is_some_and(|deadline| deadline < situation.now) => {
-                    plan(wanted, working, "has not passed within nodeTimeout, and should be on its way back")
+                None if progress::deadline(node, situation)
+                    .is_some_and(|deadline| deadline < situation.now) =>
+                {
+                    plan(
+                        wanted,
+                        working,
+                        "has not passed within nodeTimeout, and should be on its way back",
+                    )
                 }
                 None => plan(wanted, working, &said("applying")),
             }
         }
-        Standing::Staging if node.exchange.report.is_none() => plan(
-            Wanted { since: written.since.or(now), ..idle },
+        NodeProgress::Staging if node.annotations.report.is_none() => plan(
+            Wanted {
+                since: written.since.or(now),
+                ..idle
+            },
             waiting,
             "waiting for laminate's daemon to start on it",
         ),
-        Standing::Staging => plan(Wanted { since: written.since.or(now), ..idle }, waiting, &said("downloading")),
-        Standing::Unasked => {
-            let unasked = Wanted { stage: idle.desired.clone(), ..idle.clone() };
-            if target.has_secrets && node.exchange.report.is_none() {
+        NodeProgress::Staging => plan(
+            Wanted {
+                since: written.since.or(now),
+                ..idle
+            },
+            waiting,
+            &said("downloading"),
+        ),
+        NodeProgress::Unasked => {
+            let unasked = Wanted {
+                stage: idle.desired.clone(),
+                ..idle.clone()
+            };
+            if target.has_secrets && node.annotations.report.is_none() {
                 plan(
-                    Wanted { since: written.since.or(now), ..unasked },
+                    Wanted {
+                        since: written.since.or(now),
+                        ..unasked
+                    },
                     waiting,
                     "waiting for laminate's daemon to start on it",
                 )
@@ -285,23 +415,54 @@ fn advance<'a>(
                 plan(Wanted { since: now, ..idle }, waiting, "downloading")
             }
         }
-        Standing::Ready(disruption) => {
+        NodeProgress::Ready(disruption) => {
             let has_turn = node.turn.is_some() && disruption.needs_drain();
-            if let Err(hold) = if has_turn { turns.keep(node) } else { turns.take(node, *disruption) } {
+            if let Err(hold) = if has_turn {
+                turns.keep(node)
+            } else {
+                turns.take(node, *disruption)
+            } {
                 return held(idle, hold);
             }
-            let permitted = Wanted { desired: goal, since: now, is_trial: turns.is_trial, ..idle.clone() };
-            match situation.drains.get(&node.name).filter(|_| has_turn && node.is_unschedulable) {
+            let permitted = Wanted {
+                desired: goal,
+                since: now,
+                is_trial: turns.is_trial,
+                ..idle.clone()
+            };
+            match situation
+                .drains
+                .get(&node.name)
+                .filter(|_| has_turn && node.is_unschedulable)
+            {
                 _ if !disruption.needs_drain() => plan(permitted, working, "applying"),
-                Some(Drain::Finished) => plan(Wanted { is_drained: true, turn, ..permitted }, working, "applying"),
+                Some(Drain::Finished) => plan(
+                    Wanted {
+                        is_drained: true,
+                        turn,
+                        ..permitted
+                    },
+                    working,
+                    "applying",
+                ),
                 Some(Drain::Evicting(Some(blocked))) => {
                     let draining = NodePlan {
                         evict: true,
-                        ..plan(Wanted { turn, ..idle }, working, &format!("draining: {blocked}"))
+                        ..plan(
+                            Wanted { turn, ..idle },
+                            working,
+                            &format!("draining: {blocked}"),
+                        )
                     };
-                    return (draining, Some(("DrainBlocked", format!("draining {}: {blocked}", node.name))));
+                    return (
+                        draining,
+                        Some(("DrainBlocked", format!("draining {}: {blocked}", node.name))),
+                    );
                 }
-                _ => NodePlan { evict: true, ..plan(Wanted { turn, ..idle }, working, "draining") },
+                _ => NodePlan {
+                    evict: true,
+                    ..plan(Wanted { turn, ..idle }, working, "draining")
+                },
             }
         }
     };
@@ -309,40 +470,77 @@ fn advance<'a>(
 }
 
 /// The daemon finishes what it has begun and says so; then every mark goes.
-fn release(node: &NodeView, situation: &Situation<'_>) -> NodePlan {
-    let (exchange, written) = (&node.exchange, node.written());
+fn release(node: &NodeView, situation: &RolloutFacts<'_>) -> NodePlan {
+    let (exchange, written) = (&node.annotations, node.written());
     let is_idle = node.turn.is_none() && exchange.desired_image == exchange.current_image;
     let is_free = exchange.order.is_none()
-        || exchange.report.as_ref().is_none_or(|report| report.released && written.release)
+        || exchange
+            .report
+            .as_ref()
+            .is_none_or(|report| report.released && written.release)
         || (is_idle && node.health == Health::Silent)
-        || (written.release && standing::due(node, situation).is_some_and(|due| due < situation.now));
-    let since = written.since.filter(|_| written.release).or(Some(situation.now));
-    let wanted = Wanted { stage: None, desired: None, since, release: true, ..written };
+        || (written.release
+            && progress::due(node, situation).is_some_and(|due| due < situation.now));
+    let since = written
+        .since
+        .filter(|_| written.release)
+        .or(Some(situation.now));
+    let wanted = Wanted {
+        stage: None,
+        desired: None,
+        since,
+        release: true,
+        ..written
+    };
     let message = "waiting for its daemon to finish".to_owned();
     NodePlan {
         wanted: Some(wanted).filter(|_| !is_free),
-        place: Place::Uninstalling,
+        place: NodeState::Uninstalling,
         message,
         evict: false,
         is_done: is_free,
     }
 }
 
-fn finish(mut plan: Plan, situation: &Situation<'_>, nodes: &[&NodeView], hold: Option<Hold>) -> Plan {
-    let dues =
-        nodes.iter().flat_map(|node| [standing::deadline(node, situation), standing::due(node, situation)]).flatten();
-    plan.wake_at = dues.chain(plan.wake_at).filter(|time| *time >= situation.now).min();
+fn finish(
+    mut plan: Plan,
+    situation: &RolloutFacts<'_>,
+    nodes: &[&NodeView],
+    hold: Option<Hold>,
+) -> Plan {
+    let dues = nodes
+        .iter()
+        .flat_map(|node| {
+            [
+                progress::deadline(node, situation),
+                progress::due(node, situation),
+            ]
+        })
+        .flatten();
+    plan.wake_at = dues
+        .chain(plan.wake_at)
+        .filter(|time| *time >= situation.now)
+        .min();
     let done = plan.nodes.iter().filter(|node| node.is_done).count();
-    let is_moving =
-        plan.nodes.iter().any(|node| !node.is_done && matches!(node.place, Place::Installing | Place::Uninstalling));
-    let failed = nodes.iter().zip(&plan.nodes).find(|(_, planned)| planned.place.is_failed());
-    let progress = ("RollingOut", format!("{done} of {} done", crate::api::count(nodes.len(), "node")));
+    let is_moving = plan.nodes.iter().any(|node| {
+        !node.is_done && matches!(node.place, NodeState::Installing | NodeState::Uninstalling)
+    });
+    let failed = nodes
+        .iter()
+        .zip(&plan.nodes)
+        .find(|(_, planned)| planned.place.is_failed());
+    let progress = (
+        "RollingOut",
+        format!("{done} of {} done", crate::api::count(nodes.len(), "node")),
+    );
     plan.waiting = match (hold, failed) {
         _ if done == nodes.len() => None,
         (Some(hold), _) if hold.0 == "DrainBlocked" => Some(hold),
         _ if is_moving => Some(progress),
         (Some(hold), _) if matches!(hold.0, "Halted" | "ImageMissing") => Some(hold),
-        (_, Some((node, planned))) => Some(("NodeFailed", format!("{}: {}", node.name, planned.message))),
+        (_, Some((node, planned))) => {
+            Some(("NodeFailed", format!("{}: {}", node.name, planned.message)))
+        }
         (hold, None) => hold.or(Some(progress)),
     };
     plan

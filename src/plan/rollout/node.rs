@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 
-use crate::api::node::{Exchange, Goal, Leave, Order, is_control_plane};
+use crate::api::node::{Goal, Leave, NodeAnnotations, Order, is_control_plane};
 use crate::api::pool::{MachineConfigPool, selects};
 
 const ZONE: &str = "topology.kubernetes.io/zone";
@@ -16,11 +16,11 @@ pub struct NodeView {
     pub created: Timestamp,
     pub health: Health,
     pub is_unschedulable: bool,
-    pub turn: Option<Turn>,
+    pub turn: Option<CordonOwner>,
     pub is_unconfigured: bool,
     /// Whether it still has the MCO's `desiredConfig` or `currentConfig`.
     pub names_a_config: bool,
-    pub exchange: Exchange,
+    pub annotations: NodeAnnotations,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -35,7 +35,7 @@ pub enum Health {
 
 /// Whose cordon a node is drained under.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Turn {
+pub enum CordonOwner {
     Ours,
     /// An administrator's, which stays afterwards.
     Theirs,
@@ -50,7 +50,7 @@ pub struct Wanted {
     /// Whether no node had passed on `desired` when it was permitted.
     pub is_trial: bool,
     pub since: Option<Timestamp>,
-    pub turn: Option<Turn>,
+    pub turn: Option<CordonOwner>,
     pub release: bool,
 }
 
@@ -83,17 +83,17 @@ impl NodeView {
 
     /// Whether it has a turn, or a permission that it may be using.
     pub fn is_moving(&self) -> bool {
-        let desired = self.exchange.desired_goal();
+        let desired = self.annotations.desired_goal();
 
-        self.turn.is_some() || (desired.is_some() && desired != self.exchange.current_goal())
+        self.turn.is_some() || (desired.is_some() && desired != self.annotations.current_goal())
     }
 
     /// What the controller has written so far.
     pub fn written(&self) -> Wanted {
-        let order = self.exchange.order.as_ref();
+        let order = self.annotations.order.as_ref();
         Wanted {
-            stage: self.exchange.goal_to_stage(),
-            desired: self.exchange.desired_goal(),
+            stage: self.annotations.goal_to_stage(),
+            desired: self.annotations.desired_goal(),
             is_drained: order.is_some_and(|order| order.drained),
             is_trial: order.is_some_and(|order| order.trial),
             since: order.and_then(|order| order.since),
@@ -107,7 +107,11 @@ impl NodeView {
         &self,
         pools: impl Iterator<Item = &'a MachineConfigPool>,
     ) -> Result<Option<&'a str>, Vec<&'a str>> {
-        if self.labels.get("kubernetes.io/os").is_some_and(|os| os == "windows") {
+        if self
+            .labels
+            .get("kubernetes.io/os")
+            .is_some_and(|os| os == "windows")
+        {
             return Ok(None);
         }
         let matching = pools.filter(|pool| selects(pool.spec.node_selector.as_ref(), &self.labels));
@@ -124,21 +128,37 @@ impl NodeView {
 
 impl Wanted {
     /// `template` has the parts of the order that are the same for the whole pool.
-    pub fn exchange(&self, old: &Exchange, template: &Order) -> Exchange {
+    pub fn exchange(&self, old: &NodeAnnotations, template: &Order) -> NodeAnnotations {
         let image = |goal: &Option<Goal>| match goal {
             Some(Goal::Image(image)) => Some(image.clone()),
             _ => None,
         };
         let leave = match (&self.stage, &self.desired) {
             _ if self.release => Some(Leave::Release),
-            (_, Some(Goal::Original)) if self.stage == Some(Goal::Original) => Some(Leave::ApplyOriginal),
+            (_, Some(Goal::Original)) if self.stage == Some(Goal::Original) => {
+                Some(Leave::ApplyOriginal)
+            }
             (Some(Goal::Original), _) => Some(Leave::StageOriginal),
             _ => None,
         };
-        let order =
-            Order { drained: self.is_drained, trial: self.is_trial, since: self.since, leave, ..template.clone() };
-        let desired_image = if self.release { old.desired_image.clone() } else { image(&self.desired) };
-        Exchange { order: Some(order), stage_image: image(&self.stage), desired_image, ..old.clone() }
+        let order = Order {
+            drained: self.is_drained,
+            trial: self.is_trial,
+            since: self.since,
+            leave,
+            ..template.clone()
+        };
+        let desired_image = if self.release {
+            old.desired_image.clone()
+        } else {
+            image(&self.desired)
+        };
+        NodeAnnotations {
+            order: Some(order),
+            stage_image: image(&self.stage),
+            desired_image,
+            ..old.clone()
+        }
     }
 }
 
@@ -150,13 +170,20 @@ mod tests {
 
     #[test]
     fn master_beats_one_custom_pool_which_beats_worker_and_two_are_reported() {
-        let pool =
-            |name: &str| json!({"metadata": {"name": name}, "spec": {"nodeSelector": {"matchLabels": {name: ""}}}});
-        let pools: Vec<MachineConfigPool> =
-            ["a", "b", "master", "worker"].map(|name| serde_json::from_value(pool(name)).unwrap()).into();
+        let pool = |name: &str| json!({"metadata": {"name": name}, "spec": {"nodeSelector": {"matchLabels": {name: ""}}}});
+        let pools: Vec<MachineConfigPool> = ["a", "b", "master", "worker"]
+            .map(|name| serde_json::from_value(pool(name)).unwrap())
+            .into();
         let of = |roles: &[&str]| {
-            let labels = roles.iter().map(|role| (role.to_string(), String::new())).collect();
-            NodeView { labels, ..NodeView::default() }.primary_pool(pools.iter())
+            let labels = roles
+                .iter()
+                .map(|role| (role.to_string(), String::new()))
+                .collect();
+            NodeView {
+                labels,
+                ..NodeView::default()
+            }
+            .primary_pool(pools.iter())
         };
         assert_eq!(of(&["worker", "a"]), Ok(Some("a")));
         assert_eq!(of(&["worker", "a", "master"]), Ok(Some("master")));

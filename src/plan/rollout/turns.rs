@@ -6,9 +6,9 @@ use anyhow::{Result, bail};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 
 use super::node::{Health, NodeView};
-use super::standing::{self, Standing};
+use super::progress::{self, NodeProgress};
 use super::windows::Opening;
-use super::{Situation, Target};
+use super::{RolloutFacts, Target};
 use crate::api::disruption::Disruption;
 
 /// A reason for the `InProgress` condition, and the words for it.
@@ -18,7 +18,7 @@ pub type Hold = (&'static str, String);
 pub struct Turns<'a> {
     /// Whether no node has passed on the target yet.
     pub is_trial: bool,
-    situation: &'a Situation<'a>,
+    situation: &'a RolloutFacts<'a>,
     /// Stops every node.
     stop: Option<Hold>,
     /// Stops all but nodes that are joining.
@@ -40,44 +40,70 @@ pub fn share(field: &str, value: &IntOrString, total: usize) -> Result<usize> {
     let count = match value {
         IntOrString::Int(count) => usize::try_from(*count).ok(),
         IntOrString::String(text) => match text.strip_suffix('%') {
-            Some(percent) => percent.parse::<u16>().ok().map(|percent| total * usize::from(percent) / 100),
+            Some(percent) => percent
+                .parse::<u16>()
+                .ok()
+                .map(|percent| total * usize::from(percent) / 100),
             None => text.parse().ok(),
         },
     };
     match count {
         Some(count) => Ok(count.max(1)),
-        None => bail!("{field} is {}; write a number such as 2, or a percentage such as 10%", serde_json::json!(value)),
+        None => bail!(
+            "{field} is {}; write a number such as 2, or a percentage such as 10%",
+            serde_json::json!(value)
+        ),
     }
 }
 
 impl<'a> Turns<'a> {
     pub fn new(
-        situation: &'a Situation<'a>,
+        situation: &'a RolloutFacts<'a>,
         target: &Target,
-        nodes: &[(&'a NodeView, Standing<'a>)],
+        nodes: &[(&'a NodeView, NodeProgress<'a>)],
         gates: &Gates,
     ) -> Self {
-        let is_active = |node: &NodeView, standing: &Standing<'_>| {
-            *standing == Standing::Applying || (node.turn.is_some() && matches!(standing, Standing::Ready(_)))
+        let is_active = |node: &NodeView, standing: &NodeProgress<'_>| {
+            *standing == NodeProgress::Applying
+                || (node.turn.is_some() && matches!(standing, NodeProgress::Ready(_)))
         };
-        let active = || nodes.iter().filter(|(node, standing)| is_active(node, standing)).map(|(node, _)| *node);
+        let active = || {
+            nodes
+                .iter()
+                .filter(|(node, standing)| is_active(node, standing))
+                .map(|(node, _)| *node)
+        };
         // A cordon that this pass lifts still counts, so that the next is placed only after it is gone.
         let unavailable = nodes.iter().filter(|(node, standing)| {
-            !node.is_unconfigured && (node.is_down() || node.turn.is_some() || standing.is_setback())
+            !node.is_unconfigured
+                && (node.is_down() || node.turn.is_some() || standing.is_setback())
         });
         let pending = || {
-            let waiting =
-                nodes.iter().filter(|(_, standing)| !matches!(standing, Standing::Done | Standing::Failed(_)));
+            let waiting = nodes.iter().filter(|(_, standing)| {
+                !matches!(standing, NodeProgress::Done | NodeProgress::Failed(_))
+            });
             waiting.filter(|(node, standing)| {
-                matches!(standing, Standing::Ready(_)) && node.health != Health::Silent
-                    || !standing::is_absent(node, situation)
+                matches!(standing, NodeProgress::Ready(_)) && node.health != Health::Silent
+                    || !progress::is_absent(node, situation)
             })
         };
-        let done = nodes.iter().filter(|(_, standing)| *standing == Standing::Done).count();
+        let done = nodes
+            .iter()
+            .filter(|(_, standing)| *standing == NodeProgress::Done)
+            .count();
         let control_plane = || nodes.iter().filter(|(node, _)| node.is_control_plane());
-        let live_limit = if target.is_proven || done > 0 { gates.live } else { 1 };
+        let live_limit = if target.is_proven || done > 0 {
+            gates.live
+        } else {
+            1
+        };
         let present = |node: &&NodeView| {
-            !standing::is_absent(node, situation) || node.exchange.order.as_ref().is_none_or(|order| !order.drained)
+            !progress::is_absent(node, situation)
+                || node
+                    .annotations
+                    .order
+                    .as_ref()
+                    .is_none_or(|order| !order.drained)
         };
         let others = || situation.other_control_plane.iter().map(Arc::as_ref);
         Self {
@@ -85,16 +111,23 @@ impl<'a> Turns<'a> {
             situation,
             stop: gates.stop.clone(),
             closed: match gates.opening {
-                Opening::ClosedUntil(time) => {
-                    Some(("OutsideWindow", format!("waiting for the maintenance window at {time}")))
-                }
+                Opening::ClosedUntil(time) => Some((
+                    "OutsideWindow",
+                    format!("waiting for the maintenance window at {time}"),
+                )),
                 _ => None,
             },
             budget: gates.budget,
             unavailable: unavailable.map(|(node, _)| node.name.as_str()).collect(),
-            live_left: live_limit.saturating_sub(active().filter(|node| node.turn.is_none()).count()),
-            live_failure: nodes.iter().find(|(_, standing)| standing.is_setback()).map(|(node, _)| node.name.as_str()),
-            canaries_left: gates.canaries.map(|canaries| canaries.saturating_sub(done + active().count())),
+            live_left: live_limit
+                .saturating_sub(active().filter(|node| node.turn.is_none()).count()),
+            live_failure: nodes
+                .iter()
+                .find(|(_, standing)| standing.is_setback())
+                .map(|(node, _)| node.name.as_str()),
+            canaries_left: gates
+                .canaries
+                .map(|canaries| canaries.saturating_sub(done + active().count())),
             control_plane_moving: control_plane()
                 .filter(|(node, standing)| is_active(node, standing) || node.turn.is_some())
                 .map(|(node, _)| *node)
@@ -111,10 +144,13 @@ impl<'a> Turns<'a> {
                 .filter(|node| node.turn.is_some())
                 .find(present)
                 .or_else(|| {
-                    pending().map(|(node, _)| *node).find(|node| Some(node.name.as_str()) != situation.own_node)
+                    pending()
+                        .map(|(node, _)| *node)
+                        .find(|node| Some(node.name.as_str()) != situation.own_node)
                 })
                 .map(NodeView::zone),
-            others_pending: pending().any(|(node, _)| Some(node.name.as_str()) != situation.own_node),
+            others_pending: pending()
+                .any(|(node, _)| Some(node.name.as_str()) != situation.own_node),
         }
     }
 
@@ -132,14 +168,20 @@ impl<'a> Turns<'a> {
 
         // Asked at every pass, since another member may go down during a long drain.
         match self.control_plane_obstacle(node) {
-            Some(other) => Err(("RollingOut", format!("waiting for control-plane node {other}"))),
+            Some(other) => Err((
+                "RollingOut",
+                format!("waiting for control-plane node {other}"),
+            )),
             None => Ok(()),
         }
     }
 
     pub fn take(&mut self, node: &'a NodeView, disruption: Disruption) -> Result<(), Hold> {
         if node.health == Health::Silent {
-            return Err(("NodeNotReady", "waiting for its kubelet to report".to_owned()));
+            return Err((
+                "NodeNotReady",
+                "waiting for its kubelet to report".to_owned(),
+            ));
         } else if disruption == Disruption::None || node.is_unconfigured {
             return self.stop.clone().map_or(Ok(()), Err);
         }
@@ -147,19 +189,37 @@ impl<'a> Turns<'a> {
         // A node that is down already has nothing to lose, and may be waiting for just this fix.
         let is_broken = node.health == Health::Bad;
         if self.canaries_left == Some(0) && !is_broken {
-            return Err(("Soaking", "waiting for the canary to pass and soak".to_owned()));
-        } else if self.situation.own_node == Some(&node.name) && self.others_pending && !is_broken && !node.is_down() {
-            return Err(("RollingOut", "waiting to go last, as the controller runs here".to_owned()));
+            return Err((
+                "Soaking",
+                "waiting for the canary to pass and soak".to_owned(),
+            ));
+        } else if self.situation.own_node == Some(&node.name)
+            && self.others_pending
+            && !is_broken
+            && !node.is_down()
+        {
+            return Err((
+                "RollingOut",
+                "waiting to go last, as the controller runs here".to_owned(),
+            ));
         }
-        if disruption.needs_drain() { self.take_budget(node) } else { self.take_live() }?;
+        if disruption.needs_drain() {
+            self.take_budget(node)
+        } else {
+            self.take_live()
+        }?;
         self.canaries_left = self.canaries_left.map(|left| left.saturating_sub(1));
-        self.control_plane_moving.extend(node.is_control_plane().then_some(node.name.as_str()));
+        self.control_plane_moving
+            .extend(node.is_control_plane().then_some(node.name.as_str()));
         Ok(())
     }
 
     /// An unhealthy one may still hold a vote in etcd, so even it goes alone.
     fn control_plane_obstacle(&self, node: &NodeView) -> Option<&'a str> {
-        let unwell = self.control_plane_unwell.iter().filter(|_| node.health != Health::Bad);
+        let unwell = self
+            .control_plane_unwell
+            .iter()
+            .filter(|_| node.health != Health::Bad);
         self.control_plane_moving
             .iter()
             .chain(unwell)
@@ -174,10 +234,19 @@ impl<'a> Turns<'a> {
             let users = crate::api::some_of(&self.unavailable, 3);
             return Err((
                 "WaitingForBudget",
-                format!("waiting for its turn: maxUnavailable is {}, used by {users}", self.budget),
+                format!(
+                    "waiting for its turn: maxUnavailable is {}, used by {users}",
+                    self.budget
+                ),
             ));
-        } else if let Some(zone) = self.zone.filter(|zone| *zone != node.zone() && !has_failed(node)) {
-            return Err(("RollingOut", format!("waiting for zone {}", zone.unwrap_or("(none)"))));
+        } else if let Some(zone) = self
+            .zone
+            .filter(|zone| *zone != node.zone() && !has_failed(node))
+        {
+            return Err((
+                "RollingOut",
+                format!("waiting for zone {}", zone.unwrap_or("(none)")),
+            ));
         }
         self.unavailable.push(&node.name);
         self.zone = Some(node.zone());
@@ -186,9 +255,15 @@ impl<'a> Turns<'a> {
 
     fn take_live(&mut self) -> Result<(), Hold> {
         if let Some(failed) = self.live_failure {
-            return Err(("NodeFailed", format!("waiting, since the change failed on {failed}")));
+            return Err((
+                "NodeFailed",
+                format!("waiting, since the change failed on {failed}"),
+            ));
         }
-        self.live_left = self.live_left.checked_sub(1).ok_or(("RollingOut", "waiting for its turn".to_owned()))?;
+        self.live_left = self
+            .live_left
+            .checked_sub(1)
+            .ok_or(("RollingOut", "waiting for its turn".to_owned()))?;
         Ok(())
     }
 }
@@ -204,5 +279,8 @@ pub struct Gates {
 }
 
 pub fn has_failed(node: &NodeView) -> bool {
-    node.exchange.report.as_ref().is_some_and(|report| report.has_failed)
+    node.annotations
+        .report
+        .as_ref()
+        .is_some_and(|report| report.has_failed)
 }

@@ -15,10 +15,16 @@ RUN echo 'kargs = ["lab.built=1"]' >/usr/lib/bootc/kargs.d/site.toml
 pub fn build(scene: &Scene) -> Result<()> {
     let Scene { admin, guest, .. } = scene;
     let edit = json!({"spec": {"source": {"dockerfile": DOCKERFILE}}});
-    admin.api.patch("buildconfigs", "worker-build-mco-content-custom", &edit)?;
+    admin
+        .api
+        .patch("buildconfigs", "worker-build-mco-content-custom", &edit)?;
     admin.settle()?;
 
-    for path in ["/opt/built/file", "/usr/local/bin/built", "/var/lib/built/file"] {
+    for path in [
+        "/opt/built/file",
+        "/usr/local/bin/built",
+        "/var/lib/built/file",
+    ] {
         guest.expect_file(path, "built")?;
     }
     guest.run("id built | grep uid=870")?;

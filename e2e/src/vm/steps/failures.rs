@@ -20,7 +20,10 @@ pub fn bad_kubelet_setting(scene: &Scene) -> Result<()> {
     let config = kubelet_config("imageGCHighThresholdPercent: 200");
     let back = break_node(scene, "/etc/kubernetes/kubelet.conf.d/90-bad.conf", &config)?;
 
-    ensure!(back.reason.contains("imageGCHighThresholdPercent"), "the reason lacks the kubelet's own error");
+    ensure!(
+        back.reason.contains("imageGCHighThresholdPercent"),
+        "the reason lacks the kubelet's own error"
+    );
     ensure!(!back.has_rebooted, "the guest rebooted");
     Ok(())
 }
@@ -28,9 +31,13 @@ pub fn bad_kubelet_setting(scene: &Scene) -> Result<()> {
 pub fn bad_containerd(scene: &Scene) -> Result<()> {
     // containerd runs on, so only a Node that stays NotReady shows the fault.
     let config = "version = 2\ndisabled_plugins = [\"io.containerd.grpc.v1.cri\"]\n";
-    scene.admin.configure(json!({"rollout": {"nodeTimeout": "2m"}}))?;
+    scene
+        .admin
+        .configure(json!({"rollout": {"nodeTimeout": "2m"}}))?;
     let back = break_node(scene, "/etc/containerd/conf.d/90-bad.toml", config)?;
-    scene.admin.configure(json!({"rollout": {"nodeTimeout": null}}))?;
+    scene
+        .admin
+        .configure(json!({"rollout": {"nodeTimeout": null}}))?;
 
     ensure!(!back.has_rebooted, "the guest rebooted");
     Ok(())
@@ -38,20 +45,36 @@ pub fn bad_containerd(scene: &Scene) -> Result<()> {
 
 pub fn bad_kubelet_image(scene: &Scene) -> Result<()> {
     let drop_in = "[Service]\nEnvironment=KUBELET_EXTRA_ARGS=--no-such-flag\n";
-    let back = break_node(scene, "/usr/lib/systemd/system/kubelet.service.d/90-bad.conf", drop_in)?;
+    let back = break_node(
+        scene,
+        "/usr/lib/systemd/system/kubelet.service.d/90-bad.conf",
+        drop_in,
+    )?;
 
-    ensure!(back.reason.contains("kubelet.service"), "the reason does not name the kubelet");
+    ensure!(
+        back.reason.contains("kubelet.service"),
+        "the reason does not name the kubelet"
+    );
     ensure!(back.has_rebooted, "the guest did not reboot");
     Ok(())
 }
 
 pub fn unbootable_image(scene: &Scene) -> Result<()> {
-    let panics = || anyhow::Ok(qemu::console(&scene.admin.sandbox)?.matches("Kernel panic - not syncing").count());
+    let panics = || {
+        anyhow::Ok(
+            qemu::console(&scene.admin.sandbox)?
+                .matches("Kernel panic - not syncing")
+                .count(),
+        )
+    };
     let before = panics()?;
     break_node(scene, "/usr/lib/systemd/systemd", "not a program")?;
 
     let tries = panics()? - before;
-    ensure!(tries == 2, "the kernel panicked {tries} times, and GRUB should give an image two boots");
+    ensure!(
+        tries == 2,
+        "the kernel panicked {tries} times, and GRUB should give an image two boots"
+    );
     Ok(())
 }
 
@@ -70,10 +93,20 @@ fn break_node(scene: &Scene, path: &str, text: &str) -> Result<Return> {
     println!("Revision {bad} failed: {reason}");
 
     let rollback = admin.verdict(bad + 1)?;
-    ensure!(rollback["outcome"] == "Succeeded", "the pool's rollback failed: {}", rollback["message"]);
-    ensure!(guest.run(&describe_file)? == file, "{path} is not as it was");
+    ensure!(
+        rollback["outcome"] == "Succeeded",
+        "the pool's rollback failed: {}",
+        rollback["message"]
+    );
+    ensure!(
+        guest.run(&describe_file)? == file,
+        "{path} is not as it was"
+    );
 
     admin.api.delete("machineconfigs", BAD_CONFIG)?;
     admin.settle()?;
-    Ok(Return { reason, has_rebooted: guest.boot_id()? != boot })
+    Ok(Return {
+        reason,
+        has_rebooted: guest.boot_id()? != boot,
+    })
 }

@@ -19,15 +19,29 @@ pub fn install(scene: &Scene) -> Result<()> {
     install.args(["--registry", &registry::reference("laminate")]);
     install.args(["--base", &registry::reference(registry::BASE)]);
     install.args(["--builder-image", &registry::reference("builder")]);
-    install.args(["--push-secret", "push", "--pull-secret", "pull", "--ca-config-map", "registry-ca"]);
+    install.args([
+        "--push-secret",
+        "push",
+        "--pull-secret",
+        "pull",
+        "--ca-config-map",
+        "registry-ca",
+    ]);
     install.run()?;
 
-    admin.api.apply("machineconfigpools", &objects::pool(POOL)).map(drop)
+    admin
+        .api
+        .apply("machineconfigpools", &objects::pool(POOL))
+        .map(drop)
 }
 
 /// Returns the image by its digest.
 fn push_image(admin: &Admin) -> Result<String> {
-    tools::command("install").arg("-D").arg(tools::laminate()?).arg(admin.binary()).run()?;
+    tools::command("install")
+        .arg("-D")
+        .arg(tools::laminate()?)
+        .arg(admin.binary())
+        .run()?;
 
     let script = tools::repository().join("hack/image.sh");
     let mut push = admin.command(script, &[&registry::reference("laminate-image")]);
@@ -37,7 +51,8 @@ fn push_image(admin: &Admin) -> Result<String> {
 }
 
 fn store_registry_access(admin: &Admin) -> Result<()> {
-    let namespace = json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": NAMESPACE}});
+    let namespace =
+        json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": NAMESPACE}});
     admin.api.apply("namespaces", &namespace)?;
 
     let login = fs::read_to_string(registry::login_file(&admin.sandbox))?;

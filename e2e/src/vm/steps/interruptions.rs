@@ -28,21 +28,37 @@ pub fn fix_pod_network(scene: &Scene) -> Result<()> {
     let Scene { admin, guest, .. } = scene;
     let settings = guest.run(&format!("cat {POD_NETWORKS}/10-lab.conf"))?;
 
-    guest.run(&format!("for file in {POD_NETWORKS}/*; do mv $file $file.off; done"))?;
+    guest.run(&format!(
+        "for file in {POD_NETWORKS}/*; do mv $file $file.off; done"
+    ))?;
     // The proxy that serves the API server's Service is often a part of the pod network.
-    guest.run(&format!("busybox ip route add unreachable {SERVICE_ADDRESS}"))?;
-    wait_until("the guest to be NotReady", || Ok(!holds(&admin.guest_node()?, "Ready")))?;
+    guest.run(&format!(
+        "busybox ip route add unreachable {SERVICE_ADDRESS}"
+    ))?;
+    wait_until("the guest to be NotReady", || {
+        Ok(!holds(&admin.guest_node()?, "Ready"))
+    })?;
     admin.delete_daemon_pod()?;
     wait_until("the old pod to end", || {
-        Ok(admin.api.list("pods")?.iter().all(|pod| pod["metadata"]["deletionTimestamp"].is_null()))
+        Ok(admin
+            .api
+            .list("pods")?
+            .iter()
+            .all(|pod| pod["metadata"]["deletionTimestamp"].is_null()))
     })?;
 
     admin.write_files("60-network", &[("/etc/cni/net.d/20-fix.conf", &settings)])?;
     admin.settle()?;
 
     // A restore takes the fix away again.
-    guest.run(&format!("for file in {POD_NETWORKS}/*.off; do mv $file ${{file%.off}}; done"))?;
-    guest.run(&format!("busybox ip route del unreachable {SERVICE_ADDRESS}")).map(drop)
+    guest.run(&format!(
+        "for file in {POD_NETWORKS}/*.off; do mv $file ${{file%.off}}; done"
+    ))?;
+    guest
+        .run(&format!(
+            "busybox ip route del unreachable {SERVICE_ADDRESS}"
+        ))
+        .map(drop)
 }
 
 /// Calls `interrupt` when a change is on the node and not yet confirmed. The change must still succeed.
@@ -57,10 +73,17 @@ fn interrupt_change(scene: &Scene, interrupt: impl FnOnce() -> Result<()>) -> Re
     guest.run(&is_written)?;
     interrupt()?;
     let status = admin.revision_status(revision)?;
-    ensure!(status["outcome"] != "Succeeded", "the change ended before it was interrupted");
+    ensure!(
+        status["outcome"] != "Succeeded",
+        "the change ended before it was interrupted"
+    );
 
     let status = admin.verdict(revision)?;
-    ensure!(status["outcome"] == "Succeeded", "the interrupted change failed: {}", status["message"]);
+    ensure!(
+        status["outcome"] == "Succeeded",
+        "the interrupted change failed: {}",
+        status["message"]
+    );
     admin.settle()?;
     guest.expect_file(SERVICE_CONFIG, &text)
 }

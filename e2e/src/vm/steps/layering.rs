@@ -28,15 +28,22 @@ pub fn refuse_until_the_image_has_it(scene: &Scene) -> Result<()> {
 
     // It stays pending, which saves a reboot.
     guest.write(UPLOADED, fs::read(scene.trees.join(PACKAGE_FILE))?)?;
-    guest.run(&format!("rpm-ostree install --cache-only --idempotent {UPLOADED}"))?;
+    guest.run(&format!(
+        "rpm-ostree install --cache-only --idempotent {UPLOADED}"
+    ))?;
     let pending = first_deployment(guest)?;
 
     take_over::enable_paused(scene)?;
-    admin.wait_for_daemon("the refusal", || require(admin.guest_failure()?["kind"] == "Refused", "there is none"))?;
+    admin.wait_for_daemon("the refusal", || {
+        require(admin.guest_failure()?["kind"] == "Refused", "there is none")
+    })?;
     wait_for("the status to follow", || expect_named(scene, "status"))?;
     expect_named(scene, "plan")?;
     let afterwards = first_deployment(guest)?;
-    ensure!(afterwards["id"] == pending["id"], "the pending deployment has become {afterwards}");
+    ensure!(
+        afterwards["id"] == pending["id"],
+        "the pending deployment has become {afterwards}"
+    );
 
     admin.configure(json!({"baseImage": push_base_with_package(scene)?}))
 }
@@ -55,14 +62,20 @@ fn expect_layered(guest: &Guest, should_be: bool) -> Result<()> {
         return Ok(());
     }
     let requested = first_deployment(guest)?["requested-local-packages"].to_string();
-    ensure!(requested.contains(PACKAGE) == should_be, "the layered packages are {requested}");
+    ensure!(
+        requested.contains(PACKAGE) == should_be,
+        "the layered packages are {requested}"
+    );
     guest.expect_file(PACKAGED, "packaged")
 }
 
 fn expect_named(scene: &Scene, command: &str) -> Result<()> {
     let outcome = scene.admin.laminate(&[command, POOL]).outcome()?;
     let said = outcome.stdout + &outcome.stderr;
-    ensure!(said.contains(PACKAGE), "`laminate {command}` does not name the package:\n{said}");
+    ensure!(
+        said.contains(PACKAGE),
+        "`laminate {command}` does not name the package:\n{said}"
+    );
     Ok(())
 }
 
@@ -78,17 +91,43 @@ fn push_base_with_package(scene: &Scene) -> Result<String> {
     let tree = admin.sandbox.subdir("with-package")?;
     let archive: PathBuf = tree.with_extension("tar");
 
-    admin.command("crane", &["export", &base]).arg(&archive).run()?;
-    tools::command("tar").arg("-xf").arg(&archive).arg("-C").arg(&tree).arg("usr/share/rpm").run()?;
+    admin
+        .command("crane", &["export", &base])
+        .arg(&archive)
+        .run()?;
+    tools::command("tar")
+        .arg("-xf")
+        .arg(&archive)
+        .arg("-C")
+        .arg(&tree)
+        .arg("usr/share/rpm")
+        .run()?;
 
     let mut rpm = tools::command("rpm");
-    rpm.args(["--install", "--nodeps", "--dbpath=/usr/share/rpm", "--root"]).arg(&tree);
+    rpm.args(["--install", "--nodeps", "--dbpath=/usr/share/rpm", "--root"])
+        .arg(&tree);
     rpm.arg(scene.trees.join(PACKAGE_FILE)).run()?;
 
     let with_package = registry::reference("os:with-package");
-    tools::command("tar").arg("-cf").arg(&archive).arg("-C").arg(&tree).arg("usr").run()?;
+    tools::command("tar")
+        .arg("-cf")
+        .arg(&archive)
+        .arg("-C")
+        .arg(&tree)
+        .arg("usr")
+        .run()?;
     admin
-        .command("crane", &["append", "--base", &base, "--new_tag", &with_package, "--new_layer"])
+        .command(
+            "crane",
+            &[
+                "append",
+                "--base",
+                &base,
+                "--new_tag",
+                &with_package,
+                "--new_layer",
+            ],
+        )
         .arg(archive)
         .run()?;
     Ok(with_package)

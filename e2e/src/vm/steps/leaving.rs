@@ -11,7 +11,9 @@ pub fn restore(scene: &Scene) -> Result<()> {
     admin.follow(&["disable", POOL, "--restore"])?;
     admin.expect_guest_in_service()?;
 
-    wait_for("the daemon to remove its state", || guest.expect_absent("/var/lib/laminate"))?;
+    wait_for("the daemon to remove its state", || {
+        guest.expect_absent("/var/lib/laminate")
+    })?;
     original::expect_restored(scene)?;
     layering::expect_restored(scene)?;
 
@@ -27,12 +29,22 @@ pub fn uninstall(scene: &Scene) -> Result<()> {
     admin.follow(&["disable", POOL])?;
     admin.laminate(&["uninstall"]).run()?;
 
-    wait_until("laminate's pods to end", || Ok(admin.api.list("pods")?.is_empty()))?;
-    let definition = admin.api.find("customresourcedefinitions", "layeredpools.laminate.dev")?;
-    ensure!(definition.is_none(), "the LayeredPool's definition is still there");
+    wait_until("laminate's pods to end", || {
+        Ok(admin.api.list("pods")?.is_empty())
+    })?;
+    let definition = admin
+        .api
+        .find("customresourcedefinitions", "layeredpools.laminate.dev")?;
+    ensure!(
+        definition.is_none(),
+        "the LayeredPool's definition is still there"
+    );
 
     let metadata = admin.guest_node()?["metadata"].take();
     let marks = format!("{} {}", metadata["labels"], metadata["annotations"]);
-    ensure!(!marks.contains("laminate.dev"), "the Node is still marked: {marks}");
+    ensure!(
+        !marks.contains("laminate.dev"),
+        "the Node is still marked: {marks}"
+    );
     admin.expect_guest_in_service()
 }

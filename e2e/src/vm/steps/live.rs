@@ -24,7 +24,10 @@ pub fn edit_files(scene: &Scene) -> Result<()> {
         guest.expect_file(path, text.trim_end())?;
     }
     let trusted = guest.run("cat /etc/ssl/certs/ca-certificates.crt")?;
-    ensure!(trusted.contains(anchor.trim_end()), "the anchor is not trusted");
+    ensure!(
+        trusted.contains(anchor.trim_end()),
+        "the anchor is not trusted"
+    );
     guest.run(
         "staged=$(ostree admin --print-current-dir); cd $staged/usr/etc/site; grep second motd; test ! -e token",
     )?;
@@ -35,9 +38,14 @@ pub fn set_kubelet(scene: &Scene) -> Result<()> {
     apply_live(
         scene,
         "30-kubelet",
-        &[("/etc/kubernetes/kubelet.conf.d/30-pods.conf", &kubelet_config("maxPods: 42"))],
+        &[(
+            "/etc/kubernetes/kubelet.conf.d/30-pods.conf",
+            &kubelet_config("maxPods: 42"),
+        )],
     )?;
-    wait_until("the Node to show the setting", || Ok(scene.admin.guest_node()?["status"]["capacity"]["pods"] == "42"))
+    wait_until("the Node to show the setting", || {
+        Ok(scene.admin.guest_node()?["status"]["capacity"]["pods"] == "42")
+    })
 }
 
 pub fn roll_back(scene: &Scene) -> Result<()> {

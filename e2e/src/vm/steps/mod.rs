@@ -34,32 +34,90 @@ pub struct Step {
 }
 
 const STORY: [Step; 17] = [
-    Step { name: "install", run: install::install },
-    Step { name: "layered-package", run: layering::refuse_until_the_image_has_it },
-    Step { name: "doctor", run: take_over::doctor },
-    Step { name: "take-over", run: take_over::first_reboot },
-    Step { name: "live-edit", run: live::edit_files },
-    Step { name: "kubelet-setting", run: live::set_kubelet },
-    Step { name: "bad-kubelet-setting", run: failures::bad_kubelet_setting },
-    Step { name: "build", run: build::build },
-    Step { name: "pod-deleted", run: interruptions::delete_pod },
-    Step { name: "power-cut", run: interruptions::cut_power },
-    Step { name: "no-pod-network", run: interruptions::fix_pod_network },
-    Step { name: "bad-containerd", run: failures::bad_containerd },
-    Step { name: "bad-kubelet-image", run: failures::bad_kubelet_image },
-    Step { name: "unbootable-image", run: failures::unbootable_image },
-    Step { name: "rollback", run: live::roll_back },
-    Step { name: "restore", run: leaving::restore },
-    Step { name: "uninstall", run: leaving::uninstall },
+    Step {
+        name: "install",
+        run: install::install,
+    },
+    Step {
+        name: "layered-package",
+        run: layering::refuse_until_the_image_has_it,
+    },
+    Step {
+        name: "doctor",
+        run: take_over::doctor,
+    },
+    Step {
+        name: "take-over",
+        run: take_over::first_reboot,
+    },
+    Step {
+        name: "live-edit",
+        run: live::edit_files,
+    },
+    Step {
+        name: "kubelet-setting",
+        run: live::set_kubelet,
+    },
+    Step {
+        name: "bad-kubelet-setting",
+        run: failures::bad_kubelet_setting,
+    },
+    Step {
+        name: "build",
+        run: build::build,
+    },
+    Step {
+        name: "pod-deleted",
+        run: interruptions::delete_pod,
+    },
+    Step {
+        name: "power-cut",
+        run: interruptions::cut_power,
+    },
+    Step {
+        name: "no-pod-network",
+        run: interruptions::fix_pod_network,
+    },
+    Step {
+        name: "bad-containerd",
+        run: failures::bad_containerd,
+    },
+    Step {
+        name: "bad-kubelet-image",
+        run: failures::bad_kubelet_image,
+    },
+    Step {
+        name: "unbootable-image",
+        run: failures::unbootable_image,
+    },
+    Step {
+        name: "rollback",
+        run: live::roll_back,
+    },
+    Step {
+        name: "restore",
+        run: leaving::restore,
+    },
+    Step {
+        name: "uninstall",
+        run: leaving::uninstall,
+    },
 ];
 
 /// In the story's order.
 pub fn named(names: &[&str]) -> Result<Vec<Step>> {
     let known = STORY.map(|step| step.name);
     for name in names {
-        ensure!(known.contains(name), "{name} is not one of the steps: {}", known.join(" "));
+        ensure!(
+            known.contains(name),
+            "{name} is not one of the steps: {}",
+            known.join(" ")
+        );
     }
-    Ok(STORY.into_iter().filter(|step| names.contains(&step.name)).collect())
+    Ok(STORY
+        .into_iter()
+        .filter(|step| names.contains(&step.name))
+        .collect())
 }
 
 /// The named steps with those that they need, or the whole story if none is named.
@@ -79,7 +137,11 @@ pub fn run(scene: &Scene, steps: &[Step]) -> Result<()> {
             return outcome;
         }
     }
-    println!("== The steps passed on {} in {} s.", scene.guest.tool()?, started.elapsed().as_secs());
+    println!(
+        "== The steps passed on {} in {} s.",
+        scene.guest.tool()?,
+        started.elapsed().as_secs()
+    );
     Ok(())
 }
 
@@ -92,17 +154,40 @@ pub fn timed(name: &str, work: impl FnOnce() -> Result<()>) -> Result<()> {
 
 impl Scene {
     pub fn new(sandbox: &Sandbox, trees: &Path) -> Result<Self> {
-        let admin = Admin { api: Api::new(sandbox.dir())?, sandbox: sandbox.clone() };
-        Ok(Self { admin, guest: Guest(sandbox.clone()), trees: trees.to_owned() })
+        let admin = Admin {
+            api: Api::new(sandbox.dir())?,
+            sandbox: sandbox.clone(),
+        };
+        Ok(Self {
+            admin,
+            guest: Guest(sandbox.clone()),
+            trees: trees.to_owned(),
+        })
     }
 
     /// Any of these may be out of reach after a failure, and then says so.
     fn show_evidence(&self) {
-        let daemon_log = ["logs", "daemonset/laminate-daemon", "--tail=20", "--pod-running-timeout=1s"];
+        let daemon_log = [
+            "logs",
+            "daemonset/laminate-daemon",
+            "--tail=20",
+            "--pod-running-timeout=1s",
+        ];
         show_end("laminate status", self.admin.laminate(&["status"]).run());
-        show_end("the pods", self.admin.command("kubectl", &["get", "pods", "-o", "wide"]).run());
-        show_end("the daemon", self.admin.command("kubectl", &daemon_log).run());
-        show_end("the journal", self.guest.run("journalctl --no-pager --lines=30"));
+        show_end(
+            "the pods",
+            self.admin
+                .command("kubectl", &["get", "pods", "-o", "wide"])
+                .run(),
+        );
+        show_end(
+            "the daemon",
+            self.admin.command("kubectl", &daemon_log).run(),
+        );
+        show_end(
+            "the journal",
+            self.guest.run("journalctl --no-pager --lines=30"),
+        );
         show_end("the console", qemu::console(&self.admin.sandbox));
     }
 }
@@ -111,5 +196,8 @@ fn show_end(title: &str, text: Result<String>) {
     const LINES: usize = 30;
     let text = text.unwrap_or_else(|error| format!("{error:#}"));
     let lines: Vec<&str> = text.lines().collect();
-    eprintln!("--- {title} ---\n{}", lines[lines.len().saturating_sub(LINES)..].join("\n"));
+    eprintln!(
+        "--- {title} ---\n{}",
+        lines[lines.len().saturating_sub(LINES)..].join("\n")
+    );
 }

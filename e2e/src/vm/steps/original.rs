@@ -11,7 +11,11 @@ const DESCRIBE: &str = include_str!("../../../templates/describe-host.sh");
 const BEFORE: &str = "host-before";
 
 pub fn record(scene: &Scene) -> Result<()> {
-    scene.admin.sandbox.write(BEFORE, scene.guest.run(DESCRIBE)? + "\n").map(drop)
+    scene
+        .admin
+        .sandbox
+        .write(BEFORE, scene.guest.run(DESCRIBE)? + "\n")
+        .map(drop)
 }
 
 pub fn expect_restored(scene: &Scene) -> Result<()> {
@@ -19,7 +23,14 @@ pub fn expect_restored(scene: &Scene) -> Result<()> {
     let before = sandbox.dir().join(BEFORE);
     let after = sandbox.write("host-after", scene.guest.run(DESCRIBE)? + "\n")?;
 
-    let difference = tools::command("diff").arg(&before).arg(&after).outcome()?.stdout;
-    ensure!(fs::read(before)? == fs::read(after)?, "the host is not as it was:\n{difference}");
+    let difference = tools::command("diff")
+        .arg(&before)
+        .arg(&after)
+        .outcome()?
+        .stdout;
+    ensure!(
+        fs::read(before)? == fs::read(after)?,
+        "the host is not as it was:\n{difference}"
+    );
     Ok(())
 }

@@ -10,7 +10,8 @@ use crate::vm::{guest, registry};
 use crate::{Run, annotation, files_config, machine_config, require};
 
 /// A unit that the first image brings. Restarting it disturbs nothing.
-const SITE_UNIT: &str = "[Service]\nExecStart=/usr/bin/sleep infinity\n\n[Install]\nWantedBy=multi-user.target\n";
+const SITE_UNIT: &str =
+    "[Service]\nExecStart=/usr/bin/sleep infinity\n\n[Install]\nWantedBy=multi-user.target\n";
 
 /// Labels the pool while it is paused, so that the node downloads and goes no further. A second call does nothing.
 pub fn enable_paused(scene: &Scene) -> Result<()> {
@@ -25,12 +26,22 @@ pub fn enable_paused(scene: &Scene) -> Result<()> {
         "kernelArguments": ["lab.first=1 lab.second"],
         "config": {"ignition": {"version": "3.4.0"}, "systemd": {"units": units}},
     });
-    admin.api.apply("machineconfigs", &machine_config("10-system", POOL, system))?;
-    let files = [("/etc/site/motd", "first"), ("/usr/local/bin/site", "first")];
-    admin.api.apply("machineconfigs", &files_config("20-site", POOL, &files))?;
+    admin
+        .api
+        .apply("machineconfigs", &machine_config("10-system", POOL, system))?;
+    let files = [
+        ("/etc/site/motd", "first"),
+        ("/usr/local/bin/site", "first"),
+    ];
+    admin
+        .api
+        .apply("machineconfigs", &files_config("20-site", POOL, &files))?;
 
     admin.api.create("layeredpools", &layered_pool())?;
-    admin.laminate(&["enable", POOL, "--paused"]).run().map(drop)
+    admin
+        .laminate(&["enable", POOL, "--paused"])
+        .run()
+        .map(drop)
 }
 
 pub fn doctor(scene: &Scene) -> Result<()> {
@@ -41,13 +52,24 @@ pub fn doctor(scene: &Scene) -> Result<()> {
         require(!staged.is_empty(), "nothing is staged")
     })?;
 
-    let findings: Vec<Value> = serde_json::from_value(admin.laminate(&["doctor", "-o", "json"]).json()?)?;
-    let finding = findings.iter().find(|finding| finding["check"] == "node guest");
-    let message = finding.and_then(|finding| finding["message"].as_str()).context("doctor does not name the guest")?;
+    let findings: Vec<Value> =
+        serde_json::from_value(admin.laminate(&["doctor", "-o", "json"]).json()?)?;
+    let finding = findings
+        .iter()
+        .find(|finding| finding["check"] == "node guest");
+    let message = finding
+        .and_then(|finding| finding["message"].as_str())
+        .context("doctor does not name the guest")?;
 
-    ensure!(message.starts_with(&guest.tool()?), "doctor names the wrong tool: {message}");
+    ensure!(
+        message.starts_with(&guest.tool()?),
+        "doctor names the wrong tool: {message}"
+    );
     for words in ["can pull", "has a boot fallback"] {
-        ensure!(message.contains(words), "doctor does not say {words:?}: {message}");
+        ensure!(
+            message.contains(words),
+            "doctor does not say {words:?}: {message}"
+        );
     }
     Ok(())
 }

@@ -29,7 +29,10 @@ impl Name {
 
     /// Another tag or digest of the same repository.
     pub fn at(&self, reference: &str) -> Self {
-        Self { reference: reference.to_owned(), ..self.clone() }
+        Self {
+            reference: reference.to_owned(),
+            ..self.clone()
+        }
     }
 
     pub fn pinned(&self, digest: &str) -> Result<ImageRef> {
@@ -44,7 +47,9 @@ impl FromStr for Name {
 
     fn from_str(text: &str) -> Result<Self> {
         let whole = text.strip_prefix("docker://").unwrap_or(text);
-        let (tagged, digest) = whole.split_once('@').map_or((whole, None), |(tagged, digest)| (tagged, Some(digest)));
+        let (tagged, digest) = whole
+            .split_once('@')
+            .map_or((whole, None), |(tagged, digest)| (tagged, Some(digest)));
         let (name, tag) = match tagged.rsplit_once(':') {
             Some((name, tag)) if !tag.contains('/') => (name, Some(tag)),
             _ => (tagged, None),
@@ -55,10 +60,17 @@ impl FromStr for Name {
             _ => (DEFAULT_HOST, name),
         };
         ensure!(
-            is_host(host) && is_path(path) && tag.is_none_or(is_tag) && digest.is_none_or(is_digest),
+            is_host(host)
+                && is_path(path)
+                && tag.is_none_or(is_tag)
+                && digest.is_none_or(is_digest),
             "{text:?} is not an image name; write it in lower case, as registry/repository:tag or registry/repository@sha256:…"
         );
-        let library = if host == DEFAULT_HOST && !path.contains('/') { "library/" } else { "" };
+        let library = if host == DEFAULT_HOST && !path.contains('/') {
+            "library/"
+        } else {
+            ""
+        };
         Ok(Self {
             host: host.to_owned(),
             path: format!("{library}{path}"),
@@ -79,9 +91,13 @@ fn is_host(host: &str) -> bool {
 
 fn is_path(path: &str) -> bool {
     let is_plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
-    let is_separator = |between: &str| matches!(between, "." | "_" | "__") || between.chars().all(|c| c == '-');
-    let is_part =
-        |part: &str| part.starts_with(is_plain) && part.ends_with(is_plain) && part.split(is_plain).all(is_separator);
+    let is_separator =
+        |between: &str| matches!(between, "." | "_" | "__") || between.chars().all(|c| c == '-');
+    let is_part = |part: &str| {
+        part.starts_with(is_plain)
+            && part.ends_with(is_plain)
+            && part.split(is_plain).all(is_separator)
+    };
     path.len() <= 255 && path.split('/').all(is_part)
 }
 
@@ -91,7 +107,9 @@ fn is_tag(tag: &str) -> bool {
 }
 
 fn is_digest(digest: &str) -> bool {
-    digest.strip_prefix("sha256:").is_some_and(|hex| hex.len() == 64 && consists_of(hex, |c| c.is_ascii_hexdigit()))
+    digest
+        .strip_prefix("sha256:")
+        .is_some_and(|hex| hex.len() == 64 && consists_of(hex, |c| c.is_ascii_hexdigit()))
 }
 
 fn consists_of(text: &str, is_allowed: impl Fn(char) -> bool) -> bool {
@@ -100,20 +118,41 @@ fn consists_of(text: &str, is_allowed: impl Fn(char) -> bool) -> bool {
 
 impl From<&ImageRef> for Name {
     fn from(image: &ImageRef) -> Self {
-        let (host, path) = image.repository().split_once('/').unwrap_or((DEFAULT_HOST, image.repository()));
-        Self { host: host.to_owned(), path: path.to_owned(), reference: image.digest().to_owned() }
+        let (host, path) = image
+            .repository()
+            .split_once('/')
+            .unwrap_or((DEFAULT_HOST, image.repository()));
+        Self {
+            host: host.to_owned(),
+            path: path.to_owned(),
+            reference: image.digest().to_owned(),
+        }
     }
 }
 
 impl fmt::Display for Name {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}/{}{}{}", self.host, self.path, if self.is_pinned() { '@' } else { ':' }, self.reference)
+        write!(
+            f,
+            "{}/{}{}{}",
+            self.host,
+            self.path,
+            if self.is_pinned() { '@' } else { ':' },
+            self.reference
+        )
     }
 }
 
 pub fn is_loopback(host: &str) -> bool {
-    let name = host.rsplit_once(':').filter(|(_, port)| !port.contains(']')).map_or(host, |(name, _)| name);
-    name == "localhost" || name.trim_matches(['[', ']']).parse::<IpAddr>().is_ok_and(|address| address.is_loopback())
+    let name = host
+        .rsplit_once(':')
+        .filter(|(_, port)| !port.contains(']'))
+        .map_or(host, |(name, _)| name);
+    name == "localhost"
+        || name
+            .trim_matches(['[', ']'])
+            .parse::<IpAddr>()
+            .is_ok_and(|address| address.is_loopback())
 }
 
 #[cfg(test)]
@@ -126,7 +165,10 @@ mod tests {
         for (text, full) in [
             ("fedora", "docker.io/library/fedora:latest".to_owned()),
             ("localhost:5000/a/b:c", "localhost:5000/a/b:c".to_owned()),
-            (&format!("r.example/a:tag@{digest}"), format!("r.example/a@{digest}")),
+            (
+                &format!("r.example/a:tag@{digest}"),
+                format!("r.example/a@{digest}"),
+            ),
         ] {
             assert_eq!(text.parse::<Name>().unwrap().to_string(), full);
         }
@@ -136,30 +178,57 @@ mod tests {
     #[test]
     fn agrees_with_oci_spec_on_every_short_run_of_pieces() {
         let digest = format!("@sha256:{}", "a".repeat(64));
-        let pieces = ["a", "a/b", ":5", ".", "-", "_", "/", ":", "@", " ", "localhost", "index.docker.io/", &digest];
+        let pieces = [
+            "a",
+            "a/b",
+            ":5",
+            ".",
+            "-",
+            "_",
+            "/",
+            ":",
+            "@",
+            " ",
+            "localhost",
+            "index.docker.io/",
+            &digest,
+        ];
         let mut texts = vec![String::new()];
         for _ in 0..4 {
-            texts = texts.iter().flat_map(|text| pieces.map(|piece| format!("{text}{piece}"))).collect();
+            texts = texts
+                .iter()
+                .flat_map(|text| pieces.map(|piece| format!("{text}{piece}")))
+                .collect();
             // A name that starts wrongly is wrong whatever follows.
             texts.retain(|text| text.len() == 1 || text.starts_with(char::is_alphanumeric));
             for text in &texts {
-                let theirs = text.parse::<oci_spec::distribution::Reference>().ok().map(|name| Name {
-                    host: name.registry().into(),
-                    path: name.repository().into(),
-                    reference: name.digest().or(name.tag()).unwrap().into(),
-                });
+                let theirs = text
+                    .parse::<oci_spec::distribution::Reference>()
+                    .ok()
+                    .map(|name| Name {
+                        host: name.registry().into(),
+                        path: name.repository().into(),
+                        reference: name.digest().or(name.tag()).unwrap().into(),
+                    });
                 assert_eq!(text.parse::<Name>().ok(), theirs, "{text}");
             }
         }
         assert!("R.example/a:V1".parse::<Name>().is_ok());
-        for text in ["r.example/A", "r.example/a:é", "r.example/a@sha256:abc", &format!("a:{}", "b".repeat(129))] {
+        for text in [
+            "r.example/A",
+            "r.example/a:é",
+            "r.example/a@sha256:abc",
+            &format!("a:{}", "b".repeat(129)),
+        ] {
             assert!(text.parse::<Name>().is_err(), "{text}");
         }
     }
 
     #[test]
     fn a_name_that_only_looks_local_is_not() {
-        assert!(is_loopback("127.0.0.1:5000") && is_loopback("localhost") && is_loopback("[::1]:5000"));
+        assert!(
+            is_loopback("127.0.0.1:5000") && is_loopback("localhost") && is_loopback("[::1]:5000")
+        );
         assert!(!is_loopback("127.0.0.1.example.com") && !is_loopback("localhost.example:1"));
     }
 }

@@ -17,8 +17,12 @@ use crate::registry::{Registry, logged_progress};
 /// The settings are read each time, so that rotated keys and logins need no restart.
 pub async fn access(cluster: &Cluster, host: &Host, goal: &Goal) -> Result<Access> {
     let settings = cluster.settings().await?;
-    let access = cluster.access(&settings, &[&settings.registry.pull_secret]).await?;
-    let Goal::Image(image) = goal else { return Ok(access) };
+    let access = cluster
+        .access(&settings, &[&settings.registry.pull_secret])
+        .await?;
+    let Goal::Image(image) = goal else {
+        return Ok(access);
+    };
     ensure!(
         settings.registry.accepts(image.repository()),
         Refused(format!(
@@ -28,11 +32,20 @@ pub async fn access(cluster: &Cluster, host: &Host, goal: &Goal) -> Result<Acces
     );
     if let Some(verifier) = Verifier::new(&settings.signing.public_keys)? {
         let registry = Registry::new(
-            Access { credentials: host.logins(&access.credentials)?, ..access.clone() },
+            Access {
+                credentials: host.logins(&access.credentials)?,
+                ..access.clone()
+            },
             logged_progress(),
         );
         let verified = verifier.verify(&registry, image).await;
-        verified.map_err(|error| if error.is::<Untrusted>() { Refused(error.to_string()).into() } else { error })?;
+        verified.map_err(|error| {
+            if error.is::<Untrusted>() {
+                Refused(error.to_string()).into()
+            } else {
+                error
+            }
+        })?;
     }
     Ok(access)
 }
@@ -48,9 +61,11 @@ pub async fn secrets(cluster: &Cluster, order: &Order, key: &NodeKey) -> Result<
 pub fn node_key(host: &Host) -> Result<NodeKey> {
     let path = format!("{STATE}/node-key.v1");
     if let Some(bytes) = host.root.read(&path)? {
-        return NodeKey::from_bytes(&bytes).with_context(|| format!("{path}; delete it, and a new one is made"));
+        return NodeKey::from_bytes(&bytes)
+            .with_context(|| format!("{path}; delete it, and a new one is made"));
     }
     let key = NodeKey::generate()?;
     host.make_state_directory()?;
-    host.write(&path, &key.to_bytes()[..], Meta::root(0o600)).map(|()| key)
+    host.write(&path, &key.to_bytes()[..], Meta::root(0o600))
+        .map(|()| key)
 }

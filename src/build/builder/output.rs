@@ -6,7 +6,7 @@
 
 use anyhow::{Result, bail};
 
-use super::{Climb, Ladder};
+use super::{BuildReport, Builder};
 use crate::api::describe;
 use crate::api::reference::ImageRef;
 use crate::build::append::{Assembled, Recipe};
@@ -21,18 +21,29 @@ pub struct Output {
     pub warnings: Vec<String>,
 }
 
-impl Ladder {
+impl Builder {
     /// Writes nothing.
-    pub async fn output(&self, stream: &str, recipe: Recipe<'_>, climb: &Climb, history: &History) -> Result<Output> {
+    pub async fn output(
+        &self,
+        stream: &str,
+        recipe: Recipe<'_>,
+        climb: &BuildReport,
+        history: &History,
+    ) -> Result<Output> {
         let repository = self.repository(stream)?;
-        let recorded = history.made_of(&repository.repository(), recipe.lower, recipe.rendered_name);
-        let recorded = recorded.filter(|_| !climb.is_rebuilt).map(|revision| revision.image());
+        let recorded =
+            history.made_of(&repository.repository(), recipe.lower, recipe.rendered_name);
+        let recorded = recorded
+            .filter(|_| !climb.is_rebuilt)
+            .map(|revision| revision.image());
 
         let fresh = match self.assemble(stream, recipe, climb).await {
             Err(error) if !error.is::<Unfit>() => return Err(error),
             fresh => fresh,
         };
-        let Some(recorded) = recorded else { return fresh };
+        let Some(recorded) = recorded else {
+            return fresh;
+        };
 
         let is_same = fresh.as_ref().is_ok_and(|fresh| fresh.image == *recorded);
         if is_same || !self.appender.registry.exists(&recorded.into()).await? {
@@ -53,10 +64,19 @@ impl Ladder {
             )],
         };
 
-        Ok(Output { image: recorded.clone(), assembled: None, warnings })
+        Ok(Output {
+            image: recorded.clone(),
+            assembled: None,
+            warnings,
+        })
     }
 
-    async fn assemble(&self, stream: &str, recipe: Recipe<'_>, climb: &Climb) -> Result<Output> {
+    async fn assemble(
+        &self,
+        stream: &str,
+        recipe: Recipe<'_>,
+        climb: &BuildReport,
+    ) -> Result<Output> {
         let assembled = self.appender.assemble(recipe).await?;
         if !assembled.is_bootable {
             bail!(Unfit(format!("the image {}: {NO_KERNEL}", recipe.lower)));
@@ -67,16 +87,27 @@ impl Ladder {
             warnings.extend(self.unwritten_mounts(dockerfile, recipe).await?);
         }
 
-        let image = self.repository(stream)?.pinned(&assembled.top.blob.digest)?;
-        Ok(Output { image, assembled: Some(assembled), warnings })
+        let image = self
+            .repository(stream)?
+            .pinned(&assembled.top.blob.digest)?;
+        Ok(Output {
+            image,
+            assembled: Some(assembled),
+            warnings,
+        })
     }
 
     async fn unwritten_mounts(&self, dockerfile: &str, recipe: Recipe<'_>) -> Result<Vec<String>> {
         let lower = self.appender.lower(recipe.lower).await?;
         let base = self.appender.built_on(&lower, recipe).await?;
 
-        let Some(platform) = lower.platforms.first() else { return Ok(Vec::new()) };
-        let Some(base) = base.as_ref().and_then(|base| base.facts_of(&platform.architecture)) else {
+        let Some(platform) = lower.platforms.first() else {
+            return Ok(Vec::new());
+        };
+        let Some(base) = base
+            .as_ref()
+            .and_then(|base| base.facts_of(&platform.architecture))
+        else {
             return Ok(Vec::new());
         };
 

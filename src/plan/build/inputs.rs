@@ -26,12 +26,21 @@ impl Inputs<'_> {
         let visible = sha256_hex(&self.visible.to_bytes());
         let options = [self.option("buildArgs"), self.option("volumes")];
         let volumes: Vec<Value> = self.volumes.iter().map(Volume::to_json).collect();
-        let all = json!([self.below.digest(), self.dockerfile, visible, options, volumes]);
+        let all = json!([
+            self.below.digest(),
+            self.dockerfile,
+            visible,
+            options,
+            volumes
+        ]);
 
         format!("{:.32}", sha256_hex(all.to_string().as_bytes()))
     }
 
     fn option(&self, field: &str) -> Vec<&Value> {
-        self.config.iter().flat_map(|config| stream::items(&config.strategy()[field])).collect()
+        self.config
+            .iter()
+            .flat_map(|config| stream::items(&config.strategy()[field]))
+            .collect()
     }
 }

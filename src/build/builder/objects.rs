@@ -4,25 +4,32 @@ use anyhow::Result;
 use kube::{Resource, ResourceExt};
 use serde_json::{Value, json};
 
-use super::{Ladder, recipe};
+use super::Builder;
 use crate::api::pool::MachineConfigPool;
 use crate::api::{build, names, stream};
+use crate::plan::build::recipe;
 
 /// The tag that a build starts from, and the one that it pushes to.
 pub const FROM: &str = "from";
 pub const BUILDING: &str = "building";
 
-impl Ladder {
+impl Builder {
     /// Creates what is missing, and leaves what exists as its user has edited it.
     pub async fn ensure_objects(&self, pool: &MachineConfigPool) -> Result<()> {
         let name = pool.name_any();
         let streams = stream::OF_A_POOL.map(|suffix| stream::name(&name, suffix));
-        futures::future::try_join_all(streams.iter().map(|stream| self.ensure_stream(stream, Some(pool)))).await?;
+        futures::future::try_join_all(
+            streams
+                .iter()
+                .map(|stream| self.ensure_stream(stream, Some(pool))),
+        )
+        .await?;
         for suffix in [stream::CONTENT, stream::CUSTOM] {
             let config = build::config_name(&name, suffix);
             if self.catalog.configs.get(&config).is_none() {
                 let mut object = self.object("BuildConfig", &config, Some(pool));
-                object["spec"] = self.config_spec(&stream::name(&name, suffix), suffix == stream::CUSTOM);
+                object["spec"] =
+                    self.config_spec(&stream::name(&name, suffix), suffix == stream::CUSTOM);
                 object["status"] = json!({"lastVersion": 0});
                 self.catalog.configs.create(&object).await?;
             }
@@ -30,11 +37,16 @@ impl Ladder {
         Ok(())
     }
 
-    pub(super) async fn ensure_stream(&self, name: &str, pool: Option<&MachineConfigPool>) -> Result<()> {
+    pub(super) async fn ensure_stream(
+        &self,
+        name: &str,
+        pool: Option<&MachineConfigPool>,
+    ) -> Result<()> {
         if self.catalog.streams.get(name).is_none() {
             let mut object = self.object("ImageStream", name, pool);
             object["spec"] = json!({"lookupPolicy": {"local": false}});
-            object["status"] = json!({"dockerImageRepository": self.settings.registry.repository_of(name)});
+            object["status"] =
+                json!({"dockerImageRepository": self.settings.registry.repository_of(name)});
             self.catalog.streams.create(&object).await?;
         }
         Ok(())
@@ -45,7 +57,10 @@ impl Ladder {
         if let Some(pool) = pool {
             labels[names::POOL] = json!(pool.name_any());
         }
-        let owners: Vec<_> = pool.and_then(|pool| pool.controller_owner_ref(&())).into_iter().collect();
+        let owners: Vec<_> = pool
+            .and_then(|pool| pool.controller_owner_ref(&()))
+            .into_iter()
+            .collect();
         let api_version = self.catalog.kinds.resource(kind).api_version;
         json!({"apiVersion": api_version, "kind": kind, "metadata": {"name": name, "labels": labels, "ownerReferences": owners}})
     }
@@ -53,9 +68,18 @@ impl Ladder {
     /// With no triggers: OpenShift's would build again for an image that was built before, and miss an edited Dockerfile.
     fn config_spec(&self, stream: &str, is_custom: bool) -> Value {
         let registry = &self.settings.registry;
-        let secret = registry.push_secret.as_ref().map(|name| json!({"name": name}));
+        let secret = registry
+            .push_secret
+            .as_ref()
+            .map(|name| json!({"name": name}));
         let below = json!({"from": {"kind": "DockerImage", "name": format!("{}:{FROM}", registry.repository_of(stream))}, "as": [recipe::BELOW], "pullSecret": secret});
-        let volumes: Vec<Value> = self.settings.builds.volumes().iter().map(build::Volume::to_json).collect();
+        let volumes: Vec<Value> = self
+            .settings
+            .builds
+            .volumes()
+            .iter()
+            .map(build::Volume::to_json)
+            .collect();
         json!({
             "runPolicy": "Serial",
             "triggers": [],

@@ -2,11 +2,9 @@
 
 mod base;
 mod builds;
-pub mod inputs;
 mod objects;
 pub mod output;
-pub mod recipe;
-mod rung;
+mod stage;
 mod tags;
 #[cfg(test)]
 mod tests;
@@ -19,11 +17,12 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use kube::ResourceExt;
 
-use self::rung::{Reached, Rung};
+use self::stage::{Reached, Stage};
 use super::append::Appender;
 use super::catalog::Catalog;
 use super::runner::Runner;
 use crate::api::build::{self, Build};
+use crate::api::image_name::Name;
 use crate::api::layered_pool::LayeredPool;
 use crate::api::pool::MachineConfigPool;
 use crate::api::reference::ImageRef;
@@ -31,11 +30,11 @@ use crate::api::settings::Settings;
 use crate::api::stream::{self, BUILT, CONTENT, CUSTOM, EXTERNAL, LATEST};
 use crate::api::{lock, names};
 use crate::config::rendered::Rendered;
-use crate::registry::name::Name;
+use crate::plan::build::recipe;
 
 pub type Finished = Box<dyn Fn(&Build) + Send + Sync>;
 
-pub struct Ladder {
+pub struct Builder {
     pub catalog: Catalog,
     pub appender: Arc<Appender>,
     pub settings: Settings,
@@ -51,7 +50,7 @@ pub struct Ladder {
 }
 
 #[derive(Clone, Copy)]
-pub struct Ask<'a> {
+pub struct ImageFacts<'a> {
     pub pool: &'a MachineConfigPool,
     pub layered: &'a LayeredPool,
     pub rendered: &'a Rendered,
@@ -65,7 +64,7 @@ pub struct Ask<'a> {
 }
 
 #[derive(Default)]
-pub struct Climb {
+pub struct BuildReport {
     pub base: Option<ImageRef>,
     pub waiting_base: Option<ImageRef>,
     pub packages: Vec<String>,
@@ -80,12 +79,12 @@ pub struct Climb {
     pub dockerfile: Option<String>,
     /// When to climb again, even if nothing is seen to change.
     pub poll: Option<Duration>,
-    pub top: Top,
+    pub top: BuildOutcome,
 }
 
 #[derive(Default)]
-pub enum Top {
-    /// For the reason in [`Climb::fault`].
+pub enum BuildOutcome {
+    /// For the reason in [`BuildReport::fault`].
     #[default]
     Stuck,
     Waiting(String),
@@ -99,7 +98,7 @@ pub enum Top {
     External(ImageRef),
 }
 
-impl Ladder {
+impl Builder {
     /// `storage` is for the local runner.
     pub fn new(
         catalog: Catalog,
@@ -110,7 +109,17 @@ impl Ladder {
     ) -> Self {
         let runner = Runner::new(settings.builds.runner, storage);
         let (lookups, results, prepared, logged) = Default::default();
-        Self { catalog, appender, settings, runner, on_finished, lookups, results, prepared, logged }
+        Self {
+            catalog,
+            appender,
+            settings,
+            runner,
+            on_finished,
+            lookups,
+            results,
+            prepared,
+            logged,
+        }
     }
 
     pub fn repository(&self, stream: &str) -> Result<Name> {
@@ -129,14 +138,21 @@ impl Ladder {
     }
 
     /// Starts, follows and cancels the builds that the pool needs.
-    pub async fn climb(&self, ask: Ask<'_>) -> Result<Climb> {
+    pub async fn climb(&self, ask: ImageFacts<'_>) -> Result<BuildReport> {
         let pool = ask.pool.name_any();
-        self.feed(&stream::name(&pool, stream::EXTERNAL_BASE), ask.layered.spec.base_image.as_deref()).await?;
+        self.feed(
+            &stream::name(&pool, stream::EXTERNAL_BASE),
+            ask.layered.spec.base_image.as_deref(),
+        )
+        .await?;
         let climb = self.walk(ask, true).await?;
         match (&climb.top, &climb.fault) {
-            (Top::Waiting(why), _) | (Top::Stuck, Some(why)) => self.turn_away(&pool, why).await?,
-            (Top::External(_), _) => {
-                self.turn_away(&pool, "the pool follows an image that was built elsewhere").await?
+            (BuildOutcome::Waiting(why), _) | (BuildOutcome::Stuck, Some(why)) => {
+                self.turn_away(&pool, why).await?
+            }
+            (BuildOutcome::External(_), _) => {
+                self.turn_away(&pool, "the pool follows an image that was built elsewhere")
+                    .await?
             }
             _ => {}
         }
@@ -146,21 +162,28 @@ impl Ladder {
         Ok(climb)
     }
 
-    /// As [`Self::climb`], but writes nothing. It stops with [`Top::Building`] where a build would run.
-    pub async fn preview(&self, ask: Ask<'_>) -> Result<Climb> {
+    /// As [`Self::climb`], but writes nothing. It stops with [`BuildOutcome::Building`] where a build would run.
+    pub async fn preview(&self, ask: ImageFacts<'_>) -> Result<BuildReport> {
         self.walk(ask, false).await
     }
 
-    async fn walk(&self, ask: Ask<'_>, is_real: bool) -> Result<Climb> {
-        let (pool, mut climb) = (ask.pool.name_any(), Climb::default());
+    async fn walk(&self, ask: ImageFacts<'_>, is_real: bool) -> Result<BuildReport> {
+        let (pool, mut climb) = (ask.pool.name_any(), BuildReport::default());
         let selected = selected_stream(ask.pool)?;
         if selected.is_none_or(|suffix| suffix == EXTERNAL) {
             let external = stream::name(&pool, EXTERNAL);
             match self.follow(&external, LATEST).await? {
-                Some(image) => return Ok(Climb { top: Top::External(image), ..climb }),
+                Some(image) => {
+                    return Ok(BuildReport {
+                        top: BuildOutcome::External(image),
+                        ..climb
+                    });
+                }
                 None if selected.is_some() => {
-                    return Ok(Climb {
-                        top: Top::Waiting(format!("{external}:latest is not set; tag an image into it")),
+                    return Ok(BuildReport {
+                        top: BuildOutcome::Waiting(format!(
+                            "{external}:latest is not set; tag an image into it"
+                        )),
                         ..climb
                     });
                 }
@@ -171,7 +194,10 @@ impl Ladder {
             let why = format!(
                 "there is no base image; run `laminate install --base IMAGE`, or set spec.baseImage on LayeredPool {pool}"
             );
-            return Ok(Climb { top: Top::Waiting(why), ..climb });
+            return Ok(BuildReport {
+                top: BuildOutcome::Waiting(why),
+                ..climb
+            });
         };
         if is_real {
             self.pin_base(&pool, &base).await?;
@@ -181,27 +207,43 @@ impl Ladder {
         climb.packages = recipe::packages(&ask.layered.spec, ask.rendered).with_context(in_pool)?;
         let custom_name = build::config_name(&pool, CUSTOM);
         let config = self.catalog.configs.get(&custom_name);
-        let text =
-            ask.dockerfile.or(config.as_ref().map(|config| config.dockerfile())).filter(|_| selected != Some(CONTENT));
+        let text = ask
+            .dockerfile
+            .or(config.as_ref().map(|config| config.dockerfile()))
+            .filter(|_| selected != Some(CONTENT));
         let custom = text.map(recipe::custom_dockerfile);
-        let custom =
-            custom.transpose().with_context(|| format!("BuildConfig {custom_name}: spec.source.dockerfile"))?.flatten();
+        let custom = custom
+            .transpose()
+            .with_context(|| format!("BuildConfig {custom_name}: spec.source.dockerfile"))?
+            .flatten();
         let foreign = config.as_ref().and_then(|config| config.foreign_field());
         if let Some(field) = foreign.filter(|_| custom.is_some() && !self.catalog.kinds.is_native) {
             bail!(
                 "BuildConfig {custom_name}: {field} needs OpenShift's builder; use ENV, COPY --from, or dockerStrategy.volumes"
             );
         }
-        let packages = recipe::packages_dockerfile(&climb.packages, self.settings.builds.extensions_image.as_deref())?;
+        let packages = recipe::packages_dockerfile(
+            &climb.packages,
+            self.settings.builds.extensions_image.as_deref(),
+        )?;
 
-        let last = if custom.is_some() || selected == Some(CUSTOM) { CUSTOM } else { CONTENT };
-        let (mut unseen, mut seen) =
-            (recipe::visible(&ask.layered.spec, ask.rendered).with_context(in_pool)?, Rendered::default());
+        let last = if custom.is_some() || selected == Some(CUSTOM) {
+            CUSTOM
+        } else {
+            CONTENT
+        };
+        let (mut unseen, mut seen) = (
+            recipe::visible(&ask.layered.spec, ask.rendered).with_context(in_pool)?,
+            Rendered::default(),
+        );
         let mut image = base.image;
         climb.dockerfile = custom.clone();
         for (suffix, dockerfile) in [(CONTENT, packages), (CUSTOM, custom)] {
-            let (config, stream) = (build::config_name(&pool, suffix), stream::name(&pool, suffix));
-            let rung = Rung {
+            let (config, stream) = (
+                build::config_name(&pool, suffix),
+                stream::name(&pool, suffix),
+            );
+            let stage = Stage {
                 pool: &pool,
                 config,
                 stream,
@@ -210,46 +252,64 @@ impl Ladder {
                 visible: &unseen,
                 architectures: ask.architectures,
             };
-            let reached = if is_real { self.reach(&rung, &mut climb).await? } else { self.look_ahead(&rung).await? };
+            let reached = if is_real {
+                self.reach(&stage, &mut climb).await?
+            } else {
+                self.look_ahead(&stage).await?
+            };
             image = match reached {
                 Reached::Image(image) => image,
                 Reached::Building(what) => {
                     if is_real && suffix == CONTENT {
                         self.clear_above(&custom_name).await?;
                     }
-                    return Ok(Climb { top: Top::Building(what), ..climb });
+                    return Ok(BuildReport {
+                        top: BuildOutcome::Building(what),
+                        ..climb
+                    });
                 }
                 Reached::Stuck => return Ok(climb),
             };
-            climb.is_rebuilt |= self.is_rebuilt(&rung);
-            if suffix == CONTENT && rung.dockerfile.is_some() {
+            climb.is_rebuilt |= self.is_rebuilt(&stage);
+            if suffix == CONTENT && stage.dockerfile.is_some() {
                 climb.packages_image = Some(image.clone());
             }
             if is_real && (suffix == CONTENT || last == CUSTOM) {
-                self.catalog.tag(&rung.stream, &[(BUILT, &image)]).await?;
+                self.catalog.tag(&stage.stream, &[(BUILT, &image)]).await?;
             }
-            if rung.dockerfile.is_some() && seen.entries.is_empty() {
+            if stage.dockerfile.is_some() && seen.entries.is_empty() {
                 seen = std::mem::take(&mut unseen);
             }
         }
         let rendered = Box::new(recipe::on_top(ask.rendered, &seen));
-        Ok(Climb { top: Top::Lower { image, stream: stream::name(&pool, last), rendered }, ..climb })
+        Ok(BuildReport {
+            top: BuildOutcome::Lower {
+                image,
+                stream: stream::name(&pool, last),
+                rendered,
+            },
+            ..climb
+        })
     }
 
-    async fn look_ahead(&self, rung: &Rung<'_>) -> Result<Reached> {
-        if rung.dockerfile.is_none() {
-            return Ok(Reached::Image(rung.below.clone()));
+    async fn look_ahead(&self, stage: &Stage<'_>) -> Result<Reached> {
+        if stage.dockerfile.is_none() {
+            return Ok(Reached::Image(stage.below.clone()));
         }
         Ok(self
-            .result(rung, &self.inputs(rung))
+            .result(stage, &self.inputs(stage))
             .await?
-            .map_or_else(|| Reached::Building(rung.config.clone()), Reached::Image))
+            .map_or_else(|| Reached::Building(stage.config.clone()), Reached::Image))
     }
 }
 
 /// The suffix of the stream that the pool's label names, with or without the pool's name before it.
 fn selected_stream(pool: &MachineConfigPool) -> Result<Option<&'static str>> {
-    let Some(label) = pool.labels().get(names::SELECTED_IMAGE_STREAM).filter(|label| !label.is_empty()) else {
+    let Some(label) = pool
+        .labels()
+        .get(names::SELECTED_IMAGE_STREAM)
+        .filter(|label| !label.is_empty())
+    else {
         return Ok(None);
     };
     let name = pool.name_any();

@@ -6,13 +6,13 @@ use anyhow::{Context, Result, bail, ensure};
 use parse_dockerfile::Instruction;
 use serde_json::json;
 
+use crate::api::image_name::Name;
 use crate::api::layered_pool::{LayeredPoolSpec, check_package};
 use crate::api::reference::ImageRef;
 use crate::config::rendered::{Kind, Rendered};
 use crate::config::secrets::Patterns;
 use crate::config::trust;
 use crate::plan::rollout::node::NodeView;
-use crate::registry::name::Name;
 
 pub const EMPTY_DOCKERFILE: &str = include_str!("../../../templates/build/custom.Containerfile");
 const INSTALL: &str = include_str!("../../../templates/build/install-packages.sh");
@@ -31,16 +31,39 @@ const EXTENSIONS: [(&str, &[&str]); 5] = [
     ("sandboxed-containers", &["kata-containers"]),
     ("two-node-ha", &["pacemaker", "pcs", "fence-agents-all"]),
 ];
-const DEFAULT_KERNEL: [&str; 5] =
-    ["kernel", "kernel-core", "kernel-modules", "kernel-modules-core", "kernel-modules-extra"];
+const DEFAULT_KERNEL: [&str; 5] = [
+    "kernel",
+    "kernel-core",
+    "kernel-modules",
+    "kernel-modules-core",
+    "kernel-modules-extra",
+];
 const KERNELS: [(&str, &[&str]); 2] = [
-    ("realtime", &["kernel-rt-core", "kernel-rt-modules", "kernel-rt-modules-extra"]),
-    ("64k-pages", &["kernel-64k-core", "kernel-64k-modules", "kernel-64k-modules-core", "kernel-64k-modules-extra"]),
+    (
+        "realtime",
+        &[
+            "kernel-rt-core",
+            "kernel-rt-modules",
+            "kernel-rt-modules-extra",
+        ],
+    ),
+    (
+        "64k-pages",
+        &[
+            "kernel-64k-core",
+            "kernel-64k-modules",
+            "kernel-64k-modules-core",
+            "kernel-64k-modules-extra",
+        ],
+    ),
 ];
 
 /// In order. One with a dash before it is to be removed.
 pub fn packages(spec: &LayeredPoolSpec, rendered: &Rendered) -> Result<Vec<String>> {
-    spec.packages.iter().try_for_each(|name| check_package(name)).context("spec.packages")?;
+    spec.packages
+        .iter()
+        .try_for_each(|name| check_package(name))
+        .context("spec.packages")?;
     let mut all: BTreeSet<String> = spec.packages.iter().cloned().collect();
     for extension in &rendered.extensions {
         match EXTENSIONS.iter().find(|(name, _)| name == extension) {
@@ -48,21 +71,43 @@ pub fn packages(spec: &LayeredPoolSpec, rendered: &Rendered) -> Result<Vec<Strin
             None => drop(all.insert(extension.clone())),
         }
     }
-    if let Some((_, packages)) = KERNELS.iter().find(|(name, _)| Some(*name) == rendered.kernel_type.as_deref()) {
-        all.extend(packages.iter().map(|name| (*name).to_owned()).chain(DEFAULT_KERNEL.map(|name| format!("-{name}"))));
+    if let Some((_, packages)) = KERNELS
+        .iter()
+        .find(|(name, _)| Some(*name) == rendered.kernel_type.as_deref())
+    {
+        all.extend(
+            packages
+                .iter()
+                .map(|name| (*name).to_owned())
+                .chain(DEFAULT_KERNEL.map(|name| format!("-{name}"))),
+        );
     }
     Ok(all.into_iter().collect())
 }
 
 /// `None` if there is nothing to install. The names are arguments, and never part of the script.
-pub fn packages_dockerfile(packages: &[String], extensions_image: Option<&str>) -> Result<Option<String>> {
-    let image = extensions_image.map(str::parse::<Name>).transpose().context("the setting builds.extensionsImage")?;
+pub fn packages_dockerfile(
+    packages: &[String],
+    extensions_image: Option<&str>,
+) -> Result<Option<String>> {
+    let image = extensions_image
+        .map(str::parse::<Name>)
+        .transpose()
+        .context("the setting builds.extensionsImage")?;
     let mount = image.map(|image| {
         format!("--mount=type=bind,from={image},source=/usr/share/rpm-ostree/extensions,target=/run/extensions ")
     });
-    let argv: Vec<&str> =
-        ["/bin/sh", "-c", INSTALL, "install-packages"].into_iter().chain(packages.iter().map(String::as_str)).collect();
-    Ok((!packages.is_empty()).then(|| format!("FROM {BELOW}\nRUN {}{}\n", mount.unwrap_or_default(), json!(argv))))
+    let argv: Vec<&str> = ["/bin/sh", "-c", INSTALL, "install-packages"]
+        .into_iter()
+        .chain(packages.iter().map(String::as_str))
+        .collect();
+    Ok((!packages.is_empty()).then(|| {
+        format!(
+            "FROM {BELOW}\nRUN {}{}\n",
+            mount.unwrap_or_default(),
+            json!(argv)
+        )
+    }))
 }
 
 /// The user's text as a whole file, or `None` if it has no instruction.
@@ -78,16 +123,27 @@ pub fn custom_dockerfile(text: &str) -> Result<Option<String>> {
     let has_from = match parse_dockerfile::parse(&prefixed) {
         Ok(parsed) => parsed.stages().len() > 1,
         // buildah will say what is wrong with it, in the Build's log.
-        Err(_) => text.lines().any(|line| line.trim_start().to_uppercase().starts_with("FROM ")),
+        Err(_) => text
+            .lines()
+            .any(|line| line.trim_start().to_uppercase().starts_with("FROM ")),
     };
     let whole = if has_from { text } else { prefixed };
-    let Ok(parsed) = parse_dockerfile::parse(&whole) else { return Ok(Some(whole)) };
+    let Ok(parsed) = parse_dockerfile::parse(&whole) else {
+        return Ok(Some(whole));
+    };
     let mut ours: BTreeSet<String> = [BELOW.to_owned()].into();
     let mut is_on_ours = false;
     for stage in parsed.stages() {
         let image = &stage.from.image.value;
         is_on_ours = ours.contains(&image.to_lowercase()) || image.contains('$');
-        ours.extend(stage.from.as_.as_ref().filter(|_| is_on_ours).map(|(_, name)| name.value.to_lowercase()));
+        ours.extend(
+            stage
+                .from
+                .as_
+                .as_ref()
+                .filter(|_| is_on_ours)
+                .map(|(_, name)| name.value.to_lowercase()),
+        );
     }
     if !is_on_ours {
         bail!(
@@ -105,12 +161,19 @@ pub fn custom_dockerfile(text: &str) -> Result<Option<String>> {
 /// That stage trusts the CA anchors in `visible`, which a package repository may need.
 pub fn pinned(dockerfile: &str, below: &ImageRef, visible: &Rendered) -> String {
     let is_from = |line: &&str| line.trim_start().to_uppercase().starts_with("FROM ");
-    let start: usize = dockerfile.split_inclusive('\n').take_while(|line| !is_from(line)).map(str::len).sum();
+    let start: usize = dockerfile
+        .split_inclusive('\n')
+        .take_while(|line| !is_from(line))
+        .map(str::len)
+        .sum();
 
     let mut stage = format!("FROM {below} AS {BELOW}\n");
     for store in &trust::STORES {
         if visible.entries.keys().any(|path| store.is_anchor(path)) {
-            stage += &format!("RUN {}\n", json!(["/bin/sh", "-c", RUN_IF_INSTALLED, store.program]));
+            stage += &format!(
+                "RUN {}\n",
+                json!(["/bin/sh", "-c", RUN_IF_INSTALLED, store.program])
+            );
         }
     }
 
@@ -136,14 +199,19 @@ pub fn architectures<'a>(
 
 /// The part of a config that builds may see. Never a secret.
 pub fn visible(spec: &LayeredPoolSpec, rendered: &Rendered) -> Result<Rendered> {
-    let all: Vec<&str> = ALWAYS_VISIBLE.into_iter().chain(spec.build_inputs.iter().map(String::as_str)).collect();
+    let all: Vec<&str> = ALWAYS_VISIBLE
+        .into_iter()
+        .chain(spec.build_inputs.iter().map(String::as_str))
+        .collect();
     let patterns = Patterns::new(&all).context("spec.buildInputs")?;
     let entries = rendered
         .entries
         .iter()
         .filter(|(path, entry)| patterns.matches(path) && !matches!(entry.kind, Kind::Secret(_)));
     Ok(Rendered {
-        entries: entries.map(|(path, entry)| (path.clone(), entry.clone())).collect(),
+        entries: entries
+            .map(|(path, entry)| (path.clone(), entry.clone()))
+            .collect(),
         ..Rendered::default()
     })
 }
@@ -151,7 +219,11 @@ pub fn visible(spec: &LayeredPoolSpec, rendered: &Rendered) -> Result<Rendered> 
 /// The config to append to a build that has seen `visible`. What was appended there is not appended twice.
 pub fn on_top(rendered: &Rendered, visible: &Rendered) -> Rendered {
     let mut top = rendered.clone();
-    for (_, entry) in top.entries.iter_mut().filter(|(path, _)| visible.entries.contains_key(*path)) {
+    for (_, entry) in top
+        .entries
+        .iter_mut()
+        .filter(|(path, _)| visible.entries.contains_key(*path))
+    {
         if let Kind::Appended(bytes) = &mut entry.kind {
             bytes.clear();
         }
@@ -171,13 +243,25 @@ mod tests {
             (EMPTY_DOCKERFILE, None),
             ("", None),
             ("\u{feff}RUN a\r\n", Some("FROM configs\nRUN a\n")),
-            ("RUN <<EOF\nFROM x\nEOF\n", Some("FROM configs\nRUN <<EOF\nFROM x\nEOF\n")),
+            (
+                "RUN <<EOF\nFROM x\nEOF\n",
+                Some("FROM configs\nRUN <<EOF\nFROM x\nEOF\n"),
+            ),
             ("FROM configs\nRNU a", Some("FROM configs\nRNU a")),
             (staged, Some(staged)),
         ] {
-            assert_eq!(custom_dockerfile(text).unwrap().as_deref(), expected, "{text:?}");
+            assert_eq!(
+                custom_dockerfile(text).unwrap().as_deref(),
+                expected,
+                "{text:?}"
+            );
         }
-        assert!(custom_dockerfile("FROM fedora\nRUN a").unwrap_err().to_string().contains("FROM configs"));
+        assert!(
+            custom_dockerfile("FROM fedora\nRUN a")
+                .unwrap_err()
+                .to_string()
+                .contains("FROM configs")
+        );
         let pinned = pinned(staged, &ImageRef::numbered(1), &Rendered::default());
         assert!(pinned.starts_with("ARG V=1\nFROM registry.example/os@sha256:"));
     }
@@ -185,12 +269,15 @@ mod tests {
     #[test]
     fn a_build_that_sees_an_anchor_trusts_it_before_its_first_step() {
         let with = |path: &str| {
-            let rendered = render(&[files("a", json!([file(path, "")]))]).unwrap().rendered;
+            let rendered = render(&[files("a", json!([file(path, "")]))])
+                .unwrap()
+                .rendered;
             pinned("FROM configs\nRUN dnf\n", &ImageRef::numbered(1), &rendered)
         };
 
         assert!(
-            with("/etc/pki/ca-trust/source/anchors/a.crt").ends_with("\"update-ca-trust\"]\nFROM configs\nRUN dnf\n")
+            with("/etc/pki/ca-trust/source/anchors/a.crt")
+                .ends_with("\"update-ca-trust\"]\nFROM configs\nRUN dnf\n")
         );
         assert!(!with("/etc/pki/rpm-gpg/a").contains("update-ca"));
     }
@@ -203,11 +290,23 @@ mod tests {
         };
         let cluster = [node("arm64"), node("arm64"), node("amd64")];
         let default = LayeredPoolSpec::default();
-        let chosen = LayeredPoolSpec { architectures: vec!["s390x".into()], ..default.clone() };
+        let chosen = LayeredPoolSpec {
+            architectures: vec!["s390x".into()],
+            ..default.clone()
+        };
 
-        assert_eq!(architectures(&default, cluster[..2].iter(), cluster.iter()), ["arm64"]);
-        assert_eq!(architectures(&default, [].iter(), cluster.iter()), ["amd64", "arm64"]);
-        assert_eq!(architectures(&chosen, cluster.iter(), cluster.iter()), ["s390x"]);
+        assert_eq!(
+            architectures(&default, cluster[..2].iter(), cluster.iter()),
+            ["arm64"]
+        );
+        assert_eq!(
+            architectures(&default, [].iter(), cluster.iter()),
+            ["amd64", "arm64"]
+        );
+        assert_eq!(
+            architectures(&chosen, cluster.iter(), cluster.iter()),
+            ["s390x"]
+        );
     }
 
     #[test]
@@ -219,11 +318,19 @@ mod tests {
         };
         let all = packages(&LayeredPoolSpec::default(), &rendered).unwrap();
         assert!(
-            ["htop", "libkadm5", "kernel-rt-core", "-kernel-core"].iter().all(|name| all.contains(&name.to_string()))
+            ["htop", "libkadm5", "kernel-rt-core", "-kernel-core"]
+                .iter()
+                .all(|name| all.contains(&name.to_string()))
         );
         assert!(
-            packages(&LayeredPoolSpec { packages: vec!["a\"]\nRUN b".into()], ..Default::default() }, &rendered)
-                .is_err()
+            packages(
+                &LayeredPoolSpec {
+                    packages: vec!["a\"]\nRUN b".into()],
+                    ..Default::default()
+                },
+                &rendered
+            )
+            .is_err()
         );
     }
 }

@@ -11,7 +11,7 @@ use crate::api::machine_config::{self, MachineConfig};
 use crate::api::names;
 use crate::api::pool::{self, MachineConfigPool, selects};
 use crate::api::reference::ImageRef;
-use crate::controller::inputs;
+use crate::plan::inputs;
 
 /// The value of [`names::GENERATED`] on the override.
 const OVERRIDE: &str = "os-image";
@@ -24,11 +24,18 @@ pub fn name(pool: &str) -> String {
 }
 
 pub fn is_override(config: &MachineConfig) -> bool {
-    config.labels().get(names::GENERATED).is_some_and(|value| value == OVERRIDE)
+    config
+        .labels()
+        .get(names::GENERATED)
+        .is_some_and(|value| value == OVERRIDE)
 }
 
 pub fn os_image(config: &MachineConfig) -> Option<&str> {
-    config.data.pointer("/spec/osImageURL").and_then(Value::as_str).filter(|url| !url.is_empty())
+    config
+        .data
+        .pointer("/spec/osImageURL")
+        .and_then(Value::as_str)
+        .filter(|url| !url.is_empty())
 }
 
 /// The override for `pool`, or why there must be none.
@@ -39,7 +46,12 @@ pub fn machine_config(
     configs: &[Arc<MachineConfig>],
 ) -> Result<MachineConfig, String> {
     let pool_name = pool.name_any();
-    if pool.spec.os_image_stream.as_ref().is_some_and(|stream| !stream.name.is_empty()) {
+    if pool
+        .spec
+        .os_image_stream
+        .as_ref()
+        .is_some_and(|stream| !stream.name.is_empty())
+    {
         return Err(format!(
             "MachineConfigPool {pool_name} sets spec.osImageStream.name, and the MCO refuses an osImageURL beside it; \
              remove that field and set spec.baseImage on the LayeredPool"
@@ -50,7 +62,9 @@ pub fn machine_config(
     for other in pools.iter().filter(|other| other.name_any() != pool_name) {
         check_reach(&pool_name, &labels, &ours, other, configs)?;
     }
-    let mut rivals = configs.iter().filter(|config| inputs::is_input(pool, config) && os_image(config).is_some());
+    let mut rivals = configs
+        .iter()
+        .filter(|config| inputs::is_input(pool, config) && os_image(config).is_some());
     if let Some(rival) = rivals.find(|config| rank(config.labels(), config.name_any()) > ours) {
         return Err(format!(
             "MachineConfig {} sets spec.osImageURL and merges after {}, so it would win; rename or delete it",
@@ -64,26 +78,45 @@ pub fn machine_config(
 }
 
 /// Whether the MCO has moved every node of the pool to a config with this image.
-pub fn arrived(pool: &MachineConfigPool, image: &ImageRef, rendered: Option<&MachineConfig>) -> bool {
-    let updated = pool.status.as_ref().and_then(|status| condition::holding(&status.conditions, pool::UPDATED));
+pub fn arrived(
+    pool: &MachineConfigPool,
+    image: &ImageRef,
+    rendered: Option<&MachineConfig>,
+) -> bool {
+    let updated = pool
+        .status
+        .as_ref()
+        .and_then(|status| condition::holding(&status.conditions, pool::UPDATED));
     updated.is_some() && rendered.and_then(os_image) == Some(image.as_str())
 }
 
 /// Labels that the pool selects: its own role where that works, else what its selector spells out.
 fn labels(pool: &MachineConfigPool) -> Result<Labels, String> {
     let selector = pool.spec.machine_config_selector.as_ref();
-    let mut spelt = selector.and_then(|selector| selector.match_labels.clone()).unwrap_or_default();
-    for requirement in selector.iter().flat_map(|selector| selector.match_expressions.iter().flatten()) {
+    let mut spelt = selector
+        .and_then(|selector| selector.match_labels.clone())
+        .unwrap_or_default();
+    for requirement in selector
+        .iter()
+        .flat_map(|selector| selector.match_expressions.iter().flatten())
+    {
         let values = requirement.values.as_deref().unwrap_or_default();
-        let own = values.iter().find(|value| **value != "worker").or(values.first());
+        let own = values
+            .iter()
+            .find(|value| **value != "worker")
+            .or(values.first());
         match (requirement.operator.as_str(), own) {
             ("In", Some(value)) => spelt.insert(requirement.key.clone(), value.clone()),
             ("Exists", _) => spelt.insert(requirement.key.clone(), pool.name_any()),
             _ => None,
         };
     }
-    let ours = [(names::GENERATED, OVERRIDE), (names::MANAGED_BY, names::MANAGER), (names::POOL, &pool.name_any())]
-        .map(|(key, value)| (key.to_owned(), value.to_owned()));
+    let ours = [
+        (names::GENERATED, OVERRIDE),
+        (names::MANAGED_BY, names::MANAGER),
+        (names::POOL, &pool.name_any()),
+    ]
+    .map(|(key, value)| (key.to_owned(), value.to_owned()));
     [Labels::from([(names::ROLE.to_owned(), pool.name_any())]), spelt]
         .into_iter()
         .map(|labels| labels.into_iter().chain(ours.clone()).collect())
@@ -110,19 +143,29 @@ fn check_reach(
     if !selects(other.spec.machine_config_selector.as_ref(), labels) {
         return Ok(());
     }
-    let shield = configs.iter().find(|config| is_override(config) && config.name_any() == name(&other_name));
-    let reaches = format!("the osImageURL MachineConfig of pool {pool} would also reach pool {other_name}");
+    let shield = configs
+        .iter()
+        .find(|config| is_override(config) && config.name_any() == name(&other_name));
+    let reaches =
+        format!("the osImageURL MachineConfig of pool {pool} would also reach pool {other_name}");
     match shield {
         Some(shield) if rank(shield.labels(), shield.name_any()) > *ours => Ok(()),
-        Some(_) => Err(format!("{reaches}, and win over its own; give the two pools separate roles")),
+        Some(_) => Err(format!(
+            "{reaches}, and win over its own; give the two pools separate roles"
+        )),
         None if other.is_layered() => Err(format!("{reaches}, which has no image of its own yet")),
-        None => Err(format!("{reaches}, which is not layered; run `laminate enable {other_name}` too")),
+        None => Err(format!(
+            "{reaches}, which is not layered; run `laminate enable {other_name}` too"
+        )),
     }
 }
 
 /// The MCO merges worker's configs first, then by name.
 fn rank(labels: &Labels, name: String) -> (bool, String) {
-    (labels.get(names::ROLE).is_none_or(|role| role != "worker"), name)
+    (
+        labels.get(names::ROLE).is_none_or(|role| role != "worker"),
+        name,
+    )
 }
 
 #[cfg(test)]
@@ -130,7 +173,8 @@ mod tests {
     use super::*;
 
     fn pool(name: &str, roles: &[&str], layered: bool) -> Arc<MachineConfigPool> {
-        let selector = json!({"matchExpressions": [{"key": names::ROLE, "operator": "In", "values": roles}]});
+        let selector =
+            json!({"matchExpressions": [{"key": names::ROLE, "operator": "In", "values": roles}]});
         let labels = json!({names::LAYERED: layered.to_string()});
         let pool = json!({"metadata": {"name": name, "labels": labels}, "spec": {"machineConfigSelector": selector}});
         Arc::new(serde_json::from_value(pool).unwrap())
@@ -139,8 +183,17 @@ mod tests {
     #[test]
     fn workers_override_is_refused_until_each_custom_pool_has_its_own() {
         let (worker, image) = (pool("worker", &["worker"], true), ImageRef::numbered(1));
-        let refusal = machine_config(&worker, &image, &[pool("infra", &["worker", "infra"], false)], &[]).unwrap_err();
-        assert!(refusal.contains("pool infra, which is not layered"), "{refusal}");
+        let refusal = machine_config(
+            &worker,
+            &image,
+            &[pool("infra", &["worker", "infra"], false)],
+            &[],
+        )
+        .unwrap_err();
+        assert!(
+            refusal.contains("pool infra, which is not layered"),
+            "{refusal}"
+        );
 
         let pools = [worker.clone(), pool("infra", &["worker", "infra"], true)];
         assert!(machine_config(&worker, &image, &pools, &[]).is_err());
@@ -148,21 +201,33 @@ mod tests {
         assert_eq!(infra.labels()[names::ROLE], "infra");
         let ours = machine_config(&worker, &image, &pools, &[Arc::new(infra)]).unwrap();
         assert_eq!(os_image(&ours), Some(image.as_str()));
-        assert!(!inputs::is_input(&worker, &ours), "its own override would feed back into the image");
+        assert!(
+            !inputs::is_input(&worker, &ours),
+            "its own override would feed back into the image"
+        );
     }
 
     #[test]
     fn a_pool_named_unlike_its_role_gets_that_role() {
-        let config = machine_config(&pool("gpu-pool", &["worker", "gpu"], true), &ImageRef::numbered(1), &[], &[]);
+        let config = machine_config(
+            &pool("gpu-pool", &["worker", "gpu"], true),
+            &ImageRef::numbered(1),
+            &[],
+            &[],
+        );
         assert_eq!(config.unwrap().labels()[names::ROLE], "gpu");
     }
 
     #[test]
     fn a_later_os_image_is_named() {
-        let rival =
-            json!({"metadata": {"name": "zzz", "labels": {names::ROLE: "worker"}}, "spec": {"osImageURL": "x"}});
+        let rival = json!({"metadata": {"name": "zzz", "labels": {names::ROLE: "worker"}}, "spec": {"osImageURL": "x"}});
         let configs = [Arc::new(serde_json::from_value(rival).unwrap())];
-        let refusal = machine_config(&pool("worker", &["worker"], true), &ImageRef::numbered(1), &[], &configs);
+        let refusal = machine_config(
+            &pool("worker", &["worker"], true),
+            &ImageRef::numbered(1),
+            &[],
+            &configs,
+        );
         assert!(refusal.unwrap_err().starts_with("MachineConfig zzz"));
     }
 }

@@ -36,7 +36,10 @@ pub fn of_configs(pool: &MachineConfigPool, configs: &[impl Borrow<MachineConfig
         .filter(|config| is_input(pool, config))
         .map(|config| {
             let role = config.labels().get(names::ROLE);
-            format!("{:?} {:?} {role:?}", config.metadata.uid, config.metadata.generation)
+            format!(
+                "{:?} {:?} {role:?}",
+                config.metadata.uid, config.metadata.generation
+            )
         })
         .collect();
     lines.sort();
@@ -57,7 +60,10 @@ mod tests {
     use super::*;
 
     fn config(uid: &str, generation: i64, labels: serde_json::Value) -> MachineConfig {
-        serde_json::from_value(json!({"metadata": {"uid": uid, "generation": generation, "labels": labels}})).unwrap()
+        serde_json::from_value(
+            json!({"metadata": {"uid": uid, "generation": generation, "labels": labels}}),
+        )
+        .unwrap()
     }
 
     #[test]
@@ -65,7 +71,8 @@ mod tests {
         let pool = json!({"metadata": {}, "spec": {"machineConfigSelector": {"matchLabels": {"role": "worker"}}}});
         let pool: MachineConfigPool = serde_json::from_value(pool).unwrap();
         let layered = LayeredPool::new("worker", Default::default());
-        let of = |configs: &[MachineConfig]| fingerprint(&pool, &layered, &of_configs(&pool, configs));
+        let of =
+            |configs: &[MachineConfig]| fingerprint(&pool, &layered, &of_configs(&pool, configs));
         let ours = config("a", 1, json!({"role": "worker"}));
         let others = config("b", 1, json!({"role": "master"}));
         let generated = config("c", 1, json!({"role": "worker", names::GENERATED: "true"}));

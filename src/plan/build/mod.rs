@@ -1,0 +1,4 @@
+//! Container builds.
+
+pub mod inputs;
+pub mod recipe;
