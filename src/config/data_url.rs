@@ -1,4 +1,7 @@
-//! `data:` URLs, read as strictly as Ignition reads them. Lenient decoders lose content in silence.
+//! `data:` URLs, in which Ignition configs carry the contents of files.
+//!
+//! They are read as strictly as Ignition reads them, since lenient decoders lose content in
+//! silence.
 
 use anyhow::{Result, anyhow, bail, ensure};
 use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
@@ -11,72 +14,112 @@ const BASE64: GeneralPurpose = GeneralPurpose::new(
         .with_decode_padding_mode(DecodePaddingMode::RequireCanonical),
 );
 
-/// Errors give a character and its offset in the URL, and never more, since the contents may be secret.
+const SCHEME: &str = "data:";
+const BOTH_FORMS: &str = "write data:,TEXT or data:;base64,BASE64";
+const ENCODE_AGAIN: &str = "encode the contents again with `base64 -w0`";
+
+/// Errors give a character and its offset in the URL, and never more, since the contents may be
+/// secret.
 pub fn decode(url: &str) -> Result<Vec<u8>> {
-    let mut quoted = false;
-    let comma = url.find(|c: char| {
-        quoted ^= c == '"';
-        c == ',' && !quoted
-    });
-    let (Some(comma), true) = (comma, url.starts_with("data:")) else {
-        bail!(
-            "a data URL needs a comma before its contents; write data:,TEXT or data:;base64,BASE64"
-        );
+    let comma = match first_unquoted_comma(url) {
+        Some(comma) if url.starts_with(SCHEME) => comma,
+        _ => bail!("a data URL needs a comma before its contents; {BOTH_FORMS}"),
     };
-    let (header, start) = (&url["data:".len()..comma], comma + 1);
+
+    let header = &url[SCHEME.len()..comma];
     let mut parts: Vec<&str> = header.split(';').map(str::trim).collect();
-    let is_base64 = parts.len() > 1 && parts.pop_if(|last| *last == "base64").is_some();
-    ensure!(
-        (parts[0].is_empty() || parts[0].contains('/'))
-            && parts[1..].iter().all(|part| part.contains('=')),
-        "what stands before the data URL's comma is not a media type; write data:,TEXT or data:;base64,BASE64"
-    );
+    let is_base64 = matches!(parts[..], [_, .., "base64"]);
     if is_base64 {
-        base64(url, start)
+        parts.pop();
+    }
+    ensure!(
+        is_media_type(parts[0], &parts[1..]),
+        "what stands before the data URL's comma is not a media type; {BOTH_FORMS}"
+    );
+
+    let start = comma + 1;
+    if is_base64 {
+        decode_base64(url, start)
     } else {
-        text(url, start)
+        decode_percents(url, start)
     }
 }
 
-fn base64(url: &str, start: usize) -> Result<Vec<u8>> {
-    let allowed = |c: char| c.is_ascii_alphanumeric() || matches!(c, '+' | '/' | '=' | '\n' | '\r');
-    if let Some((offset, bad)) = url[start..].char_indices().find(|(_, c)| !allowed(*c)) {
-        let offset = start + offset;
-        bail!(
-            "{bad:?} at offset {offset} is not base64; encode the contents again with `base64 -w0`"
-        );
+fn first_unquoted_comma(url: &str) -> Option<usize> {
+    let mut is_quoted = false;
+
+    for (offset, c) in url.char_indices() {
+        match c {
+            '"' => is_quoted = !is_quoted,
+            ',' if !is_quoted => return Some(offset),
+            _ => {}
+        }
     }
-    let digits: Vec<u8> = url[start..]
-        .bytes()
-        .filter(|byte| !matches!(byte, b'\n' | b'\r'))
-        .collect();
-    BASE64.decode(digits).map_err(|_| {
-        anyhow!(
-            "the base64 is cut short or wrongly padded; encode the contents again with `base64 -w0`"
-        )
-    })
+
+    None
 }
 
-fn text(url: &str, start: usize) -> Result<Vec<u8>> {
-    for (offset, c) in url.char_indices().skip_while(|(offset, _)| *offset < start) {
+fn is_media_type(name: &str, parameters: &[&str]) -> bool {
+    let is_valid_name = name.is_empty() || name.contains('/');
+
+    is_valid_name && parameters.iter().all(|parameter| parameter.contains('='))
+}
+
+fn decode_base64(url: &str, start: usize) -> Result<Vec<u8>> {
+    let mut digits = Vec::with_capacity(url.len() - start);
+
+    for (index, c) in url[start..].char_indices() {
+        match c {
+            'A'..='Z' | 'a'..='z' | '0'..='9' | '+' | '/' | '=' => digits.push(c as u8),
+            '\n' | '\r' => {}
+            _ => bail!(
+                "{c:?} at offset {} is not base64; {ENCODE_AGAIN}",
+                start + index
+            ),
+        }
+    }
+
+    BASE64
+        .decode(digits)
+        .map_err(|_| anyhow!("the base64 is cut short or wrongly padded; {ENCODE_AGAIN}"))
+}
+
+fn decode_percents(url: &str, start: usize) -> Result<Vec<u8>> {
+    let contents = &url[start..];
+
+    for (index, c) in contents.char_indices() {
+        let offset = start + index;
+
         if !c.is_ascii_graphic() || "<>#\"{}|\\^[]`".contains(c) {
-            let escaped: String = c
-                .to_string()
-                .bytes()
-                .map(|byte| format!("%{byte:02X}"))
-                .collect();
             bail!(
-                "{c:?} at offset {offset} may not stand in a data URL; write it as {escaped}, or use base64"
+                "{c:?} at offset {offset} may not stand in a data URL; \
+                 write it as {}, or use base64",
+                percent_encoded(c)
             );
         }
-        let digits = url.as_bytes().get(offset + 1..offset + 3);
-        if c == '%' && !digits.is_some_and(|digits| digits.iter().all(u8::is_ascii_hexdigit)) {
+        if c == '%' && !starts_with_hex_pair(&url[offset + 1..]) {
             bail!(
-                "'%' at offset {offset} is not followed by two hex digits; write a percent sign as %25"
+                "'%' at offset {offset} is not followed by two hex digits; \
+                 write a percent sign as %25"
             );
         }
     }
-    Ok(percent_encoding::percent_decode_str(&url[start..]).collect())
+
+    Ok(percent_encoding::percent_decode_str(contents).collect())
+}
+
+fn starts_with_hex_pair(text: &str) -> bool {
+    match text.as_bytes() {
+        [high, low, ..] => high.is_ascii_hexdigit() && low.is_ascii_hexdigit(),
+        _ => false,
+    }
+}
+
+fn percent_encoded(c: char) -> String {
+    c.to_string()
+        .bytes()
+        .map(|byte| format!("%{byte:02X}"))
+        .collect()
 }
 
 pub fn encode(bytes: &[u8]) -> String {

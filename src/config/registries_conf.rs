@@ -1,4 +1,9 @@
-//! `registries.conf`: mirrors for laminate's own pulls, and whether a node can take a change to it undrained.
+//! The `registries.conf` of the container tools, as far as laminate needs it.
+//!
+//! It gives the mirrors for laminate's own pulls and builds, and `plan` asks whether a node can
+//! take a change to it without a drain.
+
+use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
@@ -33,27 +38,30 @@ pub struct Mirror {
 
 /// A `registries.conf` of these rules, under which these hosts need no TLS.
 pub fn write(rules: &[Rule], plain_hosts: &[String]) -> String {
-    let mut registry = rules.to_vec();
+    let mut rules = rules.to_vec();
     for host in plain_hosts {
-        if registry.iter().all(|rule| rule.prefix() != host) {
-            registry.push(Rule {
+        let has_rule = rules.iter().any(|rule| rule.prefix() == host);
+        if !has_rule {
+            rules.push(Rule {
                 location: host.clone(),
                 ..Rule::default()
             });
         }
     }
+
     let is_plain = |location: &str| {
-        plain_hosts
-            .iter()
-            .any(|host| location.split('/').next() == Some(host))
+        let host = location.split('/').next().unwrap_or_default();
+        plain_hosts.iter().any(|plain| plain == host)
     };
-    for rule in &mut registry {
+    for rule in &mut rules {
         rule.insecure |= is_plain(&rule.location);
-        rule.mirror
-            .iter_mut()
-            .for_each(|mirror| mirror.insecure |= is_plain(&mirror.location));
+        for mirror in &mut rule.mirror {
+            mirror.insecure |= is_plain(&mirror.location);
+        }
     }
-    toml::to_string(&std::collections::BTreeMap::from([("registry", registry)])).unwrap_or_default()
+
+    let file = BTreeMap::from([("registry", rules)]);
+    toml::to_string(&file).unwrap_or_default()
 }
 
 impl RegistriesConf {
@@ -61,58 +69,77 @@ impl RegistriesConf {
         toml::from_str(text).context("it is not a registries.conf")
     }
 
-    /// Whether every image name still means the same image under `new`, so that running pods can stay.
+    /// Whether every image name still means the same image under `new`, so that running pods can
+    /// stay.
     pub fn is_safe_change_to(&self, new: &Self) -> bool {
-        let kept = |old: &Rule| new.find(old).is_some_and(|new| old.is_safe_change_to(new));
-        let harmless = |rule: &Rule| match &rule.mirror[..] {
-            _ if rule.blocked => false,
-            [] => rule.mirror_by_digest_only,
-            mirrors => mirrors.iter().all(|mirror| rule.is_digest_only(mirror)),
-        };
-        new.unqualified_search_registries
-            .starts_with(&self.unqualified_search_registries)
-            && self.registry.iter().all(kept)
-            && new
-                .registry
-                .iter()
-                .filter(|rule| self.find(rule).is_none())
-                .all(harmless)
+        let old_search = &self.unqualified_search_registries;
+        let keeps_search_order = new.unqualified_search_registries.starts_with(old_search);
+
+        let keeps_rules = self.registry.iter().all(|old| {
+            new.rule_for(old.prefix())
+                .is_some_and(|rule| old.is_safe_change_to(rule))
+        });
+
+        let is_added = |rule: &&Rule| self.rule_for(rule.prefix()).is_none();
+        let mut added = new.registry.iter().filter(is_added);
+
+        keeps_search_order && keeps_rules && added.all(Rule::is_safe_to_add)
     }
 
-    fn find(&self, like: &Rule) -> Option<&Rule> {
-        self.registry
-            .iter()
-            .find(|rule| rule.prefix() == like.prefix())
+    fn rule_for(&self, prefix: &str) -> Option<&Rule> {
+        self.registry.iter().find(|rule| rule.prefix() == prefix)
     }
 }
 
 impl Rule {
     pub fn prefix(&self) -> &str {
-        if self.prefix.is_empty() {
+        let prefix = if self.prefix.is_empty() {
             &self.location
         } else {
             &self.prefix
-        }
-        .trim_end_matches('/')
+        };
+
+        prefix.trim_end_matches('/')
     }
 
     pub fn is_digest_only(&self, mirror: &Mirror) -> bool {
         self.mirror_by_digest_only || mirror.pull_from_mirror == "digest-only"
     }
 
+    /// A pull by digest gives the same image from any mirror.
+    fn is_safe_to_add(&self) -> bool {
+        if self.blocked {
+            return false;
+        }
+        if self.mirror.is_empty() {
+            return self.mirror_by_digest_only;
+        }
+
+        self.mirror.iter().all(|mirror| self.is_digest_only(mirror))
+    }
+
     fn is_safe_change_to(&self, new: &Self) -> bool {
-        let unchanged =
-            |mirror: &Mirror| self.mirror.contains(mirror) && !self.is_digest_only(mirror);
-        (&self.location, self.blocked, self.insecure) == (&new.location, new.blocked, new.insecure)
-            && self.mirror.iter().all(|old| {
-                new.mirror
-                    .iter()
-                    .any(|mirror| mirror.location == old.location)
-            })
-            && new
-                .mirror
-                .iter()
-                .all(|mirror| new.is_digest_only(mirror) || unchanged(mirror))
+        let keeps_registry = self.location == new.location
+            && self.blocked == new.blocked
+            && self.insecure == new.insecure;
+        let keeps_mirrors = self
+            .mirror
+            .iter()
+            .all(|old| new.has_mirror_at(&old.location));
+        let redirects_tags = new
+            .mirror
+            .iter()
+            .any(|mirror| !new.is_digest_only(mirror) && !self.pulls_tags_from(mirror));
+
+        keeps_registry && keeps_mirrors && !redirects_tags
+    }
+
+    fn has_mirror_at(&self, location: &str) -> bool {
+        self.mirror.iter().any(|mirror| mirror.location == location)
+    }
+
+    fn pulls_tags_from(&self, mirror: &Mirror) -> bool {
+        self.mirror.contains(mirror) && !self.is_digest_only(mirror)
     }
 }
 
@@ -122,70 +149,49 @@ mod tests {
 
     #[test]
     fn a_builder_gets_the_mirrors_and_the_plain_hosts() {
-        let rules =
-            RegistriesConf::parse("[[registry]]\nlocation = 'a'\nmirror = [{location = 'm/a'}]")
-                .unwrap()
-                .registry;
-        let written = RegistriesConf::parse(&write(&rules, &["m".into(), "m".into()]))
-            .unwrap()
-            .registry;
-        let flags: Vec<_> = written
+        let text = "[[registry]]\nlocation = 'a'\nmirror = [{location = 'm/a'}]";
+        let given = RegistriesConf::parse(text).unwrap();
+
+        let written = write(&given.registry, &["m".into(), "m".into()]);
+
+        let rules = RegistriesConf::parse(&written).unwrap().registry;
+        let insecure: Vec<_> = rules
             .iter()
             .map(|rule| (rule.prefix(), rule.insecure))
             .collect();
-        assert_eq!(
-            (flags, written[0].mirror[0].insecure),
-            (vec![("a", false), ("m", true)], true)
-        );
+        assert_eq!(insecure, [("a", false), ("m", true)]);
+        assert!(rules[0].mirror[0].insecure);
     }
 
     #[test]
     fn only_changes_that_cannot_redirect_a_tag_are_safe() {
-        let conf = |search: &str, rules: &str| {
-            RegistriesConf::parse(&format!(
-                "unqualified-search-registries = [{search}]\nregistry = [{rules}]"
-            ))
-            .unwrap()
+        let conf = |search: &str, rules: &[&str]| {
+            let rules = rules.join(", ");
+            let text = format!("unqualified-search-registries = [{search}]\nregistry = [{rules}]");
+            RegistriesConf::parse(&text).unwrap()
         };
         let rule = "{location = 'a', mirror = [{location = 'm'}]}";
-        let digest_only = "mirror = [{location = 'n', pull-from-mirror = 'digest-only'}]";
-        for (search, rules, safe) in [
-            ("'x', 'y'", rule.to_owned(), true),
-            ("'y', 'x'", rule.to_owned(), false),
-            ("'x'", String::new(), false),
-            ("'x'", "{location = 'a'}".to_owned(), false),
-            (
-                "'x'",
-                "{location = 'a', blocked = true, mirror = [{location = 'm'}]}".to_owned(),
-                false,
-            ),
-            (
-                "'x'",
-                "{location = 'a', mirror = [{location = 'm'}, {location = 'n'}]}".to_owned(),
-                false,
-            ),
-            (
-                "'x'",
-                "{location = 'a', mirror = [{location = 'm', pull-from-mirror = 'digest-only'}]}"
-                    .to_owned(),
-                true,
-            ),
-            (
-                "'x'",
-                format!("{rule}, {{location = 'b', {digest_only}}}"),
-                true,
-            ),
-            (
-                "'x'",
-                format!("{rule}, {{location = 'b', mirror = [{{location = 'n'}}]}}"),
-                false,
-            ),
-        ] {
-            assert_eq!(
-                conf("'x'", rule).is_safe_change_to(&conf(search, &rules)),
-                safe,
-                "{search} {rules}"
-            );
-        }
+        let old = conf("'x'", &[rule]);
+
+        assert!(old.is_safe_change_to(&conf("'x', 'y'", &[rule])));
+        assert!(!old.is_safe_change_to(&conf("'y', 'x'", &[rule])));
+
+        let is_safe = |rules: &[&str]| old.is_safe_change_to(&conf("'x'", rules));
+        let no_mirror = "{location = 'a'}";
+        let blocked = "{location = 'a', blocked = true, mirror = [{location = 'm'}]}";
+        let second_mirror = "{location = 'a', mirror = [{location = 'm'}, {location = 'n'}]}";
+        let by_digest =
+            "{location = 'a', mirror = [{location = 'm', pull-from-mirror = 'digest-only'}]}";
+        assert!(!is_safe(&[]));
+        assert!(!is_safe(&[no_mirror]));
+        assert!(!is_safe(&[blocked]));
+        assert!(!is_safe(&[second_mirror]));
+        assert!(is_safe(&[by_digest]));
+
+        let added_by_tag = "{location = 'b', mirror = [{location = 'n'}]}";
+        let added_by_digest =
+            "{location = 'b', mirror = [{location = 'n', pull-from-mirror = 'digest-only'}]}";
+        assert!(!is_safe(&[rule, added_by_tag]));
+        assert!(is_safe(&[rule, added_by_digest]));
     }
 }

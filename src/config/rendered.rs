@@ -1,6 +1,7 @@
 //! A rendered config: what a set of MachineConfigs means, with every trace of its spelling gone.
 //!
-//! Two configs that mean the same are equal as values, and so have the same name.
+//! Two configs that mean the same are equal as values, and so have the same name. `merge` makes
+//! one, and `image` turns it into a layer.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -14,7 +15,8 @@ const VERSION: u32 = 1;
 /// As long as the MCO's hashes.
 const NAME_DIGITS: usize = 32;
 
-/// Its JSON is a stored format, and the input of its name: a new field must be left out when it is empty.
+/// Its JSON is a stored format, and the input of its name. So a new field must be left out when
+/// it is empty.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Rendered {
@@ -97,54 +99,56 @@ pub const DIRECTORY_MODE: u32 = 0o755;
 impl Entry {
     /// With nothing said of its mode or owner.
     pub fn plain(kind: Kind) -> Self {
-        Self {
+        let entry = Self {
             kind,
             mode: None,
             user: None,
             group: None,
-        }
-        .normalised()
+        };
+
+        entry.normalised()
     }
 
     /// What replaces the base's file takes nothing from it, so there the defaults are spelt out.
-    pub fn normalised(self) -> Self {
-        let mode = match self.kind {
+    pub fn normalised(mut self) -> Self {
+        self.mode = match self.kind {
             Kind::File(_) | Kind::Secret(_) => Some(self.mode.unwrap_or(FILE_MODE)),
             Kind::Link(_) => None,
             _ => return self,
         };
-        let root = || Some(Owner::Id(0));
-        Self {
-            kind: self.kind,
-            mode,
-            user: self.user.or_else(root),
-            group: self.group.or_else(root),
-        }
+        self.user.get_or_insert(Owner::Id(0));
+        self.group.get_or_insert(Owner::Id(0));
+
+        self
     }
 }
 
 impl Rendered {
     pub fn to_bytes(&self) -> Vec<u8> {
-        serde_json::to_vec(&Stored {
+        let stored = Stored {
             version: VERSION,
             config: self,
-        })
-        .unwrap_or_default()
+        };
+
+        serde_json::to_vec(&stored).unwrap_or_default()
     }
 
     pub fn parse(bytes: &[u8]) -> Result<Self> {
-        Ok(versioned::<Stored<Self>>("the rendered config", VERSION, bytes)?.config)
+        let stored: Stored<Self> = versioned("the rendered config", VERSION, bytes)?;
+
+        Ok(stored.config)
     }
 
-    /// `rendered-<pool>-<hash>`. Take the secrets out first: the name must not depend on them unkeyed.
+    /// `rendered-<pool>-<hash>`. Take the secrets out first, or the name would be an unkeyed hash
+    /// of them.
     pub fn name(&self, pool: &str) -> String {
-        format!(
-            "rendered-{pool}-{}",
-            &sha256_hex(&self.to_bytes())[..NAME_DIGITS]
-        )
+        let hash = sha256_hex(&self.to_bytes());
+
+        format!("rendered-{pool}-{}", &hash[..NAME_DIGITS])
     }
 }
 
+/// Bytes as a base64 string, for `#[serde(with)]`.
 pub mod as_base64 {
     use base64::Engine;
     use base64::engine::general_purpose::STANDARD;
@@ -156,9 +160,9 @@ pub mod as_base64 {
     }
 
     pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Bytes, D::Error> {
-        STANDARD
-            .decode(String::deserialize(deserializer)?)
-            .map(Bytes::from)
-            .map_err(serde::de::Error::custom)
+        let text = String::deserialize(deserializer)?;
+        let bytes = STANDARD.decode(text).map_err(serde::de::Error::custom)?;
+
+        Ok(bytes.into())
     }
 }

@@ -36,8 +36,8 @@ pub const STORES: [TrustStore; 2] = [
 
 impl TrustStore {
     pub fn is_anchor(&self, path: &str) -> bool {
-        self.anchors
-            .iter()
-            .any(|directory| path != *directory && paths::within(path, directory))
+        let is_the_directory = self.anchors.contains(&path);
+
+        !is_the_directory && paths::within_any(path, self.anchors)
     }
 }

@@ -1,15 +1,24 @@
-//! Reads a JSON object field by field, knowing where it is and which fields were never asked for.
+//! Reads a JSON object field by field, for the decoders of a MachineConfig's sections.
+//!
+//! It knows where in the config the object is, so that each message can name the field. It also
+//! knows which fields were never asked for, so that none is ignored in silence.
 
 use std::cell::RefCell;
+use std::fmt::Display;
 
 use anyhow::{Result, anyhow};
 use serde_json::{Map, Value};
 
+const A_STRING: &str = "a string; put it in quotes";
+
+/// Shared by all the objects of one config.
 pub type Warnings = RefCell<Vec<String>>;
 
 /// Names are matched without regard to case, and null is absence, as in Ignition.
 pub struct Fields<'a> {
+    /// Such as `spec.config.storage.files[0] (/etc/motd)`.
     place: String,
+    /// `None` if the object is absent, which reads as an empty one.
     map: Option<&'a Map<String, Value>>,
     asked: Vec<&'static str>,
     warnings: &'a Warnings,
@@ -22,6 +31,7 @@ impl<'a> Fields<'a> {
             Some(Value::Object(map)) => Some(map),
             Some(other) => return Err(mistyped(&place, other, "a mapping")),
         };
+
         Ok(Self {
             place,
             map,
@@ -31,7 +41,7 @@ impl<'a> Fields<'a> {
     }
 
     /// Adds the object's own name to its place in messages.
-    pub fn call(&mut self, name: &str) {
+    pub fn set_name(&mut self, name: &str) {
         self.place = format!("{} ({name})", self.place);
     }
 
@@ -43,50 +53,54 @@ impl<'a> Fields<'a> {
         }
     }
 
-    pub fn error(&self, field: &str, problem: impl std::fmt::Display) -> anyhow::Error {
+    pub fn error(&self, field: &str, problem: impl Display) -> anyhow::Error {
         anyhow!("{}: {problem:#}", self.place_of(field))
     }
 
-    pub fn warn(&self, field: &str, problem: impl std::fmt::Display) {
-        self.warnings
-            .borrow_mut()
-            .push(format!("{}: {problem}", self.place_of(field)));
+    /// The error for a name or path that is declared twice.
+    pub fn duplicate(&self, field: &str, name: &str) -> anyhow::Error {
+        self.error(
+            field,
+            format!("{name} is a duplicate: it is declared twice; keep one"),
+        )
+    }
+
+    pub fn warn(&self, field: &str, problem: impl Display) {
+        let warning = format!("{}: {problem}", self.place_of(field));
+        self.warnings.borrow_mut().push(warning);
+    }
+
+    /// For fields that are valid, but that laminate does not apply.
+    pub fn warn_if_given(&mut self, fields: &[&'static str], problem: &str) {
+        for field in fields {
+            if self.has(field) {
+                self.warn(field, problem);
+            }
+        }
     }
 
     pub fn is_blank(&self) -> bool {
         self.map.is_none_or(|map| map.values().all(is_blank))
     }
 
-    pub fn raw(&mut self, field: &'static str) -> Option<&'a Value> {
-        self.asked.push(field);
-        let map = self.map?;
-        let value = map.get(field).or_else(|| {
-            let (spelt, value) = map
-                .iter()
-                .find(|(key, _)| key.eq_ignore_ascii_case(field))?;
-            self.warn(spelt, format!("read as {field}; spell it so"));
-            Some(value)
-        });
-        value.filter(|value| !value.is_null())
-    }
-
     /// Whether the field says anything at all.
     pub fn has(&mut self, field: &'static str) -> bool {
-        self.raw(field).is_some_and(|value| !is_blank(value))
+        self.value(field).is_some_and(|value| !is_blank(value))
     }
 
     pub fn text(&mut self, field: &'static str) -> Result<Option<&'a str>> {
-        self.typed(field, "a string; put it in quotes", Value::as_str)
+        self.typed(field, A_STRING, Value::as_str)
     }
 
     /// A string, where the empty one means the same as none.
-    pub fn filled(&mut self, field: &'static str) -> Result<Option<&'a str>> {
+    pub fn non_empty(&mut self, field: &'static str) -> Result<Option<&'a str>> {
         Ok(self.text(field)?.filter(|text| !text.is_empty()))
     }
 
     pub fn required(&mut self, field: &'static str) -> Result<&'a str> {
-        self.filled(field)?
-            .ok_or_else(|| self.error(field, "it is missing; add it"))
+        let text = self.non_empty(field)?;
+
+        text.ok_or_else(|| self.error(field, "it is missing; add it"))
     }
 
     pub fn flag(&mut self, field: &'static str) -> Result<Option<bool>> {
@@ -94,38 +108,24 @@ impl<'a> Fields<'a> {
     }
 
     pub fn number(&mut self, field: &'static str) -> Result<Option<u32>> {
-        self.typed(
-            field,
-            "a whole number from 0 to 4294967294, without quotes",
-            |value| {
-                let whole = value.as_u64().or_else(|| {
-                    value
-                        .as_f64()
-                        .filter(|n| n.fract() == 0.0)?
-                        .to_string()
-                        .parse()
-                        .ok()
-                });
-                u32::try_from(whole?)
-                    .ok()
-                    .filter(|number| *number != u32::MAX)
-            },
-        )
+        let wanted = "a whole number from 0 to 4294967294, without quotes";
+
+        self.typed(field, wanted, as_whole_number)
     }
 
+    /// A list of strings, without its nulls.
     pub fn texts(&mut self, field: &'static str) -> Result<Vec<&'a str>> {
-        let items = self
-            .items(field)?
-            .iter()
-            .enumerate()
-            .filter(|(_, item)| !item.is_null());
-        let place = |index: usize| format!("{}[{index}]", self.place_of(field));
-        items
-            .map(|(index, item)| {
-                item.as_str()
-                    .ok_or_else(|| mistyped(&place(index), item, "a string; put it in quotes"))
-            })
-            .collect()
+        let mut texts = Vec::new();
+
+        for (index, item) in self.items(field)?.iter().enumerate() {
+            match item {
+                Value::Null => {}
+                Value::String(text) => texts.push(text.as_str()),
+                other => return Err(mistyped(&self.place_of_item(field, index), other, A_STRING)),
+            }
+        }
+
+        Ok(texts)
     }
 
     /// Reads a nested object, which may be absent.
@@ -134,39 +134,53 @@ impl<'a> Fields<'a> {
         field: &'static str,
         read: impl FnOnce(&mut Self) -> Result<T>,
     ) -> Result<T> {
-        Self::new(self.place_of(field), self.raw(field), self.warnings)?.read(read)
+        let value = self.value(field);
+        let object = Self::new(self.place_of(field), value, self.warnings)?;
+
+        object.read(read)
     }
 
+    /// Reads each object of a list, which may be absent.
     pub fn list<T>(
         &mut self,
         field: &'static str,
         mut read: impl FnMut(&mut Self) -> Result<T>,
     ) -> Result<Vec<T>> {
-        let items = self.items(field)?.iter().enumerate();
-        let place = self.place_of(field);
-        items
-            .map(|(index, item)| {
-                Self::new(format!("{place}[{index}]"), Some(item), self.warnings)?.read(&mut read)
-            })
-            .collect()
+        let mut values = Vec::new();
+
+        for (index, item) in self.items(field)?.iter().enumerate() {
+            let object = Self::new(self.place_of_item(field, index), Some(item), self.warnings)?;
+            values.push(object.read(&mut read)?);
+        }
+
+        Ok(values)
     }
 
     /// Runs `read`, then warns of every field that it did not ask for.
     pub fn read<T>(mut self, read: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
         let value = read(&mut self)?;
-        for key in self.map.into_iter().flat_map(Map::keys) {
-            match self
+        self.warn_of_unread_fields();
+
+        Ok(value)
+    }
+
+    fn warn_of_unread_fields(&self) {
+        let Some(map) = self.map else {
+            return;
+        };
+
+        for key in map.keys() {
+            let asked = self
                 .asked
                 .iter()
-                .find(|asked| asked.eq_ignore_ascii_case(key))
-            {
+                .find(|asked| asked.eq_ignore_ascii_case(key));
+
+            match asked {
                 None => self.warn(
                     key,
                     "unknown field, which has no effect; check its spelling and indentation",
                 ),
-                Some(asked)
-                    if asked != key && self.map.is_some_and(|map| map.contains_key(*asked)) =>
-                {
+                Some(asked) if asked != key && map.contains_key(*asked) => {
                     self.warn(
                         key,
                         format!("ignored, since {asked} is given too; join the two"),
@@ -175,13 +189,37 @@ impl<'a> Fields<'a> {
                 Some(_) => {}
             }
         }
-        Ok(value)
+    }
+
+    fn place_of_item(&self, field: &str, index: usize) -> String {
+        format!("{}[{index}]", self.place_of(field))
+    }
+
+    fn value(&mut self, field: &'static str) -> Option<&'a Value> {
+        self.asked.push(field);
+
+        let value = match self.map?.get(field) {
+            Some(value) => value,
+            None => self.value_in_another_case(field)?,
+        };
+
+        if value.is_null() { None } else { Some(value) }
+    }
+
+    fn value_in_another_case(&self, field: &str) -> Option<&'a Value> {
+        let (key, value) = self
+            .map?
+            .iter()
+            .find(|(key, _)| key.eq_ignore_ascii_case(field))?;
+        self.warn(key, format!("read as {field}; spell it so"));
+
+        Some(value)
     }
 
     fn items(&mut self, field: &'static str) -> Result<&'a [Value]> {
-        Ok(self
-            .typed(field, "a list", Value::as_array)?
-            .map_or(&[], Vec::as_slice))
+        let items = self.typed(field, "a list", Value::as_array)?;
+
+        Ok(items.map_or(&[], Vec::as_slice))
     }
 
     fn typed<T>(
@@ -190,12 +228,26 @@ impl<'a> Fields<'a> {
         wanted: &str,
         as_type: fn(&'a Value) -> Option<T>,
     ) -> Result<Option<T>> {
-        let value = self.raw(field);
-        value
-            .map(|value| {
-                as_type(value).ok_or_else(|| mistyped(&self.place_of(field), value, wanted))
-            })
-            .transpose()
+        let Some(value) = self.value(field) else {
+            return Ok(None);
+        };
+
+        match as_type(value) {
+            Some(typed) => Ok(Some(typed)),
+            None => Err(mistyped(&self.place_of(field), value, wanted)),
+        }
+    }
+}
+
+/// `420.0` counts as whole. `u32::MAX` is left out, since as an owner it means "no change".
+fn as_whole_number(value: &Value) -> Option<u32> {
+    // A float prints without a point exactly if it is whole.
+    let number: u32 = value.as_f64()?.to_string().parse().ok()?;
+
+    if number == u32::MAX {
+        None
+    } else {
+        Some(number)
     }
 }
 
@@ -212,11 +264,13 @@ fn is_blank(value: &Value) -> bool {
 fn mistyped(place: &str, found: &Value, wanted: &str) -> anyhow::Error {
     /// Enough for a quoted mode or boolean, and too little for a secret.
     const QUOTABLE: usize = 6;
+
     let found = match found {
         Value::Array(_) => "a list".to_owned(),
         Value::Object(_) => "a mapping".to_owned(),
         Value::String(text) if text.len() > QUOTABLE => "a string".to_owned(),
         scalar => scalar.to_string(),
     };
+
     anyhow!("{place}: it is {found}, and must be {wanted}")
 }

@@ -1,13 +1,15 @@
-//! Ignition's `systemd` section.
+//! Decodes Ignition's `systemd` section: units and their drop-ins.
+//!
+//! A field that a config leaves out stays `None`, so that `merge` can take it from an earlier one.
 
 use std::collections::BTreeMap;
 
 use anyhow::Result;
 
-use super::Version;
 use super::fields::Fields;
+use super::version::Version;
+use crate::config::budget::Budget;
 use crate::config::paths::{self, UNIT_DIRECTORY};
-use crate::config::source::Budget;
 
 #[derive(Clone, Debug, Default)]
 pub struct Unit {
@@ -15,6 +17,7 @@ pub struct Unit {
     pub contents: Option<String>,
     pub enabled: Option<bool>,
     pub mask: Option<bool>,
+    /// Each drop-in's contents, by its name.
     pub dropins: BTreeMap<String, Option<String>>,
 }
 
@@ -27,41 +30,50 @@ impl Unit {
         format!("{}.d/{name}", self.path())
     }
 
+    pub fn is_masked(&self) -> bool {
+        self.mask == Some(true)
+    }
+
     /// The paths that this gives contents for.
     pub fn written_paths(&self) -> Vec<String> {
-        let dropins = self
-            .dropins
-            .iter()
-            .filter(|(_, contents)| contents.is_some());
-        let own = self
-            .contents
-            .as_ref()
-            .filter(|contents| !contents.is_empty())
-            .map(|_| self.path());
-        own.into_iter()
-            .chain(dropins.map(|(name, _)| self.dropin_path(name)))
-            .collect()
+        let mut paths = Vec::new();
+
+        if self.contents.as_ref().is_some_and(|text| !text.is_empty()) {
+            paths.push(self.path());
+        }
+        for (name, contents) in &self.dropins {
+            if contents.is_some() {
+                paths.push(self.dropin_path(name));
+            }
+        }
+
+        paths
     }
 }
 
-pub(super) fn units(
-    section: &mut Fields<'_>,
-    version: Version,
-    budget: &mut Budget,
-) -> Result<Vec<Unit>> {
+pub fn units(section: &mut Fields<'_>, version: Version, budget: &mut Budget) -> Result<Vec<Unit>> {
     let units = section.list("units", |fields| unit(fields, version, budget))?;
-    if !version.is_2() {
-        return Ok(units);
+
+    if version.is_2() {
+        return Ok(join_duplicates(units));
     }
-    // In spec 2.2 the last unit of a name wins, with the drop-ins of all.
+
+    Ok(units)
+}
+
+/// In spec 2.2 the last unit of a name wins, with the drop-ins of all.
+fn join_duplicates(units: Vec<Unit>) -> Vec<Unit> {
     let mut by_name: BTreeMap<String, Unit> = BTreeMap::new();
+
     for mut unit in units {
-        for (name, contents) in by_name.remove(&unit.name).unwrap_or_default().dropins {
+        let earlier = by_name.remove(&unit.name).unwrap_or_default();
+        for (name, contents) in earlier.dropins {
             unit.dropins.entry(name).or_insert(contents);
         }
         by_name.insert(unit.name.clone(), unit);
     }
-    Ok(by_name.into_values().collect())
+
+    by_name.into_values().collect()
 }
 
 fn unit(fields: &mut Fields<'_>, version: Version, budget: &mut Budget) -> Result<Unit> {
@@ -69,42 +81,58 @@ fn unit(fields: &mut Fields<'_>, version: Version, budget: &mut Budget) -> Resul
         name: fields.required("name")?.to_owned(),
         ..Unit::default()
     };
-    let checked = paths::check_unit_name(&unit.name).and_then(|()| paths::clean(&unit.path()));
-    checked
-        .and_then(|path| paths::check_not_reserved(&path))
-        .map_err(|error| fields.error("name", error))?;
-    fields.call(&unit.name);
+    check_name(&unit).map_err(|error| fields.error("name", error))?;
+    fields.set_name(&unit.name);
+
     unit.contents = contents(fields, version, budget)?;
-    (unit.enabled, unit.mask) = (fields.flag("enabled")?, fields.flag("mask")?);
+    unit.enabled = fields.flag("enabled")?;
+    unit.mask = fields.flag("mask")?;
+
+    // Spec 2.2 also has the older `enable`. There and in `mask`, false is the same as unset.
     if version.is_2() {
-        unit.enabled = unit
-            .enabled
-            .or(fields.flag("enable")?.filter(|enable| *enable));
-        unit.mask = unit.mask.filter(|mask| *mask);
+        let enable = fields.flag("enable")?;
+        if unit.enabled.is_none() && enable == Some(true) {
+            unit.enabled = Some(true);
+        }
+        if unit.mask == Some(false) {
+            unit.mask = None;
+        }
     }
+
     fields.list("dropins", |dropin| {
-        let name = dropin.required("name")?;
-        if name.contains('/') || !name.ends_with(".conf") {
-            return Err(dropin.error(
-                "name",
-                format!("{name:?} is no drop-in's name; end it in .conf, without slashes"),
-            ));
-        }
-        paths::clean(&unit.dropin_path(name)).map_err(|error| dropin.error("name", error))?;
-        if unit
-            .dropins
-            .insert(name.to_owned(), contents(dropin, version, budget)?)
-            .is_some()
-            && !version.is_2()
-        {
-            return Err(dropin.error(
-                "name",
-                format!("{name} is a duplicate: it is declared twice; keep one"),
-            ));
-        }
-        Ok(())
+        add_dropin(&mut unit, dropin, version, budget)
     })?;
+
     Ok(unit)
+}
+
+fn check_name(unit: &Unit) -> Result<()> {
+    paths::check_unit_name(&unit.name)?;
+    let path = paths::clean(&unit.path())?;
+
+    paths::check_not_reserved(&path)
+}
+
+fn add_dropin(
+    unit: &mut Unit,
+    dropin: &mut Fields<'_>,
+    version: Version,
+    budget: &mut Budget,
+) -> Result<()> {
+    let name = dropin.required("name")?;
+    if name.contains('/') || !name.ends_with(".conf") {
+        let problem = format!("{name:?} is no drop-in's name; end it in .conf, without slashes");
+        return Err(dropin.error("name", problem));
+    }
+    paths::clean(&unit.dropin_path(name)).map_err(|error| dropin.error("name", error))?;
+
+    let contents = contents(dropin, version, budget)?;
+    if unit.dropins.contains_key(name) && !version.is_2() {
+        return Err(dropin.duplicate("name", name));
+    }
+    unit.dropins.insert(name.to_owned(), contents);
+
+    Ok(())
 }
 
 fn contents(
@@ -112,11 +140,16 @@ fn contents(
     version: Version,
     budget: &mut Budget,
 ) -> Result<Option<String>> {
-    let contents = fields
-        .text("contents")?
-        .filter(|text| !(version.is_2() && text.is_empty()));
+    let Some(text) = fields.text("contents")? else {
+        return Ok(None);
+    };
+    if version.is_2() && text.is_empty() {
+        return Ok(None);
+    }
+
     budget
-        .spend(contents.map_or(0, str::len))
+        .spend(text.len())
         .map_err(|error| fields.error("contents", error))?;
-    Ok(contents.map(str::to_owned))
+
+    Ok(Some(text.to_owned()))
 }

@@ -1,9 +1,11 @@
-//! Ignition's `passwd` section.
+//! Decodes Ignition's `passwd` section.
+//!
+//! An image cannot change a node's accounts, so only SSH keys and passwords are taken from it.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
-use super::Version;
 use super::fields::Fields;
+use super::version::Version;
 
 /// What Ignition can say of an account, and only a first boot acts on.
 const ACCOUNT_FIELDS: [&str; 12] = [
@@ -29,61 +31,71 @@ pub struct User {
     pub password_hash: Option<String>,
 }
 
-pub(super) fn users(passwd: &mut Fields<'_>, version: Version) -> Result<Vec<User>> {
-    if passwd.has("groups") {
-        passwd.warn(
-            "groups",
-            "not applied, since an image cannot change a node's accounts; use a sysusers.d file",
-        );
-    }
+pub fn users(passwd: &mut Fields<'_>, version: Version) -> Result<Vec<User>> {
+    passwd.warn_if_given(
+        &["groups"],
+        "not applied, since an image cannot change a node's accounts; use a sysusers.d file",
+    );
+
     passwd.list("users", |fields| user(fields, version))
 }
 
 fn user(fields: &mut Fields<'_>, version: Version) -> Result<User> {
     let name = fields.required("name")?;
-    if name.starts_with('-')
-        || !name
-            .chars()
-            .all(|c| c.is_ascii_alphanumeric() || "._-$".contains(c))
-    {
-        return Err(fields.error(
-            "name",
-            format!("{name:?} is not a user name; use letters, digits and ._-"),
-        ));
-    }
-    if version.is_2() && name != "core" {
-        return Err(fields.error(
-            "name",
-            format!("spec 2.2 allows only core, not {name:?}; use spec 3.4.0"),
-        ));
-    }
-    fields.call(name);
-    for field in ACCOUNT_FIELDS {
-        if fields.has(field) {
-            fields.warn(
-                field,
-                "not applied: laminate sets only SSH keys and passwords; use a sysusers.d file",
-            );
-        }
-    }
-    let password_hash = fields.text("passwordHash")?.map(str::trim);
-    if password_hash.is_some_and(|hash| hash.contains(|c: char| c == ':' || c.is_control())) {
-        return Err(fields.error(
-            "passwordHash",
-            "it holds a colon or a line break; make it with `openssl passwd -6`",
-        ));
-    }
-    let lines = fields
-        .texts("sshAuthorizedKeys")?
-        .into_iter()
-        .flat_map(str::lines)
-        .map(str::trim);
+    check_name(name, version).map_err(|error| fields.error("name", error))?;
+    fields.set_name(name);
+
+    fields.warn_if_given(
+        &ACCOUNT_FIELDS,
+        "not applied: laminate sets only SSH keys and passwords; use a sysusers.d file",
+    );
+
     Ok(User {
         name: name.to_owned(),
-        ssh_keys: lines
-            .filter(|line| !line.is_empty())
-            .map(str::to_owned)
-            .collect(),
-        password_hash: password_hash.map(str::to_owned),
+        password_hash: password_hash(fields)?,
+        ssh_keys: ssh_keys(fields)?,
     })
+}
+
+fn check_name(name: &str, version: Version) -> Result<()> {
+    let is_allowed = |c: char| c.is_ascii_alphanumeric() || "._-$".contains(c);
+
+    ensure!(
+        !name.starts_with('-') && name.chars().all(is_allowed),
+        "{name:?} is not a user name; use letters, digits and ._-"
+    );
+    ensure!(
+        !version.is_2() || name == "core",
+        "spec 2.2 allows only core, not {name:?}; use spec 3.4.0"
+    );
+
+    Ok(())
+}
+
+fn password_hash(fields: &mut Fields<'_>) -> Result<Option<String>> {
+    let Some(hash) = fields.text("passwordHash")?.map(str::trim) else {
+        return Ok(None);
+    };
+
+    if hash.contains(|c: char| c == ':' || c.is_control()) {
+        let problem = "it holds a colon or a line break; make it with `openssl passwd -6`";
+        return Err(fields.error("passwordHash", problem));
+    }
+
+    Ok(Some(hash.to_owned()))
+}
+
+/// An item may hold several keys, one on each line.
+fn ssh_keys(fields: &mut Fields<'_>) -> Result<Vec<String>> {
+    let items = fields.texts("sshAuthorizedKeys")?;
+
+    let mut keys = Vec::new();
+    for line in items.into_iter().flat_map(str::lines) {
+        let key = line.trim();
+        if !key.is_empty() {
+            keys.push(key.to_owned());
+        }
+    }
+
+    Ok(keys)
 }

@@ -1,0 +1,164 @@
+//! Reads the Kubernetes objects in a YAML or JSON file, as kubectl reads them.
+//!
+//! This is the first step for configs that come from files. Those in a cluster skip it.
+
+mod encoding;
+mod machine_config;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use serde_json::{Deserializer, Value};
+use serde_saphyr::options::DuplicateKeyPolicy;
+
+pub use self::machine_config::input;
+
+pub const MAX_BYTES: usize = 64 << 20;
+/// Mappings, lists, keys and scalars, each of which takes far more room in memory than as text.
+const MAX_NODES: usize = 2_000_000;
+const MAX_DOCUMENTS: usize = 50_000;
+
+/// The objects in YAML or JSON, with `List`s opened.
+pub fn parse(bytes: &[u8]) -> Result<Vec<Value>> {
+    ensure!(
+        bytes.len() <= MAX_BYTES,
+        "it is larger than the limit of {} MiB; split it",
+        MAX_BYTES >> 20
+    );
+
+    let text = encoding::decode(bytes)?;
+    let documents = match json(&text) {
+        Some(documents) => documents,
+        None => yaml(&text)?,
+    };
+
+    let mut objects = Vec::new();
+    for (index, document) in documents.into_iter().enumerate() {
+        add_objects(document, &mut objects).with_context(|| format!("document {}", index + 1))?;
+    }
+
+    Ok(objects)
+}
+
+pub fn kind(object: &Value) -> &str {
+    object["kind"].as_str().unwrap_or_default()
+}
+
+/// `None` if the text is not JSON. It may still be YAML, which can start with a bracket too.
+fn json(text: &str) -> Option<Vec<Value>> {
+    if !text.trim_start().starts_with(['{', '[']) {
+        return None;
+    }
+
+    let documents: Result<Vec<Value>, _> = Deserializer::from_str(text).into_iter().collect();
+    documents.ok()
+}
+
+fn yaml(text: &str) -> Result<Vec<Value>> {
+    let mut options = serde_saphyr::Options::default();
+    options.legacy_octal_numbers = true;
+    options.duplicate_keys = DuplicateKeyPolicy::LastWins;
+    // A snippet could quote a secret.
+    options.with_snippet = false;
+
+    if let Some(budget) = &mut options.budget {
+        budget.max_nodes = MAX_NODES;
+        budget.max_events = 2 * MAX_NODES;
+        budget.max_documents = MAX_DOCUMENTS;
+        budget.max_total_scalar_bytes = 2 * MAX_BYTES;
+        budget.enforce_alias_anchor_ratio = false;
+    }
+
+    serde_saphyr::from_str_multiple_with_options(text, options)
+        .map_err(|error| anyhow!("not valid YAML: {error}"))
+}
+
+fn add_objects(document: Value, objects: &mut Vec<Value>) -> Result<()> {
+    let items = match document {
+        Value::Null => return Ok(()),
+        Value::Array(items) => items,
+        Value::Object(_) if kind(&document).ends_with("List") => list_items(document),
+        Value::Object(_) => {
+            objects.push(document);
+            return Ok(());
+        }
+        _ => bail!("it is a single value, not a Kubernetes object"),
+    };
+
+    for item in items {
+        add_objects(item, objects)?;
+    }
+
+    Ok(())
+}
+
+/// The API server leaves the kind off the items of a typed list, so this puts it back.
+fn list_items(mut list: Value) -> Vec<Value> {
+    let Value::Array(mut items) = list["items"].take() else {
+        return Vec::new();
+    };
+
+    let item_kind = kind(&list).trim_end_matches("List");
+    if !item_kind.is_empty() {
+        for fields in items.iter_mut().filter_map(Value::as_object_mut) {
+            fields.entry("kind").or_insert_with(|| item_kind.into());
+        }
+    }
+
+    items
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn every_encoding_gives_the_same() {
+        let clean =
+            "kind: A\nmode: 0644\ntext: |\n  é\n  b\n---\n# nothing\n---\nkind: B\non: yes\n";
+        let expected = parse(clean.as_bytes()).unwrap();
+        assert_eq!(
+            expected[0],
+            json!({"kind": "A", "mode": 420, "text": "é\nb\n"})
+        );
+        assert_eq!(expected[1]["on"], true);
+
+        let marked = format!("\u{feff}{}", clean.replace('\n', "\r\n"));
+        let little_endian: Vec<u8> = marked.encode_utf16().flat_map(u16::to_le_bytes).collect();
+        let big_endian: Vec<u8> = marked.encode_utf16().flat_map(u16::to_be_bytes).collect();
+        let unmarked = &little_endian[2..];
+
+        for bytes in [marked.as_bytes(), &little_endian, &big_endian, unmarked] {
+            assert_eq!(parse(bytes).unwrap(), expected);
+        }
+    }
+
+    #[test]
+    fn opens_lists_and_json_streams() {
+        let text = r#"
+            {"kind": "MachineConfigList", "items": [{}]}
+            {"kind": "List", "items": [{"kind": "Pod"}]}
+        "#;
+
+        assert_eq!(
+            parse(text.as_bytes()).unwrap(),
+            [json!({"kind": "MachineConfig"}), json!({"kind": "Pod"})]
+        );
+    }
+
+    #[test]
+    fn the_last_of_two_keys_wins() {
+        assert_eq!(parse(b"a: 1\na: 2").unwrap(), [json!({"a": 2})]);
+    }
+
+    #[test]
+    fn an_alias_bomb_is_refused() {
+        let mut text = "a0: &a0 [x, x, x, x, x, x, x, x, x]\n".to_owned();
+        for level in 1..12 {
+            let aliases = vec![format!("*a{}", level - 1); 9].join(", ");
+            text += &format!("a{level}: &a{level} [{aliases}]\n");
+        }
+
+        assert!(parse(text.as_bytes()).is_err());
+    }
+}
