@@ -1,96 +1,110 @@
-//! What the targets in `fuzz/` call. Each gives bytes to one of laminate's own parsers, which must not panic.
+//! What the targets in `fuzz/` call. They live here because the parsers are private to the crate.
+//!
+//! Each gives bytes to one of laminate's own parsers, which may refuse them but must not panic.
 
 use std::collections::BTreeMap;
 use std::io::Cursor;
 
+use anyhow::Result;
+use bytes::Bytes;
+use serde_json::json;
+
+use crate::api::image_name::Name;
+use crate::api::reference::ImageRef;
+use crate::api::span::Span;
 use crate::config::source::Fetched;
 use crate::config::{self, Input, data_url, documents, kernel_arguments, paths};
 use crate::image::facts::Facts;
 use crate::image::{layer, scan};
+use crate::plan::build::recipe;
+use crate::registry::auth::Challenge;
+use crate::registry::credentials::Credentials;
 
 /// A file of MachineConfigs, all the way to a layer.
 pub fn machine_configs(bytes: &[u8]) {
     let objects = documents::parse(bytes).unwrap_or_default();
-    to_layer(
-        &objects
-            .into_iter()
-            .filter_map(|object| documents::input(object, "file", "name").ok())
-            .collect::<Vec<_>>(),
-    );
+    let inputs: Vec<Input> = objects
+        .into_iter()
+        .filter_map(|object| documents::input(object, "file", "name").ok())
+        .collect();
+
+    let _ = make_layer(&inputs);
 }
 
 pub fn data_url(text: &str) {
-    if let Ok(bytes) = data_url::decode(&format!("data:{text}")) {
-        assert_eq!(
-            data_url::decode(&data_url::encode(&bytes)).ok(),
-            Some(bytes)
-        );
-    }
+    let Ok(bytes) = data_url::decode(&format!("data:{text}")) else {
+        return;
+    };
+
+    let encoded = data_url::encode(&bytes);
+    assert_eq!(data_url::decode(&encoded).ok(), Some(bytes));
 }
 
 /// The first line is the unit's name, and the rest its file.
 pub fn unit_file(text: &str) {
     let (name, contents) = text.split_once('\n').unwrap_or_default();
-    let units = serde_json::json!([{"name": name, "enabled": true, "contents": contents}]);
-    let spec = serde_json::json!({"config": {"ignition": {"version": "3.4.0"}, "systemd": {"units": units}}});
-    to_layer(&[Input {
+    let spec = json!({
+        "config": {
+            "ignition": {"version": "3.4.0"},
+            "systemd": {"units": [{"name": name, "enabled": true, "contents": contents}]},
+        },
+    });
+    let input = Input {
         name: "name".to_owned(),
         origin: None,
         labels: BTreeMap::new(),
         spec,
         strays: Vec::new(),
-    }]);
+    };
+
+    let _ = make_layer(&[input]);
 }
 
 /// As a layer's tar, and as stored facts.
 pub fn layer_facts(bytes: &[u8]) {
-    let scanned = scan::layer(bytes, Cursor::new(Vec::new())).ok();
-    for facts in [scanned, Some(bytes.to_vec().into())]
-        .into_iter()
-        .flatten()
-        .filter_map(|stored| Facts::open(stored).ok())
-    {
-        facts.get("/etc/passwd");
-        Facts::flatten(&[facts.clone(), facts]);
+    if let Ok(scanned) = scan::layer(bytes, Cursor::new(Vec::new())) {
+        use_facts(scanned);
     }
+
+    use_facts(Bytes::copy_from_slice(bytes));
 }
 
-/// The small parsers of text: kernel arguments, paths, image names, durations, logins and Dockerfiles.
+/// The small parsers of text: kernel arguments, paths, image names, durations, logins and
+/// Dockerfiles.
 pub fn words(text: &str) {
     let arguments = kernel_arguments::split(text);
-    assert!(kernel_arguments::satisfied(
-        &kernel_arguments::replace(&[], &[], &arguments),
-        &[],
-        &arguments
-    ));
+    let line = kernel_arguments::replace(&[], &[], &arguments);
+    assert!(kernel_arguments::satisfied(&line, &[], &arguments));
+
     if let Ok(path) = paths::clean(text) {
-        assert!(
-            !path.split('/').any(|name| name == "..")
-                && paths::clean(&path).is_ok_and(|again| again == path)
-        );
+        assert!(path.split('/').all(|name| name != ".."));
+        assert!(paths::clean(&path).is_ok_and(|again| again == path));
     }
-    if let Ok(image) = text.parse::<crate::api::reference::ImageRef>() {
+
+    if let Ok(image) = text.parse::<ImageRef>() {
         assert_eq!(format!("{}@{}", image.repository(), image.digest()), text);
     }
-    let _ = (
-        text.parse::<crate::api::image_name::Name>(),
-        text.parse::<crate::api::span::Span>(),
-    );
-    let _ = (
-        crate::registry::credentials::Credentials::parse(text.as_bytes()),
-        crate::registry::auth::Challenge::parse(text),
-    );
-    let _ = crate::plan::build::recipe::custom_dockerfile(text);
+
+    let _ = text.parse::<Name>();
+    let _ = text.parse::<Span>();
+    let _ = Credentials::parse(text.as_bytes());
+    let _ = Challenge::parse(text);
+    let _ = recipe::custom_dockerfile(text);
 }
 
-fn to_layer(inputs: &[Input]) {
-    let rendering = config::check(inputs).and_then(|checked| checked.merge(&Fetched::new()));
-    if let (Ok(rendering), Ok(base)) = (rendering, Facts::open(Facts::flatten(&[]))) {
-        let _ = layer::make(
-            layer::Reader::Node { built_on: None },
-            &rendering.rendered,
-            &base,
-            &BTreeMap::new(),
-        );
-    }
+fn use_facts(stored: Bytes) {
+    let Ok(facts) = Facts::open(stored) else {
+        return;
+    };
+
+    facts.get("/etc/passwd");
+    Facts::flatten(&[facts.clone(), facts]);
+}
+
+fn make_layer(inputs: &[Input]) -> Result<layer::Made> {
+    let rendering = config::check(inputs)?.merge(&Fetched::new())?;
+    let empty_base = Facts::open(Facts::flatten(&[]))?;
+    let reader = layer::Reader::Node { built_on: None };
+
+    layer::make(reader, &rendering.rendered, &empty_base, &BTreeMap::new())
 }

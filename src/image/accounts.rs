@@ -1,51 +1,62 @@
-//! Users and groups by name, and the files that hold their SSH keys.
+//! The users and groups that a node will have, for owners that a config gives by name and for the
+//! homes that SSH keys go into.
 
 use anyhow::{Context, Result};
 
-use super::record::{Entry, Kind};
-use super::sshd::KEYS_FILE;
 use super::sysusers::{self, row};
 use super::view::View;
 use crate::config::paths;
-use crate::config::rendered::{Owner, User};
+use crate::config::rendered::Owner;
 
 /// CoreOS makes `core` at first boot, so its images do not list that account.
 const CORE_PASSWD: &str = "core:x:1000:1000::/var/home/core:";
 const CORE_GROUP: &str = "core:x:1000:";
 
+/// The columns of `/etc/passwd`. `/etc/group` has its ID in the same one.
+const ID_COLUMN: usize = 2;
+const GROUP_COLUMN: usize = 3;
+const HOME_COLUMN: usize = 5;
+
+/// Lines in the form of `/etc/passwd` and `/etc/group`. The first with a name counts.
 pub struct Accounts {
     passwd: String,
     group: String,
 }
 
+pub struct Account {
+    pub uid: u32,
+    pub gid: u32,
+    pub home: String,
+}
+
 impl Accounts {
     pub fn of(view: &View<'_>) -> Self {
-        let is_coreos = view
-            .text("/usr/lib/os-release")
-            .is_some_and(|text| text.to_lowercase().contains("coreos"));
-        let table = |name: &str, core: &str, declared: &str| {
-            let files = ["/etc", "/usr/lib"].map(|directory| {
-                view.text(&format!("{directory}/{name}"))
-                    .unwrap_or_default()
-            });
-            format!(
-                "{}\n{}\n{declared}",
-                files.join("\n"),
-                if is_coreos { core } else { "" }
-            )
-        };
+        let text = |path: &str| view.text(path).unwrap_or_default();
+        let mut passwd = vec![text("/etc/passwd"), text("/usr/lib/passwd")];
+        let mut group = vec![text("/etc/group"), text("/usr/lib/group")];
+
+        let is_coreos = text("/usr/lib/os-release")
+            .to_lowercase()
+            .contains("coreos");
+        if is_coreos {
+            passwd.push(CORE_PASSWD.to_owned());
+            group.push(CORE_GROUP.to_owned());
+        }
+
         let declared = sysusers::declared(view);
+        passwd.push(declared.passwd);
+        group.push(declared.group);
 
         Self {
-            passwd: table("passwd", CORE_PASSWD, &declared.passwd),
-            group: table("group", CORE_GROUP, &declared.group),
+            passwd: passwd.join("\n"),
+            group: group.join("\n"),
         }
     }
 
     /// Whether a file at this path can declare accounts.
     pub fn are_read_from(path: &str) -> bool {
         matches!(path, "/etc/passwd" | "/etc/group")
-            || sysusers::DIRECTORIES.contains(&paths::split(path).0)
+            || sysusers::DIRECTORIES.contains(&paths::parent(path))
     }
 
     pub fn uid(&self, owner: &Owner) -> Result<u32> {
@@ -56,54 +67,34 @@ impl Accounts {
         id(&self.group, owner, "group")
     }
 
-    /// Places the user's keys where Ignition and the MCO put them. Says whether the user exists.
-    pub fn place_keys(&self, view: &mut View<'_>, name: &str, user: &User) -> Result<bool> {
-        let account = row(&self.passwd, name).and_then(|row| {
-            Some((
-                (row.get(2)?.parse().ok()?, row.get(3)?.parse().ok()?),
-                paths::clean(row.get(5)?).ok()?,
-            ))
-        });
-        let Some((owner, home)) = account else {
-            return Ok(false);
-        };
-        if user.ssh_keys.is_empty() {
-            return Ok(true);
-        }
-        let entry = |kind: Kind, mode: u32| Entry {
-            ssh_keys: true,
-            ..Entry::new(kind, mode, owner)
-        };
-        for directory in [
-            home.clone(),
-            format!("{home}/.ssh"),
-            format!("{home}/.ssh/authorized_keys.d"),
-        ] {
-            let directory = view.resolve(&directory, true)?;
-            if view.shape_at(&directory).is_none() {
-                view.put(directory, entry(Kind::Parent, 0o700))?;
-            }
-        }
-        let keys = view.file(
-            user.ssh_keys
-                .iter()
-                .map(|key| format!("{key}\n"))
-                .collect::<String>()
-                .into(),
-        );
-        view.put(
-            view.resolve(&format!("{home}/{KEYS_FILE}"), false)?,
-            entry(keys, 0o600),
-        )?;
-        Ok(true)
+    /// `None` unless the user has fixed IDs and a home.
+    pub fn account(&self, name: &str) -> Option<Account> {
+        let row = row(&self.passwd, name)?;
+
+        Some(Account {
+            uid: number(&row, ID_COLUMN)?,
+            gid: number(&row, GROUP_COLUMN)?,
+            home: paths::clean(row.get(HOME_COLUMN)?).ok()?,
+        })
     }
 }
 
-fn id(table: &str, owner: &Owner, what: &str) -> Result<u32> {
-    match owner {
-        Owner::Id(id) => Ok(*id),
-        Owner::Name(name) => row(table, name).and_then(|row| row.get(2)?.parse().ok()).with_context(|| {
-            format!("{what}.name: the base has no {what} {name:?}; give {what}.id, or declare it with a fixed ID in /etc/sysusers.d")
-        }),
-    }
+/// `field` is `user` or `group`.
+fn id(table: &str, owner: &Owner, field: &str) -> Result<u32> {
+    let name = match owner {
+        Owner::Id(id) => return Ok(*id),
+        Owner::Name(name) => name,
+    };
+    let id = row(table, name).and_then(|row| number(&row, ID_COLUMN));
+
+    id.with_context(|| {
+        format!(
+            "{field}.name: the base has no {field} {name:?}; \
+             give {field}.id, or declare it with a fixed ID in /etc/sysusers.d"
+        )
+    })
+}
+
+fn number(row: &[&str], column: usize) -> Option<u32> {
+    row.get(column)?.parse().ok()
 }

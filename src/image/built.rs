@@ -8,9 +8,9 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 
-use super::archive::{Body, Member};
+use super::archive::{Member, Members, ROOT};
 use super::facts::{Fact, Facts, Shape};
-use super::record::{Entry, Kind};
+use super::record::{self, Entry, Kind};
 use super::sysusers::{self, Tables};
 use super::view::View;
 use crate::api::some_of;
@@ -36,7 +36,7 @@ const MADE_AT_BOOT: [&str; 12] = [
 ];
 
 /// What package managers and tools leave behind in a build.
-const LITTER: [&str; 14] = [
+const LEFTOVERS: [&str; 14] = [
     "/var/cache/apt",
     "/var/cache/dnf",
     "/var/cache/libdnf5",
@@ -57,32 +57,21 @@ const LITTER: [&str; 14] = [
 const DIRECTORIES_ONLY: [&str; 2] = ["/var/cache", "/var/log"];
 
 /// Directories to add before a build, so that its steps can write to `/opt` and the like.
-pub fn scaffolding(base: &Facts) -> BTreeMap<String, Member> {
-    let link_at = |path: &str| {
-        base.get(path)
-            .filter(|fact| fact.shape == Shape::Link)
-            .map(|fact| fact.detail)
-    };
-    let mut members = BTreeMap::new();
+pub fn scaffolding(base: &Facts) -> Members {
+    let mut members = Members::new();
 
     for path in MADE_AT_BOOT {
-        let Ok(target) = paths::resolve(path, true, link_at) else {
+        let Ok(target) = paths::resolve(path, true, |path| base.link_at(path)) else {
             continue;
         };
-        if target.starts_with("/var/") && base.get(&target).is_none() {
+
+        if record::is_in_var(&target) && base.get(&target).is_none() {
             let mode = if path == "/root" {
                 0o700
             } else {
                 DIRECTORY_MODE
             };
-            members.insert(
-                target,
-                Member {
-                    body: Body::Directory,
-                    mode,
-                    owner: (0, 0),
-                },
-            );
+            members.insert(target, Member::directory(mode, ROOT));
         }
     }
 
@@ -90,38 +79,47 @@ pub fn scaffolding(base: &Facts) -> BTreeMap<String, Member> {
 }
 
 /// Returns the entries for the record's `built`, and warns of what cannot arrive.
-/// `view` stands on the build's result.
+/// `view` lies over the build's result, and `base` is what the build started from.
 pub fn carry(view: &mut View<'_>, base: &Facts) -> Result<BTreeMap<String, Entry>> {
     declare_accounts(view, base)?;
-    warn_of_top_level(view, base);
+    warn_of_passwords(view, base);
+    warn_of_dropped_files(view, base);
 
+    Ok(entries_in_var(view, base))
+}
+
+fn entries_in_var(view: &mut View<'_>, base: &Facts) -> BTreeMap<String, Entry> {
     let scaffolding = scaffolding(base);
-    let mut built = BTreeMap::new();
+    let mut entries = BTreeMap::new();
     let mut lost = Vec::new();
 
     for (path, fact) in view.base.beneath("/var") {
-        let is_the_builds =
-            base.get(path).as_ref() != Some(&fact) && !scaffolding.contains_key(path);
-        if !is_the_builds || is_litter(path, &fact) || view.entries.contains_key(path) {
+        let is_from_build = is_changed(base, path, &fact) && !scaffolding.contains_key(path);
+        let is_declared = view.entries.contains_key(path);
+        if !is_from_build || is_declared || is_leftover(path, &fact) {
             continue;
         }
 
-        let entry =
-            entry_of(&fact).filter(|_| paths::clean(path).is_ok() && !path.contains('\u{fffd}'));
-        if entry.is_none() || !fact.attributes.is_empty() {
-            lost.push(path);
+        match entry_of(&fact) {
+            Some(entry) if is_printable(path) => {
+                entries.insert(path.to_owned(), entry);
+                if !fact.attributes.is_empty() {
+                    lost.push(path);
+                }
+            }
+            _ => lost.push(path),
         }
-        built.extend(entry.map(|entry| (path.to_owned(), entry)));
     }
 
     if !lost.is_empty() {
         view.warnings.push(format!(
-            "the build made {}, and in /var no device, pipe, unprintable name or extended attribute reaches nodes; install it under /usr",
+            "the build made {}, and in /var no device, pipe, unprintable name or \
+             extended attribute reaches nodes; install it under /usr",
             some_of(&lost, 3)
         ));
     }
 
-    Ok(built)
+    entries
 }
 
 /// buildah mounts its own `/etc/resolv.conf` over each step, and earlier releases let it mount
@@ -132,33 +130,42 @@ pub fn unwritten_mounts(dockerfile: &str, base: &Facts, image: &Facts) -> Vec<St
         ("/etc/hosts", "run `laminate rebuild`"),
         ("/etc/resolv.conf", "write it with a MachineConfig"),
     ];
-    let is_written = |path: &str| {
-        let words: Vec<&str> = dockerfile
-            .split(|c: char| c.is_whitespace() || "\"';&|".contains(c))
-            .collect();
-        let is_named = words
-            .iter()
-            .any(|word| word.trim_start_matches('>') == path);
 
-        is_named && base.get(path) == image.get(path)
-    };
+    let mut warnings = Vec::new();
+    for (path, cure) in cures {
+        if names_path(dockerfile, path) && base.get(path) == image.get(path) {
+            warnings.push(format!(
+                "the Dockerfile names {path}, and the build left it unchanged; \
+                 if a step writes it, {cure}"
+            ));
+        }
+    }
 
-    let unwritten = cures.into_iter().filter(|(path, _)| is_written(path));
-    unwritten
-        .map(|(path, cure)| {
-            format!("the Dockerfile names {path}, and the build left it unchanged; if a step writes it, {cure}")
-        })
-        .collect()
+    warnings
 }
 
-fn is_litter(path: &str, fact: &Fact) -> bool {
-    let is_within = |directories: &[&str]| {
-        directories
-            .iter()
-            .any(|directory| paths::within(path, directory))
-    };
+fn names_path(dockerfile: &str, path: &str) -> bool {
+    let ends_word = |c: char| c.is_whitespace() || "\"';&|".contains(c);
 
-    is_within(&LITTER) || (fact.shape != Shape::Directory && is_within(&DIRECTORIES_ONLY))
+    dockerfile
+        .split(ends_word)
+        .any(|word| word.trim_start_matches('>') == path)
+}
+
+fn is_changed(base: &Facts, path: &str, fact: &Fact) -> bool {
+    base.get(path).as_ref() != Some(fact)
+}
+
+fn is_leftover(path: &str, fact: &Fact) -> bool {
+    let is_log_or_cache =
+        fact.shape != Shape::Directory && paths::within_any(path, &DIRECTORIES_ONLY);
+
+    is_log_or_cache || paths::within_any(path, &LEFTOVERS)
+}
+
+/// Facts hold the replacement character where a name had bytes that they cannot.
+fn is_printable(path: &str) -> bool {
+    paths::clean(path).is_ok() && !path.contains(char::REPLACEMENT_CHARACTER)
 }
 
 fn entry_of(fact: &Fact) -> Option<Entry> {
@@ -182,58 +189,57 @@ fn declare_accounts(view: &mut View<'_>, base: &Facts) -> Result<()> {
         group: text(facts, "/etc/group"),
     };
     let additions = sysusers::additions(&tables(base), &tables(view.base));
-    if !additions.is_empty() {
-        let file = view.file(additions.into());
-        view.put(ACCOUNTS.to_owned(), Entry::new(file, FILE_MODE, (0, 0)))?;
+    if additions.is_empty() {
+        return Ok(());
     }
 
+    let file = view.store_file(additions.into());
+
+    view.put(ACCOUNTS.to_owned(), Entry::new(file, FILE_MODE, ROOT))
+}
+
+fn warn_of_passwords(view: &mut View<'_>, base: &Facts) {
     let before = text(base, "/etc/shadow");
-    for row in sysusers::rows(&text(view.base, "/etc/shadow")) {
-        if let [user, hash, ..] = row[..]
-            && hash.starts_with('$')
-            && sysusers::row(&before, user).is_none_or(|old| old.get(1) != Some(&hash))
-        {
+    let after = text(view.base, "/etc/shadow");
+
+    for row in sysusers::rows(&after) {
+        let [user, hash, ..] = row[..] else {
+            continue;
+        };
+        let old_row = sysusers::row(&before, user).unwrap_or_default();
+
+        let is_password = hash.starts_with('$');
+        let is_new = old_row.get(1) != Some(&hash);
+        if is_password && is_new {
             view.warnings.push(format!(
-                "the build set a password for {user}, and nodes keep their own /etc/shadow; set passwordHash in a MachineConfig"
+                "the build set a password for {user}, and nodes keep their own /etc/shadow; \
+                 set passwordHash in a MachineConfig"
             ));
         }
     }
-
-    Ok(())
 }
 
-fn warn_of_top_level(view: &mut View<'_>, base: &Facts) {
-    let is_deployed = |path: &str| {
-        ["/etc", "/usr", "/var"]
-            .iter()
-            .any(|top| paths::within(path, top))
-    };
-    let is_new = |path: &str, fact: &Fact| {
-        fact.shape != Shape::Directory && base.get(path).as_ref() != Some(fact)
-    };
+fn warn_of_dropped_files(view: &mut View<'_>, base: &Facts) {
+    let mut dropped = Vec::new();
+    for (path, fact) in view.base.beneath("") {
+        let is_directory = fact.shape == Shape::Directory;
+        if !is_directory && paths::is_dropped_by_ostree(path) && is_changed(base, path, &fact) {
+            dropped.push(path);
+        }
+    }
 
-    let files = view
-        .base
-        .beneath("")
-        .filter(|(path, _)| !is_deployed(path) && !paths::is_volatile(path));
-    let stray: Vec<&str> = files
-        .filter(|(path, fact)| is_new(path, fact))
-        .map(|(path, _)| path)
-        .collect();
-
-    if !stray.is_empty() {
+    if !dropped.is_empty() {
         view.warnings.push(format!(
-            "the build made {}, and most ostree hosts drop what is outside /etc, /usr and /var; move it",
-            some_of(&stray, 3)
+            "the build made {}, and most ostree hosts drop what is outside /etc, /usr and /var; \
+             move it",
+            some_of(&dropped, 3)
         ));
     }
 }
 
+/// Empty if the facts have no bytes for the path.
 fn text(facts: &Facts, path: &str) -> String {
-    let bytes = facts
-        .get(path)
-        .and_then(|fact| fact.content)
-        .unwrap_or_default();
+    let content = facts.get(path).and_then(|fact| fact.content);
 
-    String::from_utf8_lossy(&bytes).into_owned()
+    String::from_utf8_lossy(&content.unwrap_or_default()).into_owned()
 }

@@ -1,6 +1,10 @@
-//! Manifests and image configs. They are edited as plain JSON, so that unknown fields survive.
+//! Image manifests, indexes and configs, and the edit that puts the config layer on top.
+//!
+//! They are edited as plain JSON, so that fields which laminate does not know survive. `registry`
+//! fetches and pushes them.
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
+use oci_spec::image::{Digest, DigestAlgorithm};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -44,11 +48,10 @@ pub struct Image {
 
 impl Descriptor {
     pub fn of(media_type: &str, blob: &Blob) -> Self {
-        let (digest, size) = (blob.digest.clone(), blob.bytes.len() as u64);
         Self {
             media_type: media_type.to_owned(),
-            digest,
-            size,
+            digest: blob.digest.clone(),
+            size: blob.bytes.len() as u64,
             platform: Value::Null,
             annotations: Value::Null,
         }
@@ -57,14 +60,16 @@ impl Descriptor {
     /// A digest ends up in URLs and file names, so it is checked before anything sees it.
     fn read(value: &Value) -> Result<Self> {
         let descriptor = Self::deserialize(value).context("the manifest is malformed")?;
-        let digest: oci_spec::image::Digest = descriptor
+
+        let digest: Digest = descriptor
             .digest
             .parse()
             .context("the manifest has a malformed digest")?;
         ensure!(
-            *digest.algorithm() == oci_spec::image::DigestAlgorithm::Sha256,
+            *digest.algorithm() == DigestAlgorithm::Sha256,
             "only sha256 digests are supported"
         );
+
         Ok(descriptor)
     }
 
@@ -85,6 +90,7 @@ impl Manifest {
             json["schemaVersion"] == 2,
             "the manifest is not of schema 2; push the image again with a current tool"
         );
+
         Ok(Self { blob, json })
     }
 
@@ -100,24 +106,28 @@ impl Manifest {
         let is_docker = images
             .iter()
             .all(|(_, manifest)| manifest.media_type() == DOCKER_MANIFEST);
-        let entries = images.iter().map(|(platform, manifest)| Descriptor {
-            platform: platform.clone(),
-            ..Descriptor::of(manifest.media_type(), &manifest.blob)
-        });
         let media_type = if is_docker { DOCKER_LIST } else { OCI_INDEX };
-        Self::new(
-            json!({"schemaVersion": 2, "mediaType": media_type, "manifests": entries.collect::<Vec<_>>()}),
-        )
+
+        let mut entries = Vec::new();
+        for (platform, manifest) in images {
+            let mut entry = Descriptor::of(manifest.media_type(), &manifest.blob);
+            entry.platform = platform.clone();
+            entries.push(entry);
+        }
+
+        Self::new(json!({
+            "schemaVersion": 2,
+            "mediaType": media_type,
+            "manifests": entries,
+        }))
     }
 
     pub fn media_type(&self) -> &str {
-        self.json["mediaType"]
-            .as_str()
-            .unwrap_or(if self.is_index() {
-                OCI_INDEX
-            } else {
-                OCI_MANIFEST
-            })
+        match self.json["mediaType"].as_str() {
+            Some(stated) => stated,
+            None if self.is_index() => OCI_INDEX,
+            None => OCI_MANIFEST,
+        }
     }
 
     pub fn is_index(&self) -> bool {
@@ -129,16 +139,16 @@ impl Manifest {
         let mut all = self.list("manifests")?;
         all.retain(Descriptor::is_linux);
         ensure!(!all.is_empty(), "the index has no Linux image");
+
         Ok(all)
     }
 
     /// What an index lists beside its [`Self::platforms`].
     pub fn others(&self) -> Result<Vec<Descriptor>> {
-        Ok(self
-            .list("manifests")?
-            .into_iter()
-            .filter(|entry| !entry.is_linux())
-            .collect())
+        let mut all = self.list("manifests")?;
+        all.retain(|entry| !entry.is_linux());
+
+        Ok(all)
     }
 
     pub fn layers(&self) -> Result<Vec<Descriptor>> {
@@ -150,101 +160,128 @@ impl Manifest {
     }
 
     fn list(&self, field: &str) -> Result<Vec<Descriptor>> {
-        self.json[field]
-            .as_array()
-            .into_iter()
-            .flatten()
-            .map(Descriptor::read)
-            .collect()
+        let Some(items) = self.json[field].as_array() else {
+            return Ok(Vec::new());
+        };
+
+        items.iter().map(Descriptor::read).collect()
+    }
+
+    /// This manifest with one more layer, and with the config that lists that layer.
+    fn with_layer(&self, layer: &Blob, config: &Blob) -> Result<Self> {
+        let config_type = self.config()?.media_type;
+        let is_docker = self.media_type() == DOCKER_MANIFEST;
+        let layer_type = if is_docker { DOCKER_LAYER } else { OCI_LAYER };
+
+        let mut json = self.json.clone();
+        json["mediaType"] = json!(self.media_type());
+        json["config"] = json!(Descriptor::of(&config_type, config));
+
+        let layers = json["layers"]
+            .as_array_mut()
+            .context("the manifest lists no layers")?;
+        layers.push(json!(Descriptor::of(layer_type, layer)));
+
+        Ok(Self::new(json))
     }
 }
 
 impl Image {
     /// An image of one layer, for data that only laminate reads.
     pub fn of_layer(layer: &Packed) -> Self {
-        let rootfs = json!({"type": "layers", "diff_ids": [layer.diff_id]});
-        let config = canonical(
-            json!({"architecture": "amd64", "os": "linux", "config": {}, "rootfs": rootfs}),
-        );
+        let config = canonical(json!({
+            "architecture": "amd64",
+            "os": "linux",
+            "config": {},
+            "rootfs": {"type": "layers", "diff_ids": [layer.diff_id]},
+        }));
+
         Self::of_parts(config, &[Descriptor::of(OCI_LAYER, &layer.gzip)])
     }
 
     pub fn of_parts(config: Blob, layers: &[Descriptor]) -> Self {
-        let described = Descriptor::of(OCI_CONFIG, &config);
-        let json = json!({"schemaVersion": 2, "mediaType": OCI_MANIFEST, "config": described, "layers": layers});
-        Self {
-            manifest: Manifest::new(json),
-            config,
-        }
+        let manifest = Manifest::new(json!({
+            "schemaVersion": 2,
+            "mediaType": OCI_MANIFEST,
+            "config": Descriptor::of(OCI_CONFIG, &config),
+            "layers": layers,
+        }));
+
+        Self { manifest, config }
     }
 
     pub fn config_json(&self) -> Result<Value> {
         let config: Value =
             serde_json::from_slice(&self.config.bytes).context("the image's config is not JSON")?;
         ensure!(config.is_object(), "the image's config is not an object");
+
         Ok(config)
     }
 
-    /// Letters and digits only, as it goes into names and arguments. Empty if the image names none.
+    /// Letters and digits only, as it goes into names and arguments. Empty if the image names
+    /// none.
     pub fn architecture(&self) -> String {
         let config = self.config_json().unwrap_or_default();
+        let stated = config["architecture"].as_str().unwrap_or_default();
 
-        config["architecture"]
-            .as_str()
-            .unwrap_or_default()
-            .replace(|c: char| !c.is_ascii_alphanumeric(), "")
+        stated.replace(|c: char| !c.is_ascii_alphanumeric(), "")
     }
 
     /// This image with the config layer on top, and its provenance stamped.
     pub fn append(&self, layer: &Packed, pool: &str, rendered_name: &str) -> Result<Self> {
         let mut config = self.config_json()?;
-        let Some(diff_ids) = config
-            .pointer_mut("/rootfs/diff_ids")
-            .and_then(Value::as_array_mut)
-        else {
-            bail!("the image's config lists no layers, so it is not a container image");
-        };
-        diff_ids.push(json!(layer.diff_id));
-        if let Some(history) = config["history"]
-            .as_array_mut()
-            .filter(|history| !history.is_empty())
-        {
-            history.push(json!({"created": "1970-01-01T00:00:00Z", "created_by": format!("laminate {rendered_name}")}));
-        } else if let Some(fields) = config.as_object_mut() {
-            fields.remove("history");
-        }
+        add_diff_id(&mut config, &layer.diff_id)?;
+        add_history(&mut config, rendered_name);
+
         let labels = object_at(object_at(&mut config, "config"), "Labels");
         labels[names::IMAGE_CONFIG_LABEL] = json!(rendered_name);
         labels[names::IMAGE_POOL_LABEL] = json!(pool);
         labels[names::IMAGE_LAYER_LABEL] = json!(layer.diff_id);
-        let config = canonical(config);
 
-        let mut json = self.manifest.json.clone();
-        json["mediaType"] = json!(self.manifest.media_type());
-        json["config"] = json!(Descriptor::of(&self.manifest.config()?.media_type, &config));
-        let media_type = if self.manifest.media_type() == DOCKER_MANIFEST {
-            DOCKER_LAYER
-        } else {
-            OCI_LAYER
-        };
-        let layers = json["layers"]
-            .as_array_mut()
-            .context("the manifest lists no layers")?;
-        layers.push(json!(Descriptor::of(media_type, &layer.gzip)));
-        Ok(Self {
-            manifest: Manifest::new(json),
-            config,
-        })
+        let config = canonical(config);
+        let manifest = self.manifest.with_layer(&layer.gzip, &config)?;
+
+        Ok(Self { manifest, config })
     }
 
-    /// The config layer, if it is on top. An image built further on one of laminate's has the label too.
+    /// The config layer, if it is on top. An image that was built further on one of laminate's has
+    /// the label too, so the label alone does not tell.
     pub fn config_layer(&self) -> Result<Option<Descriptor>> {
         let config = self.config_json()?;
-        let top = config["rootfs"]["diff_ids"]
-            .as_array()
-            .and_then(|ids| ids.last());
-        let is_ours = top == Some(&config["config"]["Labels"][names::IMAGE_LAYER_LABEL]);
-        Ok(self.manifest.layers()?.pop().filter(|_| is_ours))
+        let mut layers = self.manifest.layers()?;
+
+        let diff_ids = config["rootfs"]["diff_ids"].as_array();
+        let top_id = diff_ids.and_then(|ids| ids.last());
+        let labelled_id = &config["config"]["Labels"][names::IMAGE_LAYER_LABEL];
+        if top_id != Some(labelled_id) {
+            return Ok(None);
+        }
+
+        Ok(layers.pop())
+    }
+}
+
+fn add_diff_id(config: &mut Value, diff_id: &str) -> Result<()> {
+    let diff_ids = config
+        .pointer_mut("/rootfs/diff_ids")
+        .and_then(Value::as_array_mut)
+        .context("the image's config lists no layers, so it is not a container image")?;
+    diff_ids.push(json!(diff_id));
+
+    Ok(())
+}
+
+/// A history must tell of every layer, so an image that has none gets none.
+fn add_history(config: &mut Value, rendered_name: &str) {
+    if let Some(history) = config["history"].as_array_mut()
+        && !history.is_empty()
+    {
+        history.push(json!({
+            "created": "1970-01-01T00:00:00Z",
+            "created_by": format!("laminate {rendered_name}"),
+        }));
+    } else if let Some(fields) = config.as_object_mut() {
+        fields.remove("history");
     }
 }
 
@@ -258,14 +295,17 @@ pub fn own_architecture() -> &'static str {
     }
 }
 
+/// JSON with its keys in order, so that equal values have one digest.
 pub fn canonical(mut json: Value) -> Blob {
     json.sort_all_objects();
     Blob::new(json.to_string())
 }
 
+/// The object in a field, which is made if it is missing.
 fn object_at<'a>(parent: &'a mut Value, field: &str) -> &'a mut Value {
     if !parent[field].is_object() {
         parent[field] = json!({});
     }
+
     &mut parent[field]
 }

@@ -1,9 +1,14 @@
-//! A rendered config and facts about the image below → a layer and a manifest.
+//! Makes the config layer from a rendered config, and puts it on top of an image.
+//!
+//! The image below is never unpacked. `scan` reads each of its layers once into `facts`. `layer`
+//! places the config over those facts, and packs the result with a `record` of what it holds.
+//! `manifest` then appends that layer. Fetching and pushing are left to the callers.
 
 mod accounts;
 pub mod archive;
 pub mod bootable;
 pub mod built;
+mod error;
 pub mod facts;
 pub mod layer;
 pub mod manifest;
@@ -16,7 +21,4 @@ pub mod tests;
 mod units;
 mod view;
 
-/// The config cannot go on this base. Trying again will not help.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct Unfit(pub String);
+pub use self::error::Unfit;

@@ -6,7 +6,11 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use super::archive::ROOT;
+use crate::api::versioned;
+
 pub const VERSION: u32 = 1;
+pub const LINK_MODE: u32 = 0o777;
 /// Where the record is in the image.
 pub const PATH: &str = "/usr/lib/laminate/record.json";
 /// `/var/x` rides in the image as `/usr/lib/laminate/var/x`, since an update leaves `/var` alone.
@@ -56,7 +60,8 @@ pub struct Entry {
     /// Whether the base has just this, so that declaring it changes nothing.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub as_in_base: bool,
-    /// Whether the config only adds to this file, and so does not mean to replace a node's own lines.
+    /// Whether the config only adds to this file, and so does not mean to replace a node's own
+    /// lines.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub appended: bool,
 }
@@ -83,13 +88,20 @@ pub enum Kind {
 
 /// Where the image holds what belongs at `path` on the host.
 pub fn carried_at(path: &str) -> String {
-    path.strip_prefix("/var/")
-        .map_or_else(|| path.to_owned(), |rest| format!("{VAR_STASH}/{rest}"))
+    match path.strip_prefix("/var/") {
+        Some(rest) => format!("{VAR_STASH}/{rest}"),
+        None => path.to_owned(),
+    }
+}
+
+/// Whether the path is beneath `/var`, which an update of the image leaves alone.
+pub fn is_in_var(path: &str) -> bool {
+    path.starts_with("/var/")
 }
 
 /// Whether a running host can be written at this path.
 pub fn is_writable(path: &str) -> bool {
-    path.starts_with("/etc/") || path.starts_with("/var/")
+    path.starts_with("/etc/") || is_in_var(path)
 }
 
 impl Entry {
@@ -106,6 +118,18 @@ impl Entry {
             appended: false,
         }
     }
+
+    pub fn link(target: String) -> Self {
+        Self::new(Kind::Link { target }, LINK_MODE, ROOT)
+    }
+
+    pub fn absent() -> Self {
+        Self::new(Kind::Absent, 0, ROOT)
+    }
+
+    pub fn owner(&self) -> (u32, u32) {
+        (self.uid, self.gid)
+    }
 }
 
 impl Record {
@@ -114,10 +138,11 @@ impl Record {
             Kind::Secret { id } => Some(id),
             _ => None,
         });
+
         files.chain(self.passwords.values())
     }
 
     pub fn parse(bytes: &[u8]) -> anyhow::Result<Self> {
-        crate::api::versioned("the image's record", VERSION, bytes)
+        versioned("the image's record", VERSION, bytes)
     }
 }

@@ -1,11 +1,15 @@
-//! Making sshd read the file that holds a config's SSH keys.
+//! Places a config's SSH keys, and makes sshd read them.
 //!
-//! Keys go where Ignition puts them. CoreOS's sshd looks there through `ssh-key-dir`, and a plain
-//! bootc or ostree base's does not.
+//! Keys go where Ignition and the MCO put them. CoreOS's sshd looks there through `ssh-key-dir`,
+//! and a plain bootc or ostree base's does not.
+
+use std::collections::BTreeSet;
 
 use anyhow::Result;
 
-use super::record::Entry;
+use super::accounts::Account;
+use super::archive::ROOT;
+use super::record::{Entry, Kind};
 use super::view::View;
 use crate::config::rendered::FILE_MODE;
 
@@ -18,49 +22,90 @@ const CONFIG: &str = "/etc/ssh/sshd_config";
 const DROP_INS: &str = "/etc/ssh/sshd_config.d";
 const DEFAULT_KEY_FILES: &str = ".ssh/authorized_keys .ssh/authorized_keys2";
 
+pub fn place_keys(view: &mut View<'_>, account: &Account, keys: &BTreeSet<String>) -> Result<()> {
+    if keys.is_empty() {
+        return Ok(());
+    }
+
+    let home = &account.home;
+    let entry = |kind: Kind, mode: u32| Entry {
+        ssh_keys: true,
+        ..Entry::new(kind, mode, (account.uid, account.gid))
+    };
+
+    for directory in ["", "/.ssh", "/.ssh/authorized_keys.d"] {
+        let path = view.resolve(&format!("{home}{directory}"), true)?;
+        if !view.exists(&path) {
+            view.put(path, entry(Kind::Parent, 0o700))?;
+        }
+    }
+
+    let lines: String = keys.iter().map(|key| format!("{key}\n")).collect();
+    let file = view.store_file(lines.into());
+    let path = view.resolve(&format!("{home}/{KEYS_FILE}"), false)?;
+
+    view.put(path, entry(file, 0o600))
+}
+
 /// Adds a drop-in where sshd needs and would obey one, and otherwise warns.
 pub fn point_at_keys(view: &mut View<'_>) -> Result<()> {
     let Some(config) = view.text(CONFIG) else {
         return Ok(());
     };
-    let drop_ins: Vec<String> = view
-        .beneath(DROP_INS)
-        .iter()
-        .filter_map(|path| view.text(path))
-        .collect();
-    let drop_ins = drop_ins.join("\n");
+    let drop_ins = text_of_drop_ins(view);
 
-    let has_key_dir = view.shape_at("/usr/libexec/ssh-key-dir").is_some();
-    let names_keys = |text: &str| {
-        value(text, "AuthorizedKeysFile").is_some_and(|files| files.contains("authorized_keys.d"))
-    };
-    if has_key_dir || names_keys(&config) || names_keys(&drop_ins) {
+    let has_key_dir = view.exists("/usr/libexec/ssh-key-dir");
+    if has_key_dir || names_keys_directory(&config) || names_keys_directory(&drop_ins) {
         return Ok(());
     }
 
-    let reads_drop_ins =
-        value(&config, "Include").is_some_and(|files| files.contains("sshd_config.d/"));
-    if !reads_drop_ins || value(&drop_ins, "AuthorizedKeysFile").is_some() {
+    let includes = value(&config, "Include").unwrap_or_default();
+    let reads_drop_ins = includes.contains("sshd_config.d/");
+    let would_be_overridden = key_files(&drop_ins).is_some();
+    if !reads_drop_ins || would_be_overridden {
         view.warnings.push(format!(
-            "the base's sshd does not read ~/{KEYS_FILE}, so the SSH keys let nobody in; add that file to its AuthorizedKeysFile"
+            "the base's sshd does not read ~/{KEYS_FILE}, so the SSH keys let nobody in; \
+             add that file to its AuthorizedKeysFile"
         ));
         return Ok(());
     }
 
-    let files = value(&config, "AuthorizedKeysFile").unwrap_or(DEFAULT_KEY_FILES);
-    let drop_in = view.file(format!("AuthorizedKeysFile {files} {KEYS_FILE}\n").into());
+    let files = key_files(&config).unwrap_or(DEFAULT_KEY_FILES);
+    let setting = format!("AuthorizedKeysFile {files} {KEYS_FILE}\n");
+    let drop_in = view.store_file(setting.into());
 
-    view.put(DROP_IN.to_owned(), Entry::new(drop_in, FILE_MODE, (0, 0)))
+    view.put(DROP_IN.to_owned(), Entry::new(drop_in, FILE_MODE, ROOT))
+}
+
+fn text_of_drop_ins(view: &View<'_>) -> String {
+    let paths = view.beneath(DROP_INS);
+    let texts: Vec<String> = paths.iter().filter_map(|path| view.text(path)).collect();
+
+    texts.join("\n")
+}
+
+fn names_keys_directory(config: &str) -> bool {
+    key_files(config).is_some_and(|files| files.contains("authorized_keys.d"))
+}
+
+fn key_files(config: &str) -> Option<&str> {
+    value(config, "AuthorizedKeysFile")
 }
 
 /// The first value of a keyword, outside any `Match` block.
 fn value<'a>(config: &'a str, keyword: &str) -> Option<&'a str> {
-    let settings = config
-        .lines()
-        .filter_map(|line| line.trim().split_once([' ', '\t', '=']));
-    let mut global = settings.take_while(|(key, _)| !key.eq_ignore_ascii_case("Match"));
+    for line in config.lines() {
+        let Some((key, value)) = line.trim().split_once([' ', '\t', '=']) else {
+            continue;
+        };
 
-    global
-        .find(|(key, _)| key.eq_ignore_ascii_case(keyword))
-        .map(|(_, value)| value.trim())
+        if key.eq_ignore_ascii_case("Match") {
+            break;
+        }
+        if key.eq_ignore_ascii_case(keyword) {
+            return Some(value.trim());
+        }
+    }
+
+    None
 }

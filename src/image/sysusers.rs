@@ -1,4 +1,4 @@
-//! Between `sysusers.d` and the tables in `/etc/passwd` and `/etc/group`.
+//! Translates between `sysusers.d` and the tables in `/etc/passwd` and `/etc/group`.
 //!
 //! A node keeps its own `/etc/passwd` once that has been changed, as it has on all of CoreOS. So
 //! an account reaches nodes only through `systemd-sysusers`, which runs at each new image's boot.
@@ -6,6 +6,9 @@
 use super::view::View;
 
 pub const DIRECTORIES: [&str; 2] = ["/etc/sysusers.d", "/usr/lib/sysusers.d"];
+
+/// A user's line has a type, a name, IDs, a comment and then the home.
+const HOME_FIELD: usize = 4;
 
 /// Lines in the form of `/etc/passwd` and `/etc/group`.
 #[derive(Default)]
@@ -16,38 +19,46 @@ pub struct Tables {
 
 /// The accounts that `sysusers.d` gives fixed IDs. Any other gets its ID on each node.
 pub fn declared(view: &View<'_>) -> Tables {
-    let files = DIRECTORIES
-        .iter()
-        .flat_map(|directory| view.beneath(directory));
-    let texts: Vec<String> = files
-        .filter(|path| path.ends_with(".conf"))
-        .filter_map(|path| view.text(&path))
-        .collect();
-    let lines: Vec<Vec<String>> = texts
-        .iter()
-        .flat_map(|text| text.lines())
-        .filter_map(shlex::split)
-        .collect();
-    let lines: Vec<Vec<&str>> = lines
-        .iter()
-        .map(|words| words.iter().map(String::as_str).collect())
-        .collect();
-
+    let lines = read_lines(view);
     let mut tables = Tables::default();
+
+    // Groups come first, since a user's line may name one.
     for line in &lines {
-        if let ["g", name, gid, ..] = line[..]
+        if let [kind, name, gid, ..] = &line[..]
+            && kind == "g"
             && is_id(gid)
         {
-            tables.group += &format!("{name}:x:{gid}:\n");
+            tables.add_group(name, gid);
         }
     }
+
     for line in &lines {
-        if let ["u" | "u!", name, ids, ref rest @ ..] = line[..] {
-            tables.add_user(name, ids, rest.get(1).unwrap_or(&"/"));
+        if let [kind, name, ids, ..] = &line[..]
+            && (kind == "u" || kind == "u!")
+        {
+            let home = line.get(HOME_FIELD).map_or("/", String::as_str);
+            tables.add_user(name, ids, home);
         }
     }
 
     tables
+}
+
+/// The fields of each line of each file.
+fn read_lines(view: &View<'_>) -> Vec<Vec<String>> {
+    let mut lines = Vec::new();
+
+    for directory in DIRECTORIES {
+        for path in view.beneath(directory) {
+            if path.ends_with(".conf")
+                && let Some(text) = view.text(&path)
+            {
+                lines.extend(text.lines().filter_map(shlex::split));
+            }
+        }
+    }
+
+    lines
 }
 
 /// The `sysusers.d` file that makes the accounts which `image` has and `base` lacks.
@@ -72,9 +83,13 @@ pub fn additions(base: &Tables, image: &Tables) -> String {
     }
 
     for group in rows(&image.group) {
-        let before = row(&base.group, group[0]).unwrap_or_default();
-        for member in members(&group).filter(|member| members(&before).all(|old| old != *member)) {
-            lines.push(format!("m {} {}", quoted(member), quoted(group[0])));
+        let name = group[0];
+        let old_members = members(&row(&base.group, name).unwrap_or_default());
+
+        for member in members(&group) {
+            if !old_members.contains(&member) {
+                lines.push(format!("m {} {}", quoted(member), quoted(name)));
+            }
         }
     }
 
@@ -91,6 +106,10 @@ pub fn rows(table: &str) -> impl Iterator<Item = Vec<&str>> {
 }
 
 impl Tables {
+    fn add_group(&mut self, name: &str, gid: &str) {
+        self.group += &format!("{name}:x:{gid}:\n");
+    }
+
     /// `ids` is `UID`, `UID:GID` or `UID:GROUP`.
     fn add_user(&mut self, name: &str, ids: &str, home: &str) {
         let (uid, group) = ids.split_once(':').unwrap_or((ids, name));
@@ -99,11 +118,11 @@ impl Tables {
         }
 
         if group == name && row(&self.group, name).is_none() {
-            self.group += &format!("{name}:x:{uid}:\n");
+            self.add_group(name, uid);
         }
 
-        let named = row(&self.group, group).and_then(|row| row.get(2).copied());
-        let gid = named.unwrap_or(group);
+        let gid_by_name = row(&self.group, group).and_then(|row| row.get(2).copied());
+        let gid = gid_by_name.unwrap_or(group);
         self.passwd += &format!("{name}:x:{uid}:{gid}::{home}:\n");
     }
 }
@@ -112,13 +131,15 @@ fn is_id(text: &str) -> bool {
     text.parse::<u32>().is_ok()
 }
 
-fn members<'a>(group: &[&'a str]) -> impl Iterator<Item = &'a str> + use<'a> {
-    group
-        .get(3)
-        .copied()
-        .unwrap_or_default()
-        .split(',')
+/// The users in a row of `/etc/group`.
+fn members<'a>(group: &[&'a str]) -> Vec<&'a str> {
+    let [_, _, _, list, ..] = group else {
+        return Vec::new();
+    };
+
+    list.split(',')
         .filter(|member| !member.is_empty())
+        .collect()
 }
 
 fn quoted(field: &str) -> String {
@@ -126,11 +147,10 @@ fn quoted(field: &str) -> String {
         return "-".to_owned();
     }
 
-    format!(
-        "\"{}\"",
-        field
-            .replace('\\', "\\\\")
-            .replace('"', "\\\"")
-            .replace('%', "%%")
-    )
+    let escaped = field
+        .replace('\\', "\\\\")
+        .replace('"', "\\\"")
+        .replace('%', "%%");
+
+    format!("\"{escaped}\"")
 }

@@ -1,14 +1,27 @@
-//! What is known of a file tree without having it: every path, and the bytes of the few that matter.
+//! What is known of a file tree without having it: every path, and the bytes of the few files
+//! that matter. `scan` gathers the facts of a layer, and `layer` fits a config to an image's.
 //!
 //! The stored form is searched in place, so that opening the facts of a large base costs one read:
-//! a header line, a line for each path in order, an empty line, and then the kept contents.
+//!
+//! ```text
+//! header    the version, the tree's hash, and the lengths of the table and of the contents
+//! table     a line for each path, in order, with NULs between the fields:
+//!           path, shape, mode, uid, gid, detail, attributes, and START+LENGTH in the contents
+//!           (an empty line)
+//! contents  the kept files, end to end
+//! ```
+
+mod fact;
+mod tree;
 
 use std::collections::BTreeMap;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
 use sha2::{Digest, Sha256};
 
+pub use self::fact::{Fact, Shape};
+use self::tree::Tree;
 use crate::config::paths;
 
 /// Part of every cache key, so that facts of another format are never opened.
@@ -40,258 +53,202 @@ pub struct Facts {
     contents: Bytes,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Shape {
-    File,
-    Directory,
-    Link,
-    Other,
-    /// The last three occur only in the facts of a single layer.
-    HardLink,
-    Whiteout,
-    Opaque,
-}
-
-const SHAPES: [(Shape, &str); 7] = [
-    (Shape::File, "f"),
-    (Shape::Directory, "d"),
-    (Shape::Link, "l"),
-    (Shape::Other, "o"),
-    (Shape::HardLink, "h"),
-    (Shape::Whiteout, "w"),
-    (Shape::Opaque, "q"),
-];
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Fact {
-    pub shape: Shape,
-    pub mode: u32,
-    pub owner: (u32, u32),
-    /// A file's SHA-256, or a link's target.
-    pub detail: String,
-    /// A hash of the extended attributes, if there are any.
-    pub attributes: String,
-    pub content: Option<Bytes>,
-}
-
 impl Facts {
     pub fn encode(entries: &BTreeMap<String, Fact>) -> Bytes {
-        let (mut table, mut contents, mut tree) = (String::new(), Vec::new(), Sha256::new());
+        let mut table = String::new();
+        let mut contents = Vec::new();
+        let mut tree_hash = Sha256::new();
+
         for (path, fact) in entries {
-            let letter = SHAPES
-                .iter()
-                .find(|(shape, _)| *shape == fact.shape)
-                .map_or("o", |(_, letter)| letter);
-            let Fact {
-                mode,
-                owner: (uid, gid),
-                detail,
-                attributes,
-                ..
-            } = fact;
-            let line = format!("{path}\0{letter}\0{mode}\0{uid}\0{gid}\0{detail}\0{attributes}\0");
-            if !VOLATILE
-                .iter()
-                .any(|volatile| paths::within(path, volatile))
-            {
-                tree.update(&line);
+            let fields = encode_fields(path, fact);
+            if !paths::within_any(path, &VOLATILE) {
+                tree_hash.update(&fields);
             }
-            table.push_str(&line);
+
+            table.push_str(&fields);
             if let Some(content) = &fact.content {
                 table.push_str(&format!("{}+{}", contents.len(), content.len()));
                 contents.extend_from_slice(content);
             }
             table.push('\n');
         }
-        let header = format!(
-            "{VERSION} {} {} {}\n",
-            hex::encode(tree.finalize()),
-            table.len(),
-            contents.len()
-        );
+
+        let tree = hex::encode(tree_hash.finalize());
+        let header = format!("{VERSION} {tree} {} {}\n", table.len(), contents.len());
         table.insert_str(0, &header);
-        let mut whole = table.into_bytes();
-        whole.push(b'\n');
-        whole.append(&mut contents);
-        whole.into()
+
+        let mut stored = table.into_bytes();
+        stored.push(b'\n');
+        stored.append(&mut contents);
+
+        stored.into()
     }
 
     pub fn open(mut bytes: Bytes) -> Result<Self> {
-        let end = bytes
+        let header_end = bytes
             .iter()
-            .position(|byte| *byte == b'\n')
+            .position(is_line_end)
             .context("the facts have no header")?;
-        let header = String::from_utf8(bytes.split_to(end + 1).to_vec())?;
+        let header = String::from_utf8(bytes.split_to(header_end + 1).to_vec())?;
+
         let words: Vec<&str> = header.split_ascii_whitespace().collect();
-        let [version, tree, table, contents] = words[..] else {
-            anyhow::bail!("the facts' header is malformed")
+        let [version, tree, table_length, contents_length] = words[..] else {
+            bail!("the facts' header is malformed");
         };
-        let (table, contents): (usize, usize) = (table.parse()?, contents.parse()?);
+        let table_length: usize = table_length.parse()?;
+        let contents_length: usize = contents_length.parse()?;
+
         ensure!(
             version == VERSION.to_string(),
             "the facts have format {version}"
         );
         ensure!(
-            bytes.len().checked_sub(table) == contents.checked_add(1),
+            bytes.len().checked_sub(table_length) == contents_length.checked_add(1),
             "the facts are cut short"
         );
+
+        let table = bytes.split_to(table_length);
+        // What is left starts with the empty line.
+        let contents = bytes.slice(1..);
+
         Ok(Self {
             tree: tree.to_owned(),
-            table: bytes.split_to(table),
-            contents: bytes.slice(1..),
+            table,
+            contents,
         })
     }
 
     /// The tree that these layers make, lowest first.
     pub fn flatten(layers: &[Self]) -> Bytes {
-        let mut tree: BTreeMap<String, Fact> = BTreeMap::new();
+        let mut tree = Tree::default();
+
         for layer in layers {
             // Whiteouts act on lower layers only, wherever in their own they stand.
-            for (path, fact) in layer.starting_at("").filter(|(_, fact)| fact.is_removal()) {
-                let path = resolve_in(&tree, path);
-                match fact.shape {
-                    Shape::Opaque => remove_beneath(&mut tree, paths::split(&path).0),
-                    _ => {
-                        remove_beneath(&mut tree, &path);
-                        tree.remove(&path);
-                    }
+            for (path, fact) in layer.starting_at("") {
+                if fact.is_removal() {
+                    tree.remove(path, fact.shape);
                 }
             }
-            for (path, fact) in layer.starting_at("").filter(|(_, fact)| !fact.is_removal()) {
-                place(&mut tree, path, fact);
+            for (path, fact) in layer.starting_at("") {
+                if !fact.is_removal() {
+                    tree.add(path, fact);
+                }
             }
         }
-        Self::encode(&tree)
+
+        Self::encode(&tree.entries)
     }
 
     pub fn get(&self, path: &str) -> Option<Fact> {
-        self.starting_at(path)
-            .next()
-            .filter(|(found, _)| *found == path)
-            .map(|(_, fact)| fact)
+        let (found, fact) = self.starting_at(path).next()?;
+
+        if found == path { Some(fact) } else { None }
+    }
+
+    /// The target, if `path` is a symbolic link.
+    pub fn link_at(&self, path: &str) -> Option<String> {
+        match self.get(path) {
+            Some(fact) if fact.shape == Shape::Link => Some(fact.detail),
+            _ => None,
+        }
     }
 
     /// Everything beneath a directory, in order.
     pub fn beneath(&self, directory: &str) -> impl Iterator<Item = (&str, Fact)> {
         let prefix = format!("{directory}/");
+
         self.starting_at(&prefix)
             .take_while(move |(path, _)| path.starts_with(&prefix))
     }
 
+    /// Every path that does not sort before this one, in order.
     fn starting_at<'a>(&'a self, path: &str) -> impl Iterator<Item = (&'a str, Fact)> + use<'a> {
+        let start = self.search(path);
+        let rest = self.table.get(start..).unwrap_or_default();
+
+        rest.split(is_line_end)
+            .filter_map(|line| self.parse_line(line))
+    }
+
+    /// A binary search for the offset of the first line that does not sort before `path`.
+    fn search(&self, path: &str) -> usize {
         let table = &self.table[..];
-        let (mut low, mut high) = (0, table.len());
+        let mut low = 0;
+        let mut high = table.len();
+
         while low < high {
             let middle = low.midpoint(high);
-            let start = table[..middle]
-                .iter()
-                .rposition(|byte| *byte == b'\n')
-                .map_or(0, |end| end + 1);
-            let line = table[start..]
-                .split(|byte| *byte == b'\n')
-                .next()
-                .unwrap_or_default();
-            if line.split(|byte| *byte == 0).next().unwrap_or_default() < path.as_bytes() {
-                low = start + line.len() + 1;
+            let previous_end = table[..middle].iter().rposition(is_line_end);
+            let line_start = previous_end.map_or(0, |end| end + 1);
+            let line = up_to(b'\n', &table[line_start..]);
+
+            if up_to(b'\0', line) < path.as_bytes() {
+                low = line_start + line.len() + 1;
             } else {
-                high = start;
+                high = line_start;
             }
         }
-        table
-            .get(low..)
-            .unwrap_or_default()
-            .split(|byte| *byte == b'\n')
-            .filter_map(|line| self.parse(line))
+
+        low
     }
 
-    fn parse<'a>(&self, line: &'a [u8]) -> Option<(&'a str, Fact)> {
+    fn parse_line<'a>(&self, line: &'a [u8]) -> Option<(&'a str, Fact)> {
         let mut fields = std::str::from_utf8(line).ok()?.split('\0');
-        let (path, letter) = (fields.next()?, fields.next()?);
-        let shape = SHAPES.iter().find(|(_, known)| *known == letter)?.0;
-        let mut number = || fields.next()?.parse().ok();
-        let (mode, owner) = (number()?, (number()?, number()?));
-        let (detail, attributes) = (fields.next()?.to_owned(), fields.next()?.to_owned());
-        let content = fields.next()?.split_once('+').and_then(|(start, length)| {
-            let (start, length): (usize, usize) = (start.parse().ok()?, length.parse().ok()?);
-            Some(
-                self.contents
-                    .slice_ref(self.contents.get(start..)?.get(..length)?),
-            )
-        });
-        Some((
-            path,
-            Fact {
-                shape,
-                mode,
-                owner,
-                detail,
-                attributes,
-                content,
-            },
-        ))
-    }
-}
 
-impl Fact {
-    pub fn new(shape: Shape, mode: u32) -> Self {
-        Self {
+        let path = fields.next()?;
+        let shape = Shape::from_letter(fields.next()?)?;
+        let mode = fields.next()?.parse().ok()?;
+        let uid = fields.next()?.parse().ok()?;
+        let gid = fields.next()?.parse().ok()?;
+        let detail = fields.next()?.to_owned();
+        let attributes = fields.next()?.to_owned();
+        let content = self.content_at(fields.next()?);
+
+        let fact = Fact {
             shape,
             mode,
-            owner: (0, 0),
-            detail: String::new(),
-            attributes: String::new(),
-            content: None,
-        }
+            owner: (uid, gid),
+            detail,
+            attributes,
+            content,
+        };
+
+        Some((path, fact))
     }
 
-    fn is_removal(&self) -> bool {
-        matches!(self.shape, Shape::Whiteout | Shape::Opaque)
+    /// `extent` is `START+LENGTH`, or empty if the file's bytes were not kept.
+    fn content_at(&self, extent: &str) -> Option<Bytes> {
+        let (start, length) = extent.split_once('+')?;
+        let start: usize = start.parse().ok()?;
+        let length: usize = length.parse().ok()?;
+        let content = self.contents.get(start..)?.get(..length)?;
+
+        Some(self.contents.slice_ref(content))
     }
 }
 
-fn place(tree: &mut BTreeMap<String, Fact>, path: &str, mut fact: Fact) {
-    let path = resolve_in(tree, path);
-    if fact.shape == Shape::HardLink {
-        fact = tree.get(&fact.detail).cloned().unwrap_or(Fact {
-            shape: Shape::File,
-            ..fact
-        });
-    }
-    if fact.shape != Shape::Directory
-        && tree
-            .get(&path)
-            .is_some_and(|old| old.shape == Shape::Directory)
-    {
-        remove_beneath(tree, &path);
-    }
-    for ancestor in paths::ancestors(&path) {
-        if tree.contains_key(ancestor) {
-            break;
-        }
-        tree.insert(ancestor.to_owned(), Fact::new(Shape::Directory, 0o755));
-    }
-    tree.insert(path, fact);
+/// A line of the table, up to its last field. The tree's hash is made of these.
+fn encode_fields(path: &str, fact: &Fact) -> String {
+    let Fact {
+        mode,
+        detail,
+        attributes,
+        ..
+    } = fact;
+    let letter = fact.shape.letter();
+    let (uid, gid) = fact.owner;
+
+    format!("{path}\0{letter}\0{mode}\0{uid}\0{gid}\0{detail}\0{attributes}\0")
 }
 
-fn resolve_in(tree: &BTreeMap<String, Fact>, path: &str) -> String {
-    if tree
-        .get(paths::split(path).0)
-        .is_some_and(|parent| parent.shape == Shape::Directory)
-    {
-        return path.to_owned();
-    }
-    let link_at = |path: &str| {
-        tree.get(path)
-            .filter(|fact| fact.shape == Shape::Link)
-            .map(|fact| &fact.detail)
-    };
-    paths::resolve(path, false, link_at).unwrap_or_else(|_| path.to_owned())
+fn is_line_end(byte: &u8) -> bool {
+    *byte == b'\n'
 }
 
-fn remove_beneath(tree: &mut BTreeMap<String, Fact>, directory: &str) {
-    // `0` is the character after `/`.
-    tree.extract_if(format!("{directory}/")..format!("{directory}0"), |_, _| {
-        true
-    })
-    .for_each(drop);
+/// What stands before the first `separator`, or all if there is none.
+fn up_to(separator: u8, bytes: &[u8]) -> &[u8] {
+    bytes
+        .split(|byte| *byte == separator)
+        .next()
+        .unwrap_or_default()
 }

@@ -1,292 +1,231 @@
-//! Enabling and disabling units, as the links that `systemctl` would make and remove.
+//! Enables and disables units, as the links that `systemctl` would make and remove.
+//!
+//! No program runs in the image, so its rules are followed here, once the config's files are in
+//! place. A test compares the result with the real `systemctl`.
+
+mod file;
+mod name;
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 
+use self::file::{Problem, UnitFile};
 use super::facts::Shape;
-use super::record::{Entry, Kind};
+use super::record::Entry;
 use super::view::View;
-use crate::config::paths::{self, UNIT_DIRECTORY};
+use crate::config::paths::{self, MASK_TARGET, UNIT_DIRECTORY};
 
-const SEARCH_PATH: [&str; 3] = [
-    UNIT_DIRECTORY,
-    "/usr/local/lib/systemd/system",
-    "/usr/lib/systemd/system",
-];
+/// Each key of `[Install]`, with the suffix of the directory that its links go into.
 const DEPENDENCIES: [(&str, &str); 3] = [
     ("WantedBy", "wants"),
     ("RequiredBy", "requires"),
     ("UpheldBy", "upholds"),
 ];
 
-/// A unit's file, and the values of its `[Install]` section and its drop-ins'.
-struct Found {
-    name: String,
-    path: String,
-    install: BTreeMap<String, Vec<String>>,
+const NO_INSTANCE: Problem = "it is a template without a DefaultInstance; enable an instance of it";
+
+/// By the link's path.
+type Changes = BTreeMap<String, Change>;
+
+struct Change {
+    /// The unit that the config enables or disables.
+    unit: String,
+    /// `None` removes the link.
+    target: Option<String>,
 }
 
-/// Link → target.
-type Links = BTreeMap<String, String>;
+/// What enabling a unit comes to, with the units in its `Also=`.
+#[derive(Default)]
+struct Installation {
+    /// Each link's target, by its path.
+    links: BTreeMap<String, String>,
+    /// Every name by which those units were reached.
+    names: BTreeSet<String>,
+}
 
-pub fn switch(view: &mut View<'_>, enabled: &BTreeMap<String, bool>) -> Result<()> {
-    // Link → its unit, and its target unless it is to go.
-    let mut changes: BTreeMap<String, (String, Option<String>)> = BTreeMap::new();
+pub fn enable_and_disable(view: &mut View<'_>, enabled: &BTreeMap<String, bool>) -> Result<()> {
+    let mut changes = Changes::new();
+
     // Disabling comes first, so that a link that another unit's `Also=` wants is there in the end.
-    for enable in [false, true] {
-        for name in enabled
-            .iter()
-            .filter(|(_, wanted)| **wanted == enable)
-            .map(|(name, _)| name)
-        {
-            let (mut links, mut names) = (Links::new(), BTreeSet::new());
-            let problem = collect(view, name, &mut links, &mut names);
-            let rewritten = view
-                .entries
-                .contains_key(&format!("{UNIT_DIRECTORY}/{name}"));
-            // An enabled unit with new contents drops the links of its old `[Install]` section.
-            let stale = match (enable, rewritten) {
-                (false, _) => existing_links(view, &names),
-                (true, true) => existing_links(view, &[name.clone()].into()),
-                (true, false) => Vec::new(),
-            };
-            match problem {
-                Some(problem) if enable || stale.is_empty() => {
-                    let verb = if enable { "enabled" } else { "disabled" };
-                    view.warnings.push(format!("unit {name} cannot be {verb}: {problem}"));
-                }
-                None if enable && links.is_empty() => view.warnings.push(format!(
-                    "unit {name} is enabled, but its [Install] section asks for no link; add WantedBy=multi-user.target"
-                )),
-                _ => {}
-            }
-            for link in stale {
-                changes.entry(link).or_insert((name.clone(), None));
-            }
-            // A disabled unit's links are named even if the base lacks them, since a node may have its own.
-            changes.extend(
-                links
-                    .into_iter()
-                    .map(|(link, target)| (link, (name.clone(), enable.then_some(target)))),
-            );
+    for (unit, &is_enabled) in enabled {
+        if !is_enabled {
+            disable(view, unit, &mut changes);
         }
     }
-    for (link, (unit, target)) in changes {
-        let link = view.resolve(&link, false)?;
-        let is_masked = view
-            .link_at(&link)
-            .is_some_and(|target| target == "/dev/null");
-        if view.entries.contains_key(&link)
-            || is_masked
-            || view
-                .shape_at(&link)
-                .is_some_and(|shape| shape != Shape::Link)
-        {
-            continue;
+    for (unit, &is_enabled) in enabled {
+        if is_enabled {
+            enable(view, unit, &mut changes);
         }
-        let (kind, mode) =
-            target.map_or((Kind::Absent, 0), |target| (Kind::Link { target }, 0o777));
-        view.put(
-            link,
-            Entry {
-                unit: Some(unit),
-                ..Entry::new(kind, mode, (0, 0))
-            },
-        )?;
     }
+
+    for (link, change) in changes {
+        apply(view, &link, change)?;
+    }
+
     Ok(())
 }
 
-/// Adds the links and names of a unit and of those in its `Also=`. Returns why it has none, if that is a fault.
-fn collect(
-    view: &View<'_>,
-    name: &str,
-    links: &mut Links,
-    names: &mut BTreeSet<String>,
-) -> Option<String> {
-    if !names.insert(name.to_owned()) {
-        return None;
+fn disable(view: &mut View<'_>, unit: &str, changes: &mut Changes) {
+    let mut installation = Installation::default();
+    let outcome = installation.add(view, unit);
+    let existing = links_in_base(view, &installation.names);
+
+    if let Err(problem) = outcome
+        && existing.is_empty()
+    {
+        view.warnings
+            .push(format!("unit {unit} cannot be disabled: {problem}"));
     }
-    let mut unit = match find(view, name) {
-        Ok(unit) => unit,
-        Err(problem) => return Some(problem.to_owned()),
-    };
-    names.insert(unit.name.clone());
-    let given = unit.name.clone();
-    if let (Some(""), Some(default)) = (
-        instance(&unit.name),
-        unit.install
-            .get("DefaultInstance")
-            .and_then(|all| all.last()),
-    ) {
-        unit.name = instantiate(&unit.name, &expand(default, &unit.name));
+
+    for link in existing {
+        changes.entry(link).or_insert(Change::removal(unit));
     }
-    let values = |key: &str| -> Vec<String> {
-        let expanded = unit
-            .install
-            .get(key)
-            .into_iter()
-            .flatten()
-            .map(|value| expand(value, &unit.name));
-        expanded
-            .filter(|value| paths::check_unit_name(value).is_ok())
-            .collect()
-    };
-    let mut problem = None;
-    for (key, suffix) in DEPENDENCIES {
-        for wanting in values(key) {
-            if instance(&unit.name) == Some("") && instance(&wanting).is_none() {
-                problem = Some(
-                    "it is a template without a DefaultInstance; enable an instance of it"
-                        .to_owned(),
-                );
-            } else if paths::check_unit_name(&unit.name).is_ok() {
-                links.insert(
-                    format!("{UNIT_DIRECTORY}/{wanting}.{suffix}/{}", unit.name),
-                    unit.path.clone(),
-                );
-            }
-        }
+    // These are named even if the base lacks them, since a node may have its own.
+    for link in installation.links.into_keys() {
+        changes.insert(link, Change::removal(unit));
     }
-    for alias in values("Alias") {
-        let alias = match (instance(&alias), instance(&given)) {
-            (Some(""), Some(own)) => instantiate(&alias, own),
-            _ => alias,
-        };
-        if alias != given && alias.rsplit('.').next() == given.rsplit('.').next() {
-            links.insert(format!("{UNIT_DIRECTORY}/{alias}"), unit.path.clone());
-        }
-    }
-    for also in values("Also") {
-        collect(view, &also, links, names);
-    }
-    problem
 }
 
-fn find(view: &View<'_>, name: &str) -> Result<Found, &'static str> {
-    let spellings = [name.to_owned(), instantiate(name, "")];
-    let in_directories = |name: &String| SEARCH_PATH.map(|directory| format!("{directory}/{name}"));
-    let exists = |path: &String| {
-        view.resolve(path, false)
-            .is_ok_and(|path| view.shape_at(&path).is_some())
+fn enable(view: &mut View<'_>, unit: &str, changes: &mut Changes) {
+    let mut installation = Installation::default();
+
+    if let Err(problem) = installation.add(view, unit) {
+        view.warnings
+            .push(format!("unit {unit} cannot be enabled: {problem}"));
+    } else if installation.links.is_empty() {
+        view.warnings.push(format!(
+            "unit {unit} is enabled, but its [Install] section asks for no link; \
+             add WantedBy=multi-user.target"
+        ));
+    }
+
+    // A unit with new contents drops the links of its old `[Install]` section.
+    let has_new_contents = view
+        .entries
+        .contains_key(&format!("{UNIT_DIRECTORY}/{unit}"));
+    if has_new_contents {
+        for link in links_in_base(view, &BTreeSet::from([unit.to_owned()])) {
+            changes.entry(link).or_insert(Change::removal(unit));
+        }
+    }
+
+    for (link, target) in installation.links {
+        changes.insert(
+            link,
+            Change {
+                unit: unit.to_owned(),
+                target: Some(target),
+            },
+        );
+    }
+}
+
+/// Leaves alone what a config declares at the link's path, a mask, and anything that is no link.
+fn apply(view: &mut View<'_>, link: &str, change: Change) -> Result<()> {
+    let link = view.resolve(link, false)?;
+
+    let is_declared = view.entries.contains_key(&link);
+    let is_mask = view
+        .link_at(&link)
+        .is_some_and(|target| target == MASK_TARGET);
+    let is_no_link = view
+        .shape_at(&link)
+        .is_some_and(|shape| shape != Shape::Link);
+    if is_declared || is_mask || is_no_link {
+        return Ok(());
+    }
+
+    let mut entry = match change.target {
+        Some(target) => Entry::link(target),
+        None => Entry::absent(),
     };
-    let missing =
-        "it exists neither in the base nor in a config; check its name, or give its contents";
-    let mut path = spellings
-        .iter()
-        .flat_map(in_directories)
-        .find(exists)
-        .ok_or(missing)?;
-    let mut name = name.to_owned();
-    if view.link_at(&path).is_some() {
-        path = view.resolve(&path, true).map_err(|_| missing)?;
-        if path == "/dev/null" {
-            return Err("it is masked; set mask: false");
-        }
-        name = instantiate(paths::split(&path).1, instance(&name).unwrap_or_default());
-    }
-    let mut install = BTreeMap::new();
-    read_install(&view.text(&path).ok_or(missing)?, &mut install);
-    // Of two drop-ins with one name, the one earlier in the search path wins.
-    let mut dropins: BTreeMap<String, String> = BTreeMap::new();
-    for directory in [name.clone(), instantiate(&name, "")]
-        .iter()
-        .flat_map(in_directories)
-    {
-        for file in view
-            .beneath(&format!("{directory}.d"))
-            .into_iter()
-            .filter(|file| file.ends_with(".conf"))
-        {
-            dropins
-                .entry(paths::split(&file).1.to_owned())
-                .or_insert(file);
-        }
-    }
-    dropins
-        .values()
-        .filter_map(|file| view.text(file))
-        .for_each(|text| read_install(&text, &mut install));
-    Ok(Found {
-        name,
-        path,
-        install,
-    })
+    entry.unit = Some(change.unit);
+
+    view.put(link, entry)
 }
 
 /// The base's links that enable any of these units, or an instance of one.
-fn existing_links(view: &View<'_>, names: &BTreeSet<String>) -> Vec<String> {
-    let is_named = |path: &str| {
-        let name = paths::split(path).1;
-        names.contains(name) || names.contains(&instantiate(name, ""))
-    };
-    let links = view
-        .base
-        .beneath(UNIT_DIRECTORY)
-        .filter(|(_, fact)| fact.shape == Shape::Link);
-    links
-        .filter(|(path, fact)| is_named(path) || names.contains(paths::split(&fact.detail).1))
-        .map(|(path, _)| path.to_owned())
-        .collect()
-}
+fn links_in_base(view: &View<'_>, units: &BTreeSet<String>) -> Vec<String> {
+    let mut links = Vec::new();
 
-fn read_install(text: &str, install: &mut BTreeMap<String, Vec<String>>) {
-    let (mut inside, mut line) = (false, String::new());
-    let parts = text
-        .trim_start_matches('\u{feff}')
-        .lines()
-        .map(str::trim)
-        .filter(|part| !part.starts_with(['#', ';']));
-    for part in parts.chain([""]) {
-        if let Some(continued) = part.strip_suffix('\\') {
-            line.extend([continued, " "]);
+    for (path, fact) in view.base.beneath(UNIT_DIRECTORY) {
+        if fact.shape != Shape::Link {
             continue;
         }
-        let whole = std::mem::take(&mut line) + part;
-        if whole.starts_with('[') {
-            inside = whole == "[Install]";
-        } else if let Some((key, value)) = whole.split_once('=').filter(|_| inside) {
-            let values = install.entry(key.trim().to_owned()).or_default();
-            if value.trim().is_empty() {
-                values.clear();
-            }
-            values.extend(
-                value
-                    .split_ascii_whitespace()
-                    .map(|word| word.trim_matches(['"', '\'']).to_owned()),
-            );
+
+        let link_name = paths::file_name(path);
+        let has_its_name = units.contains(link_name) || units.contains(&name::template(link_name));
+        let leads_to_it = units.contains(paths::file_name(&fact.detail));
+        if has_its_name || leads_to_it {
+            links.push(path.to_owned());
+        }
+    }
+
+    links
+}
+
+impl Change {
+    fn removal(unit: &str) -> Self {
+        Self {
+            unit: unit.to_owned(),
+            target: None,
         }
     }
 }
 
-/// The empty string for a template, `None` for a plain unit.
-fn instance(name: &str) -> Option<&str> {
-    Some(name.rsplit_once('.')?.0.split_once('@')?.1)
-}
+impl Installation {
+    /// Even after a problem, it holds the links that can be made.
+    fn add(&mut self, view: &View<'_>, name: &str) -> Result<(), Problem> {
+        let is_new = self.names.insert(name.to_owned());
+        if !is_new {
+            return Ok(());
+        }
 
-/// A plain unit's name stays as it is.
-fn instantiate(name: &str, instance: &str) -> String {
-    match (name.split_once('@'), name.rsplit_once('.')) {
-        (Some((prefix, _)), Some((_, kind))) => format!("{prefix}@{instance}.{kind}"),
-        _ => name.to_owned(),
+        let unit = UnitFile::find(view, name)?;
+        self.names.insert(unit.name.clone());
+
+        let outcome = self.add_dependency_links(&unit);
+        self.add_alias_links(&unit);
+        for also in unit.units_under("Also") {
+            // A problem with one of these is not the named unit's.
+            let _ = self.add(view, &also);
+        }
+
+        outcome
     }
-}
 
-fn expand(value: &str, name: &str) -> String {
-    let stem = name.rsplit_once('.').map_or(name, |(stem, _)| stem);
-    let prefix = stem.split('@').next().unwrap_or(stem);
-    let last = prefix.rsplit('-').next().unwrap_or(prefix);
-    let specifiers = [
-        ("%n", name),
-        ("%N", stem),
-        ("%p", prefix),
-        ("%j", last),
-        ("%i", instance(name).unwrap_or_default()),
-    ];
-    specifiers
-        .iter()
-        .fold(value.to_owned(), |value, (specifier, meaning)| {
-            value.replace(specifier, meaning)
-        })
+    fn add_dependency_links(&mut self, unit: &UnitFile) -> Result<(), Problem> {
+        let link_name = unit.name_when_enabled();
+        let mut outcome = Ok(());
+
+        for (key, suffix) in DEPENDENCIES {
+            for dependent in unit.units_under(key) {
+                if name::is_template(&link_name) && name::instance(&dependent).is_none() {
+                    outcome = Err(NO_INSTANCE);
+                } else if paths::check_unit_name(&link_name).is_ok() {
+                    let link = format!("{UNIT_DIRECTORY}/{dependent}.{suffix}/{link_name}");
+                    self.links.insert(link, unit.path.clone());
+                }
+            }
+        }
+
+        outcome
+    }
+
+    fn add_alias_links(&mut self, unit: &UnitFile) {
+        for mut alias in unit.units_under("Alias") {
+            if name::is_template(&alias)
+                && let Some(instance) = name::instance(&unit.name)
+            {
+                alias = name::with_instance(&alias, instance);
+            }
+
+            let is_same_type = name::unit_type(&alias) == name::unit_type(&unit.name);
+            if is_same_type && alias != unit.name {
+                self.links
+                    .insert(format!("{UNIT_DIRECTORY}/{alias}"), unit.path.clone());
+            }
+        }
+    }
 }
