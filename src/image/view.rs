@@ -5,12 +5,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use bytes::Bytes;
 
 use super::facts::{Facts, Shape};
 use super::record::{self, Entry, Kind};
-use crate::api::sha256_hex;
+use crate::api::{clip, sha256_hex};
+use crate::config::budget::PathBudget;
 use crate::config::paths;
 
 pub struct View<'a> {
@@ -20,6 +21,8 @@ pub struct View<'a> {
     /// By SHA-256.
     pub contents: BTreeMap<String, Bytes>,
     pub warnings: Vec<String>,
+    /// Links can make a path far deeper than it was declared, so paths are counted again here.
+    path_budget: PathBudget,
 }
 
 impl<'a> View<'a> {
@@ -29,6 +32,7 @@ impl<'a> View<'a> {
             entries: BTreeMap::new(),
             contents: BTreeMap::new(),
             warnings: Vec::new(),
+            path_budget: PathBudget::default(),
         }
     }
 
@@ -95,6 +99,9 @@ impl<'a> View<'a> {
 
     /// Places an entry at a resolved path, unless the tree has no room for it there.
     pub fn put(&mut self, path: String, mut entry: Entry) -> Result<()> {
+        self.path_budget
+            .spend(&path)
+            .with_context(|| clip(&path, 200))?;
         self.check_parents(&path)?;
         self.check_replaceable(&path, &entry.kind)?;
 

@@ -14,14 +14,12 @@ use std::mem::take;
 use anyhow::{Context, Result, bail, ensure};
 
 use self::suppliers::Suppliers;
-use super::budget::Budget;
+use super::budget::{Budget, MAX_PATHS};
 use super::decode::{Machine, Node, Spec, Unit, User};
 use super::kernel_arguments;
 use super::rendered::{Password, Rendered};
 use super::rendering::{Rendering, SSH_KEYS, UnitSwitches, Written};
 use super::source::Fetched;
-
-const MAX_PATHS: usize = 100_000;
 
 #[derive(Default)]
 struct Merger {
@@ -49,7 +47,7 @@ pub fn merge(specs: Vec<Spec>, fetched: &Fetched, mut budget: Budget) -> Result<
 
     merger.render_nodes(fetched, &mut budget)?;
     merger.render_units();
-    tree::check(&merger.rendered, &merger.suppliers)?;
+    tree::check(&merger.rendered, &merger.suppliers, &mut budget)?;
     merger.render_machine()?;
 
     Ok(merger.finish())

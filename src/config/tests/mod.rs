@@ -1,5 +1,6 @@
 //! Tests of rendering as a whole, and the helpers with which other modules' tests make configs.
 
+mod limits;
 mod merging;
 mod messages;
 mod spelling;
@@ -53,6 +54,16 @@ pub fn files(name: &str, files: Value) -> Input {
 
 pub fn links(name: &str, links: Value) -> Input {
     ignition(name, json!({"storage": {"links": links}}))
+}
+
+/// Hard links at `/etc/link-0000` and so on.
+pub fn hard_links(name: &str, target: &str, count: usize) -> Input {
+    let link = |index| {
+        let path = format!("/etc/link-{index:04}");
+        json!({"path": path, "target": target, "hard": true})
+    };
+
+    links(name, (0..count).map(link).collect())
 }
 
 pub fn units(name: &str, units: Value) -> Input {

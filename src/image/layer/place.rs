@@ -8,6 +8,7 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
 
+use crate::config::budget::Budget;
 use crate::config::paths::{self, MASK_TARGET};
 use crate::config::rendered::{
     self, DIRECTORY_MODE, FILE_MODE, Kind as Declared, Password, Rendered,
@@ -39,6 +40,8 @@ struct Placer<'a, 'base> {
     /// Files of the base, by SHA-256.
     fetched: &'a BTreeMap<String, Bytes>,
     accounts: Accounts,
+    /// Contents are counted again here, now with what they take from the base.
+    budget: Budget,
 }
 
 /// Returns the ID of each user's password, since those have no path.
@@ -53,6 +56,7 @@ pub fn config(
         rendered,
         fetched,
         accounts,
+        budget: Budget::default(),
     };
 
     placer.place_entries(Phase::Links)?;
@@ -100,6 +104,8 @@ impl Placer<'_, '_> {
         }
 
         let mut entry = self.default_entry(&path, &declared.kind)?;
+        self.count_contents(&entry, &declared.kind)?;
+
         if let Some(mode) = declared.mode {
             entry.mode = mode;
         }
@@ -126,6 +132,18 @@ impl Placer<'_, '_> {
         self.view.resolve(&path, true)?;
 
         Ok(())
+    }
+
+    fn count_contents(&mut self, entry: &Entry, declared: &Declared) -> Result<()> {
+        let Kind::File { sha256 } = &entry.kind else {
+            return Ok(());
+        };
+        let size = self.view.contents.get(sha256).map_or(0, Bytes::len);
+
+        match declared {
+            Declared::HardLink(_) => self.budget.spend_on_hard_link(size),
+            _ => self.budget.spend_on_total(size),
+        }
     }
 
     fn path_on_host(&self, declared_path: &str, kind: &Declared) -> Result<String> {

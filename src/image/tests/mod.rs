@@ -2,6 +2,7 @@
 
 mod accounts;
 mod layers;
+mod limits;
 mod scanning;
 mod units;
 

@@ -1,0 +1,59 @@
+//! Small configs that would come to too much, and large ones that are just within the limits.
+
+use serde_json::json;
+
+use super::{file, files, hard_links, links, refusal, render};
+use crate::config::Input;
+
+fn one_mib_at(path: &str) -> Input {
+    files("file", json!([file(path, &"a".repeat(1 << 20))]))
+}
+
+#[test]
+fn a_hard_link_counts_as_a_copy_of_its_target() {
+    let with_links = |count| [one_mib_at("/etc/a"), hard_links("links", "a", count)];
+
+    assert!(render(&with_links(255)).is_ok());
+
+    let error = refusal(&with_links(256));
+    assert!(
+        error.starts_with("MachineConfig links: /etc/link-0255: "),
+        "{error}"
+    );
+    assert!(error.contains("limit of 256 MiB; drop `hard`"), "{error}");
+}
+
+#[test]
+fn a_hard_link_counts_through_other_links() {
+    let between = json!([
+        {"path": "/etc/b", "target": "a", "hard": true},
+        {"path": "/etc/c", "target": "b"},
+    ]);
+
+    let error = refusal(&[
+        one_mib_at("/etc/a"),
+        links("between", between),
+        hard_links("links", "/etc/c", 255),
+    ]);
+
+    assert!(error.contains("/etc/link-0254: a hard link"), "{error}");
+}
+
+#[test]
+fn the_directories_above_a_path_count() {
+    let deep_files = |count: usize, depth: usize| {
+        let levels = "/d".repeat(depth);
+        let all = (0..count).map(|index| file(&format!("/etc/{index}{levels}"), ""));
+        [files("deep", all.collect())]
+    };
+
+    assert!(render(&deep_files(2, 2000)).is_ok());
+
+    let error = refusal(&deep_files(200, 2000));
+    assert!(error.starts_with("MachineConfig deep: /etc/"), "{error}");
+    assert!(error.contains("limit of 32 MiB; use shorter"), "{error}");
+    assert!(error.len() < 1000, "{error}");
+
+    let error = refusal(&deep_files(2000, 50));
+    assert!(error.contains("limit of 100000; use fewer"), "{error}");
+}
