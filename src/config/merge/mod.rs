@@ -3,6 +3,7 @@
 //! All configs are first laid over each other (`overlay`). What results becomes the rendered
 //! config's entries (`entries`), which are then checked as a whole (`tree`).
 
+mod command_line;
 mod entries;
 mod overlay;
 mod suppliers;
@@ -13,10 +14,10 @@ use std::mem::take;
 
 use anyhow::{Context, Result, bail, ensure};
 
+use self::command_line::CommandLine;
 use self::suppliers::Suppliers;
 use super::budget::{Budget, MAX_PATHS};
 use super::decode::{Machine, Node, Spec, Unit, User};
-use super::kernel_arguments;
 use super::rendered::{Password, Rendered};
 use super::rendering::{Rendering, SSH_KEYS, UnitSwitches, Written};
 use super::source::Fetched;
@@ -27,6 +28,7 @@ struct Merger {
     nodes: BTreeMap<String, Node>,
     /// By name.
     units: BTreeMap<String, Unit>,
+    command_line: CommandLine,
     suppliers: Suppliers,
     rendered: Rendered,
     written: Written,
@@ -55,6 +57,8 @@ pub fn merge(specs: Vec<Spec>, fetched: &Fetched, mut budget: Budget) -> Result<
 
 impl Merger {
     fn add(&mut self, spec: Spec) {
+        self.command_line
+            .add(&spec.title, &spec.machine.kernel_arguments);
         self.suppliers.start_config(spec.name, spec.title);
 
         for node in spec.nodes {
@@ -169,14 +173,13 @@ impl Merger {
     }
 
     fn render_machine(&mut self) -> Result<()> {
+        if let Some(warning) = self.command_line.check_length()? {
+            self.warnings.push(warning);
+        }
+
         let rendered = &mut self.rendered;
         let written = &self.written;
-
-        for entry in &written.kernel_arguments {
-            rendered
-                .kernel_arguments
-                .extend(kernel_arguments::split(entry));
-        }
+        rendered.kernel_arguments = take(&mut self.command_line.arguments);
         rendered.extensions = written.extensions.iter().cloned().collect();
         rendered.fips = written.fips == Some(true);
 

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::{file, files, hard_links, links, refusal, render};
+use super::{file, files, hard_links, input, links, refusal, render};
 use crate::config::Input;
 
 fn one_mib_at(path: &str) -> Input {
@@ -56,4 +56,30 @@ fn the_directories_above_a_path_count() {
 
     let error = refusal(&deep_files(2000, 50));
     assert!(error.contains("limit of 100000; use fewer"), "{error}");
+}
+
+/// Two configs whose kernel arguments, with the space between them, come to `total` bytes.
+fn arguments_of_length(total: usize) -> [Input; 2] {
+    let large = json!({"kernelArguments": ["a".repeat(1000)]});
+    let small = json!({"kernelArguments": ["b".repeat(total - 1001)]});
+
+    [input("large", large), input("small", small)]
+}
+
+#[test]
+fn kernel_arguments_that_may_not_fit_are_warned_about() {
+    let warnings = |total| render(&arguments_of_length(total)).unwrap().warnings;
+
+    assert!(warnings(1400).is_empty());
+    assert!(warnings(1401)[0].contains("above 1400 a node may not boot"));
+    assert_eq!(warnings(1900).len(), 1);
+}
+
+#[test]
+fn kernel_arguments_that_cannot_fit_are_refused() {
+    let error = refusal(&arguments_of_length(1901));
+
+    let expected = "MachineConfig large: spec.kernelArguments: all configs' arguments \
+                    come to 1901 bytes, 1000 of them here, and the limit is 1900";
+    assert!(error.starts_with(expected), "{error}");
 }
