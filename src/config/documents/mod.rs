@@ -4,6 +4,7 @@
 
 mod encoding;
 mod machine_config;
+mod node_count;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde_json::{Deserializer, Value};
@@ -25,7 +26,7 @@ pub fn parse(bytes: &[u8]) -> Result<Vec<Value>> {
     );
 
     let text = encoding::decode(bytes)?;
-    let documents = match json(&text) {
+    let documents = match json(&text)? {
         Some(documents) => documents,
         None => yaml(&text)?,
     };
@@ -43,13 +44,21 @@ pub fn kind(object: &Value) -> &str {
 }
 
 /// `None` if the text is not JSON. It may still be YAML, which can start with a bracket too.
-fn json(text: &str) -> Option<Vec<Value>> {
+fn json(text: &str) -> Result<Option<Vec<Value>>> {
     if !text.trim_start().starts_with(['{', '[']) {
-        return None;
+        return Ok(None);
     }
+    let Some(nodes) = node_count::in_json(text) else {
+        return Ok(None);
+    };
+
+    ensure!(
+        nodes <= MAX_NODES,
+        "it holds {nodes} keys and values, and the limit is {MAX_NODES}; split it"
+    );
 
     let documents: Result<Vec<Value>, _> = Deserializer::from_str(text).into_iter().collect();
-    documents.ok()
+    Ok(documents.ok())
 }
 
 fn yaml(text: &str) -> Result<Vec<Value>> {
@@ -149,6 +158,25 @@ mod tests {
     #[test]
     fn the_last_of_two_keys_wins() {
         assert_eq!(parse(b"a: 1\na: 2").unwrap(), [json!({"a": 2})]);
+    }
+
+    #[test]
+    fn json_has_a_limit_on_nodes() {
+        // The mapping, its key and the list are nodes too.
+        let with_nodes = |nodes: usize| format!(r#"{{"a": [{}0]}}"#, "0,".repeat(nodes - 4));
+
+        assert!(parse(with_nodes(MAX_NODES).as_bytes()).is_ok());
+
+        let error = parse(with_nodes(MAX_NODES + 1).as_bytes()).err().unwrap();
+        assert_eq!(
+            error.to_string(),
+            "it holds 2000001 keys and values, and the limit is 2000000; split it"
+        );
+    }
+
+    #[test]
+    fn yaml_may_start_like_json() {
+        assert_eq!(parse(b"{kind: A}").unwrap(), [json!({"kind": "A"})]);
     }
 
     #[test]
