@@ -25,11 +25,11 @@ fn line(path: &str, entry: &Entry) -> Option<String> {
 
     match &entry.kind {
         Kind::File { .. } => {
-            let source = escape(&record::carried_at(path));
+            let source = escape_argument(&record::carried_at(path));
             Some(format!("C \"{name}\" - - - - {source}\n"))
         }
         Kind::Link { target } => {
-            let target = escape(target);
+            let target = escape_argument(target);
             Some(format!("L \"{name}\" - - - - {target}\n"))
         }
         Kind::Directory => Some(format!("d \"{name}\" {mode:04o} {uid} {gid} -\n")),
@@ -43,4 +43,42 @@ fn escape(text: &str) -> String {
     text.replace('\\', "\\\\")
         .replace('%', "%%")
         .replace('"', "\\\"")
+}
+
+/// The argument cannot be quoted. systemd trims the white space around it, and takes `-` for no
+/// argument at all, but does both before it reads `\x` escapes.
+fn escape_argument(text: &str) -> String {
+    if text == "-" {
+        return hex_escape('-');
+    }
+
+    let escaped = escape(text);
+    let mut argument = String::new();
+    for (offset, c) in escaped.char_indices() {
+        let is_at_edge = offset == 0 || offset == escaped.len() - 1;
+        if is_at_edge && c.is_ascii_whitespace() {
+            argument.push_str(&hex_escape(c));
+        } else {
+            argument.push(c);
+        }
+    }
+
+    argument
+}
+
+fn hex_escape(ascii: char) -> String {
+    format!("\\x{:02x}", u32::from(ascii))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Any other change would move the digest of an image that was right.
+    #[test]
+    fn only_what_systemd_would_lose_is_written_in_hex() {
+        assert_eq!(escape_argument("  a  "), r"\x20 a \x20");
+        assert_eq!(escape_argument("-"), r"\x2d");
+        assert_eq!(escape_argument("-a b-"), "-a b-");
+    }
 }

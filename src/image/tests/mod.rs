@@ -1,6 +1,7 @@
 //! Tests of layers as a whole, and the helpers with which other modules' tests make images.
 
 mod accounts;
+mod first_boot;
 mod layers;
 mod limits;
 mod scanning;
