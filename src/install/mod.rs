@@ -1,109 +1,135 @@
 //! Putting laminate into a cluster, checking it, and taking it out.
+//!
+//! `objects` says what an installation consists of, and this module reads and writes such objects.
+//! The commands use it, and so do the roles that create a part of the installation themselves.
 
 #[cfg(test)]
 mod bundles;
 pub mod checks;
+mod crds;
 pub mod objects;
 pub mod rollouts;
+mod workloads;
 
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use kube::Api;
 use kube::api::{DeleteParams, DynamicObject, Patch, PatchParams, PostParams};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use self::objects::Shape;
 use crate::api::names;
 use crate::api::settings::Settings;
-use crate::api::stream::{items, text};
 use crate::cluster::{Cluster, unless};
 use crate::config::documents;
 
 /// The APIs that the aggregated server offers.
 pub const API_SERVICES: [&str; 2] = ["v1.build.openshift.io", "v1.image.openshift.io"];
 
-fn locate<'a>(cluster: &Cluster, object: &'a Value) -> (Api<DynamicObject>, &'a str) {
-    let api = cluster.dynamic(
-        text(&object["apiVersion"]),
-        text(&object["kind"]),
-        object["metadata"]["namespace"].as_str(),
-    );
-    (api, text(&object["metadata"]["name"]))
+const ESTABLISH_POLL: Duration = Duration::from_millis(50);
+const ESTABLISH_TIMEOUT: Duration = Duration::from_secs(60);
+
+fn api_of(cluster: &Cluster, object: &Value) -> Api<DynamicObject> {
+    let api_version = object["apiVersion"].as_str().unwrap_or_default();
+    let namespace = object["metadata"]["namespace"].as_str();
+
+    cluster.dynamic(api_version, documents::kind(object), namespace)
 }
 
+fn name_of(object: &Value) -> &str {
+    object["metadata"]["name"].as_str().unwrap_or_default()
+}
+
+/// Its kind and name, for messages.
 pub fn title(object: &Value) -> String {
-    format!(
-        "{} {}",
-        text(&object["kind"]),
-        text(&object["metadata"]["name"])
-    )
+    format!("{} {}", documents::kind(object), name_of(object))
 }
 
+/// Whether the condition of this type is true.
+pub fn has_condition(object: &DynamicObject, kind: &str) -> bool {
+    let Some(conditions) = object.data["status"]["conditions"].as_array() else {
+        return false;
+    };
+
+    conditions
+        .iter()
+        .any(|condition| condition["type"] == kind && condition["status"] == "True")
+}
+
+/// The cluster's object of the same kind and name.
 pub async fn find(cluster: &Cluster, object: &Value) -> Result<Option<DynamicObject>> {
-    let (api, name) = locate(cluster, object);
-    unless(404, api.get(name).await).with_context(|| format!("reading {}", title(object)))
+    let found = api_of(cluster, object).get(name_of(object)).await;
+
+    unless(404, found).with_context(|| format!("reading {}", title(object)))
 }
 
+/// A server-side apply, which takes fields over from other managers.
 pub async fn apply(cluster: &Cluster, object: &Value) -> Result<DynamicObject> {
-    let (api, name) = locate(cluster, object);
-    let applied = api
-        .patch(
-            name,
-            &PatchParams::apply(names::MANAGER).force(),
-            &Patch::Apply(object),
-        )
-        .await;
-    applied.with_context(|| format!("applying {}", title(object)))
+    let params = PatchParams::apply(names::MANAGER).force();
+
+    api_of(cluster, object)
+        .patch(name_of(object), &params, &Patch::Apply(object))
+        .await
+        .with_context(|| format!("applying {}", title(object)))
 }
 
 /// Deletes the object if laminate created it. Says whether it did.
 pub async fn remove(cluster: &Cluster, object: &Value) -> Result<bool> {
-    if !find(cluster, object)
-        .await?
-        .is_some_and(|found| names::is_ours(&found.metadata))
-    {
+    let Some(found) = find(cluster, object).await? else {
+        return Ok(false);
+    };
+    if !names::is_ours(&found.metadata) {
         return Ok(false);
     }
-    let (api, name) = locate(cluster, object);
-    unless(404, api.delete(name, &DeleteParams::background()).await)
-        .map(|_| true)
-        .with_context(|| format!("deleting {}", title(object)))
+
+    let deleted = api_of(cluster, object)
+        .delete(name_of(object), &DeleteParams::background())
+        .await;
+    unless(404, deleted).with_context(|| format!("deleting {}", title(object)))?;
+
+    Ok(true)
 }
 
 pub async fn remove_api_services(cluster: &Cluster) -> Result<()> {
     for name in API_SERVICES {
-        remove(cluster, &serde_json::json!({"apiVersion": "apiregistration.k8s.io/v1", "kind": "APIService", "metadata": {"name": name}})).await?;
+        let service = json!({
+            "apiVersion": "apiregistration.k8s.io/v1",
+            "kind": "APIService",
+            "metadata": {"name": name},
+        });
+        remove(cluster, &service).await?;
     }
     Ok(())
 }
 
 async fn create_if_absent(cluster: &Cluster, object: &Value) -> Result<()> {
-    if find(cluster, object).await?.is_none() {
-        let created = locate(cluster, object)
-            .0
-            .create(
-                &PostParams::default(),
-                &serde_json::from_value(object.clone())?,
-            )
-            .await;
-        unless(409, created).with_context(|| format!("creating {}", title(object)))?;
+    if find(cluster, object).await?.is_some() {
+        return Ok(());
     }
+
+    let new = serde_json::from_value(object.clone())?;
+    let created = api_of(cluster, object)
+        .create(&PostParams::default(), &new)
+        .await;
+    unless(409, created).with_context(|| format!("creating {}", title(object)))?;
+
     Ok(())
 }
 
 pub async fn wait_until_established(cluster: &Cluster, crd: &Value) -> Result<()> {
-    let is_established = |found: DynamicObject| {
-        items(&found.data["status"]["conditions"])
-            .any(|condition| condition["type"] == "Established" && condition["status"] == "True")
-    };
-    let wait = async {
-        while !find(cluster, crd).await?.is_some_and(is_established) {
-            tokio::time::sleep(Duration::from_millis(50)).await;
+    let established = async {
+        loop {
+            let found = find(cluster, crd).await?;
+            if found.is_some_and(|found| has_condition(&found, "Established")) {
+                return Ok(());
+            }
+
+            tokio::time::sleep(ESTABLISH_POLL).await;
         }
-        Ok(())
     };
-    tokio::time::timeout(Duration::from_secs(60), wait)
+
+    tokio::time::timeout(ESTABLISH_TIMEOUT, established)
         .await
         .with_context(|| format!("waiting for {}", title(crd)))?
 }
@@ -111,42 +137,36 @@ pub async fn wait_until_established(cluster: &Cluster, crd: &Value) -> Result<()
 /// Never replaces the Machine Config Operator's own.
 pub async fn ensure_machine_config_crds(cluster: &Cluster) -> Result<()> {
     for crd in documents::parse(objects::MACHINE_CONFIG_CRDS.as_bytes())? {
-        create_if_absent(cluster, &objects::labelled(crd.clone())).await?;
+        let crd = objects::labelled(crd);
+
+        create_if_absent(cluster, &crd).await?;
         wait_until_established(cluster, &crd).await?;
     }
     Ok(())
 }
 
 pub async fn ensure_settings(cluster: &Cluster, settings: &Settings) -> Result<()> {
-    create_if_absent(
-        cluster,
-        &objects::settings_object(&cluster.namespace, settings)?,
-    )
-    .await
+    let config_map = objects::settings_object(&cluster.namespace, settings)?;
+
+    create_if_absent(cluster, &config_map).await
 }
 
 /// Whether an OLM bundle cannot hold this object.
 pub fn is_operand(object: &Value) -> bool {
-    let kind = text(&object["kind"]);
+    let kind = documents::kind(object);
+
     kind == "DaemonSet" || kind.starts_with("ValidatingAdmissionPolicy")
 }
 
 /// Creates what an OLM bundle cannot. The policy comes before the DaemonSet that it confines.
 pub async fn ensure_operands(cluster: &Cluster, image: &str) -> Result<()> {
-    ensure_settings(cluster, &Settings::default()).await?;
-    let shape = Shape {
-        namespace: cluster.namespace.clone(),
-        image: image.to_owned(),
-        settings: Settings::default(),
-        registry_image: None,
-        is_openshift: false,
-    };
-    for object in shape
-        .part(objects::DAEMON)?
-        .iter()
-        .filter(|object| is_operand(object))
-    {
-        apply(cluster, object).await?;
+    let shape = Shape::new(&cluster.namespace, image);
+    ensure_settings(cluster, &shape.settings).await?;
+
+    for object in shape.part(objects::DAEMON)? {
+        if is_operand(&object) {
+            apply(cluster, &object).await?;
+        }
     }
     Ok(())
 }

@@ -1,14 +1,15 @@
 //! The one source of all that an installation consists of.
+//!
+//! Most objects come from `templates/install/`, and are completed here and in `workloads`.
+//! `laminate install` applies them, and `bundles` writes them to `manifests/`.
 
 use anyhow::Result;
-use kube::CustomResourceExt;
 use serde_json::{Value, json};
 
-use crate::api::layered_pool::LayeredPool;
+use super::crds;
+use super::workloads::{self, NAME_LABEL};
 use crate::api::names;
-use crate::api::revision::PoolRevision;
 use crate::api::settings::{self, Settings};
-use crate::api::stream::text;
 use crate::config::documents;
 
 pub const CONTROLLER: &str = include_str!("../../templates/install/controller.yaml");
@@ -22,8 +23,8 @@ pub const DEFAULT_IMAGE: &str = concat!("localhost/laminate:", env!("CARGO_PKG_V
 pub const DEFAULT_REGISTRY_IMAGE: &str = "docker.io/library/registry:3";
 /// The one Secret that daemons may read, unless the settings name another.
 pub const DEFAULT_PULL_SECRET: &str = "laminate-pull";
-const NAME_LABEL: &str = "app.kubernetes.io/name";
 
+/// All that differs between two installations.
 #[derive(Clone)]
 pub struct Shape {
     pub namespace: String,
@@ -36,227 +37,172 @@ pub struct Shape {
 }
 
 impl Shape {
+    /// With the default settings, and none of the optional parts.
+    pub fn new(namespace: &str, image: &str) -> Self {
+        Self {
+            namespace: namespace.to_owned(),
+            image: image.to_owned(),
+            settings: Settings::default(),
+            registry_image: None,
+            is_openshift: false,
+        }
+    }
+
     /// In the order in which to apply them.
     pub fn objects(&self) -> Result<Vec<Value>> {
         let mut all = vec![self.namespace_object()];
         all.extend(self.crds()?);
         all.push(settings_object(&self.namespace, &self.settings)?);
-        let optional = [
-            (APISERVER, self.settings.oc_api),
-            (REGISTRY, self.registry_image.is_some()),
-        ];
-        for template in [CONTROLLER, DAEMON].into_iter().chain(
-            optional
-                .into_iter()
-                .filter(|(_, wanted)| *wanted)
-                .map(|(template, _)| template),
-        ) {
-            all.extend(self.part(template)?);
+        all.extend(self.part(CONTROLLER)?);
+        all.extend(self.part(DAEMON)?);
+
+        if self.settings.oc_api {
+            all.extend(self.part(APISERVER)?);
+        }
+        if self.registry_image.is_some() {
+            all.extend(self.part(REGISTRY)?);
         }
         Ok(all)
     }
 
-    /// A template's objects, with what they all have in common filled in, and a binding after each role.
+    /// A template's objects, with what they all have in common filled in, and a binding after each
+    /// role.
     pub fn part(&self, template: &str) -> Result<Vec<Value>> {
-        let own = json!([
-            names::CURRENT_IMAGE,
-            names::STAGED_IMAGE,
-            names::STATE,
-            names::REASON,
-            names::REPORT
-        ])
-        .to_string();
-        let values = [
-            ("$NAMESPACE", self.namespace.as_str()),
-            ("$IMAGE", &self.image),
-            (
-                "$REGISTRY_IMAGE",
-                self.registry_image.as_deref().unwrap_or_default(),
-            ),
-            (
-                "$PULL_SECRET",
-                self.settings
-                    .registry
-                    .pull_secret
-                    .as_deref()
-                    .unwrap_or(DEFAULT_PULL_SECRET),
-            ),
-            ("$DAEMON_ANNOTATIONS", &own),
-        ];
+        let placeholders = self.placeholders();
+
         let mut objects = Vec::new();
         for mut object in documents::parse(template.as_bytes())? {
-            fill(&mut object, &values);
-            if object["spec"]["template"].is_object() {
-                self.complete_workload(&mut object);
+            fill(&mut object, &placeholders);
+            if is_workload(&object) {
+                workloads::complete(&mut object, &self.settings, self.is_openshift);
             }
-            let binding = text(&object["kind"])
-                .ends_with("Role")
-                .then(|| self.binding(&object));
-            objects.extend([Some(object), binding].into_iter().flatten().map(labelled));
+
+            objects.push(labelled(object.clone()));
+            if documents::kind(&object).ends_with("Role") {
+                objects.push(labelled(self.binding(&object)));
+            }
         }
         Ok(objects)
     }
 
-    /// The daemon needs a namespace that admits privileged pods. The other pods would pass `restricted`.
+    /// The daemon needs a namespace that admits privileged pods. The other pods would pass
+    /// `restricted`.
     pub fn namespace_object(&self) -> Value {
-        let labels = json!({"pod-security.kubernetes.io/enforce": "privileged", "security.openshift.io/scc.podSecurityLabelSync": "false"});
-        json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": self.namespace, "labels": labels}})
-    }
-
-    pub fn crds(&self) -> Result<Vec<Value>> {
-        let mut crds = vec![
-            serde_json::to_value(LayeredPool::crd())?,
-            serde_json::to_value(PoolRevision::crd())?,
-        ];
-        let mirrored: [(&str, &[(&str, &str)]); 3] = [
-            (
-                "ImageStream",
-                &[
-                    ("Repository", ".status.dockerImageRepository"),
-                    (
-                        "Latest",
-                        ".status.tags[?(@.tag==\"latest\")].items[0].image",
-                    ),
-                ],
-            ),
-            ("BuildConfig", &[("Latest", ".status.lastVersion")]),
-            (
-                "Build",
-                &[("Phase", ".status.phase"), ("Reason", ".status.reason")],
-            ),
-        ];
-        crds.extend(
-            mirrored
-                .into_iter()
-                .filter(|_| !self.is_openshift)
-                .map(|(kind, columns)| mirrored_crd(kind, columns)),
-        );
-        Ok(crds.into_iter().map(labelled).collect())
-    }
-
-    fn binding(&self, role: &Value) -> Value {
-        let name = &role["metadata"]["name"];
         json!({
-            "apiVersion": role["apiVersion"],
-            "kind": format!("{}Binding", text(&role["kind"])),
-            "metadata": role["metadata"],
-            "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": role["kind"], "name": name},
-            "subjects": [{"kind": "ServiceAccount", "name": name, "namespace": self.namespace}],
+            "apiVersion": "v1",
+            "kind": "Namespace",
+            "metadata": {
+                "name": self.namespace,
+                "labels": {
+                    "pod-security.kubernetes.io/enforce": "privileged",
+                    "security.openshift.io/scc.podSecurityLabelSync": "false",
+                },
+            },
         })
     }
 
-    /// Whether the registry goes by a Service's name, which a host's resolver does not know.
-    fn needs_cluster_dns(&self) -> bool {
-        let host = self
-            .settings
-            .registry
-            .repository
-            .split(['/', ':'])
-            .next()
-            .unwrap_or_default();
+    pub fn crds(&self) -> Result<Vec<Value>> {
+        let mut all = crds::own()?;
+        if !self.is_openshift {
+            all.extend(crds::mirrored());
+        }
 
-        host.ends_with(".svc") || host.contains(".svc.")
+        Ok(all.into_iter().map(labelled).collect())
     }
 
-    fn complete_workload(&self, workload: &mut Value) {
-        let spec = &mut workload["spec"];
-        let labels = json!({NAME_LABEL: names::MANAGER, names::COMPONENT: spec["template"]["spec"]["containers"][0]["name"]});
-        spec["selector"] = json!({"matchLabels": labels});
-        spec["template"]["metadata"] = json!({"labels": labels});
-        let pod = &mut spec["template"]["spec"];
-        pod["nodeSelector"] = json!({"kubernetes.io/os": "linux"});
-        if pod["hostNetwork"] == true && self.needs_cluster_dns() {
-            pod["dnsPolicy"] = json!("ClusterFirstWithHostNet");
-        }
-        let container = &mut pod["containers"][0];
-        if container["securityContext"].is_null() {
-            container["securityContext"] = json!({
-                "runAsNonRoot": true,
-                "allowPrivilegeEscalation": false,
-                "readOnlyRootFilesystem": true,
-                "capabilities": {"drop": ["ALL"]},
-                "seccompProfile": {"type": "RuntimeDefault"},
-            });
-            if container["name"] == "registry" && !self.is_openshift {
-                container["securityContext"]["runAsUser"] = json!(65532);
-            }
-        }
-        // The rest is for laminate's own roles.
-        let Some(args) = container["args"].as_array_mut() else {
-            return;
-        };
-        args.push(json!("--namespace=$(POD_NAMESPACE)"));
-        let from = |name: &str, field: &str| json!({"name": name, "valueFrom": {"fieldRef": {"fieldPath": field}}});
-        let mut environment = vec![
-            from("POD_NAMESPACE", "metadata.namespace"),
-            from("NODE_NAME", "spec.nodeName"),
-        ];
-        environment.extend(container["env"].as_array().cloned().unwrap_or_default());
-        container["env"] = json!(environment);
-        if container["ports"].is_null() {
-            container["ports"] = json!([{"name": "metrics", "containerPort": 8080}]);
-        }
-        container["livenessProbe"] = json!({"httpGet": {"path": "/healthz", "port": "metrics"}, "timeoutSeconds": 5, "failureThreshold": 6});
-        container["readinessProbe"] = json!({"httpGet": {"path": "/readyz", "port": "metrics"}, "timeoutSeconds": 5, "periodSeconds": 5});
+    /// The names that templates may use, with their values.
+    fn placeholders(&self) -> [(&'static str, String); 5] {
+        let registry_image = self.registry_image.clone().unwrap_or_default();
+        let pull_secret = self.settings.registry.pull_secret.as_deref();
+        let pull_secret = pull_secret.unwrap_or(DEFAULT_PULL_SECRET);
+        let daemon_annotations = json!([
+            names::CURRENT_IMAGE,
+            names::STAGED_IMAGE,
+            names::STATE,
+            names::REASON,
+            names::REPORT,
+        ]);
+
+        [
+            ("$NAMESPACE", self.namespace.clone()),
+            ("$IMAGE", self.image.clone()),
+            ("$REGISTRY_IMAGE", registry_image),
+            ("$PULL_SECRET", pull_secret.to_owned()),
+            ("$DAEMON_ANNOTATIONS", daemon_annotations.to_string()),
+        ]
     }
+
+    /// Gives a role to the ServiceAccount of the same name.
+    fn binding(&self, role: &Value) -> Value {
+        let name = &role["metadata"]["name"];
+
+        json!({
+            "apiVersion": role["apiVersion"],
+            "kind": format!("{}Binding", documents::kind(role)),
+            "metadata": role["metadata"],
+            "roleRef": {
+                "apiGroup": "rbac.authorization.k8s.io",
+                "kind": role["kind"],
+                "name": name,
+            },
+            "subjects": [{"kind": "ServiceAccount", "name": name, "namespace": self.namespace}],
+        })
+    }
+}
+
+/// Whether it is a Deployment or a DaemonSet.
+pub fn is_workload(object: &Value) -> bool {
+    object["spec"]["template"].is_object()
 }
 
 pub fn settings_object(namespace: &str, settings: &Settings) -> Result<Value> {
-    let metadata = json!({"name": names::SETTINGS_CONFIG_MAP, "namespace": namespace});
-    Ok(labelled(
-        json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": {settings::KEY: serde_saphyr::to_string(settings)?}}),
-    ))
+    let config_map = json!({
+        "apiVersion": "v1",
+        "kind": "ConfigMap",
+        "metadata": {"name": names::SETTINGS_CONFIG_MAP, "namespace": namespace},
+        "data": {settings::KEY: serde_saphyr::to_string(settings)?},
+    });
+
+    Ok(labelled(config_map))
 }
 
-/// As on OpenShift, these have no status subresource: `oc cancel-build` writes the status with the object.
-fn mirrored_crd(kind: &str, columns: &[(&str, &str)]) -> Value {
-    let plural = format!("{}s", kind.to_lowercase());
-    let columns = columns
-        .iter()
-        .map(|(name, path)| json!({"name": name, "type": "string", "jsonPath": path}));
-    let columns: Vec<Value> = columns
-        .chain([json!({"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"})])
-        .collect();
-    let free = json!({"type": "object", "x-kubernetes-preserve-unknown-fields": true});
-    let schema = json!({"type": "object", "description": format!("OpenShift's {kind}, for clusters without it."), "properties": {"spec": free, "status": free}});
-    json!({
-        "apiVersion": "apiextensions.k8s.io/v1",
-        "kind": "CustomResourceDefinition",
-        "metadata": {"name": format!("{plural}.{}", names::GROUP)},
-        "spec": {
-            "group": names::GROUP,
-            "scope": "Namespaced",
-            "names": {"kind": kind, "plural": plural, "singular": kind.to_lowercase(), "categories": ["laminate"]},
-            "versions": [{"name": "v1alpha1", "served": true, "storage": true, "additionalPrinterColumns": columns, "schema": {"openAPIV3Schema": schema}}],
-        },
-    })
-}
-
+/// Marks an object as laminate's, and so as one that `uninstall` may delete.
 pub fn labelled(mut object: Value) -> Value {
     let labels = &mut object["metadata"]["labels"];
-    (labels[NAME_LABEL], labels[names::MANAGED_BY]) =
-        (json!(names::MANAGER), json!(names::MANAGER));
+    labels[NAME_LABEL] = json!(names::MANAGER);
+    labels[names::MANAGED_BY] = json!(names::MANAGER);
+
     object
 }
 
 /// Values go into the parsed objects, so that none can change their structure.
-fn fill(value: &mut Value, values: &[(&str, &str)]) {
+fn fill(value: &mut Value, placeholders: &[(&str, String)]) {
     match value {
         Value::String(text) => {
-            if let Some((name, replacement)) = values.iter().find(|(name, _)| text.contains(name)) {
+            let used = placeholders.iter().find(|(name, _)| text.contains(name));
+            if let Some((name, replacement)) = used {
                 *text = text.replace(name, replacement);
             }
         }
-        Value::Array(items) => items.iter_mut().for_each(|item| fill(item, values)),
-        Value::Object(fields) => fields.values_mut().for_each(|field| fill(field, values)),
+        Value::Array(items) => {
+            for item in items {
+                fill(item, placeholders);
+            }
+        }
+        Value::Object(fields) => {
+            for field in fields.values_mut() {
+                fill(field, placeholders);
+            }
+        }
         _ => {}
     }
 }
 
 pub fn to_yaml(objects: &[Value]) -> Result<String> {
-    let documents = objects
-        .iter()
-        .map(|object| Ok(serde_saphyr::to_string(object)?))
-        .collect::<Result<Vec<String>>>()?;
+    let mut documents = Vec::new();
+    for object in objects {
+        documents.push(serde_saphyr::to_string(object)?);
+    }
+
     Ok(documents.join("---\n"))
 }
