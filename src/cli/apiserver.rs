@@ -1,4 +1,4 @@
-//! `laminate apiserver`
+//! `laminate apiserver`: the flags of the role in `crate::apiserver`, and its start.
 
 use std::net::SocketAddr;
 use std::process::ExitCode;
@@ -20,10 +20,9 @@ pub struct Args {
 }
 
 pub async fn run(args: Args, cluster: &ClusterArgs) -> Result<ExitCode> {
-    let (cluster, probes) = (
-        cluster.connect().await?,
-        args.server.start(Default::default()).await?,
-    );
+    let cluster = cluster.connect().await?;
+    let probes = args.server.start(Default::default()).await?;
+
     tokio::select! {
         ended = apiserver::run(cluster, args.serve, probes) => ended?,
         () = stop_requested() => tracing::info!("stopping"),

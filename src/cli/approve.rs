@@ -1,8 +1,10 @@
-//! `laminate approve`
+//! `laminate approve`: lets a pool use the base that waits.
+//!
+//! The approval is an annotation on the LayeredPool. It names a digest, so it covers no later base.
 
 use std::process::ExitCode;
 
-use anyhow::{Context, Result};
+use anyhow::{Result, bail};
 use serde_json::json;
 
 use super::output;
@@ -23,24 +25,20 @@ pub struct Args {
 
 pub async fn run(args: Args, cluster: &ClusterArgs) -> Result<ExitCode> {
     let pool = args.pool.open(cluster).await?;
-    let waiting = pool
-        .layered()
-        .await?
-        .status
-        .and_then(|status| status.waiting_base);
-    let base = waiting.with_context(|| {
-        format!(
-            "no base waits for approval in pool {0}; `laminate status {0}` shows one that does",
-            pool.name
-        )
-    })?;
-    pool.patch_settings(
-        &json!({"metadata": {"annotations": {names::APPROVED_BASE: base.digest()}}}),
-    )
-    .await?;
-    output::print(&format!("pool {} may use the base {base}\n", pool.name))?;
-    args.wait
-        .follow(&pool.cluster, &pool.name)
-        .await
-        .map(|()| ExitCode::SUCCESS)
+    let name = &pool.name;
+
+    let status = pool.layered().await?.status;
+    let Some(base) = status.and_then(|status| status.waiting_base) else {
+        bail!(
+            "no base waits for approval in pool {name}; `laminate status {name}` shows one that \
+             does"
+        );
+    };
+
+    let approval = json!({"metadata": {"annotations": {names::APPROVED_BASE: base.digest()}}});
+    pool.patch_settings(&approval).await?;
+    output::print(&format!("pool {name} may use the base {base}\n"))?;
+
+    args.wait.follow(&pool.cluster, name).await?;
+    Ok(ExitCode::SUCCESS)
 }

@@ -1,4 +1,4 @@
-//! `laminate controller`
+//! `laminate controller`: the flags of the role in `crate::controller`, and its start.
 
 use std::process::ExitCode;
 
@@ -28,18 +28,15 @@ pub struct Args {
 }
 
 pub async fn run(args: Args, cluster: &ClusterArgs) -> Result<ExitCode> {
-    let identity = args.identity.unwrap_or_else(super::token);
     let options = Options {
-        identity,
+        identity: args.identity.unwrap_or_else(super::token),
         own_node: args.node,
         cache: args.cache,
         daemon_image: args.daemon_image,
     };
-    controller::run(
-        cluster.connect().await?,
-        options,
-        args.server.start(Default::default()).await?,
-    )
-    .await?;
+    let cluster = cluster.connect().await?;
+    let probes = args.server.start(Default::default()).await?;
+
+    controller::run(cluster, options, probes).await?;
     Ok(ExitCode::SUCCESS)
 }

@@ -1,4 +1,6 @@
-//! `laminate daemon`
+//! `laminate daemon`: the flags of the role in `crate::daemon`, and its start.
+//!
+//! The host's own systemd units run this command too, with `--guard`.
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -40,28 +42,35 @@ enum Guard {
 
 pub async fn run(args: Args, cluster: &ClusterArgs) -> Result<ExitCode> {
     let host = Host::open(&args.root, args.enter_host).context("--root")?;
+
     match args.guard {
         Some(Guard::Boot) => block_in_place(|| guard::boot(&host))?,
         Some(Guard::Deadline) => block_in_place(|| guard::deadline(&host))?,
-        None => {
-            let name = args
-                .node
-                .context("name this host's Node with --node, or in NODE_NAME")?;
-            let probes = args.server.start(Default::default()).await?;
-            // On a thread of its own, so that a stop is heard during a long download. The journal makes that safe.
-            let (cluster, runtime) = (cluster.clone(), tokio::runtime::Handle::current());
-            let work = tokio::task::spawn_blocking(move || {
-                runtime.block_on(daemon::run(&cluster, host, name, probes))
-            });
-            tokio::select! {
-                ended = work => ended??,
-                () = stop_requested() => {
-                    tracing::info!("stopping");
-                    // Shutting the runtime down beneath that thread would make it panic.
-                    std::process::exit(0);
-                }
-            }
-        }
+        None => run_until_stopped(args, cluster.clone(), host).await?,
     }
     Ok(ExitCode::SUCCESS)
+}
+
+async fn run_until_stopped(args: Args, cluster: ClusterArgs, host: Host) -> Result<()> {
+    let node = args
+        .node
+        .context("name this host's Node with --node, or in NODE_NAME")?;
+    let probes = args.server.start(Default::default()).await?;
+
+    // On a thread of its own, so that a stop is heard during a long download. The journal makes
+    // that safe.
+    let runtime = tokio::runtime::Handle::current();
+    let work = tokio::task::spawn_blocking(move || {
+        runtime.block_on(daemon::run(&cluster, host, node, probes))
+    });
+
+    tokio::select! {
+        ended = work => ended??,
+        () = stop_requested() => {
+            tracing::info!("stopping");
+            // Shutting the runtime down beneath that thread would make it panic.
+            std::process::exit(0);
+        }
+    }
+    Ok(())
 }

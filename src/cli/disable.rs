@@ -1,8 +1,10 @@
-//! `laminate disable`
+//! `laminate disable`: removes a pool's label, and waits until the controller has let it go.
+//!
+//! `--restore` is an annotation, set in the same write.
 
 use std::process::ExitCode;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail};
 use serde_json::json;
 
 use super::output;
@@ -29,27 +31,30 @@ pub struct Args {
 
 pub async fn run(args: Args, cluster: &ClusterArgs) -> Result<ExitCode> {
     let pool = args.pool.open(cluster).await?;
-    let is_mcos = pool
-        .settings()
-        .await?
-        .and_then(|layered| layered.status)
-        .is_some_and(|status| status.mode == "MachineConfig");
-    let is_held = pool.object.is_held() || is_mcos;
-    ensure!(
-        is_held || !args.restore,
-        "laminate does not manage pool {0}; to restore its nodes, run `laminate enable {0}` first",
-        pool.name
-    );
-    let restore = args.restore.then_some("true");
-    pool.patch(&json!({"metadata": {"labels": {names::LAYERED: null}, "annotations": {names::RESTORE: restore}}}))
-        .await?;
-    if !args.no_wait {
-        wait::until_rest(
-            &pool.cluster,
-            std::slice::from_ref(&pool.name),
-            args.timeout,
-        )
-        .await?;
+    let name = &pool.name;
+
+    // Where the MCO changes the nodes, the pool has no finalizer of laminate's to go by.
+    let status = pool.settings().await?.and_then(|layered| layered.status);
+    let is_updated_by_mco = status.is_some_and(|status| status.mode == "MachineConfig");
+    let is_managed = pool.object.is_held() || is_updated_by_mco;
+    if args.restore && !is_managed {
+        bail!(
+            "laminate does not manage pool {name}; to restore its nodes, run \
+             `laminate enable {name}` first"
+        );
     }
-    output::print(&format!("pool {} is no longer layered\n", pool.name)).map(|()| ExitCode::SUCCESS)
+
+    let restore = if args.restore { Some("true") } else { None };
+    let unlabel = json!({"metadata": {
+        "labels": {names::LAYERED: null},
+        "annotations": {names::RESTORE: restore},
+    }});
+    pool.patch(&unlabel).await?;
+
+    if !args.no_wait {
+        wait::until_rest(&pool.cluster, std::slice::from_ref(name), args.timeout).await?;
+    }
+
+    output::print(&format!("pool {name} is no longer layered\n"))?;
+    Ok(ExitCode::SUCCESS)
 }

@@ -1,4 +1,6 @@
-//! `laminate enable`
+//! `laminate enable`: sets the label on which the controller takes a pool over.
+//!
+//! `disable` is its reverse.
 
 use std::process::ExitCode;
 
@@ -26,23 +28,31 @@ pub struct Args {
 
 pub async fn run(args: Args, cluster: &ClusterArgs) -> Result<ExitCode> {
     let pool = args.pool.open(cluster).await?;
+    let name = &pool.name;
+    // Fails if laminate is not installed.
     pool.cluster.settings().await?;
+
+    // Before the label, so that no node starts in between.
     if args.paused {
         pool.patch(&json!({"spec": {"paused": true}})).await?;
     }
     if !pool.object.is_layered() {
-        pool.patch(&json!({"metadata": {"labels": {names::LAYERED: ""}, "annotations": {names::RESTORE: null}}}))
-            .await?;
+        let label = json!({"metadata": {
+            "labels": {names::LAYERED: ""},
+            "annotations": {names::RESTORE: null},
+        }});
+        pool.patch(&label).await?;
     }
-    output::print(&format!("pool {} is layered\n", pool.name))?;
+
+    output::print(&format!("pool {name} is layered\n"))?;
     if args.paused {
-        let name = &pool.name;
+        let unpause = json!({"spec": {"paused": false}});
         output::progress(&format!(
-            "it is paused; after `laminate doctor {name}`, go on with `kubectl patch mcp {name} --type=merge -p '{{\"spec\":{{\"paused\":false}}}}'`"
+            "it is paused; after `laminate doctor {name}`, go on with \
+             `kubectl patch mcp {name} --type=merge -p '{unpause}'`"
         ));
     }
-    args.wait
-        .follow(&pool.cluster, &pool.name)
-        .await
-        .map(|()| ExitCode::SUCCESS)
+
+    args.wait.follow(&pool.cluster, name).await?;
+    Ok(ExitCode::SUCCESS)
 }

@@ -1,4 +1,6 @@
-//! `laminate history`
+//! `laminate history`: a pool's PoolRevisions, newest first.
+//!
+//! The table marks the revision that the pool is on, or is moving to, with `*`.
 
 use std::process::ExitCode;
 
@@ -9,13 +11,27 @@ use serde_json::{Value, json};
 use super::output::{self, BAD, BUSY, GOOD, OutputArgs, paint};
 use super::pools::PoolArg;
 use crate::api::revision::{Outcome, PoolRevision};
+use crate::api::span;
 use crate::cluster::ClusterArgs;
+
+const HEADER: [&str; 7] = [
+    "REVISION",
+    "AGE",
+    "IMAGE",
+    "OUTCOME",
+    "DISRUPTION",
+    "CAUSE",
+    "CHANGES",
+];
+
+const EXAMPLES: &str = "\
+Examples:
+  laminate history worker
+  laminate history worker -o json | jq -r '.[0].image'";
 
 /// List a pool's revisions, newest first
 #[derive(clap::Args)]
-#[command(
-    after_help = "Examples:\n  laminate history worker\n  laminate history worker -o json | jq -r '.[0].image'"
-)]
+#[command(after_help = EXAMPLES)]
 pub struct Args {
     #[command(flatten)]
     pool: PoolArg,
@@ -26,70 +42,57 @@ pub struct Args {
 pub async fn run(args: Args, cluster: &ClusterArgs) -> Result<ExitCode> {
     let pool = args.pool.open(cluster).await?;
     let history = pool.history().await?;
-    let (target, now) = (history.target().map(PoolRevision::number), Timestamp::now());
+
+    let target = history.target().map(PoolRevision::number);
     if target.is_none() {
         output::progress(&pool.has_no_revision());
     }
-    let entries: Vec<Value> = history
-        .newest_first()
-        .map(|revision| entry(revision, target))
-        .collect();
-    let rows = history.newest_first().map(|revision| {
-        let (spec, outcome) = (&revision.spec, revision.outcome());
-        let style = match outcome {
-            Outcome::Succeeded => GOOD,
-            Outcome::Failed => BAD,
-            _ => BUSY,
-        };
-        let number = format!(
-            "{}{}",
-            spec.revision,
-            if Some(spec.revision) == target {
-                " *"
-            } else {
-                ""
-            }
-        );
-        let (age, image) = (
-            crate::api::span::age(spec.created_at, now),
-            revision.image().short().to_owned(),
-        );
-        vec![
-            number,
-            age,
-            image,
-            paint(style, &format!("{outcome:?}")),
-            format!("{:?}", spec.disruption),
-            spec.cause.clone(),
-            spec.summary.clone(),
-        ]
-    });
-    args.output.report(&entries, || {
-        output::table(
-            &[
-                "REVISION",
-                "AGE",
-                "IMAGE",
-                "OUTCOME",
-                "DISRUPTION",
-                "CAUSE",
-                "CHANGES",
-            ],
-            rows.collect(),
-        )
-    })?;
+
+    let now = Timestamp::now();
+    let mut entries = Vec::new();
+    let mut rows = Vec::new();
+    for revision in history.newest_first() {
+        let is_current = target == Some(revision.number());
+        entries.push(entry(revision, is_current));
+        rows.push(row(revision, is_current, now));
+    }
+
+    args.output
+        .report(&entries, || output::table(&HEADER, rows))?;
     Ok(ExitCode::SUCCESS)
 }
 
-fn entry(revision: &PoolRevision, target: Option<u64>) -> Value {
-    let (spec, product, status) = (
-        &revision.spec,
-        &revision.spec.product,
-        revision.status.clone().unwrap_or_default(),
-    );
+fn row(revision: &PoolRevision, is_current: bool, now: Timestamp) -> Vec<String> {
+    let spec = &revision.spec;
+    let mark = if is_current { " *" } else { "" };
+
+    let outcome = revision.outcome();
+    let style = match outcome {
+        Outcome::Succeeded => GOOD,
+        Outcome::Failed => BAD,
+        _ => BUSY,
+    };
+
+    vec![
+        format!("{}{mark}", spec.revision),
+        span::age(spec.created_at, now),
+        revision.image().short().to_owned(),
+        paint(style, &format!("{outcome:?}")),
+        format!("{:?}", spec.disruption),
+        spec.cause.clone(),
+        spec.summary.clone(),
+    ]
+}
+
+fn entry(revision: &PoolRevision, is_current: bool) -> Value {
+    let spec = &revision.spec;
+    let product = &spec.product;
+    let status = revision.status.clone().unwrap_or_default();
+    let sources: Vec<&String> = product.sources.iter().map(|source| &source.name).collect();
+
     json!({
         "revision": spec.revision,
-        "current": Some(spec.revision) == target,
+        "current": is_current,
         "image": product.image,
         "renderedConfig": product.rendered_config,
         "createdAt": spec.created_at,
@@ -100,7 +103,7 @@ fn entry(revision: &PoolRevision, target: Option<u64>) -> Value {
         "message": status.message,
         "base": product.base,
         "packages": product.packages,
-        "sources": product.sources.iter().map(|source| &source.name).collect::<Vec<_>>(),
+        "sources": sources,
         "summary": spec.summary,
         "disruption": spec.disruption,
         "disruptionReason": spec.disruption_reason,

@@ -1,11 +1,15 @@
-//! The flags of `laminate install` that are settings. What a flag does not name stays as it was.
+//! The flags of `laminate install` that are settings.
+//!
+//! They are laid over the installed settings: first the file, then each flag. What neither names
+//! stays as it was.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
 use crate::api::build_settings::Runner;
-use crate::api::settings::{Mode, Settings};
+use crate::api::image_name::Name;
+use crate::api::settings::{Mode, Settings, VERSION};
 use crate::config::documents;
 
 #[derive(clap::Args)]
@@ -45,7 +49,13 @@ pub struct SettingsArgs {
     #[arg(long)]
     runner: Option<Runner>,
     /// Offer streams and builds to oc, through an aggregated API server
-    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    #[arg(
+        long,
+        value_name = "BOOL",
+        num_args = 0..=1,
+        require_equals = true,
+        default_missing_value = "true"
+    )]
     oc_api: Option<bool>,
     /// A YAML file of any settings, as docs/install.md lists them
     #[arg(long, value_name = "FILE")]
@@ -55,54 +65,76 @@ pub struct SettingsArgs {
 impl SettingsArgs {
     pub fn apply(self, mut settings: Settings) -> Result<Settings> {
         if let Some(path) = &self.settings {
-            let mut merged = serde_json::to_value(settings)?;
-            let given = std::fs::read(path)
-                .map_err(Into::into)
-                .and_then(|bytes| documents::parse(&bytes));
-            given
-                .with_context(|| path.display().to_string())?
-                .iter()
-                .for_each(|document| json_patch::merge(&mut merged, document));
-            settings =
-                serde_json::from_value(merged).with_context(|| path.display().to_string())?;
+            settings = merge_file(&settings, path).with_context(|| path.display().to_string())?;
         }
-        // An empty value takes a setting away.
-        let set = |slot: &mut Option<String>, flag: Option<String>| {
-            *slot = flag.or(slot.take()).filter(|value| !value.is_empty())
-        };
-        let add = |list: &mut Vec<String>, more: Vec<String>| {
-            more.into_iter()
-                .for_each(|one| list.extend(Some(one).filter(|one| !list.contains(one))))
-        };
-        let registry = &mut settings.registry;
-        registry.repository = self
-            .registry
-            .map_or(std::mem::take(&mut registry.repository), |given| {
-                given.trim_end_matches('/').to_owned()
-            });
-        set(&mut registry.push_secret, self.push_secret);
-        set(&mut registry.pull_secret, self.pull_secret);
-        set(&mut registry.ca_config_map, self.ca_config_map);
-        add(&mut registry.insecure, self.insecure_registry);
-        set(&mut settings.base, self.base);
-        if self.signing_secret.as_deref() == Some("") {
-            settings.signing.public_keys.clear();
-        }
-        set(&mut settings.signing.key_secret, self.signing_secret);
-        add(&mut settings.remote_sources, self.allow_remote);
-        settings.mode = self.mode.unwrap_or(settings.mode);
-        settings.oc_api = self.oc_api.unwrap_or(settings.oc_api);
-        settings.builds.runner = self.runner.unwrap_or(settings.builds.runner);
-        settings.builds.image = self.builder_image.unwrap_or(settings.builds.image);
+
+        self.apply_flags(&mut settings);
+
         if let Some(base) = &settings.base {
-            base.parse::<crate::api::image_name::Name>()
-                .context("--base")?;
+            base.parse::<Name>().context("--base")?;
         }
         ensure!(
-            settings.version == crate::api::settings::VERSION,
+            settings.version == VERSION,
             "the settings' version is {}; leave that field out",
             settings.version
         );
         Ok(settings)
+    }
+
+    fn apply_flags(self, settings: &mut Settings) {
+        let registry = &mut settings.registry;
+        if let Some(repository) = self.registry {
+            registry.repository = repository.trim_end_matches('/').to_owned();
+        }
+        set_or_clear(&mut registry.push_secret, self.push_secret);
+        set_or_clear(&mut registry.pull_secret, self.pull_secret);
+        set_or_clear(&mut registry.ca_config_map, self.ca_config_map);
+        add_missing(&mut registry.insecure, self.insecure_registry);
+
+        if self.signing_secret.as_deref() == Some("") {
+            settings.signing.public_keys.clear();
+        }
+        set_or_clear(&mut settings.signing.key_secret, self.signing_secret);
+
+        set_or_clear(&mut settings.base, self.base);
+        add_missing(&mut settings.remote_sources, self.allow_remote);
+        set(&mut settings.mode, self.mode);
+        set(&mut settings.oc_api, self.oc_api);
+        set(&mut settings.builds.runner, self.runner);
+        set(&mut settings.builds.image, self.builder_image);
+    }
+}
+
+/// Each document of the file is a JSON merge patch.
+fn merge_file(settings: &Settings, path: &Path) -> Result<Settings> {
+    let mut merged = serde_json::to_value(settings)?;
+    for document in documents::parse(&std::fs::read(path)?)? {
+        json_patch::merge(&mut merged, &document);
+    }
+
+    Ok(serde_json::from_value(merged)?)
+}
+
+fn set<T>(setting: &mut T, flag: Option<T>) {
+    if let Some(value) = flag {
+        *setting = value;
+    }
+}
+
+/// An empty value takes the setting away.
+fn set_or_clear(setting: &mut Option<String>, flag: Option<String>) {
+    if flag.is_some() {
+        *setting = flag;
+    }
+    if setting.as_deref() == Some("") {
+        *setting = None;
+    }
+}
+
+pub fn add_missing(list: &mut Vec<String>, values: Vec<String>) {
+    for value in values {
+        if !list.contains(&value) {
+            list.push(value);
+        }
     }
 }

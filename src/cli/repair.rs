@@ -1,11 +1,14 @@
-//! `laminate repair`
+//! `laminate repair`: asks one node's daemon to undo drift, and waits for it.
+//!
+//! The request is a token in an annotation of the Node. The daemon's report repeats it when done.
 
 use std::process::ExitCode;
+use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use k8s_openapi::api::core::v1::Node;
-use kube::ResourceExt;
 use kube::api::{Patch, PatchParams};
+use kube::{Api, ResourceExt};
 use serde_json::json;
 
 use super::output;
@@ -13,6 +16,8 @@ use crate::api::names;
 use crate::api::node::NodeAnnotations;
 use crate::api::span::Span;
 use crate::cluster::ClusterArgs;
+
+const POLL: Duration = Duration::from_millis(100);
 
 /// Put a node's managed files back as its image has them
 #[derive(clap::Args)]
@@ -26,50 +31,44 @@ pub struct Args {
 }
 
 pub async fn run(args: Args, cluster: &ClusterArgs) -> Result<ExitCode> {
-    let (nodes, name, token) = (
-        cluster.connect().await?.all::<Node>(),
-        &args.node,
-        super::token(),
-    );
-    let read = async || {
-        anyhow::Ok(NodeAnnotations::read(
-            nodes
-                .get(name)
-                .await
-                .with_context(|| format!("reading Node {name}"))?
-                .annotations(),
-        ))
-    };
+    let nodes = cluster.connect().await?.all::<Node>();
+    let name = &args.node;
     ensure!(
-        read().await?.order.is_some(),
+        annotations(&nodes, name).await?.order.is_some(),
         "laminate does not manage Node {name}; see `laminate status`"
     );
-    nodes
-        .patch(
-            name,
-            &PatchParams::default(),
-            &Patch::Merge(json!({"metadata": {"annotations": {names::REPAIR: token}}})),
-        )
-        .await?;
-    let answered = async {
-        while read()
-            .await?
-            .report
-            .is_none_or(|report| report.repaired.as_ref() != Some(&token))
-        {
-            tokio::time::sleep(std::time::Duration::from_millis(100)).await;
+
+    let token = super::token();
+    let request = Patch::Merge(json!({"metadata": {"annotations": {names::REPAIR: token}}}));
+    nodes.patch(name, &PatchParams::default(), &request).await?;
+
+    let timeout = args.timeout;
+    match tokio::time::timeout(timeout.duration(), until_repaired(&nodes, name, &token)).await {
+        Ok(repaired) => repaired?,
+        Err(_) => bail!(
+            "the daemon of {name} has not answered within {timeout}; it repairs the node when it \
+             can"
+        ),
+    }
+
+    output::print(&format!("node {name} is repaired\n"))?;
+    Ok(ExitCode::SUCCESS)
+}
+
+async fn until_repaired(nodes: &Api<Node>, name: &str, token: &str) -> Result<()> {
+    loop {
+        let report = annotations(nodes, name).await?.report;
+        if report.is_some_and(|report| report.repaired.as_deref() == Some(token)) {
+            return Ok(());
         }
-        anyhow::Ok(())
-    };
-    let silent = || {
-        format!(
-            "the daemon of {name} has not answered within {}; it repairs the node when it can",
-            args.timeout
-        )
-    };
-    tokio::time::timeout(args.timeout.duration(), answered)
-        .await
-        .ok()
-        .with_context(silent)??;
-    output::print(&format!("node {name} is repaired\n")).map(|()| ExitCode::SUCCESS)
+
+        tokio::time::sleep(POLL).await;
+    }
+}
+
+async fn annotations(nodes: &Api<Node>, name: &str) -> Result<NodeAnnotations> {
+    let found = nodes.get(name).await;
+    let node = found.with_context(|| format!("reading Node {name}"))?;
+
+    Ok(NodeAnnotations::read(node.annotations()))
 }

@@ -1,4 +1,6 @@
-//! `laminate resume`
+//! `laminate resume`: undoes `rollback`.
+//!
+//! It clears the LayeredPool's pin, and sets an annotation whose new value asks for a retry.
 
 use std::process::ExitCode;
 
@@ -23,14 +25,17 @@ pub struct Args {
 
 pub async fn run(args: Args, cluster: &ClusterArgs) -> Result<ExitCode> {
     let pool = args.pool.open(cluster).await?;
+    let name = &pool.name;
+    // Fails if laminate does not manage the pool.
     pool.layered().await?;
-    pool.patch_settings(
-        &json!({"metadata": {"annotations": {names::RESUME: super::token()}}, "spec": {"pinnedRevision": null}}),
-    )
-    .await?;
-    output::print(&format!("pool {} follows its configs\n", pool.name))?;
-    args.wait
-        .follow(&pool.cluster, &pool.name)
-        .await
-        .map(|()| ExitCode::SUCCESS)
+
+    let patch = json!({
+        "metadata": {"annotations": {names::RESUME: super::token()}},
+        "spec": {"pinnedRevision": null},
+    });
+    pool.patch_settings(&patch).await?;
+    output::print(&format!("pool {name} follows its configs\n"))?;
+
+    args.wait.follow(&pool.cluster, name).await?;
+    Ok(ExitCode::SUCCESS)
 }

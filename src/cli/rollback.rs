@@ -1,4 +1,6 @@
-//! `laminate rollback`
+//! `laminate rollback`: chooses a revision, and pins it in the LayeredPool.
+//!
+//! The controller moves the nodes, and `resume` clears the pin.
 
 use std::process::ExitCode;
 
@@ -6,16 +8,20 @@ use anyhow::{Context, Result};
 use serde_json::json;
 
 use super::output;
-use super::pools::PoolArg;
+use super::pools::{Pool, PoolArg};
 use super::wait::WaitArgs;
-use crate::api::revision::Outcome;
+use crate::api::revision::{Outcome, PoolRevision};
 use crate::cluster::ClusterArgs;
+use crate::plan::history::History;
+
+const EXAMPLES: &str = "\
+Examples:
+  laminate rollback worker           Step back one good revision; repeat to go further
+  laminate rollback worker --to 7";
 
 /// Pin a pool to an earlier revision, with no build
 #[derive(clap::Args)]
-#[command(
-    after_help = "Examples:\n  laminate rollback worker           Step back one good revision; repeat to go further\n  laminate rollback worker --to 7"
-)]
+#[command(after_help = EXAMPLES)]
 pub struct Args {
     #[command(flatten)]
     pool: PoolArg,
@@ -28,42 +34,47 @@ pub struct Args {
 
 pub async fn run(args: Args, cluster: &ClusterArgs) -> Result<ExitCode> {
     let pool = args.pool.open(cluster).await?;
+    let name = &pool.name;
     let (layered, history) = tokio::try_join!(pool.layered(), pool.history())?;
+
     let revision = match args.to {
-        Some(number) => history.get(&pool.name, number)?,
-        None => {
-            // From the pin, since the controller may not have acted on it yet.
-            let pinned = layered
-                .spec
-                .pinned_revision
-                .and_then(|pin| history.get(&pool.name, pin).ok());
-            let from = pinned
-                .or(history.target())
-                .with_context(|| pool.has_no_revision())?;
-            let cure = format!("choose one from `laminate history {}` with --to", pool.name);
-            history.previous_good(from).with_context(|| {
-                format!(
-                    "pool {} has no good revision before {}; {cure}",
-                    pool.name,
-                    from.number()
-                )
-            })?
-        }
+        Some(number) => history.get(name, number)?,
+        None => previous_good(&pool, &history, layered.spec.pinned_revision)?,
     };
+    let number = revision.number();
     if revision.outcome() == Outcome::Failed {
-        output::warning(&format!(
-            "revision {} failed when it was rolled out",
-            revision.number()
-        ));
+        output::warning(&format!("revision {number} failed when it was rolled out"));
     }
-    pool.patch_settings(&json!({"spec": {"pinnedRevision": revision.number()}}))
-        .await?;
-    let (name, number, image) = (&pool.name, revision.number(), revision.image().short());
+
+    let pin = json!({"spec": {"pinnedRevision": number}});
+    pool.patch_settings(&pin).await?;
     output::print(&format!(
-        "pool {name} is pinned to revision {number} ({image}); `laminate resume {name}` follows the configs again\n"
+        "pool {name} is pinned to revision {number} ({}); `laminate resume {name}` follows the \
+         configs again\n",
+        revision.image().short()
     ))?;
-    args.wait
-        .follow(&pool.cluster, name)
-        .await
-        .map(|()| ExitCode::SUCCESS)
+
+    args.wait.follow(&pool.cluster, name).await?;
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Counts from the pin if there is one, since the controller may not have acted on it yet.
+fn previous_good<'a>(
+    pool: &Pool,
+    history: &'a History,
+    pin: Option<u64>,
+) -> Result<&'a PoolRevision> {
+    let name = &pool.name;
+    let pinned = pin.and_then(|pin| history.get(name, pin).ok());
+    let current = pinned
+        .or(history.target())
+        .with_context(|| pool.has_no_revision())?;
+
+    history.previous_good(current).with_context(|| {
+        format!(
+            "pool {name} has no good revision before {}; choose one from \
+             `laminate history {name}` with --to",
+            current.number()
+        )
+    })
 }
