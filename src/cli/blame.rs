@@ -1,17 +1,22 @@
-//! `laminate blame`
+//! `laminate blame`: who supplies a path, and when it last changed.
+//!
+//! The MachineConfigs' names come from the PoolRevision. The change is found by comparing the
+//! records in the revisions' images, newest first.
 
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail};
 use serde_json::json;
 
-use super::output::OutputArgs;
+use super::output::{self, OutputArgs};
 use super::pools::{ImageArgs, PoolArg};
 use crate::api::revision::{PoolRevision, Trigger};
+use crate::build::append::Appender;
 use crate::cluster::ClusterArgs;
-use crate::config::paths;
-use crate::image::record::Record;
+use crate::config::{SSH_KEYS, paths};
+use crate::image::record::{Entry, Record};
 use crate::plan::changes;
+use crate::plan::history::History;
 
 /// Show which MachineConfig supplies a path, and which revision last changed it
 #[derive(clap::Args)]
@@ -27,97 +32,146 @@ pub struct Args {
     images: ImageArgs,
 }
 
+struct LastChange<'a> {
+    revision: &'a PoolRevision,
+    /// False if the revision that made the change may have been collected.
+    is_exact: bool,
+}
+
 pub async fn run(args: Args, cluster: &ClusterArgs) -> Result<ExitCode> {
-    let (pool, asked) = (args.pool.open(cluster).await?, paths::clean(&args.path)?);
+    let pool = args.pool.open(cluster).await?;
+    let asked = paths::clean(&args.path)?;
     let (history, appender) =
         tokio::try_join!(pool.history(), args.images.appender(&pool.cluster))?;
+
     let target = history.target().with_context(|| pool.has_no_revision())?;
-    let record = async |revision: &PoolRevision| {
-        anyhow::Ok(
-            appender
-                .layer_of(revision.image())
-                .await?
-                .map(|layer| layer.record)
-                .unwrap_or_default(),
-        )
-    };
-    let current: Record = record(target).await?;
-    let Some((path, entry)) = current
-        .entries
-        .iter()
-        .find(|(path, entry)| **path == asked || entry.declared.as_ref() == Some(&asked))
-    else {
-        let in_base = appender
-            .snapshot(&target.spec.product)
-            .await?
-            .lower
-            .is_some_and(|lower| lower.get(&asked).is_some());
+    let record = record_of(&appender, target).await?;
+    let Some((path, entry)) = find_entry(&record, &asked) else {
+        let advice = advice_for_unmanaged(&appender, target, &asked).await?;
         bail!(
-            "no MachineConfig of pool {} supplies {asked}; {}",
-            pool.name,
-            if in_base {
-                "it comes from the base or a build"
-            } else {
-                "check the path"
-            }
+            "no MachineConfig of pool {} supplies {asked}; {advice}",
+            pool.name
         );
     };
-    let suppliers = &target.spec.product.suppliers;
-    // An enablement link is the doing of whoever names its unit.
-    let of_unit = || {
-        suppliers.get(&format!(
-            "{}/{}",
-            paths::UNIT_DIRECTORY,
-            entry.unit.as_ref()?
-        ))
-    };
-    let of_keys = || {
-        suppliers
-            .get(crate::config::SSH_KEYS)
-            .filter(|_| entry.ssh_keys)
-    };
-    let mut configs = suppliers
-        .get(entry.declared.as_ref().unwrap_or(path))
-        .or_else(of_unit)
-        .or_else(of_keys)
-        .cloned()
-        .unwrap_or_default();
-    let supplier = configs.pop();
-    let (mut changed, mut is_known) = (target, false);
-    for earlier in history
-        .newest_first()
-        .filter(|earlier| earlier.number() < target.number() && !earlier.spec.held)
-    {
-        if changes::paths(&record(earlier).await?, &current)
-            .iter()
-            .any(|change| change.path == path)
-        {
-            is_known = true;
-            break;
-        }
-        changed = earlier;
-    }
-    // The revision that changed it may have been collected.
-    let is_known = is_known || changed.spec.trigger == Trigger::TakeOver;
-    let cause = if is_known {
-        changed.spec.cause.as_str()
+
+    let mut overridden = suppliers(target, path, entry).cloned().unwrap_or_default();
+    let supplier = overridden.pop();
+
+    let change = last_change(&appender, &history, target, &record, path).await?;
+    let number = change.revision.number();
+    let changed_at = change.revision.spec.created_at;
+    let cause = if change.is_exact {
+        change.revision.spec.cause.as_str()
     } else {
         "or earlier; older revisions were collected"
     };
-    let shown = json!({"exact": is_known, "path": asked, "machineConfig": supplier, "overrides": configs, "revision": changed.number(), "changedAt": changed.spec.created_at, "cause": cause});
-    args.output.report(&shown, || {
-        let overrides = if configs.is_empty() {
-            String::new()
-        } else {
-            format!("overrides     {}\n", configs.join(", "))
-        };
-        let (number, spec) = (changed.number(), &changed.spec);
-        format!(
-            "{asked}\nsupplied by   {}\n{overrides}last changed  revision {number}, {}: {}\n",
-            supplier.as_deref().unwrap_or("another unit's Also="),
-            spec.created_at,
-            cause
-        )
+
+    let report = json!({
+        "exact": change.is_exact,
+        "path": asked,
+        "machineConfig": supplier,
+        "overrides": overridden,
+        "revision": number,
+        "changedAt": changed_at,
+        "cause": cause,
+    });
+    args.output.report(&report, || {
+        let supplier = supplier.as_deref().unwrap_or("another unit's Also=");
+
+        let mut lines = vec![asked.clone(), format!("supplied by   {supplier}")];
+        if !overridden.is_empty() {
+            lines.push(format!("overrides     {}", overridden.join(", ")));
+        }
+        lines.push(format!(
+            "last changed  revision {number}, {changed_at}: {cause}"
+        ));
+
+        output::lines(&lines)
     })?;
     Ok(ExitCode::SUCCESS)
+}
+
+/// Empty for an image that was built elsewhere.
+async fn record_of(appender: &Appender, revision: &PoolRevision) -> Result<Record> {
+    let layer = appender.layer_of(revision.image()).await?;
+
+    Ok(layer.map(|layer| layer.record).unwrap_or_default())
+}
+
+/// By its path on the host, or as a config spelt it.
+fn find_entry<'a>(record: &'a Record, asked: &str) -> Option<(&'a String, &'a Entry)> {
+    let mut entries = record.entries.iter();
+
+    entries.find(|(path, entry)| *path == asked || entry.declared.as_deref() == Some(asked))
+}
+
+async fn advice_for_unmanaged(
+    appender: &Appender,
+    revision: &PoolRevision,
+    path: &str,
+) -> Result<&'static str> {
+    let snapshot = appender.snapshot(&revision.spec.product).await?;
+
+    if snapshot
+        .lower
+        .is_some_and(|lower| lower.get(path).is_some())
+    {
+        Ok("it comes from the base or a build")
+    } else {
+        Ok("check the path")
+    }
+}
+
+/// The MachineConfigs that declare an entry, in merge order. The last one wins.
+fn suppliers<'a>(revision: &'a PoolRevision, path: &str, entry: &Entry) -> Option<&'a Vec<String>> {
+    let by_path = &revision.spec.product.suppliers;
+
+    let declared = entry.declared.as_deref().unwrap_or(path);
+    if let Some(configs) = by_path.get(declared) {
+        return Some(configs);
+    }
+
+    // An enablement link is the doing of whoever names its unit.
+    if let Some(unit) = &entry.unit
+        && let Some(configs) = by_path.get(&format!("{}/{unit}", paths::UNIT_DIRECTORY))
+    {
+        return Some(configs);
+    }
+
+    if entry.ssh_keys {
+        return by_path.get(SSH_KEYS);
+    }
+    None
+}
+
+/// The oldest revision since which `path` has been as it is in `record`, the target's.
+async fn last_change<'a>(
+    appender: &Appender,
+    history: &'a History,
+    target: &'a PoolRevision,
+    record: &Record,
+    path: &str,
+) -> Result<LastChange<'a>> {
+    let mut revision = target;
+
+    for earlier in history.newest_first() {
+        if earlier.number() >= target.number() || earlier.spec.held {
+            continue;
+        }
+
+        let earlier_record = record_of(appender, earlier).await?;
+        let changes = changes::paths(&earlier_record, record);
+        if changes.iter().any(|change| change.path == path) {
+            return Ok(LastChange {
+                revision,
+                is_exact: true,
+            });
+        }
+        revision = earlier;
+    }
+
+    Ok(LastChange {
+        revision,
+        is_exact: revision.spec.trigger == Trigger::TakeOver,
+    })
 }

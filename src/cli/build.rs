@@ -1,27 +1,32 @@
-//! `laminate build`
+//! `laminate build`: the controller's config layer, made from files and pushed, with no cluster.
+//!
+//! What only a cluster can do (secrets and container builds) is left out, with a warning.
 
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
 
-use super::input::OfflineArgs;
+use super::offline::OfflineArgs;
 use super::output::{self, OutputArgs};
 use super::transfers;
 use crate::api::image_name::Name;
 use crate::build::append::cache::CacheArgs;
 use crate::build::append::{Appender, Recipe};
-use crate::config::Rendering;
+use crate::config::rendered::Rendered;
 use crate::config::secrets::{self, Patterns};
 use crate::image::bootable::NO_KERNEL;
 use crate::registry::Registry;
 use crate::registry::access::{Access, AccessArgs};
 
+const EXAMPLES: &str = "\
+Example:
+  laminate build configs/ --base registry.example.com/os/coreos:stable \
+  --tag registry.example.com/os/worker:new";
+
 /// Append MachineConfigs to a base image and push the result, with no cluster
 #[derive(clap::Args)]
-#[command(
-    after_help = "Example:\n  laminate build configs/ --base registry.example.com/os/coreos:stable --tag registry.example.com/os/worker:new"
-)]
+#[command(after_help = EXAMPLES)]
 pub struct Args {
     #[command(flatten)]
     input: OfflineArgs,
@@ -49,59 +54,78 @@ pub async fn run(args: Args) -> Result<ExitCode> {
         !tag.is_pinned(),
         "--tag: {tag} names a digest, which only the build can tell; give a tag"
     );
-    let extra = Patterns::new(&args.secret_path).context("--secret-path")?;
-    let mut access = Access::default();
-    args.access.add_to(&mut access)?;
-    let appender = Appender::new(
-        Registry::new(access, transfers::progress()),
-        args.cache.open(),
-    );
+    let secret_paths = Patterns::new(&args.secret_path).context("--secret-path")?;
+    let appender = appender(&args)?;
 
     // The base is looked up while the files are read.
     let registry = appender.registry.clone();
-    let lower = tokio::spawn(async move { registry.resolve(&base).await });
-    let Rendering {
-        mut rendered,
-        mut warnings,
-        ..
-    } = args.input.render().await?;
-    for secret in secrets::leave_out(&mut rendered, &extra)? {
+    let lookup = tokio::spawn(async move { registry.resolve(&base).await });
+    let rendering = args.input.render().await?;
+
+    let mut rendered = rendering.rendered;
+    let mut warnings = rendering.warnings;
+    for secret in secrets::leave_out(&mut rendered, &secret_paths)? {
         warnings.push(format!(
             "{secret} is secret and was left out of the image; only a cluster delivers secrets"
         ));
     }
+    warnings.extend(unapplied_fields(&rendered));
+
+    let lower = lookup.await?.context("--base")?;
+    let pool = args.input.pool();
+    let name = rendered.name(pool);
+    let recipe = Recipe {
+        lower: &lower,
+        base: None,
+        architectures: &[],
+        rendered: &rendered,
+        pool,
+        rendered_name: &name,
+    };
+    let assembled = appender.assemble(recipe).await?;
+
+    warnings.extend_from_slice(&assembled.warnings);
+    if !assembled.is_bootable {
+        warnings.push(format!("--base: {NO_KERNEL}"));
+    }
+    for warning in &warnings {
+        output::warning(warning);
+    }
+
+    appender.push(&assembled, &tag).await?;
+
+    let image = tag.pinned(&assembled.top.blob.digest)?;
+    let report = json!({
+        "image": image,
+        "base": lower,
+        "renderedConfig": name,
+        "warnings": warnings,
+    });
+    args.output.report(&report, || format!("{image}\n"))?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn appender(args: &Args) -> Result<Appender> {
+    let mut access = Access::default();
+    args.access.add_to(&mut access)?;
+
+    let registry = Registry::new(access, transfers::progress());
+    Ok(Appender::new(registry, args.cache.open()))
+}
+
+/// A warning for each field that a config layer cannot carry.
+fn unapplied_fields(rendered: &Rendered) -> Vec<String> {
+    let mut warnings = Vec::new();
+
     if !rendered.extensions.is_empty() || rendered.kernel_type.is_some() {
-        warnings.push(
-            "extensions and kernelType need a container build, and were not applied; put them in the base".to_owned(),
-        );
+        let warning = "extensions and kernelType need a container build, and were not applied; \
+                       put them in the base";
+        warnings.push(warning.to_owned());
     }
     if let Some(url) = &rendered.os_image_url {
         warnings.push(format!(
             "osImageURL names {url}, and --base is used instead"
         ));
     }
-    let (pool, lower) = (args.input.pool(), lower.await?.context("--base")?);
-    let name = rendered.name(pool);
-    let assembled = appender
-        .assemble(Recipe {
-            lower: &lower,
-            base: None,
-            architectures: &[],
-            rendered: &rendered,
-            pool,
-            rendered_name: &name,
-        })
-        .await?;
-    warnings.extend_from_slice(&assembled.warnings);
-    if !assembled.is_bootable {
-        warnings.push(format!("--base: {NO_KERNEL}"));
-    }
-    warnings.iter().for_each(|warning| output::warning(warning));
-    appender.push(&assembled, &tag).await?;
-
-    let image = tag.pinned(&assembled.top.blob.digest)?;
-    let result =
-        json!({"image": image, "base": lower, "renderedConfig": name, "warnings": warnings});
-    args.output.report(&result, || format!("{image}\n"))?;
-    Ok(ExitCode::SUCCESS)
+    warnings
 }

@@ -1,23 +1,32 @@
-//! `laminate diff`
+//! `laminate diff`: what differs between the images of two revisions.
+//!
+//! `plan::diff` compares them. [`Changes`] shows the result, here and in `laminate plan`.
 
+use std::fmt::Display;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use serde::Serialize;
 
-use super::output::{BAD, GOOD, OutputArgs, STRONG, paint};
+use super::output::{self, BAD, GOOD, OutputArgs, STRONG, paint};
 use super::pools::{ImageArgs, PoolArg};
 use crate::api::count;
 use crate::api::reference::ImageRef;
 use crate::api::revision::{BuiltImage, PoolRevision};
+use crate::build::append::Appender;
 use crate::cluster::ClusterArgs;
 use crate::plan::diff::{self, Diff, FileDiff, Pair, Snapshot};
+use crate::plan::history::History;
+
+const EXAMPLES: &str = "\
+Examples:
+  laminate diff worker        The newest revision
+  laminate diff worker 7      Revision 7
+  laminate diff worker 3 7    From revision 3 to revision 7";
 
 /// Show what a revision changed, or what differs between two
 #[derive(clap::Args)]
-#[command(
-    after_help = "Examples:\n  laminate diff worker        The newest revision\n  laminate diff worker 7      Revision 7\n  laminate diff worker 3 7    From revision 3 to revision 7"
-)]
+#[command(after_help = EXAMPLES)]
 pub struct Args {
     #[command(flatten)]
     pool: PoolArg,
@@ -30,7 +39,7 @@ pub struct Args {
     images: ImageArgs,
 }
 
-/// What differs between two products, in and beneath their config layers.
+/// What differs between two images, in and beneath their config layers.
 #[derive(Default, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Changes {
@@ -41,7 +50,7 @@ pub struct Changes {
 }
 
 #[derive(Serialize)]
-struct Shown {
+struct Report {
     from: Option<u64>,
     to: u64,
     #[serde(flatten)]
@@ -52,60 +61,69 @@ pub async fn run(args: Args, cluster: &ClusterArgs) -> Result<ExitCode> {
     let pool = args.pool.open(cluster).await?;
     let (history, appender) =
         tokio::try_join!(pool.history(), args.images.appender(&pool.cluster))?;
+
     let to = match args.b.or(args.a) {
         Some(number) => history.get(&pool.name, number)?,
-        None => history
-            .newest_first()
-            .next()
-            .with_context(|| pool.has_no_revision())?,
+        None => {
+            let newest = history.newest_first().next();
+            newest.with_context(|| pool.has_no_revision())?
+        }
     };
-    let from = match args.a.filter(|_| args.b.is_some()) {
-        Some(number) => Some(history.get(&pool.name, number)?),
-        None => history
-            .newest_first()
-            .find(|earlier| earlier.number() < to.number() && !earlier.spec.held),
+    let from = match (args.a, args.b) {
+        (Some(number), Some(_)) => Some(history.get(&pool.name, number)?),
+        _ => predecessor(&history, to),
     };
-    let open = async |revision: Option<&PoolRevision>| match revision {
-        Some(revision) => appender
-            .snapshot(&revision.spec.product)
-            .await
-            .with_context(|| format!("opening revision {}", revision.number())),
-        None => Ok(Snapshot::default()),
-    };
-    let (old, new) = tokio::try_join!(open(from), open(Some(to)))?;
-    let product = &to.spec.product;
+
+    let (old, new) = tokio::try_join!(snapshot(&appender, from), snapshot(&appender, Some(to)))?;
     let changes = Changes::new(
         from.map(|from| &from.spec.product),
-        product.base.as_ref(),
-        &product.packages,
+        to.spec.product.base.as_ref(),
+        &to.spec.product.packages,
         diff::between(&old, &new),
     );
-    let shown = Shown {
+    let report = Report {
         from: from.map(PoolRevision::number),
         to: to.number(),
         changes,
     };
-    let start = from.map_or_else(
-        || "the base".to_owned(),
-        |from| format!("revision {} ({})", from.number(), from.image().short()),
-    );
-    let title = paint(
-        STRONG,
-        &format!(
-            "{start} → revision {} ({})",
-            to.number(),
-            to.image().short()
-        ),
-    );
-    let elsewhere = if new.layer.is_none() {
-        "\nThis image was built elsewhere, and has no record of its files.\n"
-    } else {
-        ""
-    };
-    args.output.report(&shown, || {
-        format!("{title}\n{elsewhere}{}", shown.changes.for_people())
+
+    args.output.report(&report, || {
+        let title = format!("{} → {}", label(from), label(Some(to)));
+
+        let mut text = paint(STRONG, &title) + "\n";
+        if new.layer.is_none() {
+            text += "\nThis image was built elsewhere, and has no record of its files.\n";
+        }
+        text + &report.changes.for_people()
     })?;
     Ok(ExitCode::SUCCESS)
+}
+
+/// The revision that the pool was on before. One that a pin held back does not count.
+fn predecessor<'a>(history: &'a History, revision: &PoolRevision) -> Option<&'a PoolRevision> {
+    history
+        .newest_first()
+        .find(|earlier| earlier.number() < revision.number() && !earlier.spec.held)
+}
+
+async fn snapshot(appender: &Appender, revision: Option<&PoolRevision>) -> Result<Snapshot> {
+    let Some(revision) = revision else {
+        return Ok(Snapshot::default());
+    };
+
+    let opened = appender.snapshot(&revision.spec.product).await;
+    opened.with_context(|| format!("opening revision {}", revision.number()))
+}
+
+fn label(revision: Option<&PoolRevision>) -> String {
+    match revision {
+        Some(revision) => format!(
+            "revision {} ({})",
+            revision.number(),
+            revision.image().short()
+        ),
+        None => "the base".to_owned(),
+    }
 }
 
 impl Changes {
@@ -115,118 +133,126 @@ impl Changes {
         packages: &[String],
         diff: Diff,
     ) -> Self {
+        let old_packages = old.map(|old| old.packages.clone()).unwrap_or_default();
+
         Self {
             base: old.and_then(|old| Pair::if_different(old.base.clone(), base.cloned())),
-            packages: Pair::if_different(
-                old.map(|old| old.packages.clone()).unwrap_or_default(),
-                packages.to_vec(),
-            ),
+            packages: Pair::if_different(old_packages, packages.to_vec()),
             diff,
         }
     }
 
     pub fn for_people(&self) -> String {
-        let mut lines: Vec<String> = Vec::new();
-        let mut section = |title: &str, from: Vec<String>, to: Vec<String>| {
-            lines.extend([String::new(), paint(STRONG, title)]);
-            lines.extend(
-                from.iter()
-                    .map(|line| paint(BAD, &format!("-{line}")))
-                    .chain(to.iter().map(|line| paint(GOOD, &format!("+{line}")))),
-            );
-        };
-        let only = |these: &[String], others: &[String]| {
-            these
-                .iter()
-                .filter(|one| !others.contains(one))
-                .cloned()
-                .collect::<Vec<_>>()
-        };
-        if let Some(Pair { from, to }) = &self.base {
-            section(
-                "base",
-                from.iter().map(ImageRef::to_string).collect(),
-                to.iter().map(ImageRef::to_string).collect(),
-            );
+        let mut lines = self.system_lines();
+        for user in &self.diff.passwords {
+            lines.extend(heading(&format!("password of {user}: changed, not shown")));
         }
-        if let Some(Pair { from, to }) = &self.packages {
-            section("packages", only(from, to), only(to, from));
+        for file in &self.diff.files {
+            lines.extend(file_lines(file));
         }
-        if self.diff.system_paths > 0 {
-            section(
-                &format!(
-                    "{} beneath the config layer",
-                    count(self.diff.system_paths, "changed path")
-                ),
-                Vec::new(),
-                Vec::new(),
-            );
-        }
-        if let Some(Pair { from, to }) = &self.diff.kernel_arguments {
-            let line = |all: &Vec<String>| {
-                Some(all.join(" "))
-                    .filter(|line| !line.is_empty())
-                    .into_iter()
-                    .collect()
-            };
-            section("kernel arguments", line(from), line(to));
-        }
-        self.diff.passwords.iter().for_each(|user| {
-            section(
-                &format!("password of {user}: changed, not shown"),
-                Vec::new(),
-                Vec::new(),
-            )
-        });
-        lines.extend(self.diff.files.iter().flat_map(file_lines));
+
         if lines.is_empty() {
-            "\nNo file, unit or setting differs.\n".to_owned()
-        } else {
-            lines.join("\n") + "\n"
+            return "\nNo file, unit or setting differs.\n".to_owned();
         }
+        output::lines(&lines)
+    }
+
+    /// What lies beneath the config layer, and the kernel arguments.
+    fn system_lines(&self) -> Vec<String> {
+        let mut lines = Vec::new();
+
+        if let Some(Pair { from, to }) = &self.base {
+            lines.extend(heading("base"));
+            lines.extend(from.iter().map(removed));
+            lines.extend(to.iter().map(added));
+        }
+
+        if let Some(Pair { from, to }) = &self.packages {
+            lines.extend(heading("packages"));
+            lines.extend(from.iter().filter(|name| !to.contains(name)).map(removed));
+            lines.extend(to.iter().filter(|name| !from.contains(name)).map(added));
+        }
+
+        if self.diff.system_paths > 0 {
+            let paths = count(self.diff.system_paths, "changed path");
+            lines.extend(heading(&format!("{paths} beneath the config layer")));
+        }
+
+        if let Some(Pair { from, to }) = &self.diff.kernel_arguments {
+            lines.extend(heading("kernel arguments"));
+            if !from.is_empty() {
+                lines.push(removed(from.join(" ")));
+            }
+            if !to.is_empty() {
+                lines.push(added(to.join(" ")));
+            }
+        }
+        lines
     }
 }
 
+fn heading(title: &str) -> Vec<String> {
+    vec![String::new(), paint(STRONG, title)]
+}
+
+fn removed(what: impl Display) -> String {
+    paint(BAD, &format!("-{what}"))
+}
+
+fn added(what: impl Display) -> String {
+    paint(GOOD, &format!("+{what}"))
+}
+
 fn file_lines(file: &FileDiff) -> Vec<String> {
-    let unit = file
-        .unit
-        .as_ref()
-        .map(|unit| format!(" (unit {unit})"))
-        .unwrap_or_default();
-    let mut lines = vec![
-        String::new(),
-        paint(STRONG, &format!("{} {}{unit}", file.change, file.path)),
-    ];
-    for (what, pair) in [("mode", &file.mode), ("owner", &file.owner)] {
-        match pair.as_ref().map(|pair| (&pair.from, &pair.to)) {
-            Some((Some(from), Some(to))) => lines.push(format!("{what} {from} → {to}")),
-            Some((None, Some(to))) if to != "0:0" => lines.push(format!("{what} {to}")),
-            _ => {}
-        }
+    let mut title = format!("{} {}", file.change, file.path);
+    if let Some(unit) = &file.unit {
+        title += &format!(" (unit {unit})");
     }
+
+    let mut lines = heading(&title);
+    lines.extend(attribute_line("mode", file.mode.as_ref()));
+    lines.extend(attribute_line("owner", file.owner.as_ref()));
     lines.extend(file.summary.clone());
-    if let Some(hunks) = file.diff.as_ref().filter(|hunks| !hunks.is_empty()) {
-        let side = |prefix: &str, absent: &str| {
-            if file.change == absent {
-                "/dev/null".to_owned()
-            } else {
-                format!("{prefix}{}", file.path)
-            }
-        };
-        lines.extend([
-            format!("--- {}", side("a", "added")),
-            format!("+++ {}", side("b", "removed")),
-        ]);
-        // A file's text must not steer the terminal.
-        let hunks = hunks.replace(
-            |c: char| c.is_control() && !matches!(c, '\n' | '\t'),
-            "\u{fffd}",
-        );
-        lines.extend(hunks.lines().map(|line| match line.chars().next() {
+
+    if let Some(hunks) = &file.diff
+        && !hunks.is_empty()
+    {
+        lines.extend(unified_lines(file, hunks));
+    }
+    lines
+}
+
+/// That a new file is root's goes without saying.
+fn attribute_line(what: &str, change: Option<&Pair<Option<String>>>) -> Option<String> {
+    let change = change?;
+    let to = change.to.as_ref()?;
+
+    match &change.from {
+        Some(from) => Some(format!("{what} {from} → {to}")),
+        None if to == "0:0" => None,
+        None => Some(format!("{what} {to}")),
+    }
+}
+
+fn unified_lines(file: &FileDiff, hunks: &str) -> Vec<String> {
+    let old_name = match file.change {
+        "added" => "/dev/null".to_owned(),
+        _ => format!("a{}", file.path),
+    };
+    let new_name = match file.change {
+        "removed" => "/dev/null".to_owned(),
+        _ => format!("b{}", file.path),
+    };
+    let mut lines = vec![format!("--- {old_name}"), format!("+++ {new_name}")];
+
+    // Printing would drop colours and carriage returns, which may be the very change.
+    let hunks = hunks.replace(output::steers_terminal, "\u{fffd}");
+    for line in hunks.lines() {
+        lines.push(match line.chars().next() {
             Some('+') => paint(GOOD, line),
             Some('-') => paint(BAD, line),
             _ => line.to_owned(),
-        }));
+        });
     }
     lines
 }

@@ -1,37 +1,53 @@
-//! `laminate install`
+//! `laminate install`: works out the installation, checks it, applies it and waits for its pods.
+//!
+//! Run again, it upgrades or changes settings: what no flag names stays as it is installed.
+//! The objects and the checks are in `crate::install`.
 
+use std::net::SocketAddr;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
+use jiff::Timestamp;
 use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::core::v1::ConfigMap;
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use super::install_flags::SettingsArgs;
+use super::install_flags::{SettingsArgs, add_missing};
 use super::output::{self, Format};
 use crate::api::names;
 use crate::api::settings::{Mode, Settings};
 use crate::api::span::Span;
-use crate::api::stream::text;
-use crate::build::catalog::Kinds;
-use crate::cluster::{Cluster, ClusterArgs, parse_settings};
+use crate::cluster::{Cluster, ClusterArgs, mco, parse_settings};
 use crate::install::objects::{self, Shape};
 use crate::install::rollouts::{self, Rollout};
 use crate::install::{self, checks};
-use crate::plan::mode::NodeUpdater;
+use crate::plan::mode::{self, NodeUpdater};
+
+const TRIAL_REGISTRY_PORT: u16 = 5000;
+const ROLLOUT_POLL: Duration = Duration::from_millis(250);
+
+const EXAMPLES: &str = "\
+Examples:
+  laminate install --image registry.example.com/laminate:0.1.0 \\
+    --registry registry.example.com/os --base quay.io/fedora/fedora-coreos:stable
+  laminate install --dry-run > laminate.yaml";
 
 /// Install laminate, upgrade it, or change its settings
 #[derive(clap::Args)]
-#[command(
-    after_help = "Examples:\n  laminate install --image registry.example.com/laminate:0.1.0 \\\n    --registry registry.example.com/os --base quay.io/fedora/fedora-coreos:stable\n  laminate install --dry-run > laminate.yaml"
-)]
+#[command(after_help = EXAMPLES)]
 pub struct Args {
     /// laminate's own image, as `make image` pushes it [default: the installed one]
     #[arg(long, value_name = "REF")]
     image: Option<String>,
     /// For a first try: run a registry in the cluster, from this image, and use it
-    #[arg(long, value_name = "REF", num_args = 0..=1, require_equals = true, default_missing_value = objects::DEFAULT_REGISTRY_IMAGE)]
+    #[arg(
+        long,
+        value_name = "REF",
+        num_args = 0..=1,
+        require_equals = true,
+        default_missing_value = objects::DEFAULT_REGISTRY_IMAGE
+    )]
     with_registry: Option<String>,
     /// Print the manifests, and touch no cluster
     #[arg(long)]
@@ -53,75 +69,36 @@ pub struct Args {
 }
 
 pub async fn run(args: Args, cluster: &ClusterArgs) -> Result<ExitCode> {
-    let Args {
-        image,
-        with_registry,
-        settings: flags,
-        ..
-    } = args;
-    let default_image = || objects::DEFAULT_IMAGE.to_owned();
-    let mut shape = Shape {
-        namespace: cluster.namespace.clone(),
-        image: String::new(),
-        settings: Settings::default(),
-        registry_image: with_registry,
-        is_openshift: false,
-    };
+    let mut shape = Shape::new(&cluster.namespace, objects::DEFAULT_IMAGE);
+    shape.registry_image = args.with_registry;
+
     if args.dry_run {
-        (shape.image, shape.settings) = (
-            image.unwrap_or_else(default_image),
-            flags.apply(shape.settings)?,
-        );
-        let all = shape.objects()?;
-        let list = || {
-            Format::Json
-                .encode(&serde_json::json!({"apiVersion": "v1", "kind": "List", "items": all}))
-        };
-        return output::print(&if args.output == Format::Yaml {
-            objects::to_yaml(&all)?
-        } else {
-            list()?
-        })
-        .map(|()| ExitCode::SUCCESS);
+        shape.image = args.image.unwrap_or(shape.image);
+        shape.settings = args.settings.apply(shape.settings)?;
+        print_manifests(&shape, args.output)?;
+        return Ok(ExitCode::SUCCESS);
     }
+
     let cluster = cluster.connect().await?;
     output::progress(&checks::version(&cluster).await?);
     checks::not_elsewhere(&cluster).await?;
-    let installed = cluster
-        .own::<ConfigMap>()
-        .get_opt(names::SETTINGS_CONFIG_MAP)
-        .await?
-        .as_ref()
-        .map(parse_settings)
-        .transpose();
-    shape.settings = flags.apply(
-        installed
-            .context("the installed settings; correct or delete that ConfigMap")?
-            .unwrap_or_default(),
-    )?;
-    let running = cluster
-        .own::<Deployment>()
-        .get_opt(names::CONTROLLER)
-        .await?;
-    shape.image = image
-        .or_else(|| {
-            running?
-                .spec?
-                .template
-                .spec?
-                .containers
-                .into_iter()
-                .next()?
-                .image
-        })
-        .unwrap_or_else(default_image);
-    shape.is_openshift = Kinds::detect(&cluster).await?.is_native;
-    check(&cluster, &mut shape, args.skip_registry_check).await?;
 
-    let workloads = apply(&cluster, &mut shape).await?;
+    shape.settings = args.settings.apply(installed_settings(&cluster).await?)?;
+    let installed_image = installed_image(&cluster).await?;
+    shape.image = args.image.or(installed_image).unwrap_or(shape.image);
+    shape.is_openshift = checks::is_openshift(&cluster).await?;
+
+    // Nothing is written before all of these hold.
+    check_suits_cluster(&cluster, &shape).await?;
+    trust_signing_keys(&cluster, &mut shape.settings).await?;
+    checks::references(&cluster, &shape.settings).await?;
+    check_registry(&cluster, &shape, args.skip_registry_check).await?;
+
+    let applied = apply(&cluster, &mut shape).await?;
     if !args.no_wait {
-        wait(&cluster, &workloads, args.timeout).await?;
+        wait_for_pods(&cluster, &applied, args.timeout).await?;
     }
+
     output::print(&format!(
         "laminate is installed in namespace {}; hand it a pool with `laminate enable POOL`\n",
         cluster.namespace
@@ -129,78 +106,84 @@ pub async fn run(args: Args, cluster: &ClusterArgs) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-/// Nothing is written before all of this holds.
-async fn check(cluster: &Cluster, shape: &mut Shape, skip_registry: bool) -> Result<()> {
-    let settings = &mut shape.settings;
-    ensure!(
-        !(settings.oc_api && shape.is_openshift),
-        "this cluster has OpenShift's own APIs for oc; leave out --oc-api"
-    );
-    let choice =
-        crate::plan::mode::choose(settings.mode, &crate::cluster::mco::look(cluster).await);
-    ensure!(
-        choice.updater != NodeUpdater::Nobody || settings.mode != Mode::DaemonSet,
-        "{}",
-        choice.why
-    );
-    // Earlier keys stay trusted, so that earlier revisions can still be rolled back to.
-    for key in cluster
-        .signer(settings)
-        .await?
-        .map(|signer| signer.public_keys())
-        .transpose()?
-        .unwrap_or_default()
-    {
-        settings
-            .signing
-            .public_keys
-            .extend(Some(key).filter(|key| !settings.signing.public_keys.contains(key)));
+fn print_manifests(shape: &Shape, format: Format) -> Result<()> {
+    let all = shape.objects()?;
+
+    let manifests = match format {
+        Format::Yaml => objects::to_yaml(&all)?,
+        Format::Json => {
+            format.encode(&json!({"apiVersion": "v1", "kind": "List", "items": all}))?
+        }
+    };
+    output::print_encoded(&manifests)
+}
+
+/// The defaults, on a first install.
+async fn installed_settings(cluster: &Cluster) -> Result<Settings> {
+    let config_maps = cluster.own::<ConfigMap>();
+    let Some(config_map) = config_maps.get_opt(names::SETTINGS_CONFIG_MAP).await? else {
+        return Ok(Settings::default());
+    };
+
+    parse_settings(&config_map).context("the installed settings; correct or delete that ConfigMap")
+}
+
+async fn installed_image(cluster: &Cluster) -> Result<Option<String>> {
+    let deployments = cluster.own::<Deployment>();
+    let controller = deployments.get_opt(names::CONTROLLER).await?;
+    let pod = controller.and_then(|deployment| deployment.spec?.template.spec);
+
+    Ok(pod.and_then(|pod| pod.containers.first()?.image.clone()))
+}
+
+/// The settings compete with neither OpenShift's APIs nor a live MCO.
+async fn check_suits_cluster(cluster: &Cluster, shape: &Shape) -> Result<()> {
+    let settings = &shape.settings;
+    if settings.oc_api && shape.is_openshift {
+        bail!("this cluster has OpenShift's own APIs for oc; leave out --oc-api");
     }
-    checks::references(cluster, settings).await?;
-    if shape.registry_image.is_none()
-        && !checks::is_trial_registry(cluster, settings).await?
-        && (!skip_registry || settings.registry.repository.is_empty())
-    {
-        output::progress(&checks::registry(cluster, settings).await?);
+
+    let choice = mode::choose(settings.mode, &mco::look(cluster).await);
+    if settings.mode == Mode::DaemonSet && choice.updater == NodeUpdater::Nobody {
+        bail!("{}", choice.why);
     }
     Ok(())
 }
 
-/// Returns the Deployments and the DaemonSet.
-async fn apply(cluster: &Cluster, shape: &mut Shape) -> Result<Vec<Value>> {
-    let mut namespace = shape.namespace_object();
-    // Only a namespace that is made here is laminate's to delete later.
-    if install::find(cluster, &namespace)
-        .await?
-        .is_none_or(|found| names::is_ours(&found.metadata))
-    {
-        namespace = objects::labelled(namespace);
+/// Earlier keys stay trusted, so that earlier revisions can still be rolled back to.
+async fn trust_signing_keys(cluster: &Cluster, settings: &mut Settings) -> Result<()> {
+    if let Some(signer) = cluster.signer(settings).await? {
+        add_missing(&mut settings.signing.public_keys, signer.public_keys()?);
     }
-    install::apply(cluster, &namespace).await?;
-    // The Service's address is the one name for it that pods and hosts share.
-    for service in shape
-        .part(objects::REGISTRY)?
-        .iter()
-        .filter(|object| shape.registry_image.is_some() && object["kind"] == "Service")
-    {
-        let address =
-            text(&install::apply(cluster, service).await?.data["spec"]["clusterIP"]).parse()?;
-        let (host, registry) = (
-            std::net::SocketAddr::new(address, 5000).to_string(),
-            &mut shape.settings.registry,
-        );
-        registry.repository = format!("{host}/laminate");
-        registry
-            .insecure
-            .extend(Some(host).filter(|host| !registry.insecure.contains(host)));
+    Ok(())
+}
+
+async fn check_registry(cluster: &Cluster, shape: &Shape, skip: bool) -> Result<()> {
+    let settings = &shape.settings;
+    if shape.registry_image.is_some() || checks::is_trial_registry(cluster, settings).await? {
+        return Ok(());
+    }
+
+    // Having no registry at all is a mistake that the flag does not excuse.
+    if skip && !settings.registry.repository.is_empty() {
+        return Ok(());
+    }
+
+    output::progress(&checks::registry(cluster, settings).await?);
+    Ok(())
+}
+
+/// Returns the objects that it applied.
+async fn apply(cluster: &Cluster, shape: &mut Shape) -> Result<Vec<Value>> {
+    apply_namespace(cluster, shape).await?;
+    if shape.registry_image.is_some() {
+        use_trial_registry(cluster, shape).await?;
     }
     if !shape.settings.oc_api {
-        install::remove_api_services(cluster).await?;
-        for object in shape.part(objects::APISERVER)?.iter().rev() {
-            install::remove(cluster, object).await?;
-        }
+        remove_apiserver(cluster, shape).await?;
     }
     install::ensure_machine_config_crds(cluster).await?;
+
     let all = shape.objects()?;
     for object in all.iter().filter(|object| object["kind"] != "Namespace") {
         install::apply(cluster, object).await?;
@@ -208,31 +191,72 @@ async fn apply(cluster: &Cluster, shape: &mut Shape) -> Result<Vec<Value>> {
             install::wait_until_established(cluster, object).await?;
         }
     }
+
     output::progress(&format!("applied {} objects", all.len()));
-    Ok(all
-        .into_iter()
-        .filter(|object| object["spec"]["template"].is_object())
-        .collect())
+    Ok(all)
 }
 
-async fn wait(cluster: &Cluster, workloads: &[Value], timeout: Span) -> Result<()> {
-    let deadline = timeout.after(jiff::Timestamp::now());
-    for workload in workloads {
+async fn apply_namespace(cluster: &Cluster, shape: &Shape) -> Result<()> {
+    let mut namespace = shape.namespace_object();
+
+    // Only a namespace that is made here is laminate's to delete later.
+    let existing = install::find(cluster, &namespace).await?;
+    if existing.is_none_or(|found| names::is_ours(&found.metadata)) {
+        namespace = objects::labelled(namespace);
+    }
+
+    install::apply(cluster, &namespace).await?;
+    Ok(())
+}
+
+/// Applies the registry's Service, and points the settings at its address, which is the one name
+/// for it that pods and hosts share.
+async fn use_trial_registry(cluster: &Cluster, shape: &mut Shape) -> Result<()> {
+    let parts = shape.part(objects::REGISTRY)?;
+
+    for service in parts.iter().filter(|object| object["kind"] == "Service") {
+        let applied = install::apply(cluster, service).await?;
+        let address = applied.data["spec"]["clusterIP"]
+            .as_str()
+            .unwrap_or_default();
+        let host = SocketAddr::new(address.parse()?, TRIAL_REGISTRY_PORT).to_string();
+
+        let registry = &mut shape.settings.registry;
+        registry.repository = format!("{host}/laminate");
+        add_missing(&mut registry.insecure, vec![host]);
+    }
+    Ok(())
+}
+
+async fn remove_apiserver(cluster: &Cluster, shape: &Shape) -> Result<()> {
+    install::remove_api_services(cluster).await?;
+
+    for object in shape.part(objects::APISERVER)?.iter().rev() {
+        install::remove(cluster, object).await?;
+    }
+    Ok(())
+}
+
+async fn wait_for_pods(cluster: &Cluster, applied: &[Value], timeout: Span) -> Result<()> {
+    let deadline = timeout.after(Timestamp::now());
+
+    for workload in applied.iter().filter(|object| objects::is_workload(object)) {
         let title = install::title(workload);
-        loop {
+
+        let skipped_nodes = loop {
             match rollouts::observe(cluster, workload).await? {
-                Rollout::Done(skipped) => {
-                    skipped.iter().for_each(|node| {
-                        output::warning(&format!("node {node} is NotReady, and was not waited for"))
-                    });
-                    break output::progress(&format!("{title} has rolled out"));
-                }
-                Rollout::Waiting(why) if jiff::Timestamp::now() > deadline => {
+                Rollout::Done(skipped_nodes) => break skipped_nodes,
+                Rollout::Waiting(why) if Timestamp::now() > deadline => {
                     bail!("{title} has not rolled out within {timeout}: {why}")
                 }
-                Rollout::Waiting(_) => tokio::time::sleep(Duration::from_millis(250)).await,
+                Rollout::Waiting(_) => tokio::time::sleep(ROLLOUT_POLL).await,
             }
+        };
+
+        for node in skipped_nodes {
+            output::warning(&format!("node {node} is NotReady, and was not waited for"));
         }
+        output::progress(&format!("{title} has rolled out"));
     }
     Ok(())
 }

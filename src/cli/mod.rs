@@ -1,4 +1,7 @@
-//! Commands and their output.
+//! The command line: parses the arguments, and runs one command or role.
+//!
+//! Each command is a module with its `Args` and a `run`. They share `output` for all that they
+//! print, `pools` for reading the cluster, `input` for reading files, and `wait` for `--wait`.
 
 mod apiserver;
 mod approve;
@@ -16,6 +19,7 @@ mod input;
 mod install;
 mod install_flags;
 mod logs;
+mod offline;
 mod output;
 mod plan;
 mod pools;
@@ -85,16 +89,18 @@ enum Command {
 
 /// Runs the command that this process's arguments name.
 pub fn run() -> ExitCode {
+    // The daemon starts this binary again to run a program in the host's mount namespace.
     let mut arguments = std::env::args_os().skip(1);
-    if arguments
-        .next()
-        .is_some_and(|first| first == host::command::ENTER)
-    {
+    let first = arguments.next().unwrap_or_default();
+    if first == host::command::ENTER {
         let Err(error) = host::command::enter_and_run(arguments);
         output::error(&crate::api::describe(&error));
         return ExitCode::FAILURE;
     }
+
+    // If a shell is asking for completions, this answers and exits.
     clap_complete::CompleteEnv::with_factory(Cli::command).complete();
+
     let Cli { command, cluster } = Cli::parse();
     let is_role = matches!(
         command,

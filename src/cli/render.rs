@@ -1,4 +1,6 @@
-//! `laminate render`
+//! `laminate render`: checks and merges MachineConfigs from files, and lists the result.
+//!
+//! `input` reads and merges them. This module only turns the result into a report.
 
 use std::collections::BTreeMap;
 use std::process::ExitCode;
@@ -6,18 +8,21 @@ use std::process::ExitCode;
 use anyhow::Result;
 use serde::Serialize;
 
-use super::input::OfflineArgs;
+use super::offline::OfflineArgs;
 use super::output::{self, OutputArgs};
-use crate::api::sha256_hex;
-use crate::config::rendered::{DIRECTORY_MODE, Entry, FILE_MODE, Kind, Owner};
+use crate::api::{count, sha256_hex};
+use crate::config::rendered::{DIRECTORY_MODE, Entry, FILE_MODE, Kind, Owner, Rendered};
 use crate::config::secrets::{self, Patterns};
-use crate::config::{Rendering, Written};
+use crate::config::{Rendering, UnitSwitches, Written};
+
+const EXAMPLES: &str = "\
+Examples:
+  laminate render configs/ --pool worker
+  kubectl get mc -o yaml | laminate render - -o json";
 
 /// Check and merge MachineConfigs, with no cluster
 #[derive(clap::Args)]
-#[command(
-    after_help = "Examples:\n  laminate render configs/ --pool worker\n  kubectl get mc -o yaml | laminate render - -o json"
-)]
+#[command(after_help = EXAMPLES)]
 pub struct Args {
     #[command(flatten)]
     input: OfflineArgs,
@@ -27,11 +32,11 @@ pub struct Args {
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-struct Shown {
+struct Report {
     /// Without the secrets, whose names only a cluster's key gives.
     name: String,
-    files: BTreeMap<String, Node>,
-    directories: BTreeMap<String, Node>,
+    files: BTreeMap<String, Attributes>,
+    directories: BTreeMap<String, Attributes>,
     links: BTreeMap<String, String>,
     users: BTreeMap<String, User>,
     #[serde(flatten)]
@@ -41,9 +46,9 @@ struct Shown {
     warnings: Vec<String>,
 }
 
-/// An owner given by name has no number until there is a base.
+/// Of a file or a directory. An owner given by name has no number until there is a base.
 #[derive(Serialize)]
-struct Node {
+struct Attributes {
     #[serde(skip_serializing_if = "Option::is_none")]
     sha256: Option<String>,
     mode: String,
@@ -63,156 +68,192 @@ struct User {
 }
 
 pub async fn run(args: Args) -> Result<ExitCode> {
-    let Rendering {
-        mut rendered,
-        written,
-        warnings,
-        ..
-    } = args.input.render().await?;
-    warnings.iter().for_each(|warning| output::warning(warning));
-    let (mut files, mut directories, mut links) =
-        (BTreeMap::new(), BTreeMap::new(), BTreeMap::new());
-    for (path, entry) in &rendered.entries {
-        // A hard link to a declared file is that file under a second name.
-        let entry = match &entry.kind {
-            Kind::HardLink(target) => rendered.entries.get(target).unwrap_or(entry),
-            _ => entry,
+    let rendering = args.input.render().await?;
+    for warning in &rendering.warnings {
+        output::warning(warning);
+    }
+
+    let report = Report::new(rendering, args.input.pool())?;
+    args.output.report(&report, || report.for_people())?;
+    Ok(ExitCode::SUCCESS)
+}
+
+impl Report {
+    fn new(rendering: Rendering, pool: &str) -> Result<Self> {
+        let mut rendered = rendering.rendered;
+        let mut report = Self {
+            name: String::new(),
+            files: BTreeMap::new(),
+            directories: BTreeMap::new(),
+            links: BTreeMap::new(),
+            users: users(&rendered),
+            written: rendering.written,
+            os_image_url: rendered.os_image_url.clone(),
+            warnings: rendering.warnings,
         };
+
+        for (path, entry) in &rendered.entries {
+            // A hard link to a declared file is that file under a second name.
+            let entry = match &entry.kind {
+                Kind::HardLink(target) => rendered.entries.get(target).unwrap_or(entry),
+                _ => entry,
+            };
+            report.add_entry(path.clone(), entry);
+        }
+
+        let no_extra_paths: [&str; 0] = [];
+        secrets::leave_out(&mut rendered, &Patterns::new(&no_extra_paths)?)?;
+        report.name = rendered.name(pool);
+
+        Ok(report)
+    }
+
+    fn add_entry(&mut self, path: String, entry: &Entry) {
         match &entry.kind {
             Kind::File(bytes) | Kind::Appended(bytes) => {
-                drop(files.insert(path.clone(), node(entry, Some(bytes))))
+                let mut file = Attributes::new(entry, FILE_MODE);
+                file.sha256 = Some(sha256_hex(bytes));
+                self.files.insert(path, file);
             }
-            Kind::Directory => drop(directories.insert(path.clone(), node(entry, None))),
+            Kind::Directory => {
+                let directory = Attributes::new(entry, DIRECTORY_MODE);
+                self.directories.insert(path, directory);
+            }
             Kind::Link(target) | Kind::HardLink(target) => {
-                drop(links.insert(path.clone(), target.clone()))
+                self.links.insert(path, target.clone());
             }
             Kind::Secret(_) | Kind::Absent | Kind::Unmasked => {}
         }
     }
-    let users = rendered.users.iter().map(|(name, user)| {
-        (
-            name.clone(),
-            User {
-                ssh_authorized_keys: user.ssh_keys.iter().cloned().collect(),
-                has_password: user.password.is_some(),
-            },
-        )
-    });
-    let users = users.collect();
-    secrets::leave_out(&mut rendered, &Patterns::new(&[""; 0])?)?;
-    let name = rendered.name(args.input.pool());
-    let shown = Shown {
-        name,
-        files,
-        directories,
-        links,
-        users,
-        written,
-        os_image_url: rendered.os_image_url,
-        warnings,
-    };
-    args.output.report(&shown, || for_people(&shown))?;
-    Ok(ExitCode::SUCCESS)
-}
 
-fn node(entry: &Entry, bytes: Option<&[u8]>) -> Node {
-    let split = |owner: &Option<Owner>| match owner {
-        None => (Some(0), None),
-        Some(Owner::Id(id)) => (Some(*id), None),
-        Some(Owner::Name(name)) => (None, Some(name.clone())),
-    };
-    let ((uid, user), (gid, group)) = (split(&entry.user), split(&entry.group));
-    let mode = entry.mode.unwrap_or(if bytes.is_some() {
-        FILE_MODE
-    } else {
-        DIRECTORY_MODE
-    });
-    Node {
-        sha256: bytes.map(sha256_hex),
-        mode: format!("{mode:04o}"),
-        uid,
-        gid,
-        user,
-        group,
+    fn for_people(&self) -> String {
+        let mut rows = Vec::new();
+        for (path, directory) in &self.directories {
+            rows.push(row("directory", path, &directory.detail()));
+        }
+        for (path, file) in &self.files {
+            rows.push(row("file", path, &file.detail()));
+        }
+        for (path, target) in &self.links {
+            rows.push(row("link", path, &format!("-> {target}")));
+        }
+        for (name, unit) in &self.written.units {
+            rows.push(row("unit", name, unit_state(unit)));
+        }
+        for (name, user) in &self.users {
+            rows.push(row("user", name, &user.detail()));
+        }
+        rows.extend(self.system_rows());
+
+        let table = output::table(&["KIND", "NAME", "DETAIL"], rows);
+        format!("{}\n\n{table}", output::one_line(&self.name))
+    }
+
+    fn system_rows(&self) -> Vec<Vec<String>> {
+        let written = &self.written;
+
+        let mut rows = Vec::new();
+        for argument in &written.kernel_arguments {
+            rows.push(row("kernel argument", argument, ""));
+        }
+        for name in &written.extensions {
+            rows.push(row("extension", name, ""));
+        }
+
+        if let Some(kernel) = &written.kernel_type
+            && !kernel.is_empty()
+        {
+            rows.push(row("kernel", kernel, ""));
+        }
+        if written.fips == Some(true) {
+            rows.push(row("fips", "true", ""));
+        }
+        if let Some(url) = &self.os_image_url {
+            rows.push(row("base", url, ""));
+        }
+        rows
     }
 }
 
-fn for_people(shown: &Shown) -> String {
-    let mut rows: Vec<Vec<String>> = Vec::new();
-    let mut row = |kind: &str, name: &str, detail: String| {
-        rows.push(vec![kind.to_owned(), name.to_owned(), detail])
-    };
-    for (kind, nodes) in [("directory", &shown.directories), ("file", &shown.files)] {
-        for (path, node) in nodes {
-            let who = |name: &Option<String>, id: Option<u32>| {
-                name.clone().unwrap_or_else(|| id.unwrap_or(0).to_string())
-            };
-            let hash = node.sha256.as_deref().unwrap_or_default();
-            row(
-                kind,
-                path,
-                format!(
-                    "{} {}:{} {hash:.12}",
-                    node.mode,
-                    who(&node.user, node.uid),
-                    who(&node.group, node.gid)
-                ),
-            );
+impl Attributes {
+    fn new(entry: &Entry, default_mode: u32) -> Self {
+        Self {
+            sha256: None,
+            mode: format!("{:04o}", entry.mode.unwrap_or(default_mode)),
+            uid: owner_id(entry.user.as_ref()),
+            gid: owner_id(entry.group.as_ref()),
+            user: owner_name(entry.user.as_ref()),
+            group: owner_name(entry.group.as_ref()),
         }
     }
-    shown
-        .links
-        .iter()
-        .for_each(|(path, target)| row("link", path, format!("-> {target}")));
-    for (name, unit) in &shown.written.units {
-        let state = match (unit.mask, unit.enabled) {
-            (true, _) => "masked",
-            (false, Some(true)) => "enabled",
-            (false, Some(false)) => "disabled",
-            (false, None) => "as in the base",
+
+    fn detail(&self) -> String {
+        let user = name_or_id(self.user.as_deref(), self.uid);
+        let group = name_or_id(self.group.as_deref(), self.gid);
+        let hash = self.sha256.as_deref().unwrap_or_default();
+
+        format!("{} {user}:{group} {hash:.12}", self.mode)
+    }
+}
+
+impl User {
+    fn detail(&self) -> String {
+        let keys = count(self.ssh_authorized_keys.len(), "SSH key");
+
+        if self.has_password {
+            format!("{keys}, password")
+        } else {
+            keys
+        }
+    }
+}
+
+fn users(rendered: &Rendered) -> BTreeMap<String, User> {
+    let mut users = BTreeMap::new();
+    for (name, declared) in &rendered.users {
+        let user = User {
+            ssh_authorized_keys: declared.ssh_keys.iter().cloned().collect(),
+            has_password: declared.password.is_some(),
         };
-        row("unit", name, state.to_owned());
+        users.insert(name.clone(), user);
     }
-    for (name, user) in &shown.users {
-        let password = if user.has_password { ", password" } else { "" };
-        row(
-            "user",
-            name,
-            format!(
-                "{}{password}",
-                crate::api::count(user.ssh_authorized_keys.len(), "SSH key")
-            ),
-        );
+    users
+}
+
+fn owner_id(owner: Option<&Owner>) -> Option<u32> {
+    match owner {
+        None => Some(0),
+        Some(Owner::Id(id)) => Some(*id),
+        Some(Owner::Name(_)) => None,
     }
-    shown
-        .written
-        .kernel_arguments
-        .iter()
-        .for_each(|argument| row("kernel argument", argument, String::new()));
-    shown
-        .written
-        .extensions
-        .iter()
-        .for_each(|name| row("extension", name, String::new()));
-    shown
-        .written
-        .kernel_type
-        .iter()
-        .filter(|kind| !kind.is_empty())
-        .for_each(|kind| row("kernel", kind, String::new()));
-    shown
-        .written
-        .fips
-        .iter()
-        .filter(|fips| **fips)
-        .for_each(|_| row("fips", "true", String::new()));
-    shown
-        .os_image_url
-        .iter()
-        .for_each(|url| row("base", url, String::new()));
-    format!(
-        "{}\n\n{}",
-        shown.name,
-        output::table(&["KIND", "NAME", "DETAIL"], rows)
-    )
+}
+
+fn owner_name(owner: Option<&Owner>) -> Option<String> {
+    match owner {
+        Some(Owner::Name(name)) => Some(name.clone()),
+        _ => None,
+    }
+}
+
+fn name_or_id(name: Option<&str>, id: Option<u32>) -> String {
+    match name {
+        Some(name) => name.to_owned(),
+        None => id.unwrap_or(0).to_string(),
+    }
+}
+
+fn unit_state(unit: &UnitSwitches) -> &'static str {
+    if unit.mask {
+        return "masked";
+    }
+
+    match unit.enabled {
+        Some(true) => "enabled",
+        Some(false) => "disabled",
+        None => "as in the base",
+    }
+}
+
+fn row(kind: &str, name: &str, detail: &str) -> Vec<String> {
+    vec![kind.to_owned(), name.to_owned(), detail.to_owned()]
 }
