@@ -1,16 +1,24 @@
-//! What commands read of pools, and the one argument that most of them share.
+//! How commands find, read and change pools, and the arguments that most of them share.
+//!
+//! Each pool is parsed by itself, so that a malformed one spoils no command about another.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use clap_complete::{ArgValueCandidates, CompletionCandidate};
 use kube::ResourceExt;
 use kube::api::{ListParams, Patch, PatchParams};
+use kube::core::DeserializeGuard;
+use kube::core::error_boundary::InvalidObject;
 use serde_json::Value;
 
-use super::{completions, output, transfers};
+use super::{output, transfers};
+use crate::api::condition::{Condition, holding};
 use crate::api::layered_pool::LayeredPool;
-use crate::api::pool::MachineConfigPool;
+use crate::api::pool::{self, MachineConfigPool};
 use crate::api::revision::PoolRevision;
+use crate::api::settings::Settings;
 use crate::api::{describe, names};
 use crate::build::append::cache::CacheArgs;
 use crate::build::append::{Appender, FACTS_REPOSITORY};
@@ -19,10 +27,13 @@ use crate::plan::history::History;
 use crate::registry::Registry;
 use crate::registry::access::{Access, AccessArgs};
 
+/// A shell that waits longer for a Tab seems to hang.
+const COMPLETION_TIMEOUT: Duration = Duration::from_secs(2);
+
 #[derive(clap::Args)]
 pub struct PoolArg {
     /// A MachineConfigPool
-    #[arg(value_name = "POOL", add = completions::pools())]
+    #[arg(value_name = "POOL", add = candidates())]
     pub pool: String,
 }
 
@@ -42,103 +53,214 @@ pub struct Pool {
     pub object: MachineConfigPool,
 }
 
+/// The cluster's MachineConfigPools.
+#[derive(Default)]
+pub struct PoolList {
+    pub readable: Vec<MachineConfigPool>,
+    pub unreadable: Vec<InvalidObject>,
+}
+
+/// An object exists, and cannot be parsed.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Unreadable(String);
+
 impl PoolArg {
     pub async fn open(&self, cluster: &ClusterArgs) -> Result<Pool> {
         Pool::open(cluster.connect().await?, &self.pool).await
     }
 }
 
+/// The pools that can be parsed. The others are named in a warning.
 pub async fn all(cluster: &Cluster) -> Result<Vec<MachineConfigPool>> {
-    let listed = unless(
-        404,
-        cluster
-            .all::<MachineConfigPool>()
-            .list(&ListParams::default())
-            .await,
-    )
-    .context("listing MachineConfigPools")?;
-    Ok(listed
-        .context("the cluster has no MachineConfigPools; run `laminate install`")?
-        .items)
+    let list = PoolList::read(cluster).await?;
+    list.warn_of_unreadable();
+
+    Ok(list.readable)
+}
+
+impl PoolList {
+    pub async fn read(cluster: &Cluster) -> Result<Self> {
+        let api = cluster.all::<DeserializeGuard<MachineConfigPool>>();
+        let listed = unless(404, api.list(&ListParams::default()).await)
+            .context("listing MachineConfigPools")?
+            .context("the cluster has no MachineConfigPools; run `laminate install`")?;
+
+        Ok(Self::new(listed.items))
+    }
+
+    fn new(pools: Vec<DeserializeGuard<MachineConfigPool>>) -> Self {
+        let mut list = Self::default();
+        for DeserializeGuard(parsed) in pools {
+            match parsed {
+                Ok(pool) => list.readable.push(pool),
+                Err(invalid) => list.unreadable.push(invalid),
+            }
+        }
+        list
+    }
+
+    pub fn warn_of_unreadable(&self) {
+        for invalid in &self.unreadable {
+            output::warning_once(&cannot_be_read("MachineConfigPool", invalid));
+        }
+    }
+
+    /// The unreadable pools that laminate manages, with nothing but their metadata.
+    pub fn held_unreadable(&self) -> Vec<MachineConfigPool> {
+        let bare = self.unreadable.iter().map(|invalid| MachineConfigPool {
+            metadata: invalid.metadata.clone(),
+            ..MachineConfigPool::default()
+        });
+
+        bare.filter(MachineConfigPool::is_held).collect()
+    }
+
+    pub fn names(&self) -> Vec<String> {
+        self.readable.iter().map(ResourceExt::name_any).collect()
+    }
+
+    fn get(&self, name: &str) -> Result<&MachineConfigPool> {
+        if let Some(pool) = self.readable.iter().find(|pool| pool.name_any() == name) {
+            return Ok(pool);
+        }
+
+        for invalid in &self.unreadable {
+            if invalid.metadata.name.as_deref() == Some(name) {
+                bail!(Unreadable(cannot_be_read("MachineConfigPool", invalid)));
+            }
+        }
+
+        let advice = if self.readable.is_empty() {
+            "create one".to_owned()
+        } else {
+            format!("the pools are {}", self.names().join(", "))
+        };
+        bail!("there is no MachineConfigPool {name:?}; {advice}")
+    }
+}
+
+pub fn cannot_be_read(kind: &str, invalid: &InvalidObject) -> String {
+    let name = invalid.metadata.name.as_deref().unwrap_or_default();
+
+    format!("{kind} {name} cannot be read: {}", invalid.error)
+}
+
+/// With no LayeredPool to write to, the controller says on the pool itself that it misses one.
+pub fn settings_missing(pool: &MachineConfigPool) -> Option<&Condition> {
+    if !pool.is_layered() {
+        return None;
+    }
+
+    let conditions = &pool.status.as_ref()?.conditions;
+    holding(conditions, pool::DEGRADED).filter(|fault| fault.reason == "SettingsMissing")
+}
+
+/// Completes a pool's name from the current cluster.
+pub fn candidates() -> ArgValueCandidates {
+    ArgValueCandidates::new(|| -> Vec<CompletionCandidate> {
+        let names = names_in_current_cluster().unwrap_or_default();
+        names.into_iter().map(CompletionCandidate::new).collect()
+    })
+}
+
+/// Completion runs before the command's own runtime exists.
+fn names_in_current_cluster() -> Result<Vec<String>> {
+    let current = ClusterArgs {
+        kubeconfig: None,
+        context: None,
+        namespace: String::new(),
+    };
+    let listing = async { PoolList::read(&current.connect().await?).await };
+
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?;
+    let list =
+        runtime.block_on(async { tokio::time::timeout(COMPLETION_TIMEOUT, listing).await })??;
+
+    Ok(list.names())
 }
 
 impl Pool {
-    pub async fn open(cluster: Cluster, name: &str) -> Result<Self> {
-        let mut pools = all(&cluster).await?;
-        let Some(index) = pools.iter().position(|pool| pool.name_any() == name) else {
-            let names: Vec<String> = pools.iter().map(ResourceExt::name_any).collect();
-            bail!(
-                "there is no MachineConfigPool {name:?}; {}",
-                if names.is_empty() {
-                    "create one".to_owned()
-                } else {
-                    format!("the pools are {}", names.join(", "))
-                }
-            );
-        };
-        Ok(Self {
-            cluster,
-            name: name.to_owned(),
-            object: pools.swap_remove(index),
-        })
+    pub fn new(cluster: &Cluster, object: MachineConfigPool) -> Self {
+        Self {
+            cluster: cluster.clone(),
+            name: object.name_any(),
+            object,
+        }
     }
 
+    pub async fn open(cluster: Cluster, name: &str) -> Result<Self> {
+        let list = PoolList::read(&cluster).await?;
+        let object = list.get(name)?.clone();
+        list.warn_of_unreadable();
+
+        Ok(Self::new(&cluster, object))
+    }
+
+    /// The LayeredPool, whether or not laminate manages the pool. May fail with [`Unreadable`].
     pub async fn settings(&self) -> Result<Option<LayeredPool>> {
-        unless(404, self.cluster.all::<LayeredPool>().get(&self.name).await)
-            .with_context(|| format!("reading LayeredPool {}", self.name))
+        let api = self.cluster.all::<DeserializeGuard<LayeredPool>>();
+        let found = unless(404, api.get(&self.name).await)
+            .with_context(|| format!("reading LayeredPool {}", self.name))?;
+
+        match found {
+            None => Ok(None),
+            Some(DeserializeGuard(Ok(layered))) => Ok(Some(layered)),
+            Some(DeserializeGuard(Err(invalid))) => {
+                bail!(Unreadable(cannot_be_read("LayeredPool", &invalid)))
+            }
+        }
     }
 
     /// The settings of a pool that laminate manages.
     pub async fn layered(&self) -> Result<LayeredPool> {
-        let found = self.settings().await?.filter(|_| self.object.is_layered());
-        found.with_context(|| {
-            format!(
-                "laminate does not manage pool {0}; run `laminate enable {0}`",
-                self.name
-            )
-        })
+        let name = &self.name;
+
+        match self.settings().await? {
+            Some(layered) if self.object.is_layered() => Ok(layered),
+            _ => bail!("laminate does not manage pool {name}; run `laminate enable {name}`"),
+        }
+    }
+
+    /// Selects the pool's PoolRevisions and Nodes.
+    pub fn label_selector(&self) -> ListParams {
+        ListParams::default().labels(&format!("{}={}", names::POOL, self.name))
     }
 
     pub async fn history(&self) -> Result<History> {
-        let ours = ListParams::default().labels(&format!("{}={}", names::POOL, self.name));
-        let revisions = self
-            .cluster
-            .all::<PoolRevision>()
-            .list(&ours)
-            .await
-            .context("listing PoolRevisions")?;
-        Ok(History::new(
-            revisions.items.into_iter().map(Arc::new).collect(),
-        ))
+        let api = self.cluster.all::<PoolRevision>();
+        let listed = api.list(&self.label_selector()).await;
+        let revisions = listed.context("listing PoolRevisions")?;
+
+        Ok(History::new(revisions.into_iter().map(Arc::new).collect()))
     }
 
     pub fn has_no_revision(&self) -> String {
-        format!(
-            "pool {0} has no revision yet; see `laminate status {0}`",
-            self.name
-        )
+        let name = &self.name;
+
+        format!("pool {name} has no revision yet; see `laminate status {name}`")
     }
 
+    /// A JSON merge patch of the MachineConfigPool.
     pub async fn patch(&self, patch: &Value) -> Result<()> {
-        let patched = self
-            .cluster
-            .all::<MachineConfigPool>()
-            .patch(&self.name, &PatchParams::default(), &Patch::Merge(patch))
-            .await;
-        patched
-            .map(drop)
-            .with_context(|| format!("updating MachineConfigPool {}", self.name))
+        let api = self.cluster.all::<DeserializeGuard<MachineConfigPool>>();
+        api.patch(&self.name, &PatchParams::default(), &Patch::Merge(patch))
+            .await
+            .with_context(|| format!("updating MachineConfigPool {}", self.name))?;
+
+        Ok(())
     }
 
+    /// A JSON merge patch of the LayeredPool.
     pub async fn patch_settings(&self, patch: &Value) -> Result<()> {
-        let patched = self
-            .cluster
-            .all::<LayeredPool>()
-            .patch(&self.name, &PatchParams::default(), &Patch::Merge(patch))
-            .await;
-        patched
-            .map(drop)
-            .with_context(|| format!("updating LayeredPool {}", self.name))
+        let api = self.cluster.all::<LayeredPool>();
+        api.patch(&self.name, &PatchParams::default(), &Patch::Merge(patch))
+            .await
+            .with_context(|| format!("updating LayeredPool {}", self.name))?;
+
+        Ok(())
     }
 }
 
@@ -146,27 +268,90 @@ impl ImageArgs {
     /// With the cluster's logins where the user may read them, and then the user's own.
     pub async fn appender(&self, cluster: &Cluster) -> Result<Appender> {
         let settings = cluster.settings().await?;
-        let registry = &settings.registry;
-        let mut access = cluster
-            .access(&settings, &[&registry.pull_secret, &registry.push_secret])
-            .await
-            .unwrap_or_else(|error| {
-                output::warning(&format!("{}; using your own logins", describe(&error)));
-                Access {
-                    insecure: registry.insecure.clone(),
-                    ..Access::default()
-                }
-            });
+
+        let mut access = cluster_access(cluster, &settings).await;
         // The cluster's proxy is not this machine's.
         access.proxy.clear();
         self.access.add_to(&mut access)?;
-        let appender = Appender::new(
-            Registry::new(access, transfers::progress()),
-            self.cache.open(),
-        );
-        Ok(match registry.repository_of(FACTS_REPOSITORY).parse() {
-            Ok(facts) => appender.with_shared_facts(facts, false),
-            Err(_) => appender,
-        })
+
+        let registry = Registry::new(access, transfers::progress());
+        let appender = Appender::new(registry, self.cache.open());
+
+        match settings.registry.repository_of(FACTS_REPOSITORY).parse() {
+            Ok(facts) => Ok(appender.with_shared_facts(facts, false)),
+            Err(_) => Ok(appender),
+        }
+    }
+}
+
+async fn cluster_access(cluster: &Cluster, settings: &Settings) -> Access {
+    let registry = &settings.registry;
+    let secrets = [&registry.pull_secret, &registry.push_secret];
+
+    match cluster.access(settings, &secrets).await {
+        Ok(access) => access,
+        Err(error) => {
+            output::warning(&format!("{}; using your own logins", describe(&error)));
+            Access {
+                insecure: registry.insecure.clone(),
+                ..Access::default()
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_malformed_pool_spoils_only_itself() {
+        let pools = json!([
+            {"metadata": {"name": "idle"}, "spec": {"paused": 1}},
+            {"metadata": {"name": "infra", "labels": {names::LAYERED: ""}}, "spec": {"paused": 1}},
+            {"metadata": {"name": "worker"}, "spec": {"maxUnavailable": 2}},
+        ]);
+
+        let list = PoolList::new(serde_json::from_value(pools).unwrap());
+
+        assert_eq!(list.names(), ["worker"]);
+        assert!(list.get("worker").is_ok());
+        assert!(list.get("infra").unwrap_err().is::<Unreadable>());
+        assert!(!list.get("absent").unwrap_err().is::<Unreadable>());
+
+        let held = list.held_unreadable();
+        assert_eq!(held.len(), 1);
+        assert_eq!(held[0].name_any(), "infra");
+    }
+
+    #[test]
+    fn a_whole_layered_pool_is_parsed_as_without_the_guard() {
+        let layered = json!({
+            "apiVersion": "laminate.dev/v1alpha1",
+            "kind": "LayeredPool",
+            "metadata": {"name": "worker", "creationTimestamp": "2026-01-01T00:00:00Z"},
+            "spec": {
+                "baseUpdates": "Manual",
+                "pinnedRevision": 2,
+                "rollout": {"canary": {"soak": "1m"}, "maxLive": "25%", "maxStaging": 3},
+                "disruption": {"files": [{
+                    "path": "/etc/chrony.conf",
+                    "actions": [{"type": "Restart", "restart": {"serviceName": "chronyd.service"}}],
+                }]},
+            },
+            "status": {
+                "image": crate::api::reference::ImageRef::numbered(1),
+                "base": null,
+                "conditions": [{"type": "Ready", "lastTransitionTime": "2026-01-01T00:00:00Z"}],
+            },
+        });
+        let text = layered.to_string();
+
+        let guarded: DeserializeGuard<LayeredPool> = serde_json::from_str(&text).unwrap();
+        let plain: LayeredPool = serde_json::from_str(&text).unwrap();
+
+        assert_eq!(guarded.0.unwrap(), plain);
     }
 }

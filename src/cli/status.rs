@@ -1,32 +1,38 @@
-//! `laminate status`
+//! `laminate status`: where each pool and node stands.
+//!
+//! It shows what the controller wrote on the LayeredPool and the Nodes, and judges nothing itself.
 
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
+use futures::future::{join_all, try_join_all};
 use kube::ResourceExt;
-use kube::api::ListParams;
 use serde::Serialize;
 
-use super::completions;
 use super::output::{self, BAD, BUSY, GOOD, OutputArgs, paint};
-use super::pools::{self, Pool};
+use super::pools::{self, Pool, PoolList, Unreadable};
 use super::wait::{self, WaitArgs};
 use crate::api::condition::{Condition, holding};
-use crate::api::layered_pool::{IN_PROGRESS, READY};
+use crate::api::layered_pool::{IN_PROGRESS, LayeredPool, LayeredPoolStatus, READY};
+use crate::api::names;
+use crate::api::pool::{self, MachineConfigPool};
 use crate::api::reference::ImageRef;
 use crate::api::rollout::NodeState;
-use crate::api::{names, pool};
-use crate::cluster::ClusterArgs;
 use crate::cluster::nodes::{self, SlimNode};
+use crate::cluster::{Cluster, ClusterArgs};
+use crate::plan::rollout::node::NodeView;
+
+const EXAMPLES: &str = "\
+Examples:
+  laminate status
+  laminate status worker infra --wait --timeout 30m";
 
 /// Show where each pool and node stands, and what it waits for
 #[derive(clap::Args)]
-#[command(
-    after_help = "Examples:\n  laminate status\n  laminate status worker infra --wait --timeout 30m"
-)]
+#[command(after_help = EXAMPLES)]
 pub struct Args {
     /// The pools to show [default: all]
-    #[arg(value_name = "POOL", add = completions::pools())]
+    #[arg(value_name = "POOL", add = pools::candidates())]
     pools: Vec<String>,
     #[command(flatten)]
     wait: WaitArgs,
@@ -36,7 +42,7 @@ pub struct Args {
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-struct Shown {
+struct PoolReport {
     pool: String,
     layered: bool,
     ready: bool,
@@ -54,12 +60,12 @@ struct Shown {
     installed: u32,
     warnings: Vec<String>,
     conditions: Vec<Condition>,
-    nodes: Vec<ShownNode>,
+    nodes: Vec<NodeReport>,
 }
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-struct ShownNode {
+struct NodeReport {
     name: String,
     state: String,
     current_image: Option<ImageRef>,
@@ -68,208 +74,302 @@ struct ShownNode {
 
 pub async fn run(args: Args, cluster: &ClusterArgs) -> Result<ExitCode> {
     let cluster = cluster.connect().await?;
-    let names = if args.pools.is_empty() {
-        pools::all(&cluster)
-            .await?
-            .iter()
-            .map(ResourceExt::name_any)
-            .collect()
-    } else {
-        args.pools
-    };
-    let open = || {
-        futures::future::try_join_all(names.iter().map(|name| Pool::open(cluster.clone(), name)))
-    };
-    let (mut pools, mut waited) = (open().await?, Ok(()));
+
+    // A failed wait is told last, after the report that explains it.
+    let mut waited = Ok(());
     if args.wait.wait {
+        let names = names_to_wait_for(&cluster, &args.pools).await?;
         waited = wait::until_rest(&cluster, &names, args.wait.timeout).await;
-        pools = open().await?;
     }
-    let shown = futures::future::try_join_all(pools.iter().map(show)).await?;
-    args.output.report(&shown, || for_people(&shown))?;
-    waited.map(|()| ExitCode::SUCCESS)
-}
 
-async fn show(pool: &Pool) -> Result<Shown> {
-    let is_managed = pool.object.is_held();
-    let layered = pool.settings().await?.filter(|_| is_managed);
-    let status = layered
-        .as_ref()
-        .and_then(|layered| layered.status.clone())
-        .unwrap_or_default();
-    let (state, message) = match status
-        .conditions
-        .iter()
-        .find(|condition| condition.kind == IN_PROGRESS)
-    {
-        Some(progress) => (progress.reason.clone(), progress.message.clone()),
-        None if is_managed => (
-            "Pending".to_owned(),
-            "waiting for the controller; see `laminate doctor`".to_owned(),
-        ),
-        None => (
-            "NotLayered".to_owned(),
-            format!("run `laminate enable {}` to hand it to laminate", pool.name),
-        ),
+    let reports = if args.pools.is_empty() {
+        report_all(&cluster).await?
+    } else {
+        let pools = open(&cluster, &args.pools).await?;
+        try_join_all(pools.iter().map(report)).await?
     };
-    let ours = ListParams::default().labels(&format!("{}={}", names::POOL, pool.name));
-    let listed = pool
-        .cluster
-        .all::<SlimNode>()
-        .list(&ours)
-        .await
-        .context("listing Nodes")?;
-    let nodes = listed.into_iter().map(nodes::view).map(|node| ShownNode {
-        state: node
-            .labels
-            .get(names::STATE_LABEL)
-            .cloned()
-            .unwrap_or_default(),
-        message: status
-            .nodes
-            .messages
-            .get(&node.name)
-            .cloned()
-            .unwrap_or(node.annotations.reason),
-        current_image: node.annotations.current_image,
-        name: node.name,
-    });
-    Ok(Shown {
-        nodes: nodes.collect(),
-        pool: pool.name.clone(),
-        layered: pool.object.is_layered(),
-        ready: holding(&status.conditions, READY).is_some(),
-        degraded: holding(&status.conditions, pool::DEGRADED).is_some(),
-        pinned_revision: layered.and_then(|layered| layered.spec.pinned_revision),
-        installed: status.nodes.count(NodeState::Installed),
-        total: status.nodes.total,
-        state,
-        message,
-        mode: status.mode,
-        mode_reason: status.mode_reason,
-        revision: status.revision,
-        image: status.image,
-        base: status.base,
-        waiting_base: status.waiting_base,
-        warnings: status.warnings,
-        conditions: status.conditions,
-    })
+    args.output.report(&reports, || for_people(&reports))?;
+
+    waited?;
+    Ok(ExitCode::SUCCESS)
 }
 
-fn for_people(pools: &[Shown]) -> String {
-    let short = |image: &Option<ImageRef>| image.as_ref().map_or("-", ImageRef::short).to_owned();
-    let rows = pools.iter().map(|shown| {
-        let style = if shown.degraded {
+async fn open(cluster: &Cluster, names: &[String]) -> Result<Vec<Pool>> {
+    try_join_all(names.iter().map(|name| Pool::open(cluster.clone(), name))).await
+}
+
+async fn names_to_wait_for(cluster: &Cluster, named: &[String]) -> Result<Vec<String>> {
+    if !named.is_empty() {
+        // The wait would take a misspelt name for a pool that is not managed.
+        open(cluster, named).await?;
+        return Ok(named.to_vec());
+    }
+
+    let list = PoolList::read(cluster).await?;
+    let mut names = list.names();
+    names.extend(list.held_unreadable().iter().map(ResourceExt::name_any));
+
+    Ok(names)
+}
+
+/// Leaves out, with a warning, the pools that cannot be parsed.
+async fn report_all(cluster: &Cluster) -> Result<Vec<PoolReport>> {
+    let mut pools = Vec::new();
+    for object in pools::all(cluster).await? {
+        pools.push(Pool::new(cluster, object));
+    }
+
+    let mut reports = Vec::new();
+    for outcome in join_all(pools.iter().map(report)).await {
+        match outcome {
+            Ok(report) => reports.push(report),
+            Err(error) if error.is::<Unreadable>() => output::warning(&error.to_string()),
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(reports)
+}
+
+async fn report(pool: &Pool) -> Result<PoolReport> {
+    // A pool that laminate has let go keeps its LayeredPool, whose status is then out of date.
+    let layered = if pool.object.is_held() {
+        pool.settings().await?
+    } else {
+        None
+    };
+
+    let api = pool.cluster.all::<SlimNode>();
+    let listed = api.list(&pool.label_selector()).await;
+    let members = listed.context("listing Nodes")?;
+    let members = members.into_iter().map(nodes::view).collect();
+
+    Ok(PoolReport::new(&pool.object, layered, members))
+}
+
+impl PoolReport {
+    fn new(pool: &MachineConfigPool, layered: Option<LayeredPool>, nodes: Vec<NodeView>) -> Self {
+        let missing_settings = match layered {
+            Some(_) => None,
+            None => pools::settings_missing(pool),
+        };
+        let pinned_revision = layered
+            .as_ref()
+            .and_then(|found| found.spec.pinned_revision);
+        let status = layered.and_then(|found| found.status).unwrap_or_default();
+
+        let state = match missing_settings {
+            Some(fault) => fault.clone(),
+            None => progress(pool, &status),
+        };
+        let fault = missing_settings.or(holding(&status.conditions, pool::DEGRADED));
+        let nodes = nodes.into_iter().map(|node| NodeReport::new(node, &status));
+
+        Self {
+            nodes: nodes.collect(),
+            pool: pool.name_any(),
+            layered: pool.is_layered(),
+            ready: holding(&status.conditions, READY).is_some(),
+            degraded: fault.is_some(),
+            pinned_revision,
+            installed: status.nodes.count(NodeState::Installed),
+            total: status.nodes.total,
+            state: state.reason,
+            message: state.message,
+            mode: status.mode,
+            mode_reason: status.mode_reason,
+            revision: status.revision,
+            image: status.image,
+            base: status.base,
+            waiting_base: status.waiting_base,
+            warnings: status.warnings,
+            conditions: status.conditions,
+        }
+    }
+
+    fn row(&self) -> Vec<String> {
+        let style = if self.degraded {
             BAD
-        } else if shown.ready {
+        } else if self.ready {
             GOOD
         } else {
             BUSY
         };
-        let revision = shown
-            .revision
-            .map_or_else(|| "-".to_owned(), |number| number.to_string());
-        let (nodes, mode) = (
-            format!("{}/{}", shown.installed, shown.total),
-            if shown.mode.is_empty() {
-                "-"
-            } else {
-                &shown.mode
-            },
-        );
+        let revision = match self.revision {
+            Some(number) => number.to_string(),
+            None => "-".to_owned(),
+        };
+        let nodes = if self.layered {
+            format!("{}/{}", self.installed, self.total)
+        } else {
+            "-".to_owned()
+        };
+        let mode = if self.mode.is_empty() {
+            "-"
+        } else {
+            &self.mode
+        };
+
         vec![
-            shown.pool.clone(),
-            paint(style, &shown.state),
+            self.pool.clone(),
+            paint(style, &self.state),
             revision,
-            short(&shown.image),
-            if shown.layered { nodes } else { "-".to_owned() },
+            image_cell(self.image.as_ref()),
+            nodes,
             mode.to_owned(),
         ]
-    });
-    let mut text = output::table(
-        &["POOL", "STATE", "REVISION", "IMAGE", "NODES", "MODE"],
-        rows.collect(),
-    );
-    let rows = pools
-        .iter()
-        .flat_map(|shown| shown.nodes.iter().map(move |node| (shown, node)))
-        .map(|(shown, node)| {
-            let style = if node.state.starts_with("failed") {
-                BAD
-            } else if node.state == NodeState::Installed.as_str() {
-                GOOD
-            } else {
-                BUSY
-            };
-            vec![
-                node.name.clone(),
-                shown.pool.clone(),
-                paint(style, &node.state),
-                short(&node.current_image),
-                node.message.replace('\n', " "),
-            ]
-        });
-    let rows: Vec<Vec<String>> = rows.collect();
-    if !rows.is_empty() {
-        text += &format!(
-            "\n{}",
-            output::table(&["NODE", "POOL", "STATE", "IMAGE", "DETAIL"], rows)
-        );
     }
-    let notes: String = pools
-        .iter()
-        .flat_map(|shown| {
-            notes(shown)
-                .into_iter()
-                .map(|note| format!("{}: {note}\n", shown.pool))
-        })
-        .collect();
-    if notes.is_empty() {
-        text
-    } else {
-        format!("{text}\n{notes}")
+
+    /// What the tables have no room for.
+    fn notes(&self) -> Vec<String> {
+        let mut notes = Vec::new();
+        for fault in self.conditions.iter().filter(|one| is_specific_fault(one)) {
+            let label = paint(BAD, &format!("{}:", fault.kind));
+            notes.push(format!("{label} {}", fault.message));
+        }
+
+        let is_told = notes.iter().any(|note| note.ends_with(&self.message));
+        if self.state != "UpToDate" && !is_told {
+            notes.insert(0, self.message.clone());
+        }
+
+        if let Some(pin) = self.pinned_revision
+            && self.state != "Pinned"
+        {
+            notes.push(format!("pinned to revision {pin}"));
+        }
+        if let Some(base) = &self.waiting_base
+            && self.state != "WaitingForApproval"
+        {
+            notes.push(format!("the base {base} waits for `laminate approve`"));
+        }
+        if !self.mode.is_empty() {
+            notes.push(format!("mode {}, as {}", self.mode, self.mode_reason));
+        }
+
+        for warning in &self.warnings {
+            notes.push(output::labelled_warning(warning));
+        }
+        notes
     }
 }
 
-fn notes(shown: &Shown) -> Vec<String> {
-    let faults = shown.conditions.iter().filter(|condition| {
-        condition.holds()
-            && condition.kind.ends_with(pool::DEGRADED)
-            && condition.kind != pool::DEGRADED
-    });
-    let mut notes: Vec<String> = faults
-        .map(|fault| {
-            format!(
-                "{} {}",
-                paint(BAD, &format!("{}:", fault.kind)),
-                fault.message
-            )
-        })
-        .collect();
-    if shown.state != "UpToDate" && !notes.iter().any(|note| note.ends_with(&shown.message)) {
-        notes.insert(0, shown.message.clone());
+impl NodeReport {
+    fn new(node: NodeView, status: &LayeredPoolStatus) -> Self {
+        let state = node.labels.get(names::STATE_LABEL).cloned();
+        let message = status.nodes.messages.get(&node.name).cloned();
+
+        Self {
+            name: node.name,
+            state: state.unwrap_or_default(),
+            current_image: node.annotations.current_image,
+            message: message.unwrap_or(node.annotations.reason),
+        }
     }
-    notes.extend(
-        shown
-            .pinned_revision
-            .filter(|_| shown.state != "Pinned")
-            .map(|pin| format!("pinned to revision {pin}")),
-    );
-    notes.extend(
-        shown
-            .waiting_base
-            .iter()
-            .filter(|_| shown.state != "WaitingForApproval")
-            .map(|base| format!("the base {base} waits for `laminate approve`")),
-    );
-    notes.extend(
-        (!shown.mode.is_empty()).then(|| format!("mode {}, as {}", shown.mode, shown.mode_reason)),
-    );
-    notes.extend(
-        shown
-            .warnings
-            .iter()
-            .map(|warning| format!("{} {warning}", paint(BUSY, "warning:"))),
-    );
-    notes
+
+    fn row(&self, pool: &str) -> Vec<String> {
+        let style = if self.state.starts_with("failed") {
+            BAD
+        } else if self.state == NodeState::Installed.as_str() {
+            GOOD
+        } else {
+            BUSY
+        };
+
+        vec![
+            self.name.clone(),
+            pool.to_owned(),
+            paint(style, &self.state),
+            image_cell(self.current_image.as_ref()),
+            self.message.clone(),
+        ]
+    }
+}
+
+/// The `InProgress` condition, or one in its place where the controller has written none.
+fn progress(pool: &MachineConfigPool, status: &LayeredPoolStatus) -> Condition {
+    if let Some(written) = status.conditions.iter().find(|one| one.kind == IN_PROGRESS) {
+        return written.clone();
+    }
+
+    if pool.is_held() {
+        let message = "waiting for the controller; see `laminate doctor`";
+        return Condition::new(IN_PROGRESS, true, "Pending", message);
+    }
+
+    let name = pool.name_any();
+    let message = format!("run `laminate enable {name}` to hand it to laminate");
+    Condition::new(IN_PROGRESS, false, "NotLayered", &message)
+}
+
+/// `Degraded` itself only repeats one of these.
+fn is_specific_fault(condition: &Condition) -> bool {
+    condition.holds()
+        && condition.kind.ends_with(pool::DEGRADED)
+        && condition.kind != pool::DEGRADED
+}
+
+fn image_cell(image: Option<&ImageRef>) -> String {
+    image.map_or("-", ImageRef::short).to_owned()
+}
+
+fn for_people(pools: &[PoolReport]) -> String {
+    let mut node_rows = Vec::new();
+    let mut notes = String::new();
+    for pool in pools {
+        node_rows.extend(pool.nodes.iter().map(|node| node.row(&pool.pool)));
+        for note in pool.notes() {
+            notes += &format!("{}: {}\n", pool.pool, output::indent_later_lines(&note));
+        }
+    }
+
+    let header = ["POOL", "STATE", "REVISION", "IMAGE", "NODES", "MODE"];
+    let pool_rows = pools.iter().map(PoolReport::row).collect();
+    let mut sections = vec![output::table(&header, pool_rows)];
+
+    if !node_rows.is_empty() {
+        let header = ["NODE", "POOL", "STATE", "IMAGE", "DETAIL"];
+        sections.push(output::table(&header, node_rows));
+    }
+    if !notes.is_empty() {
+        sections.push(notes);
+    }
+
+    sections.join("\n")
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn pool_that_misses_its_settings() -> MachineConfigPool {
+        let fault = Condition::new("Degraded", true, "SettingsMissing", "create it\nagain");
+        let pool = json!({
+            "metadata": {"name": "worker", "labels": {names::LAYERED: ""}},
+            "spec": {},
+            "status": {"conditions": [fault]},
+        });
+
+        serde_json::from_value(pool).unwrap()
+    }
+
+    #[test]
+    fn missing_settings_are_shown_with_the_controllers_message() {
+        let report = PoolReport::new(&pool_that_misses_its_settings(), None, Vec::new());
+
+        assert!(report.degraded);
+        assert_eq!(report.state, "SettingsMissing");
+        assert!(for_people(&[report]).ends_with("\nworker: create it\n  again\n"));
+    }
+
+    #[test]
+    fn settings_that_are_back_are_no_longer_missing() {
+        let layered = LayeredPool::new("worker", Default::default());
+
+        let report = PoolReport::new(&pool_that_misses_its_settings(), Some(layered), Vec::new());
+
+        assert!(!report.degraded);
+        assert_eq!(report.state, "Pending");
+    }
 }

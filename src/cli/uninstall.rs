@@ -1,18 +1,20 @@
-//! `laminate uninstall`
+//! `laminate uninstall`: lets go of the pools, then deletes what `install` made.
+//!
+//! Nodes keep running what they run.
 
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
-use kube::ResourceExt;
 use kube::api::{DeleteParams, ListParams};
+use kube::{Api, ResourceExt};
 use serde_json::json;
 
 use super::output;
-use super::pools::{self, Pool};
+use super::pools::{Pool, PoolList, Unreadable};
 use super::wait::{self, Timeout};
-use crate::api::settings::Settings;
+use crate::api::machine_config::{self, MachineConfig};
 use crate::api::span::Span;
-use crate::api::{describe, names};
+use crate::api::{count, describe, names};
 use crate::cluster::{Cluster, ClusterArgs, unless};
 use crate::install;
 use crate::install::objects::Shape;
@@ -32,102 +34,144 @@ pub struct Args {
 pub async fn run(args: Args, cluster: &ClusterArgs) -> Result<ExitCode> {
     let cluster = cluster.connect().await?;
     install::checks::not_elsewhere(&cluster).await?;
+
     let held = held_pools(&cluster).await?;
-    let names: Vec<String> = held.iter().map(|pool| pool.name.clone()).collect();
+    let names: Vec<&str> = held.iter().map(|pool| pool.name.as_str()).collect();
     ensure!(
         held.is_empty() || args.leave_nodes,
-        "laminate still manages the pools {}; run `laminate disable` on each, or pass --leave-nodes",
+        "laminate still manages the pools {}; run `laminate disable` on each, or pass \
+         --leave-nodes",
         names.join(", ")
     );
-    // First: while one of these has no server behind it, no namespace in the cluster can be deleted.
+
+    // First: while one of these has no server behind it, no namespace can be deleted.
     install::remove_api_services(&cluster).await?;
-    for pool in &held {
-        pool.patch(&json!({"metadata": {"labels": {names::LAYERED: null}, "annotations": {names::RESTORE: null}}}))
-            .await?;
-    }
-    if !held.is_empty()
-        && let Err(error) = wait::until_rest(
-            &cluster,
-            &names,
-            Timeout {
-                timeout: Some(args.timeout),
-            },
-        )
-        .await
-    {
-        output::warning(&format!(
-            "{}; some nodes keep laminate's annotations, and perhaps its cordon",
-            describe(&error)
-        ));
-    }
-    let settings = Settings {
-        oc_api: true,
-        ..Settings::default()
-    };
-    let shape = Shape {
-        namespace: cluster.namespace.clone(),
-        image: String::new(),
-        settings,
-        registry_image: Some(String::new()),
-        is_openshift: false,
-    };
-    let mut removed = 0;
-    for object in shape.objects()?.iter().rev() {
-        removed += usize::from(install::remove(&cluster, object).await?);
-    }
-    // A namespace that stays stops admitting privileged pods.
-    let bare =
-        json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": cluster.namespace}});
-    if install::find(&cluster, &bare)
-        .await?
-        .is_some_and(|found| !names::is_ours(&found.metadata))
-    {
-        install::apply(&cluster, &bare).await?;
-    }
-    for pool in held_pools(&cluster).await? {
-        let others: Vec<&String> = pool
-            .object
-            .finalizers()
-            .iter()
-            .filter(|finalizer| *finalizer != names::FINALIZER)
-            .collect();
-        pool.patch(&json!({"metadata": {"finalizers": others, "resourceVersion": pool.object.resource_version()}}))
-            .await?;
-    }
-    // An osImageURL MachineConfig stays, since the MCO would reboot the pool without it.
-    let (configs, rendered) = (
-        cluster.dynamic(
-            "machineconfiguration.openshift.io/v1",
-            "MachineConfig",
-            None,
-        ),
-        ListParams::default().labels(&format!("{}=rendered", names::GENERATED)),
-    );
-    unless(
-        404,
-        configs
-            .delete_collection(&DeleteParams::default(), &rendered)
-            .await,
-    )
-    .context("deleting rendered configs")?;
-    output::print(&format!(
-        "laminate is uninstalled: {} removed\n",
-        crate::api::count(removed, "object")
-    ))
-    .map(|()| ExitCode::SUCCESS)
+    disable_pools(&cluster, &held, args.timeout).await?;
+
+    let removed = remove_objects(&cluster).await?;
+    remove_namespace_labels(&cluster).await?;
+    remove_finalizers(&cluster).await?;
+    remove_rendered_configs(&cluster).await?;
+
+    let objects = count(removed, "object");
+    output::print(&format!("laminate is uninstalled: {objects} removed\n"))?;
+    Ok(ExitCode::SUCCESS)
 }
 
+/// Includes those that cannot be parsed, whose nodes are laminate's all the same.
 async fn held_pools(cluster: &Cluster) -> Result<Vec<Pool>> {
-    let all = match pools::all(cluster).await {
-        Err(error) if !error.is::<kube::Error>() => Vec::new(),
-        listed => listed?,
+    let list = match PoolList::read(cluster).await {
+        Ok(list) => list,
+        Err(error) if error.is::<kube::Error>() => return Err(error),
+        // The cluster does not have the kind.
+        Err(_) => return Ok(Vec::new()),
     };
-    let held = all.into_iter().filter(|pool| pool.is_held());
-    Ok(held
-        .map(|object| Pool {
-            cluster: cluster.clone(),
-            name: object.name_any(),
-            object,
-        })
-        .collect())
+
+    let mut held = list.held_unreadable();
+    held.extend(list.readable.into_iter().filter(|pool| pool.is_held()));
+
+    let pools = held.into_iter().map(|object| Pool::new(cluster, object));
+    Ok(pools.collect())
+}
+
+async fn disable_pools(cluster: &Cluster, pools: &[Pool], timeout: Span) -> Result<()> {
+    let unlabel = json!({"metadata": {
+        "labels": {names::LAYERED: null},
+        "annotations": {names::RESTORE: null},
+    }});
+
+    let mut leaving = Vec::new();
+    for pool in pools {
+        pool.patch(&unlabel).await?;
+
+        // One that cannot be parsed would end the wait for all the others.
+        match check_readable(pool).await {
+            Err(error) if error.is::<Unreadable>() => warn_of_leftovers(&error),
+            _ => leaving.push(pool.name.clone()),
+        }
+    }
+    if leaving.is_empty() {
+        return Ok(());
+    }
+
+    let timeout = Timeout {
+        timeout: Some(timeout),
+    };
+    if let Err(error) = wait::until_rest(cluster, &leaving, timeout).await {
+        warn_of_leftovers(&error);
+    }
+    Ok(())
+}
+
+async fn check_readable(pool: &Pool) -> Result<()> {
+    let opened = Pool::open(pool.cluster.clone(), &pool.name).await?;
+    opened.settings().await?;
+
+    Ok(())
+}
+
+fn warn_of_leftovers(error: &anyhow::Error) {
+    output::warning(&format!(
+        "{}; some nodes keep laminate's annotations, and perhaps its cordon",
+        describe(error)
+    ));
+}
+
+/// Tries every object that any installation can have. Returns how many there were.
+async fn remove_objects(cluster: &Cluster) -> Result<usize> {
+    let mut shape = Shape::new(&cluster.namespace, "");
+    shape.settings.oc_api = true;
+    shape.registry_image = Some(String::new());
+
+    let mut removed = 0;
+    for object in shape.objects()?.iter().rev() {
+        if install::remove(cluster, object).await? {
+            removed += 1;
+        }
+    }
+    Ok(removed)
+}
+
+/// A namespace that stays stops admitting privileged pods.
+async fn remove_namespace_labels(cluster: &Cluster) -> Result<()> {
+    let bare = json!({
+        "apiVersion": "v1",
+        "kind": "Namespace",
+        "metadata": {"name": cluster.namespace},
+    });
+
+    let found = install::find(cluster, &bare).await?;
+    if found.is_some_and(|namespace| !names::is_ours(&namespace.metadata)) {
+        install::apply(cluster, &bare).await?;
+    }
+    Ok(())
+}
+
+/// No controller is left to do this.
+async fn remove_finalizers(cluster: &Cluster) -> Result<()> {
+    for pool in held_pools(cluster).await? {
+        let mut finalizers = pool.object.finalizers().to_vec();
+        finalizers.retain(|finalizer| finalizer != names::FINALIZER);
+
+        let patch = json!({"metadata": {
+            "finalizers": finalizers,
+            "resourceVersion": pool.object.resource_version(),
+        }});
+        pool.patch(&patch).await?;
+    }
+    Ok(())
+}
+
+/// An osImageURL MachineConfig stays, since the MCO would reboot the pool without it.
+async fn remove_rendered_configs(cluster: &Cluster) -> Result<()> {
+    let configs: Api<MachineConfig> =
+        Api::all_with(cluster.client.clone(), &machine_config::resource());
+    let rendered = ListParams::default().labels(&format!("{}=rendered", names::GENERATED));
+
+    let deleted = configs
+        .delete_collection(&DeleteParams::default(), &rendered)
+        .await;
+    unless(404, deleted).context("deleting rendered configs")?;
+
+    Ok(())
 }

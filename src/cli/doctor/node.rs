@@ -14,86 +14,88 @@ enum Grade {
     Failed,
 }
 
-pub(super) fn finding(node: &NodeView) -> Finding {
-    let mut facts = match &node.annotations.report {
-        Some(report) => of_report(report, &node.annotations),
-        None => vec![(
-            Grade::Warning,
-            "its daemon has not reported; if that lasts, look at its pod".to_owned(),
-        )],
-    };
-    facts.extend(
-        node.trouble()
-            .map(|trouble| (Grade::Failed, trouble.to_owned())),
-    );
+/// One part of a node's line.
+struct Remark {
+    grade: Grade,
+    text: String,
+}
 
-    let worst = facts.iter().map(|(grade, _)| *grade).max();
-    let words: Vec<String> = facts.into_iter().map(|(_, words)| words).collect();
+impl Grade {
+    fn remark(self, text: &str) -> Remark {
+        Remark {
+            grade: self,
+            text: text.to_owned(),
+        }
+    }
+}
+
+pub(super) fn finding(node: &NodeView) -> Finding {
+    let mut remarks = match &node.annotations.report {
+        Some(report) => of_report(report, &node.annotations),
+        None => {
+            let silent = "its daemon has not reported; if that lasts, look at its pod";
+            vec![Grade::Warning.remark(silent)]
+        }
+    };
+    if let Some(trouble) = node.trouble() {
+        remarks.push(Grade::Failed.remark(trouble));
+    }
+
+    let worst = remarks.iter().map(|remark| remark.grade).max();
+    let texts: Vec<String> = remarks.into_iter().map(|remark| remark.text).collect();
 
     Finding {
         check: format!("node {}", node.name),
         ok: worst != Some(Grade::Failed),
         warning: worst == Some(Grade::Warning),
-        message: words.join("; "),
+        message: texts.join("; "),
     }
 }
 
-fn of_report(report: &Report, exchange: &NodeAnnotations) -> Vec<(Grade, String)> {
-    let mut facts = vec![
-        (Grade::Ok, report.backend.clone()),
-        of_image(report, exchange),
+fn of_report(report: &Report, annotations: &NodeAnnotations) -> Vec<Remark> {
+    let mut remarks = vec![
+        Grade::Ok.remark(&report.backend),
+        of_image(report, annotations),
+        of_boot_fallback(report),
     ];
 
-    facts.push(match report.boot_fallback {
-        Some(BootFallback::Greenboot) => {
-            (Grade::Ok, "has a boot fallback, by greenboot".to_owned())
-        }
-        Some(BootFallback::BootCounter) => (
-            Grade::Ok,
-            "has a boot fallback, by GRUB's boot_counter".to_owned(),
-        ),
-        Some(BootFallback::CustomConfig) => (
-            Grade::Ok,
-            "has a boot fallback, by GRUB's custom.cfg".to_owned(),
-        ),
-        Some(BootFallback::None) => (
-            Grade::Warning,
-            "has no boot fallback, so an image that cannot boot needs its console".to_owned(),
-        ),
-        None => (
-            Grade::Warning,
-            "does not say whether it has a boot fallback".to_owned(),
-        ),
-    });
-    facts.extend(
-        report
-            .warnings
-            .iter()
-            .map(|warning| (Grade::Warning, warning.clone())),
-    );
-
-    facts
+    for warning in &report.warnings {
+        remarks.push(Grade::Warning.remark(warning));
+    }
+    remarks
 }
 
-fn of_image(report: &Report, exchange: &NodeAnnotations) -> (Grade, String) {
+fn of_image(report: &Report, annotations: &NodeAnnotations) -> Remark {
     if let Some(failure) = &report.failure {
         let what = match failure.kind {
             FailureKind::Pull => "cannot pull",
             FailureKind::Refused => "refuses the image",
             FailureKind::Check | FailureKind::Host => "went back from the image",
         };
-        return (Grade::Failed, format!("{what}: {}", failure.message));
+        return Grade::Failed.remark(&format!("{what}: {}", failure.message));
     }
 
-    let asked = exchange.stage_image.as_ref();
-    if asked.is_some() && asked == exchange.staged_image.as_ref() {
-        return (Grade::Ok, "can pull; refuses nothing".to_owned());
+    let asked = &annotations.stage_image;
+    if asked.is_some() && *asked == annotations.staged_image {
+        return Grade::Ok.remark("can pull; refuses nothing");
     }
 
-    (
-        Grade::Warning,
-        "has not downloaded the image yet, so ask again".to_owned(),
-    )
+    Grade::Warning.remark("has not downloaded the image yet, so ask again")
+}
+
+fn of_boot_fallback(report: &Report) -> Remark {
+    let means = match report.boot_fallback {
+        Some(BootFallback::Greenboot) => "greenboot",
+        Some(BootFallback::BootCounter) => "GRUB's boot_counter",
+        Some(BootFallback::CustomConfig) => "GRUB's custom.cfg",
+        Some(BootFallback::None) => {
+            let risk = "has no boot fallback, so an image that cannot boot needs its console";
+            return Grade::Warning.remark(risk);
+        }
+        None => return Grade::Warning.remark("does not say whether it has a boot fallback"),
+    };
+
+    Grade::Ok.remark(&format!("has a boot fallback, by {means}"))
 }
 
 #[cfg(test)]
@@ -133,7 +135,9 @@ mod tests {
     fn a_sound_node_says_what_it_has() {
         let sound = finding(&staged());
 
-        assert!(sound.ok && !sound.warning);
+        assert!(sound.ok);
+
+        assert!(!sound.warning);
         assert_eq!(
             sound.message,
             "bootc; can pull; refuses nothing; has a boot fallback, by GRUB's custom.cfg"
@@ -155,8 +159,12 @@ mod tests {
             ..staged()
         });
 
-        assert!(without_fallback.ok && without_fallback.warning);
-        assert!(!unable.ok && unable.message.contains("cannot pull: unknown authority"));
-        assert!(!sick.ok && sick.message.contains("not Ready"));
+        assert!(without_fallback.ok);
+
+        assert!(without_fallback.warning);
+        assert!(!unable.ok);
+        assert!(unable.message.contains("cannot pull: unknown authority"));
+        assert!(!sick.ok);
+        assert!(sick.message.contains("not Ready"));
     }
 }
