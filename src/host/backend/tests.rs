@@ -1,4 +1,9 @@
-//! The parsers, held to real output: upstream's samples, and what a guest recorded.
+//! The parsers, held to real output: upstream's samples, and what a guest recorded. Staging is
+//! tested against a script that stands in for rpm-ostree.
+
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::process::Command;
 
 use super::*;
 use crate::config::kernel_arguments::split;
@@ -194,4 +199,63 @@ fn layering_counts_where_it_is_pending_or_live_and_not_in_the_rollback() {
         .layering,
         None
     );
+}
+
+/// As CoreOS's boot entries have them. GRUB expands the variable, so `/proc/cmdline` lacks it.
+const BOOT_ENTRY_ARGUMENTS: &str = "rw $ignition_firstboot console=ttyS0";
+
+const FAKE_RPM_OSTREE: &str = r#"#!/bin/sh
+echo "$*" >> "$FAKE_HOST/calls"
+case "$*" in
+    "status --json") printf '%s' "$STATUS" ;;
+    "kargs") echo "$STAGED_ARGUMENTS" ;;
+    "kargs --deploy-index=1") echo "$BOOTED_ARGUMENTS" ;;
+esac
+"#;
+
+/// Stages an image over a staged deployment with these arguments, and returns rpm-ostree's calls.
+///
+/// A process cannot safely change its own `PATH`, so a child runs the calling test again, with
+/// nothing but the fake on its `PATH`.
+fn calls_to_stage_over(staged_arguments: &str, test: &str) -> String {
+    let (directory, host) = Host::temporary(&[("/proc/cmdline", "rw console=ttyS0\n")]);
+    let program = host.root.join("/rpm-ostree");
+    std::fs::write(&program, FAKE_RPM_OSTREE).unwrap();
+    std::fs::set_permissions(&program, PermissionsExt::from_mode(0o755)).unwrap();
+
+    let child = Command::new(std::env::current_exe().unwrap())
+        .arg(test)
+        .env("PATH", directory.path())
+        .env("FAKE_HOST", directory.path())
+        .env("STATUS", include_str!("recordings/rpm-ostree-staged.txt"))
+        .env("STAGED_ARGUMENTS", staged_arguments)
+        .env("BOOTED_ARGUMENTS", BOOT_ENTRY_ARGUMENTS)
+        .output()
+        .unwrap();
+    assert!(child.status.success(), "{child:?}");
+
+    host.root.text("/calls").unwrap().unwrap()
+}
+
+#[test]
+fn a_staged_download_is_kept_although_grub_expands_a_kernel_argument() {
+    // This is the child of `calls_to_stage_over`.
+    if let Some(root) = std::env::var_os("FAKE_HOST") {
+        let host = Host::open(Path::new(&root), false).unwrap();
+        let stage = Stage {
+            source: &Source::Image(ImageRef::numbered(1)),
+            access: &Access::default(),
+        };
+        rpm_ostree::RpmOstree.stage(&host, &stage).unwrap();
+        return;
+    }
+    let test = "a_staged_download_is_kept_although_grub_expands_a_kernel_argument";
+
+    let calls = calls_to_stage_over(BOOT_ENTRY_ARGUMENTS, test);
+    assert!(calls.contains("rebase"), "{calls}");
+    assert!(!calls.contains("cleanup"), "{calls}");
+
+    // A rebase would inherit this argument, so here the staged deployment must go.
+    let calls = calls_to_stage_over(&format!("{BOOT_ENTRY_ARGUMENTS} nosmt"), test);
+    assert!(calls.contains("cleanup --pending\nrebase"), "{calls}");
 }
