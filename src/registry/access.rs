@@ -1,4 +1,7 @@
 //! All that is needed to reach registries.
+//!
+//! An [`Access`] comes from a person's flags and files, here, or from the cluster's settings, in
+//! `cluster::registry`.
 
 use std::path::{Path, PathBuf};
 
@@ -40,40 +43,50 @@ pub struct AccessArgs {
 impl AccessArgs {
     /// Adds these settings to `access`, whose own credentials and mirrors come first.
     pub fn add_to(&self, access: &mut Access) -> Result<()> {
-        let from = |variable: &str, rest: &str| {
-            Some(PathBuf::from(std::env::var_os(variable)?).join(rest))
-        };
-        let usual = [
-            from("XDG_RUNTIME_DIR", "containers/auth.json"),
-            from("XDG_CONFIG_HOME", "containers/auth.json")
-                .or_else(|| from("HOME", ".config/containers/auth.json")),
-            from("DOCKER_CONFIG", "config.json").or_else(|| from("HOME", ".docker/config.json")),
-        ];
-        for path in given_or(&self.authfile, usual) {
-            let parsed = Credentials::parse(read(&path)?.as_bytes())
-                .with_context(|| path.display().to_string())?;
-            access.credentials.fall_back_on(parsed.with_helpers());
+        for path in given_or(&self.authfile, usual_auth_files()) {
+            let text = read(&path)?;
+            let credentials =
+                Credentials::parse(text.as_bytes()).with_context(|| path.display().to_string())?;
+            access.credentials.fall_back_on(credentials.with_helpers());
         }
-        let usual = [
-            from("HOME", ".config/containers/registries.conf"),
-            Some("/etc/containers/registries.conf".into()),
-        ];
-        if let Some(path) = given_or(&self.registries_conf, usual).first() {
-            access
-                .mirrors
-                .extend(Mirrors::parse(&read(path)?).with_context(|| path.display().to_string())?);
+
+        if let Some(path) = given_or(&self.registries_conf, usual_registries_confs()).first() {
+            let text = read(path)?;
+            let mirrors = Mirrors::parse(&text).with_context(|| path.display().to_string())?;
+            access.mirrors.extend(mirrors);
         }
-        access.authorities.extend(
-            self.ca_file
-                .iter()
-                .map(|path| read(path))
-                .collect::<Result<Vec<_>>>()?,
-        );
+
+        let authorities: Result<Vec<String>> = self.ca_file.iter().map(|path| read(path)).collect();
+        access.authorities.extend(authorities?);
         access.insecure.extend_from_slice(&self.insecure_registry);
         Ok(())
     }
 }
 
+fn usual_auth_files() -> [Option<PathBuf>; 3] {
+    let podman_session = beneath("XDG_RUNTIME_DIR", "containers/auth.json");
+    let podman = beneath("XDG_CONFIG_HOME", "containers/auth.json")
+        .or_else(|| beneath("HOME", ".config/containers/auth.json"));
+    let docker =
+        beneath("DOCKER_CONFIG", "config.json").or_else(|| beneath("HOME", ".docker/config.json"));
+
+    [podman_session, podman, docker]
+}
+
+fn usual_registries_confs() -> [Option<PathBuf>; 2] {
+    [
+        beneath("HOME", ".config/containers/registries.conf"),
+        Some("/etc/containers/registries.conf".into()),
+    ]
+}
+
+/// A path in the directory that an environment variable names.
+fn beneath(variable: &str, path: &str) -> Option<PathBuf> {
+    let directory = std::env::var_os(variable)?;
+    Some(PathBuf::from(directory).join(path))
+}
+
+/// The file that a flag names, or else those of the usual ones that exist.
 fn given_or(
     given: &Option<PathBuf>,
     usual: impl IntoIterator<Item = Option<PathBuf>>,

@@ -1,4 +1,7 @@
 //! Answering a registry's `WWW-Authenticate`.
+//!
+//! `transport` brings the challenge and a login, and gets the header to send. For a bearer
+//! challenge, that takes a request to the registry's token server.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -11,10 +14,11 @@ use reqwest::{Client, Url};
 use serde_json::Value;
 
 use super::credentials::Login;
-use super::transport::checked;
+use super::response::checked;
 
 /// What the token specification says of a token that gives no lifetime.
 const DEFAULT_LIFETIME: u64 = 60;
+/// In seconds, like the default. No token is kept longer.
 const FOREVER: u64 = 365 * 24 * 3600;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -27,28 +31,17 @@ pub enum Challenge {
 }
 
 #[derive(Clone)]
-pub struct Pass {
+pub struct Authorization {
     pub header: HeaderValue,
     pub renew_at: Instant,
 }
 
 impl Challenge {
     pub fn parse(header: &str) -> Option<Self> {
-        let (scheme, rest) = header.trim().split_once(' ').unwrap_or((header.trim(), ""));
-        let mut quoted = false;
-        let parts = rest.split(|c: char| {
-            quoted ^= c == '"';
-            c == ',' && !quoted
-        });
-        let mut parameters: BTreeMap<String, String> = parts
-            .filter_map(|part| part.split_once('='))
-            .map(|(key, value)| {
-                (
-                    key.trim().to_lowercase(),
-                    value.trim().trim_matches('"').to_owned(),
-                )
-            })
-            .collect();
+        let header = header.trim();
+        let (scheme, rest) = header.split_once(' ').unwrap_or((header, ""));
+        let mut parameters = parameters(rest);
+
         match scheme.to_lowercase().as_str() {
             "basic" => Some(Self::Basic),
             "bearer" => Some(Self::Bearer {
@@ -59,59 +52,92 @@ impl Challenge {
         }
     }
 
-    /// `None` if there is nothing to offer. `is_plain` says that the registry itself is reached without TLS.
+    /// `None` if there is nothing to offer. `is_plain` says that the registry itself is reached
+    /// without TLS.
     pub async fn answer(
         &self,
         http: &Client,
         login: Option<Login>,
         scopes: &[String],
         is_plain: bool,
-    ) -> Result<Option<Pass>> {
-        let (value, seconds) = match (self, login) {
-            (Self::Basic, Some(Login::Password { user, password })) => (
-                format!("Basic {}", BASE64.encode(format!("{user}:{password}"))),
-                FOREVER,
-            ),
-            (Self::Basic, _) => return Ok(None),
-            (Self::Bearer { realm, service }, login) => {
-                let url = Url::parse(realm)
-                    .with_context(|| format!("the registry names {realm:?} as its token server"))?;
-                ensure!(
-                    url.scheme() == "https" || is_plain,
-                    "the token server {realm} has no TLS, so no login is sent to it"
-                );
-                let mut fields: Vec<(&str, &str)> = service
-                    .iter()
-                    .map(|service| ("service", service.as_str()))
-                    .collect();
-                fields.extend(scopes.iter().map(|scope| ("scope", scope.as_str())));
-                let answer = token(http, url, fields, login.as_ref())
-                    .await
-                    .with_context(|| format!("logging in at {realm}"))?;
-                let token = ["token", "access_token"]
-                    .iter()
-                    .find_map(|field| answer[field].as_str().filter(|text| !text.is_empty()));
-                let seconds = answer["expires_in"].as_u64().unwrap_or(DEFAULT_LIFETIME);
-                (
-                    format!(
-                        "Bearer {}",
-                        token.with_context(|| format!("{realm} answered without a token"))?
-                    ),
-                    seconds,
-                )
-            }
+    ) -> Result<Option<Authorization>> {
+        let Self::Bearer { realm, service } = self else {
+            return basic(login);
         };
-        let mut header = HeaderValue::try_from(value).context("the token is not text")?;
-        header.set_sensitive(true);
-        // Renewed early, so that it does not run out between the steps of an upload.
-        Ok(Some(Pass {
-            header,
-            renew_at: Instant::now() + Duration::from_secs(seconds.min(FOREVER) * 3 / 4),
-        }))
+
+        let url = Url::parse(realm)
+            .with_context(|| format!("the registry names {realm:?} as its token server"))?;
+        ensure!(
+            url.scheme() == "https" || is_plain,
+            "the token server {realm} has no TLS, so no login is sent to it"
+        );
+
+        let mut fields = Vec::new();
+        if let Some(service) = service {
+            fields.push(("service", service.as_str()));
+        }
+        fields.extend(scopes.iter().map(|scope| ("scope", scope.as_str())));
+
+        let answer = request_token(http, url, fields, login.as_ref())
+            .await
+            .with_context(|| format!("logging in at {realm}"))?;
+        let token =
+            token_in(&answer).with_context(|| format!("{realm} answered without a token"))?;
+        let lifetime = answer["expires_in"].as_u64().unwrap_or(DEFAULT_LIFETIME);
+
+        Authorization::new(format!("Bearer {token}"), lifetime).map(Some)
     }
 }
 
-async fn token(
+impl Authorization {
+    fn new(value: String, lifetime_seconds: u64) -> Result<Self> {
+        let mut header = HeaderValue::try_from(value).context("the token is not text")?;
+        header.set_sensitive(true);
+
+        // Renewed early, so that it does not run out between the steps of an upload.
+        let used_for = Duration::from_secs(lifetime_seconds.min(FOREVER) * 3 / 4);
+        Ok(Self {
+            header,
+            renew_at: Instant::now() + used_for,
+        })
+    }
+}
+
+/// `key=value, key="value"`, by lower-case key. A comma within quotes separates nothing.
+fn parameters(text: &str) -> BTreeMap<String, String> {
+    let mut is_quoted = false;
+    let parts = text.split(|c: char| {
+        if c == '"' {
+            is_quoted = !is_quoted;
+        }
+        c == ',' && !is_quoted
+    });
+
+    let mut parameters = BTreeMap::new();
+    for (key, value) in parts.filter_map(|part| part.split_once('=')) {
+        let value = value.trim().trim_matches('"');
+        parameters.insert(key.trim().to_lowercase(), value.to_owned());
+    }
+    parameters
+}
+
+fn basic(login: Option<Login>) -> Result<Option<Authorization>> {
+    let Some(Login::Password { user, password }) = login else {
+        return Ok(None);
+    };
+
+    let encoded = BASE64.encode(format!("{user}:{password}"));
+    Authorization::new(format!("Basic {encoded}"), FOREVER).map(Some)
+}
+
+fn token_in(answer: &Value) -> Option<&str> {
+    ["token", "access_token"]
+        .iter()
+        .filter_map(|field| answer[field].as_str())
+        .find(|token| !token.is_empty())
+}
+
+async fn request_token(
     http: &Client,
     url: Url,
     fields: Vec<(&str, &str)>,
@@ -132,7 +158,9 @@ async fn token(
             http.post(url).form(&[&fields[..], &grant].concat())
         }
     };
-    Ok(checked(request.send().await?).await?.json().await?)
+
+    let response = checked(request.send().await?).await?;
+    Ok(response.json().await?)
 }
 
 #[cfg(test)]

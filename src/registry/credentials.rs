@@ -1,4 +1,7 @@
 //! Docker and podman auth files, which pull Secrets also hold.
+//!
+//! This finds the [`Login`] for an image, in the file or from a credential helper. `auth` then
+//! presents it to the registry.
 
 use std::collections::BTreeMap;
 use std::process::Stdio;
@@ -43,32 +46,12 @@ impl Credentials {
                 error.line()
             )
         })?;
-        let mut credentials = Self::default();
-        // The old `.dockercfg` has no `auths` around its entries.
-        for (key, entry) in file
-            .get("auths")
-            .unwrap_or(&file)
-            .as_object()
-            .into_iter()
-            .flatten()
-        {
-            let login = login(entry)
-                .with_context(|| format!("auths.{key}: auth is not the base64 of user:password"))?;
-            credentials
-                .logins
-                .extend(login.map(|login| (normalise(key), login)));
-        }
-        let helpers = file["credHelpers"]
-            .as_object()
-            .into_iter()
-            .flatten()
-            .map(|(host, name)| (normalise(host), name));
-        for (host, helper) in helpers.chain([(String::new(), &file["credsStore"])]) {
-            credentials
-                .helpers
-                .extend(helper.as_str().map(|helper| (host, helper.to_owned())));
-        }
-        Ok(credentials)
+
+        Ok(Self {
+            logins: logins(&file)?,
+            helpers: helpers(&file),
+            may_run_helpers: false,
+        })
     }
 
     pub fn with_helpers(self) -> Self {
@@ -87,33 +70,34 @@ impl Credentials {
         for (key, login) in other.logins {
             self.logins.entry(key).or_insert(login);
         }
+
         if !self.may_run_helpers {
             self.helpers.clear();
         }
-        for (host, helper) in other.helpers.into_iter().filter(|_| other.may_run_helpers) {
-            self.may_run_helpers = true;
-            self.helpers.entry(host).or_insert(helper);
+        if other.may_run_helpers {
+            for (host, helper) in other.helpers {
+                self.may_run_helpers = true;
+                self.helpers.entry(host).or_insert(helper);
+            }
         }
     }
 
     /// The login with the longest matching prefix.
     pub async fn find(&self, name: &Name) -> Option<Login> {
         let repository = name.repository();
-        match self
+        let longest = self
             .logins
             .iter()
-            .rfind(|(prefix, _)| within(&repository, prefix))
-        {
-            Some((_, login)) => Some(login.clone()),
-            None if self.may_run_helpers => {
-                ask(
-                    self.helpers.get(&name.host).or(self.helpers.get(""))?,
-                    &name.host,
-                )
-                .await
-            }
-            None => None,
+            .rfind(|(prefix, _)| within(&repository, prefix));
+        if let Some((_, login)) = longest {
+            return Some(login.clone());
         }
+
+        if !self.may_run_helpers {
+            return None;
+        }
+        let helper = self.helpers.get(&name.host).or(self.helpers.get(""))?;
+        ask_helper(helper, &name.host).await
     }
 
     /// As an auth file.
@@ -135,73 +119,114 @@ impl Credentials {
     }
 }
 
-/// `None` if malformed; `Some(None)` if the entry is empty, as beside a helper.
-fn login(entry: &Value) -> Option<Option<Login>> {
+fn logins(file: &Value) -> Result<BTreeMap<String, Login>> {
+    // The old `.dockercfg` has no `auths` around its entries.
+    let auths = file.get("auths").unwrap_or(file);
+
+    let mut logins = BTreeMap::new();
+    for (key, entry) in auths.as_object().into_iter().flatten() {
+        if let Some(login) = login(key, entry)? {
+            logins.insert(normalise(key), login);
+        }
+    }
+
+    Ok(logins)
+}
+
+fn helpers(file: &Value) -> BTreeMap<String, String> {
+    let mut helpers = BTreeMap::new();
+
+    for (host, helper) in file["credHelpers"].as_object().into_iter().flatten() {
+        if let Some(helper) = helper.as_str() {
+            helpers.insert(normalise(host), helper.to_owned());
+        }
+    }
+    if let Some(helper) = file["credsStore"].as_str() {
+        helpers.insert(String::new(), helper.to_owned());
+    }
+
+    helpers
+}
+
+/// `None` if the entry is empty, as beside a helper.
+fn login(key: &str, entry: &Value) -> Result<Option<Login>> {
     let text = |field: &str| {
         entry[field]
             .as_str()
             .filter(|text| !text.is_empty())
             .map(str::to_owned)
     };
+
     if let Some(token) = text("identitytoken") {
-        return Some(Some(Login::Identity(token)));
+        return Ok(Some(Login::Identity(token)));
     }
-    let pair = match text("auth") {
-        Some(auth) => {
-            let decoded = String::from_utf8(BASE64.decode(auth.trim()).ok()?).ok()?;
-            let (user, password) = decoded.trim_end_matches('\n').split_once(':')?;
-            Some((user.to_owned(), password.to_owned()))
-        }
-        None => text("username").zip(text("password")),
-    };
-    Some(pair.map(|(user, password)| Login::Password { user, password }))
+    if let Some(auth) = text("auth") {
+        let login = decode_auth(&auth)
+            .with_context(|| format!("auths.{key}: auth is not the base64 of user:password"))?;
+        return Ok(Some(login));
+    }
+
+    match (text("username"), text("password")) {
+        (Some(user), Some(password)) => Ok(Some(Login::Password { user, password })),
+        _ => Ok(None),
+    }
+}
+
+fn decode_auth(auth: &str) -> Option<Login> {
+    let bytes = BASE64.decode(auth.trim()).ok()?;
+    let text = String::from_utf8(bytes).ok()?;
+    let (user, password) = text.trim_end_matches('\n').split_once(':')?;
+
+    Some(Login::Password {
+        user: user.to_owned(),
+        password: password.to_owned(),
+    })
 }
 
 /// Docker writes URLs, whose path is an API version and no repository.
 fn normalise(key: &str) -> String {
-    let key = key
-        .split_once("://")
-        .map_or(key, |(_, rest)| rest.split('/').next().unwrap_or(rest));
+    let key = match key.split_once("://") {
+        Some((_scheme, rest)) => rest.split('/').next().unwrap_or(rest),
+        None => key,
+    };
+
     match key.trim_end_matches('/') {
         "index.docker.io" | "registry-1.docker.io" => "docker.io".to_owned(),
         other => other.to_owned(),
     }
 }
 
-async fn ask(helper: &str, host: &str) -> Option<Login> {
-    let mut command =
-        tokio::process::Command::new(format!("docker-credential-{}", helper.replace('/', "")));
-    let mut child = command
+/// By Docker's protocol: the server goes to standard input, and JSON comes back.
+async fn ask_helper(helper: &str, host: &str) -> Option<Login> {
+    let program = format!("docker-credential-{}", helper.replace('/', ""));
+    let mut child = tokio::process::Command::new(program)
         .arg("get")
         .stdin(Stdio::piped())
         .stdout(Stdio::piped())
         .stderr(Stdio::null())
         .spawn()
         .ok()?;
+
     let server = if host == "docker.io" {
         "https://index.docker.io/v1/"
     } else {
         host
     };
-    child
-        .stdin
-        .take()?
-        .write_all(server.as_bytes())
-        .await
-        .ok()?;
-    let answer: Value =
-        serde_json::from_slice(&child.wait_with_output().await.ok()?.stdout).ok()?;
-    let (user, secret) = (
-        answer["Username"].as_str()?.to_owned(),
-        answer["Secret"].as_str()?.to_owned(),
-    );
-    Some(if user == "<token>" {
-        Login::Identity(secret)
-    } else {
-        Login::Password {
-            user,
-            password: secret,
-        }
+    let mut stdin = child.stdin.take()?;
+    stdin.write_all(server.as_bytes()).await.ok()?;
+    drop(stdin);
+
+    let output = child.wait_with_output().await.ok()?;
+    let answer: Value = serde_json::from_slice(&output.stdout).ok()?;
+    let user = answer["Username"].as_str()?.to_owned();
+    let secret = answer["Secret"].as_str()?.to_owned();
+
+    if user == "<token>" {
+        return Some(Login::Identity(secret));
+    }
+    Some(Login::Password {
+        user,
+        password: secret,
     })
 }
 
@@ -217,6 +242,7 @@ mod tests {
         }});
         let credentials = Credentials::parse(file.to_string().as_bytes()).unwrap();
         let credentials = Credentials::parse(credentials.to_json().as_bytes()).unwrap();
+
         for (image, expected) in [
             ("r.example/team/os", Some("team")),
             ("r.example/teams/os", Some("host")),
@@ -233,10 +259,8 @@ mod tests {
     #[test]
     fn errors_do_not_quote_the_file() {
         for file in [r#"{"auths": {"r": {"auth": "hunter2"}}}"#, "hunter2"] {
-            assert!(
-                !format!("{:#}", Credentials::parse(file.as_bytes()).err().unwrap())
-                    .contains("hunter2")
-            );
+            let error = Credentials::parse(file.as_bytes()).err().unwrap();
+            assert!(!format!("{error:#}").contains("hunter2"));
         }
     }
 }

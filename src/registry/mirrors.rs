@@ -1,4 +1,7 @@
 //! Where to pull an image from, by `registries.conf`.
+//!
+//! `config::registries_conf` parses the file. This applies its rules to a name, and `pull` tries
+//! the sources in turn.
 
 use anyhow::{Result, ensure};
 
@@ -38,33 +41,24 @@ impl Mirrors {
         let Some(rule) = self.rule_for(name) else {
             return Ok(vec![name.clone()]);
         };
-        let repository = name.repository();
-        let length = matched_length(rule, name).unwrap_or_default();
 
-        let moved = |location: &str| {
-            let location = if location.is_empty() {
-                &repository[..length]
+        let mut sources = Vec::new();
+        for mirror in &rule.mirror {
+            let serves_name = if rule.is_digest_only(mirror) {
+                name.is_pinned()
+            } else if mirror.pull_from_mirror == "tag-only" {
+                !name.is_pinned()
             } else {
-                location
+                true
             };
-            Ok(format!("{location}{}", &repository[length..])
-                .parse::<Name>()?
-                .at(&name.reference))
-        };
-        let mirrors = rule
-            .mirror
-            .iter()
-            .filter(|mirror| match mirror.pull_from_mirror.as_str() {
-                _ if rule.is_digest_only(mirror) => name.is_pinned(),
-                "tag-only" => !name.is_pinned(),
-                _ => true,
-            });
-        let own = Some(rule.location.as_str()).filter(|_| !rule.blocked);
-        let sources: Vec<Name> = mirrors
-            .map(|mirror| mirror.location.as_str())
-            .chain(own)
-            .map(moved)
-            .collect::<Result<_>>()?;
+            if serves_name {
+                sources.push(relocate(name, rule, &mirror.location)?);
+            }
+        }
+        if !rule.blocked {
+            sources.push(relocate(name, rule, &rule.location)?);
+        }
+
         ensure!(
             !sources.is_empty(),
             "registries.conf blocks {}; unblock it, or add a mirror",
@@ -75,22 +69,39 @@ impl Mirrors {
 
     pub fn is_insecure(&self, host: &str) -> bool {
         let is_host = |location: &str| location.split('/').next() == Some(host);
+
         self.0.iter().any(|rule| {
-            (rule.insecure && is_host(&rule.location))
-                || rule
-                    .mirror
-                    .iter()
-                    .any(|mirror| mirror.insecure && is_host(&mirror.location))
+            let is_own_location = rule.insecure && is_host(&rule.location);
+            let mut mirrors = rule.mirror.iter();
+            is_own_location || mirrors.any(|mirror| mirror.insecure && is_host(&mirror.location))
         })
     }
 }
 
 /// How much of the name's repository the rule stands for.
 fn matched_length(rule: &Rule, name: &Name) -> Option<usize> {
-    match rule.prefix().strip_prefix('*') {
-        Some(domain) => name.host.ends_with(domain).then_some(name.host.len()),
-        None => within(&name.repository(), rule.prefix()).then_some(rule.prefix().len()),
+    let prefix = rule.prefix();
+
+    match prefix.strip_prefix('*') {
+        Some(domain) if name.host.ends_with(domain) => Some(name.host.len()),
+        None if within(&name.repository(), prefix) => Some(prefix.len()),
+        _ => None,
     }
+}
+
+/// The name with `location` in place of what the rule matched. An empty location moves nothing.
+fn relocate(name: &Name, rule: &Rule, location: &str) -> Result<Name> {
+    let repository = name.repository();
+    let length = matched_length(rule, name).unwrap_or_default();
+    let (matched, rest) = repository.split_at(length);
+
+    let location = if location.is_empty() {
+        matched
+    } else {
+        location
+    };
+    let moved: Name = format!("{location}{rest}").parse()?;
+    Ok(moved.at(&name.reference))
 }
 
 #[cfg(test)]
@@ -99,20 +110,21 @@ mod tests {
 
     #[test]
     fn follows_prefixes_digest_only_mirrors_and_blocks() {
-        let mirrors = Mirrors::parse(
-            "[[registry]]\nlocation = 'a.example/os'\nmirror = [{location = 'm.example/copy', pull-from-mirror = 'digest-only'}]\n\
-             [[registry]]\nprefix = '*.bad.example'\nblocked = true\n",
-        );
-        let mirrors = mirrors.unwrap();
-        let sources = |image: &str| {
-            Ok::<Vec<_>, anyhow::Error>(
-                mirrors
-                    .sources(&image.parse()?)?
-                    .iter()
-                    .map(Name::repository)
-                    .collect(),
-            )
+        let text = "
+            [[registry]]
+            location = 'a.example/os'
+            mirror = [{location = 'm.example/copy', pull-from-mirror = 'digest-only'}]
+
+            [[registry]]
+            prefix = '*.bad.example'
+            blocked = true
+        ";
+        let mirrors = Mirrors::parse(text).unwrap();
+        let sources = |image: &str| -> Result<Vec<String>> {
+            let sources = mirrors.sources(&image.parse()?)?;
+            Ok(sources.iter().map(Name::repository).collect())
         };
+
         let pinned = format!("a.example/os/core@sha256:{}", "a".repeat(64));
         assert_eq!(
             sources(&pinned).unwrap(),
@@ -122,11 +134,8 @@ mod tests {
             sources("a.example/os/core:tag").unwrap(),
             ["a.example/os/core"]
         );
-        assert!(
-            sources("x.bad.example/os")
-                .unwrap_err()
-                .to_string()
-                .contains("blocks")
-        );
+
+        let error = sources("x.bad.example/os").unwrap_err();
+        assert!(error.to_string().contains("blocks"));
     }
 }

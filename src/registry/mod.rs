@@ -1,19 +1,25 @@
-//! Pull, mount, push, credentials and retries.
+//! A client for OCI registries: pull, mount, push, credentials and retries.
+//!
+//! `pull` and `push` give [`Registry`] its methods. They send requests through `transport`, which
+//! logs in by `auth`. `access` holds the settings, and `signing` is built on top of it all.
 
 pub mod access;
 pub mod auth;
 pub mod credentials;
+mod download;
 pub mod mirrors;
 mod pull;
 mod push;
+mod response;
+mod retry;
 pub mod signing;
 pub mod transport;
 
 use std::collections::HashSet;
-use std::sync::{Arc, Mutex, RwLock};
+use std::sync::{Arc, Mutex, PoisonError, RwLock};
 
 use self::access::Access;
-pub use self::pull::unless_absent;
+pub use self::response::{refusal, unless_absent};
 use self::transport::Transport;
 use crate::api::lock;
 
@@ -30,14 +36,6 @@ struct Shared {
     progress: Progress,
 }
 
-/// The registry answered, and said no.
-#[derive(Debug, thiserror::Error)]
-#[error("{message}")]
-pub struct Refusal {
-    pub status: u16,
-    message: String,
-}
-
 impl Registry {
     pub fn new(access: Access, progress: Progress) -> Self {
         let transport = RwLock::new(Arc::new(Transport::new(access)));
@@ -50,14 +48,13 @@ impl Registry {
 
     /// Takes up rotated credentials or certificates. Requests under way finish with the old ones.
     pub fn update(&self, access: Access) {
-        if self.transport().access != access {
-            *self
-                .0
-                .transport
-                .write()
-                .unwrap_or_else(std::sync::PoisonError::into_inner) =
-                Arc::new(Transport::new(access));
+        if self.transport().access == access {
+            return;
         }
+
+        let transport = Arc::new(Transport::new(access));
+        let locked = self.0.transport.write();
+        *locked.unwrap_or_else(PoisonError::into_inner) = transport;
     }
 
     pub fn access(&self) -> Access {
@@ -70,27 +67,17 @@ impl Registry {
     }
 
     fn transport(&self) -> Arc<Transport> {
-        Arc::clone(
-            &self
-                .0
-                .transport
-                .read()
-                .unwrap_or_else(std::sync::PoisonError::into_inner),
-        )
+        let locked = self.0.transport.read();
+        Arc::clone(&locked.unwrap_or_else(PoisonError::into_inner))
     }
-}
-
-/// The HTTP status behind an error, if a registry refused.
-pub fn refusal(error: &anyhow::Error) -> Option<u16> {
-    error
-        .downcast_ref::<Refusal>()
-        .map(|refusal| refusal.status)
 }
 
 /// Progress for a role, which has no terminal: a log line as each large blob starts and ends.
 pub fn logged_progress() -> Progress {
+    const LARGE: u64 = 32 << 20;
+
     Arc::new(|what, done, total| {
-        if total > 32 << 20 && (done == 0 || done == total) {
+        if total > LARGE && (done == 0 || done == total) {
             tracing::info!("{what}: {} of {} MiB", done >> 20, total >> 20);
         }
     })

@@ -1,17 +1,21 @@
 //! Reading from registries and their mirrors.
+//!
+//! These are the methods of [`Registry`] that change nothing. What is asked for by digest is
+//! checked against that digest.
 
-use std::io::{BufRead, BufReader};
+use std::convert::identity;
+use std::io::{BufRead, BufReader, Read};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use bytes::Bytes;
-use futures::{Stream, StreamExt, stream};
 use reqwest::header::ACCEPT;
-use reqwest::{Method, Response};
-use sha2::{Digest, Sha256};
+use reqwest::{Method, RequestBuilder, Response};
 use tokio_util::io::{StreamReader, SyncIoBridge};
 
-use super::transport::{Broken, Request, STALL_TIMEOUT, body, retrying, within};
-use super::{Progress, Registry, refusal};
+use super::Registry;
+use super::download::verified;
+use super::response::{Broken, body, unless_absent};
+use super::retry::retrying;
+use super::transport::Request;
 use crate::api::describe;
 use crate::api::image_name::Name;
 use crate::api::reference::ImageRef;
@@ -29,44 +33,39 @@ impl Registry {
         if name.is_pinned() {
             return name.pinned(&name.reference);
         }
+
         // A HEAD costs nothing against a pull quota, but need not say the digest.
-        let head = self
-            .try_sources(name, |source| async move {
-                self.ask_manifest(Method::HEAD, &source).await
-            })
-            .await;
-        match head.ok().and_then(|head| {
-            name.pinned(head.headers().get("docker-content-digest")?.to_str().ok()?)
-                .ok()
-        }) {
-            Some(image) => Ok(image),
-            None => name.pinned(&self.manifest(name).await?.blob.digest),
+        let ask = |source: Name| async move { self.ask_manifest(Method::HEAD, &source).await };
+        if let Ok(head) = self.try_sources(name, ask).await
+            && let Some(digest) = content_digest(&head)
+            && let Ok(image) = name.pinned(digest)
+        {
+            return Ok(image);
         }
+
+        let manifest = self.manifest(name).await?;
+        name.pinned(&manifest.blob.digest)
     }
 
     /// Whether the registry itself has this manifest.
     pub async fn exists(&self, name: &Name) -> Result<bool> {
         let found = retrying(|| self.ask_manifest(Method::HEAD, name)).await;
-        Ok(unless_absent(found)
-            .with_context(|| format!("looking for {name}"))?
-            .is_some())
+        let found = unless_absent(found).with_context(|| format!("looking for {name}"))?;
+
+        Ok(found.is_some())
     }
 
     pub async fn manifest(&self, name: &Name) -> Result<Manifest> {
         let fetch = |source: Name| async move {
-            let blob = Blob::new(
-                body(
-                    self.ask_manifest(Method::GET, &source).await?,
-                    MANIFEST_LIMIT,
-                )
-                .await?,
-            );
+            let response = self.ask_manifest(Method::GET, &source).await?;
+            let blob = Blob::new(body(response, MANIFEST_LIMIT).await?);
             ensure!(
                 !name.is_pinned() || blob.digest == name.reference,
                 "the registry sent another manifest"
             );
             Manifest::parse(blob)
         };
+
         self.try_sources(name, fetch)
             .await
             .with_context(|| format!("reading {name}"))
@@ -76,32 +75,37 @@ impl Registry {
     pub async fn image(&self, image: &ImageRef, architecture: &str, or_any: bool) -> Result<Image> {
         let name = Name::from(image);
         let mut manifest = self.manifest(&name).await?;
+
         if manifest.is_index() {
-            let all = manifest.platforms()?;
-            let chosen = all
+            let entries = manifest.platforms()?;
+            let mut chosen = entries
                 .iter()
-                .find(|entry| entry.architecture() == architecture)
-                .or(all.first().filter(|_| or_any));
+                .find(|entry| entry.architecture() == architecture);
+            if or_any {
+                chosen = chosen.or(entries.first());
+            }
+
             let chosen = chosen.with_context(|| {
                 format!("{image} has no image for {architecture}; use a base that has")
             })?;
             manifest = self.manifest(&name.at(&chosen.digest)).await?;
         }
-        Ok(Image {
-            config: self.blob(&name, &manifest.config()?).await?,
-            manifest,
-        })
+
+        let config = self.blob(&name, &manifest.config()?).await?;
+        Ok(Image { config, manifest })
     }
 
     pub async fn blob(&self, name: &Name, blob: &Descriptor) -> Result<Blob> {
         let fetch = |source: Name| async move {
-            let fetched = Blob::new(body(self.ask_blob(&source, blob).await?, BLOB_LIMIT).await?);
+            let response = self.ask_blob(&source, blob).await?;
+            let fetched = Blob::new(body(response, BLOB_LIMIT).await?);
             ensure!(
                 fetched.digest == blob.digest,
                 Broken("the registry sent other bytes".to_owned())
             );
             Ok(fetched)
         };
+
         let fetched = self.try_sources(&name.at(&blob.digest), fetch).await;
         fetched.with_context(|| format!("reading blob {} of {}", blob.digest, name.repository()))
     }
@@ -117,24 +121,14 @@ impl Registry {
         let attempt = |source: Name| {
             let read = read.clone();
             async move {
-                let pieces = verified(
-                    self.ask_blob(&source, blob).await?,
-                    blob,
-                    "reading",
-                    self.0.progress.clone(),
-                );
-                let bridge = SyncIoBridge::new(StreamReader::new(Box::pin(pieces)));
-                let work = move || {
-                    let mut reader = BufReader::with_capacity(256 << 10, bridge);
-                    let value = read(&mut reader);
-                    // A fault of the transfer explains any that `read` met.
-                    std::io::copy(&mut reader, &mut std::io::sink())
-                        .map_err(|error| Broken(error.to_string()))?;
-                    value
-                };
-                tokio::task::spawn_blocking(work).await?
+                let response = self.ask_blob(&source, blob).await?;
+                let pieces = verified(response, blob, "reading", self.0.progress.clone());
+                let reader = SyncIoBridge::new(StreamReader::new(Box::pin(pieces)));
+
+                tokio::task::spawn_blocking(move || read_to_end(reader, read)).await?
             }
         };
+
         let result = self.try_sources(&name.at(&blob.digest), attempt).await;
         result.with_context(|| format!("reading layer {} of {}", blob.digest, name.repository()))
     }
@@ -152,22 +146,21 @@ impl Registry {
         let last = sources
             .pop()
             .ok_or_else(|| anyhow!("there is nowhere to pull from"))?;
+
         for mirror in sources {
             match attempt(mirror.clone()).await {
                 Ok(value) => return Ok(value),
                 Err(error) => tracing::debug!("mirror {mirror}: {}", describe(&error)),
             }
         }
+
         retrying(|| attempt(last.clone())).await
     }
 
     pub(super) async fn ask_blob(&self, name: &Name, blob: &Descriptor) -> Result<Response> {
-        self.transport()
-            .send(
-                Request::new(Method::GET, name, format!("blobs/{}", blob.digest)),
-                |request| request,
-            )
-            .await
+        let request = Request::new(Method::GET, name, format!("blobs/{}", blob.digest));
+
+        self.transport().send(request, identity).await
     }
 
     async fn ask_manifest(&self, method: Method, name: &Name) -> Result<Response> {
@@ -178,76 +171,23 @@ impl Registry {
             manifest::DOCKER_LIST,
         ];
         let request = Request::new(method, name, format!("manifests/{}", name.reference));
-        self.transport()
-            .send(request, |request| {
-                request.header(ACCEPT, accepted.join(", "))
-            })
-            .await
+        let accept = |request: RequestBuilder| request.header(ACCEPT, accepted.join(", "));
+
+        self.transport().send(request, accept).await
     }
 }
 
-/// Turns "not found" into `None`.
-pub fn unless_absent<T>(result: Result<T>) -> Result<Option<T>> {
-    match result {
-        Err(error) if refusal(&error) == Some(404) => Ok(None),
-        other => other.map(Some),
-    }
+fn content_digest(response: &Response) -> Option<&str> {
+    let header = response.headers().get("docker-content-digest")?;
+    header.to_str().ok()
 }
 
-/// A blob's pieces, with progress. If it stalls or is not what its digest says, it ends in an
-/// error, and gives that error again when asked once more.
-pub(super) fn verified(
-    response: Response,
-    blob: &Descriptor,
-    doing: &str,
-    progress: Progress,
-) -> impl Stream<Item = std::io::Result<Bytes>> + Send + use<> {
-    struct Transfer {
-        response: Result<Response, String>,
-        hasher: Sha256,
-        done: u64,
-    }
-    let (digest, size) = (blob.digest.clone(), blob.size);
-    let what = format!("{doing} layer {:.12}", digest.trim_start_matches("sha256:"));
-    progress(&what, 0, size);
-    let start = Transfer {
-        response: Ok(response),
-        hasher: Sha256::new(),
-        done: 0,
-    };
-    stream::unfold(start, move |mut transfer| {
-        let (digest, what, progress) = (digest.clone(), what.clone(), progress.clone());
-        async move {
-            let piece = match &mut transfer.response {
-                Ok(response) => match within(STALL_TIMEOUT, response.chunk()).await {
-                    Ok(piece) => piece.map_err(|error| describe(&error.without_url().into())),
-                    Err(stalled) => Err(stalled.0),
-                },
-                Err(fault) => Err(fault.clone()),
-            };
-            let fault = match piece {
-                Ok(Some(piece)) if transfer.done + piece.len() as u64 <= size => {
-                    transfer.hasher.update(&piece);
-                    transfer.done += piece.len() as u64;
-                    progress(&what, transfer.done, size);
-                    return Some((Ok(piece), transfer));
-                }
-                Ok(None)
-                    if digest
-                        == format!(
-                            "sha256:{}",
-                            hex::encode(transfer.hasher.clone().finalize())
-                        ) =>
-                {
-                    return None;
-                }
-                Ok(_) => "the registry sent other bytes than the digest names".to_owned(),
-                Err(fault) => fault,
-            };
-            transfer.response = Err(fault.clone());
-            Some((Err(std::io::Error::other(fault)), transfer))
-        }
-    })
-    // Readers ask again after the end, which a bare `unfold` does not survive.
-    .fuse()
+/// Runs `read`, and then takes what it left, since the digest is checked only at the end.
+fn read_to_end<T>(blob: impl Read, read: impl Fn(&mut dyn BufRead) -> Result<T>) -> Result<T> {
+    let mut reader = BufReader::with_capacity(256 << 10, blob);
+    let value = read(&mut reader);
+
+    // A fault of the transfer explains any that `read` met.
+    std::io::copy(&mut reader, &mut std::io::sink()).map_err(|error| Broken(error.to_string()))?;
+    value
 }

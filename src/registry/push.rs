@@ -1,5 +1,9 @@
 //! Writing to registries.
+//!
+//! A blob is sent only if the repository lacks it. One that another repository of the same
+//! registry has is mounted, and any other is streamed across.
 
+use std::convert::identity;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -9,9 +13,11 @@ use futures::{FutureExt, StreamExt, TryStreamExt, stream};
 use reqwest::header::{CONTENT_LENGTH, CONTENT_TYPE, LOCATION};
 use reqwest::{Body, Method, RequestBuilder, Response, StatusCode};
 
-use super::pull::{unless_absent, verified};
-use super::transport::{Broken, Request, STALL_TIMEOUT, retrying};
-use super::{Registry, refusal};
+use super::Registry;
+use super::download::verified;
+use super::response::{Broken, STALL_TIMEOUT, refusal, unless_absent, within};
+use super::retry::retrying;
+use super::transport::Request;
 use crate::api::image_name::Name;
 use crate::api::lock;
 use crate::image::archive::Blob;
@@ -22,9 +28,21 @@ const PARALLEL_BLOBS: usize = 12;
 const COMMIT_TIMEOUT: Duration = Duration::from_secs(120);
 /// Bounds the memory of what is known to be present.
 const REMEMBERED: usize = 10_000;
+/// Below this size, asking first costs as much as sending.
+const WORTH_ASKING: usize = 256 << 10;
+/// The slowest upload that is waited for.
+const MIN_BYTES_PER_SECOND: u64 = 64 << 10;
+
+/// A blob to take from another repository of the same registry.
+#[derive(Clone, Copy)]
+struct Mount<'a> {
+    from: &'a str,
+    digest: &'a str,
+}
 
 impl Registry {
-    /// Puts every blob of `image` into `to`: its config and `own` from memory, and the rest from `from`.
+    /// Puts every blob of `image` into `to`: its config and `own` from memory, and the rest from
+    /// `from`.
     pub async fn put_blobs(
         &self,
         to: &Name,
@@ -34,6 +52,7 @@ impl Registry {
     ) -> Result<()> {
         let mut foreign = image.manifest.layers()?;
         foreign.retain(|layer| own.iter().all(|blob| blob.digest != layer.digest));
+
         let mut transfers: Vec<BoxFuture<'_, Result<()>>> =
             vec![self.put_blob(to, &image.config).boxed()];
         for blob in own {
@@ -41,12 +60,13 @@ impl Registry {
         }
         for layer in foreign {
             let copy = async move {
-                self.bring_blob(to, &layer, from).await.with_context(|| {
+                self.copy_blob(to, &layer, from).await.with_context(|| {
                     format!("copying layer {} from {}", layer.digest, from.repository())
                 })
             };
             transfers.push(copy.boxed());
         }
+
         let done: BoxFuture<'_, Result<()>> = stream::iter(transfers)
             .buffer_unordered(PARALLEL_BLOBS)
             .try_collect()
@@ -68,34 +88,28 @@ impl Registry {
                 .header(CONTENT_TYPE, manifest.media_type())
                 .body(manifest.blob.bytes.clone())
         };
-        let put = retrying(|| {
-            transport.send(
-                Request::new(Method::PUT, to, format!("manifests/{}", to.reference)),
-                finish,
-            )
-        })
-        .await;
+        let target = format!("manifests/{}", to.reference);
+        let request = || Request::new(Method::PUT, to, target.clone());
+
+        let put = retrying(|| transport.send(request(), finish)).await;
         if put.as_ref().is_err_and(|error| refusal(error).is_some()) {
             // A blob may have been collected since it was seen.
             self.forget();
         }
-        put.map(drop).with_context(|| format!("pushing {to}"))
+
+        put.with_context(|| format!("pushing {to}"))?;
+        Ok(())
     }
 
     /// Deletes a manifest and its tags. One that is gone already is no error.
     pub async fn delete(&self, name: &Name) -> Result<()> {
         let transport = self.transport();
-        let request = || {
-            Request::new(
-                Method::DELETE,
-                name,
-                format!("manifests/{}", name.reference),
-            )
-        };
-        let deleted = retrying(|| transport.send(request(), |request| request)).await;
-        unless_absent(deleted)
-            .map(drop)
-            .with_context(|| format!("deleting {name}"))
+        let target = format!("manifests/{}", name.reference);
+        let request = || Request::new(Method::DELETE, name, target.clone());
+
+        let deleted = retrying(|| transport.send(request(), identity)).await;
+        unless_absent(deleted).with_context(|| format!("deleting {name}"))?;
+        Ok(())
     }
 
     /// Whether a push would be accepted. It starts an upload and gives it up.
@@ -104,65 +118,67 @@ impl Registry {
             .start_upload(to, None)
             .await
             .with_context(|| format!("pushing to {}", to.repository()))?;
+
         // The registry collects an upload that it will not cancel.
-        let _ = self
-            .transport()
-            .send(
-                Request::new(Method::DELETE, to, location(&started)?),
-                |request| request,
-            )
-            .await;
+        let cancel = Request::new(Method::DELETE, to, location(&started)?);
+        let _ = self.transport().send(cancel, identity).await;
         Ok(())
     }
 
     async fn put_blob(&self, to: &Name, blob: &Blob) -> Result<()> {
-        /// Below this size, asking first costs as much as sending.
-        const WORTH_ASKING: usize = 256 << 10;
-        if self.remembers(to, &blob.digest)
-            || (blob.bytes.len() > WORTH_ASKING && self.has_blob(to, &blob.digest).await?)
-        {
+        if self.remembers(to, &blob.digest) {
             return Ok(());
         }
-        let described = Descriptor::of("", blob);
+        let is_large = blob.bytes.len() > WORTH_ASKING;
+        if is_large && self.has_blob(to, &blob.digest).await? {
+            return Ok(());
+        }
+
+        let descriptor = Descriptor::of("", blob);
+        let limit = COMMIT_TIMEOUT + Duration::from_secs(descriptor.size / MIN_BYTES_PER_SECOND);
+        let body = || Body::from(blob.bytes.clone());
         let upload = || async {
             let started = self.start_upload(to, None).await?;
-            let finished = self.finish_upload(
-                to,
-                &started,
-                &described,
-                blob.bytes.len() > WORTH_ASKING,
-                || blob.bytes.clone().into(),
-            );
-            super::transport::within(
-                COMMIT_TIMEOUT + Duration::from_secs(described.size >> 16),
-                finished,
-            )
-            .await?
+            let finished = self.finish_upload(to, &started, &descriptor, is_large, body);
+            within(limit, finished).await?
         };
+
         retrying(upload).await
     }
 
     /// Mounts the blob where the registry can, and else streams it across.
-    async fn bring_blob(&self, to: &Name, blob: &Descriptor, from: &Name) -> Result<()> {
+    async fn copy_blob(&self, to: &Name, blob: &Descriptor, from: &Name) -> Result<()> {
         if self.remembers(to, &blob.digest) || self.has_blob(to, &blob.digest).await? {
             return Ok(());
         }
-        let copy = |source: Name| async move {
-            let mount = Some((source.path.as_str(), blob.digest.as_str()))
-                .filter(|_| source.host == to.host);
-            let started = match self.start_upload(to, mount).await {
-                Ok(mounted) if mounted.status() == StatusCode::CREATED => return Ok(()),
-                Err(error) if mount.is_some() && refusal(&error).is_some() => {
-                    self.start_upload(to, None).await?
-                }
-                started => started?,
-            };
-            self.stream_across(to, &started, blob, self.ask_blob(&source, blob).await?)
-                .await
-        };
+
+        let copy = |source: Name| async move { self.mount_or_stream(to, blob, &source).await };
         self.try_sources(&from.at(&blob.digest), copy).await?;
+
         self.remember(to, &blob.digest);
         Ok(())
+    }
+
+    async fn mount_or_stream(&self, to: &Name, blob: &Descriptor, source: &Name) -> Result<()> {
+        let mount = if source.host == to.host {
+            Some(Mount {
+                from: &source.path,
+                digest: &blob.digest,
+            })
+        } else {
+            None
+        };
+
+        let started = match self.start_upload(to, mount).await {
+            Ok(mounted) if mounted.status() == StatusCode::CREATED => return Ok(()),
+            Err(error) if mount.is_some() && refusal(&error).is_some() => {
+                self.start_upload(to, None).await?
+            }
+            started => started?,
+        };
+
+        let download = self.ask_blob(source, blob).await?;
+        self.stream_across(to, &started, blob, download).await
     }
 
     async fn stream_across(
@@ -172,37 +188,39 @@ impl Registry {
         blob: &Descriptor,
         source: Response,
     ) -> Result<()> {
-        let moved = Arc::new(Mutex::new(Instant::now()));
-        let mark = Arc::clone(&moved);
+        let last_piece_at = Arc::new(Mutex::new(Instant::now()));
+        let shared = Arc::clone(&last_piece_at);
         let pieces = verified(source, blob, "copying", self.0.progress.clone())
-            .inspect(move |_| *lock(&mark) = Instant::now());
-        // The stream can be sent only once; a second try sends nothing, is refused, and starts anew.
+            .inspect(move |_| *lock(&shared) = Instant::now());
+
+        // The stream can be sent only once; a second try sends nothing, is refused, and starts
+        // anew.
         let body = Mutex::new(Some(Body::wrap_stream(pieces)));
+        let take_body = || lock(&body).take().unwrap_or_default();
+
         let stalled = async {
-            while lock(&moved).elapsed() < COMMIT_TIMEOUT {
+            while lock(&last_piece_at).elapsed() < COMMIT_TIMEOUT {
                 tokio::time::sleep(STALL_TIMEOUT).await;
             }
+            Broken("the registry stopped taking the upload".to_owned())
         };
+
         tokio::select! {
-            sent = self.finish_upload(to, started, blob, true, || lock(&body).take().unwrap_or_default()) => sent,
-            () = stalled => Err(Broken("the registry stopped taking the upload".to_owned()).into()),
+            sent = self.finish_upload(to, started, blob, true, take_body) => sent,
+            error = stalled => Err(error.into()),
         }
     }
 
-    async fn start_upload(&self, to: &Name, mount: Option<(&str, &str)>) -> Result<Response> {
-        let request = Request {
-            also_pull: mount.map(|(path, _)| path),
-            ..Request::new(Method::POST, to, "blobs/uploads/".to_owned())
-        };
-        let query: Vec<(&str, &str)> = mount
-            .into_iter()
-            .flat_map(|(path, digest)| [("mount", digest), ("from", path)])
-            .collect();
-        self.transport()
-            .send(request, |request| {
-                request.query(&query).header(CONTENT_LENGTH, 0)
-            })
-            .await
+    async fn start_upload(&self, to: &Name, mount: Option<Mount<'_>>) -> Result<Response> {
+        let mut request = Request::new(Method::POST, to, "blobs/uploads/".to_owned());
+        let mut query = Vec::new();
+        if let Some(mount) = mount {
+            request.also_pull = Some(mount.from);
+            query = vec![("mount", mount.digest), ("from", mount.from)];
+        }
+
+        let finish = |request: RequestBuilder| request.query(&query).header(CONTENT_LENGTH, 0);
+        self.transport().send(request, finish).await
     }
 
     async fn finish_upload(
@@ -218,31 +236,37 @@ impl Registry {
             ..Request::new(Method::PUT, to, location(started)?)
         };
         let finish = |request: RequestBuilder| {
-            let request = request
+            request
                 .query(&[("digest", &blob.digest)])
-                .header(CONTENT_TYPE, "application/octet-stream");
-            request.header(CONTENT_LENGTH, blob.size).body(body())
+                .header(CONTENT_TYPE, "application/octet-stream")
+                .header(CONTENT_LENGTH, blob.size)
+                .body(body())
         };
+
         match self.transport().send(request, finish).await {
             // The upload was cut short, or the registry has forgotten it.
             Err(error) if matches!(refusal(&error), Some(400 | 404 | 416)) => {
                 Err(Broken(error.to_string()).into())
             }
-            sent => sent.map(|_| self.remember(to, &blob.digest)),
+            Err(error) => Err(error),
+            Ok(_) => {
+                self.remember(to, &blob.digest);
+                Ok(())
+            }
         }
     }
 
     async fn has_blob(&self, name: &Name, digest: &str) -> Result<bool> {
         let transport = self.transport();
-        let ask = || {
-            transport.send(
-                Request::new(Method::HEAD, name, format!("blobs/{digest}")),
-                |request| request,
-            )
-        };
-        Ok(unless_absent(retrying(ask).await)?
-            .map(|_| self.remember(name, digest))
-            .is_some())
+        let request = || Request::new(Method::HEAD, name, format!("blobs/{digest}"));
+
+        let answer = retrying(|| transport.send(request(), identity)).await;
+        let is_present = unless_absent(answer)?.is_some();
+        if is_present {
+            self.remember(name, digest);
+        }
+
+        Ok(is_present)
     }
 
     fn remembers(&self, name: &Name, digest: &str) -> bool {
@@ -258,13 +282,12 @@ impl Registry {
     }
 }
 
+/// Where an upload goes on. The registry may give it relative to the request.
 fn location(started: &Response) -> Result<String> {
-    let given = started
-        .headers()
-        .get(LOCATION)
-        .and_then(|value| value.to_str().ok());
-    Ok(started
-        .url()
-        .join(given.context("the registry started an upload without saying where")?)?
-        .into())
+    let header = started.headers().get(LOCATION);
+    let location = header
+        .and_then(|value| value.to_str().ok())
+        .context("the registry started an upload without saying where")?;
+
+    Ok(started.url().join(location)?.into())
 }

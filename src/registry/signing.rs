@@ -1,6 +1,10 @@
 //! Cosign's key-based signatures, in the form that containers/image also verifies.
+//!
+//! An image's signatures are the layers of another image, under a tag made from its digest. The
+//! controller has the [`Signer`], and a node checks with a [`Verifier`] before it stages.
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, bail};
+use aws_lc_rs::encoding::AsDer;
 use aws_lc_rs::rand::SystemRandom;
 use aws_lc_rs::signature::{
     ECDSA_P256_SHA256_ASN1, ECDSA_P256_SHA256_ASN1_SIGNING, EcdsaKeyPair, KeyPair,
@@ -35,61 +39,45 @@ pub struct Untrusted(String);
 impl Signer {
     /// `keys` are named PEM files. Every one signs, which is how a key is rotated.
     pub fn new<'a>(keys: impl IntoIterator<Item = (&'a str, &'a [u8])>) -> Result<Self> {
-        let read = |(name, pem): (&str, &[u8])| {
-            let der = PrivateKeyDer::from_pem_slice(pem).ok();
-            der.and_then(|der| EcdsaKeyPair::from_private_key_der(&ECDSA_P256_SHA256_ASN1_SIGNING, der.secret_der()).ok()).with_context(|| {
-                format!("{name} is not an unencrypted P-256 key; make one with `openssl genpkey -algorithm EC -pkeyopt ec_paramgen_curve:P-256`")
-            })
-        };
-        Ok(Self(keys.into_iter().map(read).collect::<Result<_>>()?))
+        let mut pairs = Vec::new();
+        for (name, pem) in keys {
+            let pair = key_pair(pem).with_context(|| {
+                format!(
+                    "{name} is not an unencrypted P-256 key; make one with \
+                     `openssl genpkey -algorithm EC -pkeyopt ec_paramgen_curve:P-256`"
+                )
+            })?;
+            pairs.push(pair);
+        }
+
+        Ok(Self(pairs))
     }
 
     pub fn public_keys(&self) -> Result<Vec<String>> {
-        use aws_lc_rs::encoding::AsDer;
-        let pem = |key: &EcdsaKeyPair| {
-            let text = BASE64.encode(key.public_key().as_der()?.as_ref());
-            let (first, rest) = text.split_at(text.len().min(64));
-            Ok(format!(
-                "-----BEGIN PUBLIC KEY-----\n{first}\n{rest}\n-----END PUBLIC KEY-----\n"
-            ))
-        };
-        self.0.iter().map(pem).collect()
+        self.0.iter().map(public_key_pem).collect()
     }
 
     /// Adds a signature for each key that has made none yet.
     pub async fn sign(&self, registry: &Registry, image: &ImageRef) -> Result<()> {
-        // With a tag, which a host's default policy wants for a pull by digest.
-        let critical = json!({
-            "identity": {"docker-reference": format!("{}:latest", image.repository())},
-            "image": {"docker-manifest-digest": image.digest()},
-            "type": "cosign container image signature",
-        });
-        let payload = canonical(json!({"critical": critical, "optional": null}));
+        let payload = payload(image);
         let mut layers = signatures(registry, image).await?;
         let before = layers.len();
+
         for key in &self.0 {
-            if !layers
+            let public_key = key.public_key().as_ref();
+            let has_signed = layers
                 .iter()
-                .any(|layer| is_signed(layer, &payload, key.public_key().as_ref()))
-            {
-                let signature = key.sign(&SystemRandom::new(), &payload.bytes)?;
-                layers.push(Descriptor {
-                    annotations: json!({SIGNATURE: BASE64.encode(signature)}),
-                    ..Descriptor::of(PAYLOAD_TYPE, &payload)
-                });
+                .any(|layer| is_signed(layer, &payload, public_key));
+            if !has_signed {
+                layers.push(signature_layer(key, &payload)?);
             }
         }
         if layers.len() == before {
             return Ok(());
         }
-        let digests: Vec<&str> = layers.iter().map(|layer| layer.digest.as_str()).collect();
-        let config = json!({"architecture": "", "os": "", "config": {}, "rootfs": {"type": "layers", "diff_ids": digests}});
+
         registry
-            .put_image(
-                &attachment(image),
-                &Image::of_parts(canonical(config), &layers),
-                &[&payload],
-            )
+            .put_image(&attachment(image), &signature_image(&layers), &[&payload])
             .await
     }
 }
@@ -97,16 +85,22 @@ impl Signer {
 impl Verifier {
     /// `None` if there are no keys, and so nothing to check.
     pub fn new(keys: &[String]) -> Result<Option<Self>> {
-        let read = |(index, pem): (usize, &String)| match SubjectPublicKeyInfoDer::from_pem_slice(
-            pem.as_bytes(),
-        ) {
-            Ok(der) => Ok(der.to_vec()),
-            Err(_) => Err(anyhow!(
-                "signing.publicKeys[{index}] is not a PEM public key; get it with `openssl pkey -pubout`"
-            )),
-        };
-        let keys: Vec<Vec<u8>> = keys.iter().enumerate().map(read).collect::<Result<_>>()?;
-        Ok(Some(Self(keys)).filter(|verifier| !verifier.0.is_empty()))
+        if keys.is_empty() {
+            return Ok(None);
+        }
+
+        let mut parsed = Vec::new();
+        for (index, pem) in keys.iter().enumerate() {
+            let Ok(der) = SubjectPublicKeyInfoDer::from_pem_slice(pem.as_bytes()) else {
+                bail!(
+                    "signing.publicKeys[{index}] is not a PEM public key; get it with \
+                     `openssl pkey -pubout`"
+                );
+            };
+            parsed.push(der.to_vec());
+        }
+
+        Ok(Some(Self(parsed)))
     }
 
     /// Fails with [`Untrusted`], unless the registry could not be asked.
@@ -114,17 +108,12 @@ impl Verifier {
         let layers = signatures(registry, image).await?;
         for layer in layers.iter().filter(|layer| layer.size <= MAX_PAYLOAD) {
             let payload = registry.blob(&image.into(), layer).await?;
-            let claim: Value = serde_json::from_slice(&payload.bytes).unwrap_or_default();
-            let identity = claim["critical"]["identity"]["docker-reference"]
-                .as_str()
-                .and_then(|name| name.parse::<Name>().ok());
-            if claim["critical"]["image"]["docker-manifest-digest"] == image.digest()
-                && identity.is_some_and(|name| name.repository() == image.repository())
-                && self.0.iter().any(|key| is_signed(layer, &payload, key))
-            {
+            let is_signed_by = |key: &Vec<u8>| is_signed(layer, &payload, key);
+            if is_about(&payload, image) && self.0.iter().any(is_signed_by) {
                 return Ok(());
             }
         }
+
         let fault = if layers.is_empty() {
             "is not signed"
         } else {
@@ -142,8 +131,72 @@ pub fn attachment(image: &ImageRef) -> Name {
 }
 
 async fn signatures(registry: &Registry, image: &ImageRef) -> Result<Vec<Descriptor>> {
-    unless_absent(registry.manifest(&attachment(image)).await)?
-        .map_or(Ok(Vec::new()), |manifest| manifest.layers())
+    match unless_absent(registry.manifest(&attachment(image)).await)? {
+        Some(manifest) => manifest.layers(),
+        None => Ok(Vec::new()),
+    }
+}
+
+fn key_pair(pem: &[u8]) -> Option<EcdsaKeyPair> {
+    let der = PrivateKeyDer::from_pem_slice(pem).ok()?;
+    EcdsaKeyPair::from_private_key_der(&ECDSA_P256_SHA256_ASN1_SIGNING, der.secret_der()).ok()
+}
+
+fn public_key_pem(key: &EcdsaKeyPair) -> Result<String> {
+    let text = BASE64.encode(key.public_key().as_der()?.as_ref());
+
+    // A PEM line has 64 characters, and a P-256 key takes two.
+    let (first, rest) = text.split_at(text.len().min(64));
+    Ok(format!(
+        "-----BEGIN PUBLIC KEY-----\n{first}\n{rest}\n-----END PUBLIC KEY-----\n"
+    ))
+}
+
+/// What is signed: the image's repository and digest.
+fn payload(image: &ImageRef) -> Blob {
+    // With a tag, which a host's default policy wants for a pull by digest.
+    let reference = format!("{}:latest", image.repository());
+
+    canonical(json!({
+        "critical": {
+            "identity": {"docker-reference": reference},
+            "image": {"docker-manifest-digest": image.digest()},
+            "type": "cosign container image signature",
+        },
+        "optional": null,
+    }))
+}
+
+/// Whether a payload names this image's digest and repository, under any tag.
+fn is_about(payload: &Blob, image: &ImageRef) -> bool {
+    let claim: Value = serde_json::from_slice(&payload.bytes).unwrap_or_default();
+    let critical = &claim["critical"];
+    let reference = critical["identity"]["docker-reference"].as_str();
+    let name = reference.and_then(|text| text.parse::<Name>().ok());
+
+    critical["image"]["docker-manifest-digest"] == image.digest()
+        && name.is_some_and(|name| name.repository() == image.repository())
+}
+
+fn signature_layer(key: &EcdsaKeyPair, payload: &Blob) -> Result<Descriptor> {
+    let signature = key.sign(&SystemRandom::new(), &payload.bytes)?;
+
+    Ok(Descriptor {
+        annotations: json!({SIGNATURE: BASE64.encode(signature)}),
+        ..Descriptor::of(PAYLOAD_TYPE, payload)
+    })
+}
+
+fn signature_image(layers: &[Descriptor]) -> Image {
+    let digests: Vec<&str> = layers.iter().map(|layer| layer.digest.as_str()).collect();
+    let config = json!({
+        "architecture": "",
+        "os": "",
+        "config": {},
+        "rootfs": {"type": "layers", "diff_ids": digests},
+    });
+
+    Image::of_parts(canonical(config), layers)
 }
 
 fn is_signed(layer: &Descriptor, payload: &Blob, key: &[u8]) -> bool {
@@ -151,6 +204,7 @@ fn is_signed(layer: &Descriptor, payload: &Blob, key: &[u8]) -> bool {
         .as_str()
         .and_then(|text| BASE64.decode(text).ok())
         .unwrap_or_default();
+
     UnparsedPublicKey::new(&ECDSA_P256_SHA256_ASN1, key)
         .verify(&payload.bytes, &signature)
         .is_ok()

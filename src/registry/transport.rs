@@ -1,36 +1,33 @@
-//! One request to a registry: the scheme, the login, timeouts, and what is worth another try.
+//! One request to a registry: finding its scheme, trusting its CA, and logging in.
+//!
+//! `pull` and `push` send everything through here. `auth` gets the tokens, and `response` reads
+//! the answers.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use backon::{ExponentialBuilder, Retryable};
-use bytes::Bytes;
-use reqwest::header::{AUTHORIZATION, RETRY_AFTER, WWW_AUTHENTICATE};
-use reqwest::{Certificate, Client, Method, RequestBuilder, Response, StatusCode, Url};
-use serde_json::Value;
+use reqwest::header::{AUTHORIZATION, WWW_AUTHENTICATE};
+use reqwest::{
+    Certificate, Client, Method, NoProxy, Proxy, RequestBuilder, Response, StatusCode, Url,
+};
 use tokio::sync::OnceCell;
 
 use super::access::Access;
-use super::auth::{Challenge, Pass};
-use super::{Refusal, refusal};
+use super::auth::{Authorization, Challenge};
+pub use super::response::body;
+use super::response::{STALL_TIMEOUT, checked, within};
 use crate::api::image_name::{Name, is_loopback};
-use crate::api::{clip, describe, lock};
+use crate::api::{describe, lock};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-/// For an answer, and between two pieces of one. A whole blob may take as long as it needs.
-pub const STALL_TIMEOUT: Duration = Duration::from_secs(30);
-/// With the delays below, about eight seconds in all.
-const RETRIES: usize = 5;
-const FIRST_DELAY: Duration = Duration::from_millis(200);
-const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(60);
 
 pub struct Transport {
     pub access: Access,
     hosts: Mutex<HashMap<String, Arc<OnceCell<Host>>>>,
     /// By host and scopes.
-    passes: tokio::sync::Mutex<HashMap<(String, Vec<String>), Pass>>,
+    authorizations: tokio::sync::Mutex<HashMap<(String, Vec<String>), Authorization>>,
 }
 
 struct Host {
@@ -50,16 +47,6 @@ pub struct Request<'a> {
     pub is_long: bool,
 }
 
-/// How long the registry asked to be left alone.
-#[derive(Debug, thiserror::Error)]
-#[error("the registry is busy")]
-struct Busy(Duration);
-
-/// A transfer stopped, or delivered other bytes than it should.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct Broken(pub String);
-
 impl<'a> Request<'a> {
     pub fn new(method: Method, name: &'a Name, target: String) -> Self {
         Self {
@@ -70,6 +57,29 @@ impl<'a> Request<'a> {
             is_long: false,
         }
     }
+
+    /// What a token must allow for this request.
+    fn scopes(&self) -> Vec<String> {
+        let actions = match self.method {
+            Method::GET | Method::HEAD => "pull",
+            Method::DELETE => "delete,pull,push",
+            _ => "pull,push",
+        };
+
+        let mut scopes = vec![format!("repository:{}:{actions}", self.name.path)];
+        if let Some(path) = self.also_pull {
+            scopes.push(format!("repository:{path}:pull"));
+        }
+        scopes
+    }
+
+    fn timeout(&self) -> Duration {
+        if self.is_long {
+            Duration::MAX
+        } else {
+            STALL_TIMEOUT
+        }
+    }
 }
 
 impl Transport {
@@ -77,91 +87,85 @@ impl Transport {
         Self {
             access,
             hosts: Mutex::default(),
-            passes: tokio::sync::Mutex::default(),
+            authorizations: tokio::sync::Mutex::default(),
         }
     }
 
-    /// Sends once, and once more if the registry wants a new login. Any status but success is an error.
+    /// Sends once, and once more if the registry wants a new login. Any status but success is an
+    /// error.
     pub async fn send(
         &self,
         request: Request<'_>,
         finish: impl Fn(RequestBuilder) -> RequestBuilder,
     ) -> Result<Response> {
-        let Request { method, name, .. } = &request;
+        let name = request.name;
         let cell = Arc::clone(lock(&self.hosts).entry(name.host.clone()).or_default());
         let host = cell.get_or_try_init(|| self.connect(&name.host)).await?;
-        let url = host
-            .root
-            .join(&format!("{}/", name.path))?
-            .join(&request.target)?;
-        let actions = match *method {
-            Method::GET | Method::HEAD => "pull",
-            Method::DELETE => "delete,pull,push",
-            _ => "pull,push",
-        };
-        let mut scopes = vec![format!("repository:{}:{actions}", name.path)];
-        scopes.extend(
-            request
-                .also_pull
-                .map(|path| format!("repository:{path}:pull")),
-        );
-        let mut is_fresh = false;
+
+        let repository = host.root.join(&format!("{}/", name.path))?;
+        let url = repository.join(&request.target)?;
+        let scopes = request.scopes();
+
+        let mut is_second_try = false;
         loop {
-            let mut builder = finish(host.http.request(method.clone(), url.clone()));
+            let mut builder = finish(host.http.request(request.method.clone(), url.clone()));
+            let authorization = self
+                .authorization(host, name, &scopes, is_second_try)
+                .await?;
+
             // An upload may be sent on to another host, which must not see the login.
-            if let Some(pass) = self
-                .pass(host, name, &scopes, is_fresh)
-                .await?
-                .filter(|_| url.host() == host.root.host())
+            if let Some(authorization) = authorization
+                && url.host() == host.root.host()
             {
-                builder = builder.header(AUTHORIZATION, pass.header);
+                builder = builder.header(AUTHORIZATION, authorization.header);
             }
-            let patience = if request.is_long {
-                Duration::MAX
-            } else {
-                STALL_TIMEOUT
-            };
-            let response = within(patience, builder.send())
-                .await?
-                .map_err(unreachable)?;
-            if response.status() != StatusCode::UNAUTHORIZED || is_fresh {
+
+            let sent = within(request.timeout(), builder.send()).await?;
+            let response = sent.map_err(connection_error)?;
+            if response.status() != StatusCode::UNAUTHORIZED || is_second_try {
                 return checked(response).await;
             }
+
             if let Some(challenge) = challenge_of(&response) {
                 *lock(&host.challenge) = Some(challenge);
             }
-            is_fresh = true;
+            is_second_try = true;
         }
     }
 
-    async fn pass(
+    async fn authorization(
         &self,
         host: &Host,
         name: &Name,
         scopes: &[String],
-        anew: bool,
-    ) -> Result<Option<Pass>> {
+        must_renew: bool,
+    ) -> Result<Option<Authorization>> {
         let Some(challenge) = lock(&host.challenge).clone() else {
             return Ok(None);
         };
-        let (key, mut passes) = (
-            (name.host.clone(), scopes.to_vec()),
-            self.passes.lock().await,
-        );
-        if let Some(pass) = passes
-            .get(&key)
-            .filter(|pass| !anew && pass.renew_at > Instant::now())
+
+        // The lock is held over the login, so that parallel requests share one token.
+        let key = (name.host.clone(), scopes.to_vec());
+        let mut authorizations = self.authorizations.lock().await;
+        if !must_renew
+            && let Some(known) = authorizations.get(&key)
+            && known.renew_at > Instant::now()
         {
-            return Ok(Some(pass.clone()));
+            return Ok(Some(known.clone()));
         }
+
         let login = self.access.credentials.find(name).await;
-        let pass = within(
+        let is_plain = host.root.scheme() == "http";
+        let authorization = within(
             STALL_TIMEOUT,
-            challenge.answer(&host.http, login, scopes, host.root.scheme() == "http"),
+            challenge.answer(&host.http, login, scopes, is_plain),
         )
         .await??;
-        passes.extend(pass.clone().map(|pass| (key, pass)));
-        Ok(pass)
+
+        if let Some(authorization) = &authorization {
+            authorizations.insert(key, authorization.clone());
+        }
+        Ok(authorization)
     }
 
     async fn connect(&self, host: &str) -> Result<Host> {
@@ -170,61 +174,77 @@ impl Transport {
         } else {
             host
         };
-        let may_be_plain = self.access.insecure.iter().any(|other| other == host)
-            || self.access.mirrors.is_insecure(host);
-        // Loopback tries plain HTTP first, which spares loading the system's certificates.
-        let schemes: &[&str] = match (is_loopback(host), may_be_plain) {
-            (true, _) => &["http", "https"],
-            (false, true) => &["https", "http"],
-            (false, false) => &["https"],
-        };
-        let mut failure = None;
-        for scheme in schemes {
-            let (http, root) = (
-                self.client(host, scheme)?,
-                Url::parse(&format!("{scheme}://{address}/v2/"))?,
-            );
+
+        let mut first_failure = None;
+        for scheme in self.schemes(host) {
+            let http = self.client(host, scheme)?;
+            let root = Url::parse(&format!("{scheme}://{address}/v2/"))?;
+
             match within(STALL_TIMEOUT, http.get(root.clone()).send()).await? {
                 // A TLS server answers plain HTTP with 400.
                 Ok(response)
                     if response.status() == StatusCode::BAD_REQUEST && *scheme == "http" => {}
                 Ok(response) => {
+                    let challenge = Mutex::new(challenge_of(&response));
                     return Ok(Host {
-                        challenge: challenge_of(&response).into(),
                         http,
                         root,
+                        challenge,
                     });
                 }
-                Err(error) => failure = failure.or(Some(unreachable(error))),
+                Err(error) => {
+                    first_failure.get_or_insert(connection_error(error));
+                }
             }
         }
-        Err(failure.unwrap_or_else(|| anyhow!("{host} is not a registry")))
+
+        Err(first_failure.unwrap_or_else(|| anyhow!("{host} is not a registry")))
+    }
+
+    /// In the order to try them.
+    fn schemes(&self, host: &str) -> &'static [&'static str] {
+        // Loopback tries plain HTTP first, which spares loading the system's certificates.
+        if is_loopback(host) {
+            return &["http", "https"];
+        }
+
+        let is_listed = self.access.insecure.iter().any(|other| other == host);
+        if is_listed || self.access.mirrors.is_insecure(host) {
+            &["https", "http"]
+        } else {
+            &["https"]
+        }
+    }
+
+    fn proxy(&self, scheme: &str) -> Result<Option<Proxy>> {
+        let variables = &self.access.proxy;
+        let Some(url) = variables.get(&format!("{}_PROXY", scheme.to_uppercase())) else {
+            return Ok(None);
+        };
+
+        // The cause is dropped, since it may quote a password.
+        let proxy = Proxy::all(url)
+            .ok()
+            .context("the setting proxy holds something that is not a URL")?;
+        let exceptions = variables
+            .get("NO_PROXY")
+            .and_then(|list| NoProxy::from_string(list));
+
+        Ok(Some(proxy.no_proxy(exceptions)))
     }
 
     fn client(&self, host: &str, scheme: &str) -> Result<Client> {
         let mut builder = http_client();
         if is_loopback(host) {
             builder = builder.no_proxy();
-        } else if let Some(url) = self
-            .access
-            .proxy
-            .get(&format!("{}_PROXY", scheme.to_uppercase()))
-        {
-            let proxy = reqwest::Proxy::all(url)
-                .ok()
-                .context("the setting proxy holds something that is not a URL")?;
-            builder = builder.proxy(
-                proxy.no_proxy(
-                    self.access
-                        .proxy
-                        .get("NO_PROXY")
-                        .and_then(|list| reqwest::NoProxy::from_string(list)),
-                ),
-            );
+        } else if let Some(proxy) = self.proxy(scheme)? {
+            builder = builder.proxy(proxy);
         }
+
         if is_loopback(host) && scheme == "http" {
             return Ok(builder.tls_certs_only([]).build()?);
         }
+
         for pem in &self.access.authorities {
             let certificates = Certificate::from_pem_bundle(pem.as_bytes()).unwrap_or_default();
             ensure!(
@@ -233,6 +253,7 @@ impl Transport {
             );
             builder = builder.tls_certs_merge(certificates);
         }
+
         builder.build().context("loading CA certificates")
     }
 }
@@ -243,96 +264,11 @@ pub fn http_client() -> reqwest::ClientBuilder {
         .connect_timeout(CONNECT_TIMEOUT)
 }
 
-/// Runs `attempt` again, with backoff, while it fails in a way that may pass.
-pub async fn retrying<T, F: Future<Output = Result<T>>>(attempt: impl FnMut() -> F) -> Result<T> {
-    attempt
-        .retry(
-            ExponentialBuilder::new()
-                .with_min_delay(FIRST_DELAY)
-                .with_max_times(RETRIES)
-                .with_jitter(),
-        )
-        .when(may_pass)
-        .adjust(|error, delay| {
-            Some(
-                delay?.max(
-                    error
-                        .downcast_ref::<Busy>()
-                        .map_or(Duration::ZERO, |busy| busy.0),
-                ),
-            )
-        })
-        .notify(|error, _| tracing::debug!("trying again: {}", describe(error)))
-        .await
-}
-
-fn may_pass(error: &anyhow::Error) -> bool {
-    match refusal(error) {
-        Some(status) => matches!(status, 408 | 429 | 500 | 502..=599),
-        None => error.is::<Broken>() || error.is::<reqwest::Error>(),
-    }
-}
-
-pub async fn within<T>(limit: Duration, work: impl Future<Output = T>) -> Result<T, Broken> {
-    tokio::time::timeout(limit, work)
-        .await
-        .map_err(|_| Broken(format!("no answer for {} s", limit.as_secs())))
-}
-
-/// The whole body, if it is within `limit`.
-pub async fn body(mut response: Response, limit: usize) -> Result<Bytes> {
-    let mut bytes = Vec::new();
-    while let Some(piece) = within(STALL_TIMEOUT, response.chunk())
-        .await?
-        .map_err(reqwest::Error::without_url)?
-    {
-        ensure!(
-            bytes.len() + piece.len() <= limit,
-            "it is larger than the limit of {} MiB",
-            limit >> 20
-        );
-        bytes.extend_from_slice(&piece);
-    }
-    Ok(bytes.into())
-}
-
-pub async fn checked(response: Response) -> Result<Response> {
-    let status = response.status();
-    if status.is_success() {
-        return Ok(response);
-    }
-    let retry_after = response
-        .headers()
-        .get(RETRY_AFTER)
-        .and_then(|value| value.to_str().ok()?.parse().ok());
-    let answer: Value = serde_json::from_slice(&body(response, 1 << 20).await.unwrap_or_default())
-        .unwrap_or_default();
-    let said = answer["errors"][0]["message"]
-        .as_str()
-        .map(|message| format!(" ({})", clip(message, 200)));
-    let cure = match status.as_u16() {
-        401 | 403 => "; check the login for this registry, and that it may use this repository",
-        404 => "; check the name and the tag",
-        _ => "",
-    };
-    let message = format!(
-        "the registry answered {status}{}{cure}",
-        said.unwrap_or_default()
-    );
-    let error = anyhow::Error::new(Refusal {
-        status: status.as_u16(),
-        message,
-    });
-    Err(match retry_after {
-        Some(seconds) => error.context(Busy(Duration::from_secs(seconds).min(LONGEST_RETRY_AFTER))),
-        None => error,
-    })
-}
-
 /// URLs are left out, since those of uploads and redirects carry signatures.
-fn unreachable(error: reqwest::Error) -> anyhow::Error {
+fn connection_error(error: reqwest::Error) -> anyhow::Error {
     let error = anyhow::Error::new(error.without_url());
     let text = describe(&error);
+
     if text.contains("certificate") {
         anyhow!(
             "{text}; name the registry's CA with --ca-file, or in the setting registry.caConfigMap"
