@@ -29,10 +29,8 @@ impl Host {
         let Some(directory) = self.grub_directory() else {
             return Ok(BootFallback::None);
         };
-        let script = self
-            .root
-            .text(&self.root.resolve(&format!("{directory}/grub.cfg"))?)?
-            .unwrap_or_default();
+        let script_path = self.root.resolve(&format!("{directory}/grub.cfg"))?;
+        let script = self.root.text(&script_path)?.unwrap_or_default();
         let mounts = self.root.text("/proc/1/mounts")?.unwrap_or_default();
 
         Ok(if !grub_can_write(&mounts) {
@@ -64,12 +62,9 @@ impl Host {
         }
 
         let unit = format!("{UNIT_DIRECTORY}/{EMERGENCY_UNIT}");
-        self.root.link(
-            &emergency_link(),
-            &unit,
-            Meta::root(0o777),
-            &|path, kind| self.label(path, kind),
-        )
+        let label = |path: &str, kind: &str| self.label(path, kind);
+        self.root
+            .link(&emergency_link(), &unit, Meta::root(0o777), &label)
     }
 
     pub fn stop_counting_boots(&self) -> Result<()> {
@@ -91,9 +86,8 @@ impl Host {
         let links = ["multi-user.target.wants", "boot-complete.target.requires"];
         let is_enabled_in = |directory: &str| {
             links.iter().any(|link| {
-                self.root
-                    .join(&format!("{directory}/{link}/{GREENBOOT_UNIT}"))
-                    .is_symlink()
+                let path = format!("{directory}/{link}/{GREENBOOT_UNIT}");
+                self.root.join(&path).is_symlink()
             })
         };
 
@@ -111,10 +105,8 @@ impl Host {
         let Some(directory) = self.grub_directory() else {
             return Ok(());
         };
-        let whole = self
-            .root
-            .read(&format!("{directory}/custom.cfg"))?
-            .unwrap_or_default();
+        let path = format!("{directory}/custom.cfg");
+        let whole = self.root.read(&path)?.unwrap_or_default();
 
         self.set_grub_file("custom.cfg", &edit(&without_block(&whole)))
     }
@@ -129,35 +121,26 @@ impl Host {
             return Ok(());
         }
 
-        let target = self.path_for_commands(&path).display().to_string();
+        let target = self.path_argument(&path);
         if bytes.is_empty() {
             return self.edit_boot(&["remove", &target]);
         }
 
         self.root
             .write(SCRATCH, bytes, Meta::root(0o600), UNLABELLED)?;
-        self.edit_boot(&[
-            "install",
-            &self.path_for_commands(SCRATCH).display().to_string(),
-            &target,
-        ])
+        self.edit_boot(&["install", &self.path_argument(SCRATCH), &target])
     }
 
     fn edit_grub_environment(&self, edit: &[&str]) -> Result<()> {
-        let file = self
-            .path_for_commands("/boot/grub2/grubenv")
-            .display()
-            .to_string();
+        let file = self.path_argument("/boot/grub2/grubenv");
 
         self.edit_boot(&[&["grub2-editenv", &file], edit].concat())
     }
 
     fn edit_boot(&self, args: &[&str]) -> Result<()> {
-        self.run(
-            "unshare",
-            &[&["--mount", "sh", "-c", EDIT_BOOT, "edit-boot"], args].concat(),
-        )
-        .map(drop)
+        let args = [&["--mount", "sh", "-c", EDIT_BOOT, "edit-boot"], args].concat();
+        self.run("unshare", &args)?;
+        Ok(())
     }
 }
 
@@ -173,20 +156,16 @@ fn grub_can_write(mounts: &str) -> bool {
         .collect();
     let mounted_at = |point: &str| mounts.iter().rfind(|mount| mount.get(1) == Some(&point));
 
-    match mounted_at("/boot")
-        .or(mounted_at("/sysroot"))
-        .map(Vec::as_slice)
-    {
-        Some([device, _, kind, ..]) => {
-            *kind != "btrfs"
-                && !["/dev/md", "/dev/mapper/"]
-                    .iter()
-                    .any(|start| device.starts_with(start))
-        }
-        _ => true,
-    }
+    let mount = mounted_at("/boot").or(mounted_at("/sysroot"));
+    let Some([device, _, file_system, ..]) = mount.map(Vec::as_slice) else {
+        return true;
+    };
+
+    let is_mapped = device.starts_with("/dev/md") || device.starts_with("/dev/mapper/");
+    *file_system != "btrfs" && !is_mapped
 }
 
+/// `custom.cfg` without the part that laminate added.
 fn without_block(whole: &[u8]) -> Vec<u8> {
     const BEGIN: &[u8] = b"\n# BEGIN laminate";
     const END: &[u8] = b"# END laminate\n";

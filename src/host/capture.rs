@@ -52,9 +52,10 @@ pub fn output_within(mut command: Command, limit: Duration) -> io::Result<Option
         read_available(&mut stderr_pipe, &mut stderr)?;
 
         if has_exited {
-            let status = waiter
+            let waited = waiter
                 .join()
-                .map_err(|_| io::Error::other("its exit was lost"))??;
+                .map_err(|_| io::Error::other("its exit was lost"))?;
+            let status = waited?;
             return Ok(Some(Output {
                 status,
                 stdout,
@@ -102,10 +103,8 @@ mod tests {
         let output = output_within(script(text), AMPLE).unwrap().unwrap();
 
         assert_eq!(output.status.code(), Some(3));
-        assert_eq!(
-            (output.stdout.len(), output.stderr.len()),
-            (200_000, 300_000)
-        );
+        assert_eq!(output.stdout.len(), 200_000);
+        assert_eq!(output.stderr.len(), 300_000);
     }
 
     #[test]
@@ -114,12 +113,9 @@ mod tests {
             .unwrap()
             .unwrap();
 
-        let service = String::from_utf8(output.stdout)
-            .unwrap()
-            .trim()
-            .parse()
-            .unwrap();
-        kill_process(Pid::from_raw(service).unwrap(), Signal::KILL).expect("it still runs");
+        let printed = String::from_utf8(output.stdout).unwrap();
+        let service = Pid::from_raw(printed.trim().parse().unwrap()).unwrap();
+        kill_process(service, Signal::KILL).expect("it still runs");
     }
 
     #[test]

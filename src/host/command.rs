@@ -1,4 +1,7 @@
 //! Running the host's programs. Arguments are never joined into a shell line.
+//!
+//! From a pod, laminate starts a copy of itself, which enters the host's mount namespace and then
+//! becomes the program. `capture` waits for it and collects its output.
 
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
@@ -19,6 +22,8 @@ pub const ENTER: &str = "--run-on-host";
 const TIMEOUT: Duration = Duration::from_secs(240);
 /// For a whole image over a slow link.
 pub const DOWNLOAD_TIMEOUT: Duration = Duration::from_secs(2 * 3600);
+/// How much of a command line, and of the end of its standard error, a message quotes.
+const QUOTED_COMMAND: usize = 300;
 const QUOTED_BYTES: usize = 1000;
 
 /// A program ran, and failed.
@@ -52,23 +57,10 @@ impl Host {
         program: &str,
         args: &[impl AsRef<OsStr>],
     ) -> Result<String> {
-        let words: Vec<_> = args
-            .iter()
-            .map(|arg| arg.as_ref().to_string_lossy())
-            .collect();
-        let shown = crate::api::clip(&format!("{program} {}", words.join(" ")), 300);
+        let shown = command_text(program, args);
         tracing::debug!("running {shown}");
-        let mut command = Command::new(if self.enter {
-            "/proc/self/exe"
-        } else {
-            program
-        });
-        if self.enter {
-            command
-                .args([ENTER, program])
-                .env_clear()
-                .env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin");
-        }
+
+        let mut command = self.command(program);
         command
             .args(args)
             .envs(environment)
@@ -79,28 +71,54 @@ impl Host {
         let Some(output) = output else {
             bail!("`{shown}` did not finish within {} s", limit.as_secs());
         };
-        if output.status.success() {
-            return Ok(String::from_utf8_lossy(&output.stdout).into_owned());
+        if !output.status.success() {
+            let said = tail_on_one_line(&output.stderr);
+            return Err(Failed {
+                command: shown,
+                said,
+            }
+            .into());
         }
 
-        let said = String::from_utf8_lossy(&output.stderr);
-        let said = said.trim();
-        let tail = &said[said.ceil_char_boundary(said.len().saturating_sub(QUOTED_BYTES))..];
-        Err(Failed {
-            command: shown,
-            said: tail.replace('\n', "; "),
+        Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+    }
+
+    fn command(&self, program: &str) -> Command {
+        if !self.enter {
+            return Command::new(program);
         }
-        .into())
+
+        let mut command = Command::new("/proc/self/exe");
+        command
+            .args([ENTER, program])
+            .env_clear()
+            .env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin");
+        command
     }
 
     pub fn has_program(&self, name: &str) -> bool {
         ["/usr/bin", "/usr/sbin"].iter().any(|directory| {
-            self.root
-                .join(&format!("{directory}/{name}"))
-                .symlink_metadata()
-                .is_ok()
+            let path = self.root.join(&format!("{directory}/{name}"));
+            path.symlink_metadata().is_ok()
         })
     }
+}
+
+fn command_text(program: &str, args: &[impl AsRef<OsStr>]) -> String {
+    let words: Vec<_> = args
+        .iter()
+        .map(|arg| arg.as_ref().to_string_lossy())
+        .collect();
+
+    crate::api::clip(&format!("{program} {}", words.join(" ")), QUOTED_COMMAND)
+}
+
+fn tail_on_one_line(stderr: &[u8]) -> String {
+    let text = String::from_utf8_lossy(stderr);
+    let text = text.trim();
+    let start = text.ceil_char_boundary(text.len().saturating_sub(QUOTED_BYTES));
+
+    text[start..].replace('\n', "; ")
 }
 
 /// Whether a program failed with these words.
@@ -118,7 +136,8 @@ pub fn enter_and_run(mut argv: impl Iterator<Item = OsString>) -> Result<std::co
     move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Mount)).context(
         "entering the host's mount namespace, which needs a privileged pod with hostPID",
     )?;
+
     let program = argv.next().context("no program is named")?;
-    Err(Command::new(&program).args(argv).exec())
-        .with_context(|| format!("starting {}", program.display()))
+    let error = Command::new(&program).args(argv).exec();
+    Err(error).with_context(|| format!("starting {}", program.display()))
 }

@@ -1,14 +1,17 @@
 //! What a set of paths should be, and bringing a host there by touching only those that differ.
+//!
+//! The daemon works out the wanted [`Files`]. Their contents come from `store`, and every write
+//! goes through `root`.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::io::{Read, Seek};
 use std::os::unix::fs::MetadataExt;
 
 use anyhow::{Context, Result, bail};
 use sha2::{Digest, Sha256};
 
-use super::root::{Found, Meta, NotADirectory, Root, UNLABELLED};
-use super::{Host, STATE};
+use super::Host;
+use super::root::{Found, Meta, NotADirectory, Root};
 use crate::api::sha256_hex;
 use crate::config::paths;
 pub use crate::plan::host::{FileState, Files, PASSWORD};
@@ -37,58 +40,57 @@ impl Host {
         let Some(user) = key.strip_prefix(PASSWORD) else {
             return self.node_in(&self.root, key, keep);
         };
-        let hash = self.password(user)?;
-        Ok(FileState::Password {
-            sha256: if keep {
-                self.keep(hash.as_bytes())?
-            } else {
-                sha256_hex(hash.as_bytes())
-            },
-        })
-    }
 
-    /// Puts bytes in the store, and returns their name there.
-    pub fn keep(&self, bytes: &[u8]) -> Result<String> {
-        let sha256 = sha256_hex(bytes);
-        self.store(&sha256, bytes).map(|()| sha256)
+        let hash = self.password(user)?;
+        let sha256 = if keep {
+            self.keep(hash.as_bytes())?
+        } else {
+            sha256_hex(hash.as_bytes())
+        };
+        Ok(FileState::Password { sha256 })
     }
 
     pub fn has(&self, key: &str, wanted: &FileState) -> Result<bool> {
-        Ok(match (wanted, self.node(key, false)?) {
-            (FileState::Special, _) | (FileState::Parent { .. }, FileState::Directory { .. }) => {
-                true
-            }
+        let found = self.node(key, false)?;
+
+        match (wanted, found) {
+            (FileState::Special, _) => Ok(true),
+            (FileState::Parent { .. }, FileState::Directory { .. }) => Ok(true),
             // What others have put in a directory is theirs.
-            (FileState::Absent, FileState::Directory { .. }) => !self.root.list(key)?.is_empty(),
-            (wanted, found) => *wanted == found,
-        })
+            (FileState::Absent, FileState::Directory { .. }) => {
+                Ok(!self.root.list(key)?.is_empty())
+            }
+            (wanted, found) => Ok(*wanted == found),
+        }
     }
 
     pub fn differing(&self, files: &Files) -> Result<Vec<String>> {
-        let differs = |(key, wanted): (&String, &FileState)| {
-            self.has(key, wanted)
-                .map(|has| (!has).then(|| key.clone()))
-                .transpose()
-        };
-        files.iter().filter_map(differs).collect()
+        let mut keys = Vec::new();
+        for (key, wanted) in files {
+            if !self.has(key, wanted)? {
+                keys.push(key.clone());
+            }
+        }
+
+        Ok(keys)
     }
 
     /// Returns the keys that it changed. It may be stopped at any point and run again.
     pub fn converge(&self, files: &Files) -> Result<Vec<String>> {
-        // Removals go first and from the inside out, since they may make room for another type of file.
-        let removals = files
-            .iter()
-            .rev()
-            .filter(|(_, node)| **node == FileState::Absent);
+        // Removals go first and from the inside out, since they may make room for another type of
+        // file.
+        let is_removal = |(_, state): &(&String, &FileState)| **state == FileState::Absent;
+        let removals = files.iter().rev().filter(is_removal);
+        let writes = files.iter().filter(|entry| !is_removal(entry));
+
         let mut changed = Vec::new();
-        for (key, node) in
-            removals.chain(files.iter().filter(|(_, node)| **node != FileState::Absent))
-        {
-            if !self.has(key, node)? {
-                self.put(key, node)?;
+        for (key, wanted) in removals.chain(writes) {
+            if !self.has(key, wanted)? {
+                self.put(key, wanted)?;
                 changed.push(key.clone());
             }
         }
+
         Ok(changed)
     }
 
@@ -110,11 +112,8 @@ impl Host {
             let space =
                 rustix::fs::statvfs(&path).with_context(|| format!("measuring {directory}"))?;
             let blocks = blocks_by_device.entry(path.metadata()?.dev()).or_default();
-            *blocks += self
-                .stored(sha256)?
-                .metadata()?
-                .len()
-                .div_ceil(space.f_frsize.max(1));
+            let size = self.stored(sha256)?.metadata()?.len();
+            *blocks += size.div_ceil(space.f_frsize.max(1));
 
             // A file system that counts neither blocks nor inodes reports none of either.
             let lacks_blocks = space.f_blocks > 0 && *blocks > space.f_bfree;
@@ -127,48 +126,16 @@ impl Host {
         Ok(None)
     }
 
-    /// Removes from the store what none of `needed` refers to.
-    pub fn sweep<'a>(&self, needed: impl Iterator<Item = &'a FileState>) -> Result<()> {
-        let names = needed.filter_map(|node| match node {
-            FileState::File { sha256, .. } | FileState::Password { sha256 } => Some(sha256),
-            _ => None,
-        });
-        let needed: BTreeSet<&String> = names.collect();
-        let stored = self.root.list(&object(""))?;
-        stored
-            .iter()
-            .filter(|name| !needed.contains(name))
-            .try_for_each(|name| self.root.remove(&object(name)).map(drop))
-    }
-
-    pub fn stored(&self, sha256: &str) -> Result<std::fs::File> {
-        match self.root.find(&object(sha256))? {
-            Some(Found::File(file, _)) => Ok(file),
-            _ => bail!(
-                "{} is missing, so a file cannot be put in place",
-                object(sha256)
-            ),
-        }
-    }
-
-    /// Closed to all but root, since it holds secrets.
-    pub fn make_state_directory(&self) -> Result<()> {
-        let label = |path: &str, kind: &str| self.label(path, kind);
-        if self.root.find(STATE)?.is_none() {
-            self.root.make_directory(STATE, Meta::root(0o700), &label)
-        } else {
-            Ok(())
-        }
-    }
-
+    /// Replaces a file in one step, with the label that the host's SELinux policy gives it.
     pub fn write(&self, path: &str, contents: impl Read, meta: Meta) -> Result<()> {
         self.root
             .write(path, contents, meta, &|path, kind| self.label(path, kind))
     }
 
-    fn put(&self, key: &str, node: &FileState) -> Result<()> {
+    fn put(&self, key: &str, wanted: &FileState) -> Result<()> {
         let label = |path: &str, kind: &str| self.label(path, kind);
-        match node {
+
+        match wanted {
             FileState::Absent => self.root.remove(key).map(drop),
             FileState::File { sha256, meta } => self.write(key, self.stored(sha256)?, *meta),
             FileState::Link { target, meta } => self.root.link(key, target, *meta, &label),
@@ -178,30 +145,20 @@ impl Host {
             FileState::Directory { meta } | FileState::Parent { meta } => {
                 self.root.make_directory(key, *meta, &label)
             }
-            FileState::Password { sha256 } => self.set_password(
-                key.trim_start_matches(PASSWORD),
-                &std::io::read_to_string(self.stored(sha256)?)?,
-            ),
+            FileState::Password { sha256 } => {
+                let user = key.trim_start_matches(PASSWORD);
+                let hash = std::io::read_to_string(self.stored(sha256)?)?;
+                self.set_password(user, &hash)
+            }
             FileState::Special => Ok(()),
         }
     }
-
-    fn store(&self, sha256: &str, contents: impl Read) -> Result<()> {
-        if self.root.find(&object(sha256))?.is_none() {
-            self.make_state_directory()?;
-            self.root
-                .write(&object(sha256), contents, Meta::root(0o600), UNLABELLED)?;
-        }
-        Ok(())
-    }
-}
-
-fn object(sha256: &str) -> String {
-    format!("{STATE}/objects/{sha256}")
 }
 
 pub fn hash(file: &mut impl Read) -> std::io::Result<String> {
-    let (mut hasher, mut buffer) = (Sha256::new(), [0; 16 << 10]);
+    let mut hasher = Sha256::new();
+    let mut buffer = [0; 16 << 10];
+
     loop {
         match file.read(&mut buffer)? {
             0 => return Ok(hex::encode(hasher.finalize())),
@@ -242,6 +199,7 @@ mod tests {
                 ("/etc/a/b", file(&host, "2", 0o600)),
             ],
         ];
+
         let mut inode = None;
         for step in steps {
             let mut files: Files = step
@@ -249,10 +207,13 @@ mod tests {
                 .map(|(path, node)| (path.to_owned(), node))
                 .collect();
             files.insert("/etc/keep/deep/b".into(), file(&host, "kept", 0o644));
+
             assert!(!host.converge(&files).unwrap().is_empty());
             assert_eq!(host.converge(&files).unwrap(), [""; 0]);
+
             let now = host.root.join("/etc/keep/deep/b").metadata().unwrap().ino();
-            assert_eq!(*inode.get_or_insert(now), now);
+            let first = *inode.get_or_insert(now);
+            assert_eq!(now, first, "a file that did not differ was replaced");
         }
     }
 
@@ -262,22 +223,16 @@ mod tests {
         std::fs::create_dir_all(host.root.join("/var/home/core")).unwrap();
         std::fs::create_dir(host.root.join("/etc")).unwrap();
         symlink("../../../etc", host.root.join("/var/home/core/.ssh")).unwrap();
-        let error = host
-            .converge(&[("/var/home/core/.ssh/keys".into(), file(&host, "k", 0o600))].into())
-            .unwrap_err();
+        let converge = |path: &str, state| host.converge(&[(path.to_owned(), state)].into());
+
+        let error = converge("/var/home/core/.ssh/keys", file(&host, "k", 0o600)).unwrap_err();
         assert!(format!("{error:#}").contains("is a link or a file on this node"));
-        assert!(
-            host.converge(
-                &[(
-                    "/var/home/core/.ssh".into(),
-                    FileState::Parent {
-                        meta: Meta::root(0o700)
-                    }
-                )]
-                .into()
-            )
-            .is_err()
-        );
+
+        let parent = FileState::Parent {
+            meta: Meta::root(0o700),
+        };
+        assert!(converge("/var/home/core/.ssh", parent).is_err());
+
         assert!(host.root.join("/var/home/core/.ssh").is_symlink());
         assert_eq!(host.root.list("/etc").unwrap(), [""; 0]);
     }
@@ -285,24 +240,19 @@ mod tests {
     #[test]
     fn a_password_changes_one_field_of_one_line() {
         let (_directory, host) = Host::temporary(&[]);
-        host.write(
-            "/etc/shadow",
-            &b"root:*:1::::::\ncore:old:2::::::\n"[..],
-            Meta::root(0),
-        )
-        .unwrap();
+        let before = "root:*:1::::::\ncore:old:2::::::\n";
+        host.write("/etc/shadow", before.as_bytes(), Meta::root(0))
+            .unwrap();
         let password = FileState::Password {
             sha256: host.keep(b"$6$new").unwrap(),
         };
+
         host.converge(&[(format!("{PASSWORD}core"), password)].into())
             .unwrap();
-        assert_eq!(
-            host.root.text("/etc/shadow").unwrap().unwrap(),
-            "root:*:1::::::\ncore:$6$new:2::::::\n"
-        );
-        assert_eq!(
-            host.root.join("/etc/shadow").metadata().unwrap().mode() & 0o777,
-            0
-        );
+
+        let after = host.root.text("/etc/shadow").unwrap().unwrap();
+        assert_eq!(after, "root:*:1::::::\ncore:$6$new:2::::::\n");
+        let mode = host.root.join("/etc/shadow").metadata().unwrap().mode();
+        assert_eq!(mode & 0o777, 0);
     }
 }

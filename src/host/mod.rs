@@ -1,4 +1,7 @@
-//! The one narrow door to a node: its files beneath a root, and its programs.
+//! All access to a node's machine: its files beneath a root, and its programs.
+//!
+//! The daemon decides, and [`Host`] acts. `root` reaches files and `command` runs programs; the
+//! other modules build on those two, and each adds the methods for one subject to `Host`.
 
 pub mod backend;
 pub mod boot_fallback;
@@ -10,6 +13,7 @@ mod pull_settings;
 pub mod root;
 mod selinux;
 mod shadow;
+mod store;
 mod systemd;
 pub mod tree;
 mod trust;
@@ -39,28 +43,23 @@ impl Host {
     }
 
     pub fn boot_id(&self) -> Result<String> {
-        Ok(self
-            .root
-            .text("/proc/sys/kernel/random/boot_id")?
-            .context("the host has no boot ID")?
-            .trim()
-            .to_owned())
+        let text = self.root.text("/proc/sys/kernel/random/boot_id")?;
+        let text = text.context("the host has no boot ID")?;
+
+        Ok(text.trim().to_owned())
     }
 
     pub fn command_line(&self) -> Result<Vec<String>> {
-        Ok(kernel_arguments::split(
-            &self
-                .root
-                .text("/proc/cmdline")?
-                .context("the host has no /proc/cmdline")?,
-        ))
+        let text = self.root.text("/proc/cmdline")?;
+        let text = text.context("the host has no /proc/cmdline")?;
+
+        Ok(kernel_arguments::split(&text))
     }
 
     pub fn is_fips(&self) -> Result<bool> {
-        Ok(self
-            .root
-            .text("/proc/sys/crypto/fips_enabled")?
-            .is_some_and(|text| text.trim() == "1"))
+        let text = self.root.text("/proc/sys/crypto/fips_enabled")?;
+
+        Ok(text.is_some_and(|text| text.trim() == "1"))
     }
 
     /// A path of the host, as the host's programs see it.
@@ -70,6 +69,11 @@ impl Host {
         } else {
             self.root.join(path)
         }
+    }
+
+    /// [`Self::path_for_commands`], as text.
+    fn path_argument(&self, path: &str) -> String {
+        self.path_for_commands(path).display().to_string()
     }
 
     /// Removes a path of laminate's own in `/etc`, and the directories that were made only for it.

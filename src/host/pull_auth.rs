@@ -1,6 +1,7 @@
 //! Lends the host a registry login for the length of a pull.
 //!
-//! rpm-ostree and bootc read only the first auth file that exists, so ours must repeat the host's own.
+//! rpm-ostree and bootc read only the first auth file that exists, so ours must repeat the host's
+//! own.
 
 use anyhow::{Context, Result};
 
@@ -17,16 +18,19 @@ impl Host {
     /// `ours`, and then what the host has.
     pub fn logins(&self, ours: &Credentials) -> Result<Credentials> {
         self.take_back_login()?;
+
         let mut merged = ours.clone();
         for path in HOSTS_OWN {
             // Often a link to the kubelet's file.
-            if let Some(bytes) = self.root.read(&self.root.resolve(path)?)? {
-                merged.fall_back_on(
-                    Credentials::parse(&bytes).with_context(|| format!("the host's {path}"))?,
-                );
+            let target = self.root.resolve(path)?;
+            if let Some(bytes) = self.root.read(&target)? {
+                let hosts_own =
+                    Credentials::parse(&bytes).with_context(|| format!("the host's {path}"))?;
+                merged.fall_back_on(hosts_own);
                 break;
             }
         }
+
         Ok(merged)
     }
 
@@ -38,12 +42,15 @@ impl Host {
         if ours.is_empty() {
             return pull();
         }
+
         let merged = self.logins(ours)?.to_json();
         self.copy(LENT, SAVED)?;
-        let pulled = self
-            .write(LENT, merged.as_bytes(), Meta::root(0o600))
-            .and_then(|()| pull());
-        self.take_back_login().and(pulled)
+
+        let written = self.write(LENT, merged.as_bytes(), Meta::root(0o600));
+        let pulled = written.and_then(|()| pull());
+
+        self.take_back_login()?;
+        pulled
     }
 
     pub(super) fn take_back_login(&self) -> Result<()> {
@@ -54,7 +61,9 @@ impl Host {
             }
             Some(_) => self.copy(SAVED, LENT)?,
         }
-        self.root.remove(SAVED).map(drop)
+
+        self.root.remove(SAVED)?;
+        Ok(())
     }
 
     /// A link stays a link, and nothing becomes an empty file.
@@ -77,19 +86,21 @@ mod tests {
         let file = |registry: &str| {
             format!(r#"{{"auths": {{"{registry}": {{"username": "u", "password": "p"}}}}}}"#)
         };
+        let theirs = file("theirs.example");
         host.write(
             "/etc/ostree/auth.json",
-            file("theirs.example").as_bytes(),
+            theirs.as_bytes(),
             Meta::root(0o600),
         )
         .unwrap();
         let ours = Credentials::parse(file("ours.example").as_bytes()).unwrap();
-        let during = host
-            .with_login(&ours, || host.root.text(LENT))
-            .unwrap()
-            .unwrap();
-        assert!(during.contains("ours.example") && during.contains("theirs.example"));
+
+        let during = host.with_login(&ours, || host.root.text(LENT)).unwrap();
+        let during = during.unwrap();
+        assert!(during.contains("ours.example"));
+        assert!(during.contains("theirs.example"));
         assert_eq!(host.root.text(LENT).unwrap(), None);
+
         host.root
             .link(LENT, "/etc/ostree/auth.json", Meta::root(0o777), UNLABELLED)
             .unwrap();

@@ -32,7 +32,8 @@ impl Host {
             .lend(access, image)
             .and_then(|()| self.with_login(&access.credentials, pull));
 
-        self.end_pull().and(pulled)
+        self.end_pull()?;
+        pulled
     }
 
     /// rpm-ostree pulls in its daemon, which reads its environment only when it starts.
@@ -86,18 +87,12 @@ impl Host {
 
         if !access.authorities.is_empty() {
             let authorities = access.authorities.join("\n");
-            let hosts: BTreeSet<String> = access
-                .mirrors
-                .sources(&name)?
-                .into_iter()
-                .map(|source| source.host)
-                .collect();
+            let sources = access.mirrors.sources(&name)?;
+            let hosts: BTreeSet<String> = sources.into_iter().map(|source| source.host).collect();
+
             for host in hosts {
-                self.write(
-                    &format!("{CERTIFICATES}/{host}/{CERTIFICATE}"),
-                    authorities.as_bytes(),
-                    Meta::root(0o644),
-                )?;
+                let path = format!("{CERTIFICATES}/{host}/{CERTIFICATE}");
+                self.write(&path, authorities.as_bytes(), Meta::root(0o644))?;
             }
         }
 
@@ -125,8 +120,15 @@ mod tests {
     fn the_pull_has_the_ca_and_its_own_mirrors_and_the_host_keeps_neither() {
         let (_directory, host) =
             Host::temporary(&[("/etc/containers/certs.d/mirror.example/own.crt", "")]);
-        let mirrors = "[[registry]]\nlocation = 'registry.example'\nmirror = [{location = 'mirror.example'}]\n\
-                       [[registry]]\nlocation = 'other.example'\nblocked = true\n";
+        let mirrors = "
+            [[registry]]
+            location = 'registry.example'
+            mirror = [{location = 'mirror.example'}]
+
+            [[registry]]
+            location = 'other.example'
+            blocked = true
+        ";
         let access = Access {
             authorities: vec!["PEM".into()],
             mirrors: Mirrors::parse(mirrors).unwrap(),
@@ -135,12 +137,8 @@ mod tests {
 
         let pull = || {
             for registry in ["registry.example", "mirror.example"] {
-                assert_eq!(
-                    host.root
-                        .text(&format!("{CERTIFICATES}/{registry}/{CERTIFICATE}"))?
-                        .unwrap(),
-                    "PEM"
-                );
+                let path = format!("{CERTIFICATES}/{registry}/{CERTIFICATE}");
+                assert_eq!(host.root.text(&path)?.unwrap(), "PEM");
             }
             host.root.text(REGISTRIES)
         };
@@ -149,18 +147,13 @@ mod tests {
             .unwrap()
             .unwrap();
 
-        assert!(
-            lent.contains("mirror.example") && !lent.contains("other.example"),
-            "{lent}"
-        );
-        assert_eq!(host.root.list("/etc/containers").unwrap(), ["certs.d"]);
-        assert_eq!(host.root.list(CERTIFICATES).unwrap(), ["mirror.example"]);
-        assert_eq!(
-            host.root
-                .list(&format!("{CERTIFICATES}/mirror.example"))
-                .unwrap(),
-            ["own.crt"]
-        );
+        assert!(lent.contains("mirror.example"), "{lent}");
+        assert!(!lent.contains("other.example"), "{lent}");
+
+        let list = |path: &str| host.root.list(path).unwrap();
+        assert_eq!(list("/etc/containers"), ["certs.d"]);
+        assert_eq!(list(CERTIFICATES), ["mirror.example"]);
+        assert_eq!(list(&format!("{CERTIFICATES}/mirror.example")), ["own.crt"]);
     }
 
     #[test]

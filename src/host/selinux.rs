@@ -1,4 +1,6 @@
 //! SELinux labels. Every path gets the label that the host's policy gives it, and no other.
+//!
+//! A label is looked up before a file is renamed into place, so none is ever seen with another.
 
 use anyhow::Result;
 
@@ -18,18 +20,24 @@ impl Host {
             return Ok(None);
         }
 
-        let label = self.run("matchpathcon", &["-n", "-m", kind, path])?;
-        Ok(Some(label.trim().to_owned()).filter(|label| label.contains(':')))
+        let output = self.run("matchpathcon", &["-n", "-m", kind, path])?;
+
+        // It prints `<<none>>` for a path that the policy leaves alone.
+        if !output.contains(':') {
+            return Ok(None);
+        }
+        Ok(Some(output.trim().to_owned()))
     }
 
-    /// For files that were written under the last image's policy. Paths that do not exist are skipped.
+    /// For files that were written under the last image's policy. Paths that do not exist are
+    /// skipped.
     pub fn relabel(&self, paths: &[&str]) -> Result<()> {
         if !self.has_selinux() {
             return Ok(());
         }
 
-        for some in paths.chunks(PATHS_AT_ONCE) {
-            self.run("restorecon", &[&["-i", "--"], some].concat())?;
+        for batch in paths.chunks(PATHS_AT_ONCE) {
+            self.run("restorecon", &[&["-i", "--"], batch].concat())?;
         }
 
         Ok(())

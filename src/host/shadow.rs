@@ -1,4 +1,6 @@
-//! Passwords in `/etc/shadow`. The file is edited here, since `usermod -p` shows the hash to every process.
+//! Passwords in `/etc/shadow`, which `files` reads and sets like any managed path.
+//!
+//! The file is edited here, since `usermod -p` shows the hash to every process.
 
 use std::os::unix::fs::OpenOptionsExt;
 
@@ -17,11 +19,10 @@ impl Host {
     pub(super) fn password(&self, user: &str) -> Result<String> {
         let text = self.root.text(SHADOW)?.unwrap_or_default();
         let hash = text.lines().find_map(|line| {
-            line.strip_prefix(user)?
-                .strip_prefix(':')?
-                .split(':')
-                .next()
+            let fields = line.strip_prefix(user)?.strip_prefix(':')?;
+            fields.split(':').next()
         });
+
         Ok(hash.unwrap_or(Self::NO_PASSWORD).to_owned())
     }
 
@@ -33,25 +34,32 @@ impl Host {
             .mode(0o600)
             .open(self.root.join("/etc/.pwd.lock"))?;
         fcntl_lock(&lock, FlockOperation::LockExclusive).context("locking the password files")?;
+
         let Some(Found::File(file, meta)) = self.root.find(SHADOW)? else {
             bail!("the host has no {SHADOW}")
         };
-        let mut lines: Vec<String> = std::io::read_to_string(file)?
-            .lines()
-            .map(str::to_owned)
-            .collect();
-        match lines
-            .iter_mut()
-            .find(|line| line.split(':').next() == Some(user))
-        {
-            Some(line) => {
-                *line = format!(
-                    "{user}:{hash}:{}",
-                    line.splitn(3, ':').nth(2).unwrap_or("::::::")
-                )
-            }
-            None => lines.push(format!("{user}:{hash}:::::::")),
-        }
-        self.write(SHADOW, (lines.join("\n") + "\n").as_bytes(), meta)
+        let shadow = with_password(&std::io::read_to_string(file)?, user, hash);
+
+        self.write(SHADOW, shadow.as_bytes(), meta)
     }
+}
+
+/// The file's text with the user's hash replaced, or with a line added for the user.
+fn with_password(shadow: &str, user: &str, hash: &str) -> String {
+    const NO_AGEING: &str = "::::::";
+
+    let mut lines: Vec<String> = shadow.lines().map(str::to_owned).collect();
+    let users_line = lines
+        .iter_mut()
+        .find(|line| line.split(':').next() == Some(user));
+
+    match users_line {
+        Some(line) => {
+            let ageing = line.splitn(3, ':').nth(2).unwrap_or(NO_AGEING);
+            *line = format!("{user}:{hash}:{ageing}");
+        }
+        None => lines.push(format!("{user}:{hash}:{NO_AGEING}")),
+    }
+
+    lines.join("\n") + "\n"
 }

@@ -1,4 +1,7 @@
 //! Asking and telling the host's systemd.
+//!
+//! `plan::disruption` chooses the steps that are taken here, and `plan::health` judges the unit
+//! states that are read here.
 
 use anyhow::{Result, ensure};
 
@@ -27,11 +30,8 @@ impl Host {
             units.join(", ")
         );
 
-        Ok(units
-            .iter()
-            .map(|unit| (*unit).to_owned())
-            .zip(states)
-            .collect())
+        let names = units.iter().map(|unit| (*unit).to_owned());
+        Ok(names.zip(states).collect())
     }
 
     pub fn unit_state(&self, unit: &str) -> Result<UnitState> {
@@ -68,13 +68,18 @@ impl Host {
             &format!("_SYSTEMD_UNIT={unit}"),
         ];
 
-        (0..LOG_READS).find_map(|_| {
-            let log = self
-                .run("journalctl", &args)
-                .inspect_err(|error| tracing::warn!("{error:#}"))
-                .ok()?;
-            last_error(&log).map(str::to_owned)
-        })
+        for _ in 0..LOG_READS {
+            match self.run("journalctl", &args) {
+                Ok(log) => {
+                    if let Some(line) = last_error(&log) {
+                        return Some(line.to_owned());
+                    }
+                }
+                Err(error) => tracing::warn!("{error:#}"),
+            }
+        }
+
+        None
     }
 
     /// Whether the boot has got past the point where the guard runs.
@@ -95,28 +100,29 @@ impl Host {
 
     /// What ostree said when it could not finish a deployment at the last shutdown.
     pub fn finalisation_failure(&self) -> Option<String> {
-        let stamp = self
-            .root
-            .text("/boot/ostree/finalize-failure.stamp")
-            .ok()
-            .flatten();
-        // ostree-boot-complete.service moves the text from that file to its log.
-        let logged = || {
-            let unit = "ostree-boot-complete.service";
-            self.unit_state(unit)
-                .ok()
-                .filter(|state| state.active == "failed")?;
-            let log = self
-                .run("journalctl", &["--boot", "--output=cat", "--unit", unit])
-                .unwrap_or_default();
-            Some(
-                log.lines()
-                    .find(|line| line.starts_with("error"))
-                    .unwrap_or("ostree-boot-complete.service failed")
-                    .to_owned(),
-            )
+        let text = match self.root.text("/boot/ostree/finalize-failure.stamp") {
+            Ok(Some(stamp)) => stamp,
+            _ => self.logged_finalisation_failure()?,
         };
-        stamp.or_else(logged).map(|text| text.trim().to_owned())
+
+        Some(text.trim().to_owned())
+    }
+
+    /// ostree-boot-complete.service moves the text from the stamp file to its log.
+    fn logged_finalisation_failure(&self) -> Option<String> {
+        let unit = "ostree-boot-complete.service";
+        let state = self.unit_state(unit).ok()?;
+        if state.active != "failed" {
+            return None;
+        }
+
+        let log = self
+            .run("journalctl", &["--boot", "--output=cat", "--unit", unit])
+            .unwrap_or_default();
+        match log.lines().find(|line| line.starts_with("error")) {
+            Some(line) => Some(line.to_owned()),
+            None => Some(format!("{unit} failed")),
+        }
     }
 }
 
@@ -137,7 +143,8 @@ fn parse_state(shown: &str) -> UnitState {
     }
 }
 
-/// The last line that reads like an error, or else the last. Usage text and stack traces are indented.
+/// The last line that reads like an error, or else the last. Usage text and stack traces are
+/// indented.
 fn last_error(log: &str) -> Option<&str> {
     let mut lines = log
         .lines()
@@ -158,7 +165,9 @@ mod tests {
 
     #[test]
     fn the_error_is_found_behind_what_a_program_prints_on_its_way_out() {
-        let log = "I1226 starting\nE1226 \"command failed\" err=\"unknown flag\"\nUsage:\n  --fail-swap-on\n";
+        let log = "I1226 starting\n\
+                   E1226 \"command failed\" err=\"unknown flag\"\n\
+                   Usage:\n  --fail-swap-on\n";
 
         assert_eq!(
             last_error(log),

@@ -1,4 +1,6 @@
 //! What an image says of itself, read from a deployment's tree or from the running host's root.
+//!
+//! The daemon compares a staged image with the booted one by these, before any reboot.
 
 use anyhow::{Context, Result};
 use serde::Deserialize;
@@ -19,6 +21,15 @@ struct KernelArguments {
     match_architectures: Option<Vec<String>>,
 }
 
+impl KernelArguments {
+    fn is_for_this_architecture(&self) -> bool {
+        match &self.match_architectures {
+            Some(names) => names.iter().any(|name| name == std::env::consts::ARCH),
+            None => true,
+        }
+    }
+}
+
 /// The arguments that the base or a Dockerfile asks for, on this architecture.
 pub fn kernel_arguments(tree: &Root) -> Result<Vec<String>> {
     let mut names = tree.list(KERNEL_ARGUMENTS)?;
@@ -26,23 +37,16 @@ pub fn kernel_arguments(tree: &Root) -> Result<Vec<String>> {
     names.sort();
 
     let mut arguments = Vec::new();
-    for path in names
-        .iter()
-        .map(|name| format!("{KERNEL_ARGUMENTS}/{name}"))
-    {
+    for name in names {
+        let path = format!("{KERNEL_ARGUMENTS}/{name}");
         let text = tree.text(&tree.resolve(&path)?)?.unwrap_or_default();
         let file: KernelArguments =
             toml::from_str(&text).with_context(|| format!("the image's {path}"))?;
 
-        if file
-            .match_architectures
-            .is_none_or(|all| all.iter().any(|one| one == std::env::consts::ARCH))
-        {
-            arguments.extend(
-                file.kargs
-                    .iter()
-                    .flat_map(|entry| kernel_arguments::split(entry)),
-            );
+        if file.is_for_this_architecture() {
+            for entry in &file.kargs {
+                arguments.extend(kernel_arguments::split(entry));
+            }
         }
     }
 
@@ -57,11 +61,8 @@ pub fn has_kernel(tree: &Root) -> Result<bool> {
         .map(|version| format!("{modules}/{version}"));
 
     for directory in versions.chain(bootable::KERNEL_DIRECTORIES.map(str::to_owned)) {
-        if tree
-            .list(&directory)?
-            .iter()
-            .any(|name| bootable::is_kernel(name))
-        {
+        let names = tree.list(&directory)?;
+        if names.iter().any(|name| bootable::is_kernel(name)) {
             return Ok(true);
         }
     }
@@ -71,19 +72,14 @@ pub fn has_kernel(tree: &Root) -> Result<bool> {
 
 /// Whether ostree makes `/etc` anew at every boot. It reads the first of two files that exists.
 pub fn has_transient_etc(tree: &Root) -> Result<bool> {
-    let config = tree
-        .text("/usr/etc/ostree/prepare-root.conf")?
-        .or(tree.text("/usr/lib/ostree/prepare-root.conf")?);
-    let config = config.unwrap_or_default();
+    let in_etc = tree.text("/usr/etc/ostree/prepare-root.conf")?;
+    let in_usr = tree.text("/usr/lib/ostree/prepare-root.conf")?;
+    let config = in_etc.or(in_usr).unwrap_or_default();
 
-    let lines = config
-        .lines()
-        .map(str::trim)
-        .skip_while(|line| *line != "[etc]")
-        .skip(1);
-    let mut settings = lines
-        .take_while(|line| !line.starts_with('['))
-        .filter_map(|line| line.split_once('='));
+    let lines = config.lines().map(str::trim);
+    let after_heading = lines.skip_while(|line| *line != "[etc]").skip(1);
+    let section = after_heading.take_while(|line| !line.starts_with('['));
+    let mut settings = section.filter_map(|line| line.split_once('='));
 
     Ok(settings.any(|(key, value)| {
         key.trim() == "transient" && matches!(value.trim(), "true" | "yes" | "1")
@@ -111,16 +107,14 @@ pub fn has_unit(tree: &Root, unit: &str) -> Result<bool> {
 
 pub fn has_unit_file(tree: &Root, unit: &str) -> Result<bool> {
     let (stem, kind) = unit.rsplit_once('.').unwrap_or((unit, ""));
-    let template = stem
-        .split_once('@')
-        .map_or(unit.to_owned(), |(prefix, _)| format!("{prefix}@.{kind}"));
+    let template = match stem.split_once('@') {
+        Some((prefix, _instance)) => format!("{prefix}@.{kind}"),
+        None => unit.to_owned(),
+    };
 
     for directory in ["/usr/etc/systemd/system", "/usr/lib/systemd/system"] {
-        if tree
-            .list(directory)?
-            .iter()
-            .any(|name| name == unit || *name == template)
-        {
+        let names = tree.list(directory)?;
+        if names.iter().any(|name| name == unit || *name == template) {
             return Ok(true);
         }
     }

@@ -80,12 +80,9 @@ impl Host {
     fn hash_files(&self, paths: &[String]) -> Result<String> {
         let mut hasher = Sha256::new();
         for path in paths {
+            let contents = self.root.read(&self.root.resolve(path)?)?;
             hasher.update(path);
-            hasher.update(
-                self.root
-                    .read(&self.root.resolve(path)?)?
-                    .unwrap_or_default(),
-            );
+            hasher.update(contents.unwrap_or_default());
         }
 
         Ok(hex::encode(hasher.finalize()))

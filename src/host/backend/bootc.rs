@@ -1,4 +1,7 @@
 //! bootc, for hosts without rpm-ostree.
+//!
+//! bootc pulls and stages the image. What it has no command for, such as locking, kernel arguments
+//! and discarding, is done with plain ostree.
 
 use anyhow::{Context, Result, bail};
 use serde_json::Value;
@@ -13,27 +16,43 @@ const NAME: &str = "bootc";
 
 pub struct Bootc;
 
+/// Reads the output of `bootc status`.
 pub(super) fn parse(output: &Value) -> Result<Status> {
-    let deployment = |entry: &Value| {
-        let ostree = entry.get("ostree")?;
-        Some(Deployment {
-            stateroot: ostree["stateroot"].as_str().unwrap_or("default").to_owned(),
-            checksum: ostree["checksum"].as_str()?.to_owned(),
-            serial: u32::try_from(ostree["deploySerial"].as_u64()?).ok()?,
-        })
+    let status = &output["status"];
+    let booted = &status["booted"];
+
+    // bootc does not say what is layered, only that something is.
+    let layering = if booted["incompatible"] == true {
+        Some(Layering::default())
+    } else {
+        None
     };
-    let (status, booted) = (&output["status"], &output["status"]["booted"]);
-    let image = booted["image"]["image"]["image"]
-        .as_str()
-        .zip(booted["image"]["imageDigest"].as_str());
+
     Ok(Status {
         booted: deployment(booted).context("bootc reports no booted ostree deployment")?,
-        source: image.and_then(|(name, digest)| image_source(name, digest)),
+        source: source(booted),
         staged: deployment(&status["staged"]),
         is_displaced: status["rollbackQueued"] == true,
-        layering: (booted["incompatible"] == true).then(Layering::default),
+        layering,
         is_busy: false,
     })
+}
+
+fn deployment(entry: &Value) -> Option<Deployment> {
+    let ostree = entry.get("ostree")?;
+
+    Some(Deployment {
+        stateroot: ostree["stateroot"].as_str().unwrap_or("default").to_owned(),
+        checksum: ostree["checksum"].as_str()?.to_owned(),
+        serial: u32::try_from(ostree["deploySerial"].as_u64()?).ok()?,
+    })
+}
+
+fn source(entry: &Value) -> Option<Source> {
+    let name = entry["image"]["image"]["image"].as_str()?;
+    let digest = entry["image"]["imageDigest"].as_str()?;
+
+    image_source(name, digest)
 }
 
 impl Backend for Bootc {
@@ -42,10 +61,10 @@ impl Backend for Bootc {
     }
 
     fn status(&self, host: &Host) -> Result<Status> {
-        parse(
-            &serde_json::from_str(&host.run(NAME, &["status", "--format", "json"])?)
-                .context("reading `bootc status`")?,
-        )
+        let json = host.run(NAME, &["status", "--format", "json"])?;
+        let output = serde_json::from_str(&json).context("reading `bootc status`")?;
+
+        parse(&output)
     }
 
     fn stage(&self, host: &Host, stage: &Stage<'_>) -> Result<()> {
@@ -55,11 +74,14 @@ impl Backend for Bootc {
                     .to_owned()
             ));
         };
+
         self.discard(host)?;
+
         let args = ["switch", "--quiet", image.as_str()];
         let switch = || host.run_with(&stage.access.proxy, command::DOWNLOAD_TIMEOUT, NAME, &args);
         host.with_access(stage.access, image, switch)
             .with_context(|| pulled_by(NAME))?;
+
         // bootc cannot stage locked. A clean shutdown before the next line would apply the image.
         if self.status(host)?.staged.is_some()
             && let Err(error) = host.admin(&["lock-finalization"])
@@ -69,6 +91,7 @@ impl Backend for Bootc {
                 error.context("locking the staged image, which needs ostree 2023.8 or later")
             );
         }
+
         Ok(())
     }
 
@@ -83,10 +106,10 @@ impl Backend for Bootc {
 
     fn roll_back(&self, host: &Host, _: &Deployment, _: &[String]) -> Result<()> {
         // A second `rollback` would undo the first.
-        if self.status(host)?.is_displaced {
-            Ok(())
-        } else {
-            host.run(NAME, &["rollback"]).map(drop)
+        if !self.status(host)?.is_displaced {
+            host.run(NAME, &["rollback"])?;
         }
+
+        Ok(())
     }
 }

@@ -1,8 +1,10 @@
-//! A container image → an ostree commit. What lies beneath the config layer is imported once.
+//! A container image → an ostree commit, for the plain ostree back end.
+//!
+//! The layers beneath the config layer are unpacked into a working tree and committed once. Each
+//! revision's config layer then becomes a commit on top of that one.
 
 use std::io::BufRead;
 use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
 
 use anyhow::{Result, bail};
 use tokio::runtime::Handle;
@@ -37,6 +39,7 @@ pub fn import(host: &Host, image: &ImageRef, access: &Access) -> Result<String> 
         name: image.into(),
         tree: format!("{STATE}/import"),
     };
+
     let found =
         Handle::current().block_on(import.registry.image(image, own_architecture(), false))?;
     let architecture = found.architecture();
@@ -46,79 +49,117 @@ pub fn import(host: &Host, image: &ImageRef, access: &Access) -> Result<String> 
             own_architecture()
         )));
     }
-    let (mut layers, top) = (found.manifest.layers()?, found.config_layer()?);
-    layers.truncate(layers.len() - usize::from(top.is_some()));
-    let imported = import
-        .lower(&layers)
-        .and_then(|lower| top.map_or(Ok(lower.clone()), |top| import.config(&lower, &top)));
-    import.clear().and(imported)
+
+    let mut lower_layers = found.manifest.layers()?;
+    let config_layer = found.config_layer()?;
+    if config_layer.is_some() {
+        lower_layers.pop();
+    }
+
+    let imported = import.commit_image(&lower_layers, config_layer.as_ref());
+    import.remove_tree()?;
+    imported
+}
+
+/// The name under which the commit of just these layers is held.
+fn ref_name(layers: &[Descriptor]) -> String {
+    let digests: Vec<&str> = layers.iter().map(|layer| layer.digest.as_str()).collect();
+
+    format!("lower/{}", sha256_hex(digests.join(",").as_bytes()))
+}
+
+/// The commit of an image's first layers, from an earlier import.
+struct Imported {
+    layer_count: usize,
+    commit: String,
 }
 
 impl Import<'_> {
-    fn lower(&self, layers: &[Descriptor]) -> Result<String> {
-        let name_of = |count: usize| {
-            let digests: Vec<&str> = layers[..count]
-                .iter()
-                .map(|layer| layer.digest.as_str())
-                .collect();
-            format!("lower/{}", sha256_hex(digests.join(",").as_bytes()))
-        };
-        let checksum = |count: usize| {
-            self.host
-                .repository(&["rev-parse", &format!("laminate/{}", name_of(count))])
-        };
-        let held = self.host.repository(&["refs"])?;
-        let known = (1..=layers.len())
-            .rev()
-            .find(|count| held.contains(&name_of(*count)));
-        let start = known
-            .map(checksum)
-            .transpose()?
-            .map(|text| text.trim().to_owned());
-        if let Some(whole) = start.clone().filter(|_| known == Some(layers.len())) {
-            return Ok(whole);
+    fn commit_image(&self, lower: &[Descriptor], config: Option<&Descriptor>) -> Result<String> {
+        let lower = self.commit_lower_layers(lower)?;
+
+        match config {
+            Some(layer) => self.commit_config_layer(&lower, layer),
+            None => Ok(lower),
         }
-        self.start(start.as_deref())?;
-        layers[known.unwrap_or(0)..]
-            .iter()
-            .try_for_each(|layer| self.unpack(layer).map(drop))?;
-        unpack::finish(&self.host.root.join(&self.tree))?;
-        let commit = self.commit(None)?;
-        // Only the newest is held, with what it grew from. Deployments hold their own commits.
-        self.host.release_commits("lower")?;
-        if let Some((count, start)) = known.zip(start) {
-            self.host.hold_commit(&name_of(count), &start)?;
-        }
-        self.host
-            .hold_commit(&name_of(layers.len()), &commit)
-            .map(|()| commit)
     }
 
-    /// ostree can lay a tree over a commit without a checkout, unless it removes a path or changes its type.
-    fn config(&self, lower: &str, layer: &Descriptor) -> Result<String> {
-        self.start(None)?;
-        if !self.unpack(layer)?
-            && let Ok(commit) = self.commit(Some(lower))
+    fn commit_lower_layers(&self, layers: &[Descriptor]) -> Result<String> {
+        let imported = self.longest_imported(layers)?;
+        let done = imported.as_ref().map_or(0, |imported| imported.layer_count);
+        let start = imported.as_ref().map(|imported| imported.commit.as_str());
+        if let Some(commit) = start
+            && done == layers.len()
         {
+            return Ok(commit.to_owned());
+        }
+
+        self.reset_tree(start)?;
+        for layer in &layers[done..] {
+            self.unpack(layer)?;
+        }
+        unpack::finish(&self.host.root.join(&self.tree))?;
+        let commit = self.commit(None)?;
+
+        // Only the newest is held, with what it grew from. Deployments hold their own commits.
+        self.host.release_commits("lower")?;
+        if let Some(start) = start {
+            self.host.hold_commit(&ref_name(&layers[..done]), start)?;
+        }
+        self.host.hold_commit(&ref_name(layers), &commit)?;
+
+        Ok(commit)
+    }
+
+    fn longest_imported(&self, layers: &[Descriptor]) -> Result<Option<Imported>> {
+        let refs = self.host.repository(&["refs"])?;
+
+        for layer_count in (1..=layers.len()).rev() {
+            let name = ref_name(&layers[..layer_count]);
+            if refs.contains(&name) {
+                let output = self
+                    .host
+                    .repository(&["rev-parse", &format!("laminate/{name}")])?;
+                let commit = output.trim().to_owned();
+                return Ok(Some(Imported {
+                    layer_count,
+                    commit,
+                }));
+            }
+        }
+
+        Ok(None)
+    }
+
+    /// ostree can lay a tree over a commit without a checkout, unless it removes a path or changes
+    /// its type.
+    fn commit_config_layer(&self, lower: &str, layer: &Descriptor) -> Result<String> {
+        self.reset_tree(None)?;
+        let has_whiteouts = self.unpack(layer)?;
+        if !has_whiteouts && let Ok(commit) = self.commit(Some(lower)) {
             return Ok(commit);
         }
-        self.start(Some(lower))?;
+
+        self.reset_tree(Some(lower))?;
         self.unpack(layer)?;
         self.commit(None)
     }
 
-    fn start(&self, commit: Option<&str>) -> Result<()> {
-        self.clear()?;
-        let tree = self.host.root.join(&self.tree);
-        match commit {
-            Some(commit) => self
-                .host
-                .repository(&["checkout", "--fsync=false", commit, &self.seen()])
-                .map(drop),
-            None => Ok(std::fs::create_dir_all(&tree).and_then(|()| {
-                std::fs::set_permissions(&tree, PermissionsExt::from_mode(0o755))
-            })?),
+    /// Makes the working tree a checkout of `commit`, or empty.
+    fn reset_tree(&self, commit: Option<&str>) -> Result<()> {
+        self.remove_tree()?;
+
+        if let Some(commit) = commit {
+            let tree = self.host.path_argument(&self.tree);
+            self.host
+                .repository(&["checkout", "--fsync=false", commit, &tree])?;
+        } else {
+            let tree = self.host.root.join(&self.tree);
+            std::fs::create_dir_all(&tree)?;
+            std::fs::set_permissions(&tree, PermissionsExt::from_mode(0o755))?;
         }
+
+        Ok(())
     }
 
     /// Says whether the layer removes anything.
@@ -129,13 +170,14 @@ impl Import<'_> {
         Handle::current().block_on(self.registry.read_blob(&self.name, layer, unpack))
     }
 
-    /// With a fixed time, so that an image always gives the same commit. Files are copied: the tree and
-    /// the repository are on different mounts, across which ostree can neither move nor link them.
+    /// With a fixed time, so that an image always gives the same commit. Files are copied: the tree
+    /// and the repository are on different mounts, across which ostree can neither move nor link
+    /// them.
     fn commit(&self, over: Option<&str>) -> Result<String> {
-        let (base, tree) = (
-            over.map(|commit| format!("--base={commit}")),
-            format!("--tree=dir={}", self.seen()),
-        );
+        let directory = self.host.path_argument(&self.tree);
+        let tree = format!("--tree=dir={directory}");
+        let base = over.map(|commit| format!("--base={commit}"));
+
         let mut args = vec![
             "commit",
             "--orphan",
@@ -147,7 +189,7 @@ impl Import<'_> {
         // Files are labelled by the image's own policy, which knows the programs that it brings.
         let policy = match over {
             Some(_) => "--selinux-policy-from-base".to_owned(),
-            None => format!("--selinux-policy={}", self.seen()),
+            None => format!("--selinux-policy={directory}"),
         };
         if self.host.has_selinux() {
             args.push(&policy);
@@ -156,14 +198,7 @@ impl Import<'_> {
         Ok(self.host.repository(&args)?.trim().to_owned())
     }
 
-    fn seen(&self) -> String {
-        self.host
-            .path_for_commands(&self.tree)
-            .display()
-            .to_string()
-    }
-
-    fn clear(&self) -> Result<()> {
-        unpack::remove(Path::new(&self.host.root.join(&self.tree)))
+    fn remove_tree(&self) -> Result<()> {
+        unpack::remove(&self.host.root.join(&self.tree))
     }
 }

@@ -1,9 +1,13 @@
 //! The tools that move a host from one image to another, behind one interface.
+//!
+//! The daemon asks [`detect`] for the host's [`Backend`]: rpm-ostree, bootc or plain ostree. All
+//! three keep their deployments in ostree, so the `ostree` commands that they share are here too.
 
 mod bootc;
 mod import;
 mod ostree;
 mod rpm_ostree;
+mod rpm_ostree_status;
 #[cfg(test)]
 mod tests;
 mod unpack;
@@ -13,6 +17,7 @@ use anyhow::{Result, bail};
 pub use self::ostree::stage_commit;
 use super::root::Root;
 use super::{Host, command};
+use crate::api::image_name::Name;
 use crate::api::reference::ImageRef;
 use crate::config::paths;
 pub use crate::plan::host::{Deployment, Layering, Source, Status};
@@ -33,7 +38,10 @@ pub struct Refused(pub String);
 
 /// A refusal: the image lacks these packages, which are layered on the host.
 #[derive(Debug, thiserror::Error)]
-#[error("the image lacks packages that are layered on this host; add {} to spec.packages", .0.join(", "))]
+#[error(
+    "the image lacks packages that are layered on this host; add {} to spec.packages",
+    .0.join(", ")
+)]
 pub struct MissingPackages(pub Vec<String>);
 
 /// The tool is doing something for someone else. Wait for it.
@@ -48,13 +56,13 @@ pub trait Backend: Send + Sync {
 
     /// Refuses an image that lacks any of the layering. Changes no deployment.
     fn check_layering(&self, _: &Host, _: &Layering, _: &ImageRef, _: &Access) -> Result<()> {
-        bail!(Refused(
-            "packages were layered on this host, and it has no rpm-ostree to take them over; install that".to_owned()
-        ))
+        let message = "packages were layered on this host, and it has no rpm-ostree to take them \
+                       over; install that";
+        bail!(Refused(message.to_owned()))
     }
 
-    /// Downloads and stages with finalisation locked, in place of whatever was staged or layered. It
-    /// may stage nothing if the host has booted just that.
+    /// Downloads and stages with finalisation locked, in place of whatever was staged or layered.
+    /// It may stage nothing if the host has booted just that.
     fn stage(&self, host: &Host, stage: &Stage<'_>) -> Result<()>;
 
     /// Gives the staged deployment its kernel arguments, and leaves it locked.
@@ -80,7 +88,8 @@ pub fn detect(host: &Host) -> Option<Box<dyn Backend>> {
     }
 }
 
-/// For the host's guard. It needs no D-Bus and no daemon, which an image may have broken or a boot not yet started.
+/// For the host's guard. It needs no D-Bus and no daemon, which an image may have broken or a boot
+/// not yet started.
 pub fn plain() -> impl Backend {
     ostree::Ostree
 }
@@ -114,57 +123,42 @@ impl Host {
     /// Lets the staged deployment become the next to boot at a clean shutdown.
     pub fn unlock_staged(&self) -> Result<()> {
         self.root.remove(LEGACY_LOCK)?;
-        // Before ostree 2023.8 that file is the only lock.
-        self.admin(&["lock-finalization", "--unlock"])
-            .map(drop)
-            .or_else(|error| {
-                if is_unknown(&error) {
-                    Ok(())
-                } else {
-                    Err(error)
-                }
-            })
+
+        match self.admin(&["lock-finalization", "--unlock"]) {
+            Ok(_) => Ok(()),
+            // Before ostree 2023.8 that file is the only lock.
+            Err(error) if is_unknown(&error) => Ok(()),
+            Err(error) => Err(error),
+        }
     }
 
     /// Keeps a commit from being pruned, under a name.
     pub fn hold_commit(&self, name: &str, checksum: &str) -> Result<()> {
-        self.repository(&[
-            "refs",
-            "--force",
-            &format!("--create=laminate/{name}"),
-            checksum,
-        ])
-        .map(drop)
+        let create = format!("--create=laminate/{name}");
+        self.repository(&["refs", "--force", &create, checksum])?;
+        Ok(())
     }
 
     pub fn release_commits(&self, prefix: &str) -> Result<()> {
-        self.repository(&[
-            "refs",
-            "--delete",
-            format!("laminate/{prefix}").trim_end_matches('/'),
-        ])
-        .map(drop)
+        let refs = format!("laminate/{prefix}");
+        self.repository(&["refs", "--delete", refs.trim_end_matches('/')])?;
+        Ok(())
     }
 
+    /// Runs `ostree admin` on the host's sysroot.
     fn admin(&self, args: &[&str]) -> Result<String> {
-        let sysroot = format!("--sysroot={}", self.path_for_commands("/").display());
-        self.run_within(
-            command::DOWNLOAD_TIMEOUT,
-            "ostree",
-            &[&["admin"], args, &[&sysroot]].concat(),
-        )
+        let sysroot = format!("--sysroot={}", self.path_argument("/"));
+        let args = [&["admin"], args, &[&sysroot]].concat();
+
+        self.run_within(command::DOWNLOAD_TIMEOUT, "ostree", &args)
     }
 
+    /// Runs `ostree` on the host's repository.
     fn repository(&self, args: &[&str]) -> Result<String> {
-        let repository = format!(
-            "--repo={}",
-            self.path_for_commands("/sysroot/ostree/repo").display()
-        );
-        self.run_within(
-            command::DOWNLOAD_TIMEOUT,
-            "ostree",
-            &[args, &[&repository]].concat(),
-        )
+        let repository = format!("--repo={}", self.path_argument("/sysroot/ostree/repo"));
+        let args = [args, &[&repository]].concat();
+
+        self.run_within(command::DOWNLOAD_TIMEOUT, "ostree", &args)
     }
 }
 
@@ -176,19 +170,21 @@ fn is_unknown(error: &anyhow::Error) -> bool {
 
 /// `name` may have a transport before it and a tag after it.
 fn image_source(name: &str, digest: &str) -> Option<Source> {
-    let name = name
-        .split_once("docker://")
-        .or_else(|| {
-            name.split_once("registry:")
-                .filter(|_| name.starts_with("ostree-"))
-        })
-        .map_or(name, |(_, name)| name);
-    Some(Source::Image(
-        name.parse::<crate::api::image_name::Name>()
-            .ok()?
-            .pinned(digest)
-            .ok()?,
-    ))
+    let name: Name = without_transport(name).parse().ok()?;
+    let image = name.pinned(digest).ok()?;
+
+    Some(Source::Image(image))
+}
+
+fn without_transport(name: &str) -> &str {
+    if let Some((_, rest)) = name.split_once("docker://") {
+        return rest;
+    }
+
+    match name.split_once("registry:") {
+        Some((_, rest)) if name.starts_with("ostree-") => rest,
+        _ => name,
+    }
 }
 
 /// Tells whoever reads a failed pull where to look.

@@ -1,4 +1,6 @@
 //! Plain ostree. It cannot pull a container image, so laminate imports the layers itself.
+//!
+//! The bootc back end and the host's guard also use these commands, which need no daemon.
 
 use anyhow::{Context, Result};
 
@@ -19,50 +21,53 @@ pub(super) struct Listed {
 
 /// In boot order. Only ostree 2025.3 and later can print JSON.
 pub(super) fn list(output: &str) -> Vec<Listed> {
-    let entry = |line: &str| {
-        let (is_booted, rest) = (
-            line.starts_with('*'),
-            line.get(2..).filter(|rest| !rest.starts_with(' '))?,
-        );
-        let mut words = rest.split(' ');
-        let (stateroot, (checksum, serial)) = (words.next()?, words.next()?.split_once('.')?);
-        let deployment = Deployment {
+    output.lines().filter_map(parse_line).collect()
+}
+
+/// A deployment's line is `* STATEROOT CHECKSUM.SERIAL (NOTE)`, with the star only if it is booted.
+fn parse_line(line: &str) -> Option<Listed> {
+    let rest = line.get(2..)?;
+    let is_detail = rest.starts_with(' ');
+    if is_detail {
+        return None;
+    }
+
+    let mut words = rest.split(' ');
+    let stateroot = words.next()?;
+    let (checksum, serial) = words.next()?.split_once('.')?;
+    if checksum.len() != 64 {
+        return None;
+    }
+
+    Some(Listed {
+        deployment: Deployment {
             stateroot: stateroot.to_owned(),
             checksum: checksum.to_owned(),
             serial: serial.parse().ok()?,
-        };
-        let is_staged = rest.contains("(staged)") || rest.contains("(finalization locked)");
-        Some(Listed {
-            deployment,
-            is_booted,
-            is_staged,
-        })
-        .filter(|_| checksum.len() == 64)
-    };
-    output.lines().filter_map(entry).collect()
+        },
+        is_booted: line.starts_with('*'),
+        is_staged: rest.contains("(staged)") || rest.contains("(finalization locked)"),
+    })
+}
+
+fn deployments(host: &Host) -> Result<Vec<Listed>> {
+    Ok(list(&host.admin(&["status"])?))
 }
 
 pub(super) fn status(listed: &[Listed]) -> Result<Status> {
-    let booted = listed
-        .iter()
-        .find(|entry| entry.is_booted)
-        .context("ostree reports no booted deployment")?
-        .deployment
-        .clone();
+    let booted = listed.iter().find(|entry| entry.is_booted);
+    let booted = booted.context("ostree reports no booted deployment")?;
+    let staged = listed.iter().find(|entry| entry.is_staged);
+    let default = listed.iter().find(|entry| !entry.is_staged);
+
     Ok(Status {
+        booted: booted.deployment.clone(),
         source: Some(Source::Commit {
-            checksum: booted.checksum.clone(),
+            checksum: booted.deployment.checksum.clone(),
             origin: None,
         }),
-        staged: listed
-            .iter()
-            .find(|entry| entry.is_staged)
-            .map(|entry| entry.deployment.clone()),
-        is_displaced: listed
-            .iter()
-            .find(|entry| !entry.is_staged)
-            .is_some_and(|first| !first.is_booted),
-        booted,
+        staged: staged.map(|entry| entry.deployment.clone()),
+        is_displaced: default.is_some_and(|entry| !entry.is_booted),
         ..Status::default()
     })
 }
@@ -73,31 +78,28 @@ fn deploy(
     deployment: &Deployment,
     command_line: Option<&[String]>,
 ) -> Result<()> {
-    let mut args: Vec<String> = flags.iter().map(|flag| (*flag).to_owned()).collect();
+    let mut args = vec!["deploy".to_owned()];
+    args.extend(flags.iter().map(|flag| (*flag).to_owned()));
+
     if let Some(line) = command_line {
         args.push("--karg-none".to_owned());
-        args.extend(
-            kernel_arguments::chosen(line)
-                .into_iter()
-                .map(|argument| format!("--karg-append={argument}")),
-        );
+        for argument in kernel_arguments::chosen(line) {
+            args.push(format!("--karg-append={argument}"));
+        }
     }
-    args.extend([
-        format!("--os={}", deployment.stateroot),
-        deployment.checksum.clone(),
-    ]);
-    host.admin(
-        &["deploy"]
-            .into_iter()
-            .chain(args.iter().map(String::as_str))
-            .collect::<Vec<_>>(),
-    )
-    .map(drop)
+
+    args.push(format!("--os={}", deployment.stateroot));
+    args.push(deployment.checksum.clone());
+
+    let args: Vec<&str> = args.iter().map(String::as_str).collect();
+    host.admin(&args)?;
+    Ok(())
 }
 
 const STAGE_LOCKED: [&str; 2] = ["--stage", "--lock-finalization"];
 
-/// Stages a commit locked, with this origin file. rpm-ostree and bootc take it for one of their own.
+/// Stages a commit locked, with this origin file. rpm-ostree and bootc take it for one of their
+/// own.
 pub fn stage_commit(
     host: &Host,
     commit: &Deployment,
@@ -111,7 +113,7 @@ pub fn stage_commit(
     let file = format!("{STATE}/origin");
     host.write(&file, origin.as_bytes(), Meta::root(0o600))?;
 
-    let flag = format!("--origin-file={}", host.path_for_commands(&file).display());
+    let flag = format!("--origin-file={}", host.path_argument(&file));
     deploy(host, &[&STAGE_LOCKED[..], &[&flag]].concat(), commit, line)
 }
 
@@ -121,7 +123,7 @@ impl Backend for Ostree {
     }
 
     fn status(&self, host: &Host) -> Result<Status> {
-        status(&list(&host.admin(&["status"])?))
+        status(&deployments(host)?)
     }
 
     fn stage(&self, host: &Host, stage: &Stage<'_>) -> Result<()> {
@@ -129,19 +131,17 @@ impl Backend for Ostree {
             Source::Image(image) => import::import(host, image, stage.access)?,
             Source::Commit { checksum, .. } => checksum.clone(),
         };
+
         let status = self.status(host)?;
         if status.is_displaced {
             self.discard(host)?;
         }
-        deploy(
-            host,
-            &STAGE_LOCKED,
-            &Deployment {
-                checksum,
-                ..status.booted
-            },
-            None,
-        )
+
+        let next = Deployment {
+            checksum,
+            ..status.booted
+        };
+        deploy(host, &STAGE_LOCKED, &next, None)
     }
 
     fn set_arguments(&self, host: &Host, edit: &Edit) -> Result<()> {
@@ -153,11 +153,14 @@ impl Backend for Ostree {
     }
 
     fn discard(&self, host: &Host) -> Result<()> {
-        let ahead = list(&host.admin(&["status"])?)
-            .iter()
-            .position(|entry| entry.is_booted)
-            .unwrap_or(0);
-        (0..ahead).try_for_each(|_| host.admin(&["undeploy", "0"]).map(drop))
+        let listed = deployments(host)?;
+        let ahead_of_booted = listed.iter().position(|entry| entry.is_booted).unwrap_or(0);
+
+        for _ in 0..ahead_of_booted {
+            host.admin(&["undeploy", "0"])?;
+        }
+
+        Ok(())
     }
 
     fn roll_back(&self, host: &Host, to: &Deployment, command_line: &[String]) -> Result<()> {
@@ -165,15 +168,19 @@ impl Backend for Ostree {
         if status.is_displaced && status.staged.is_none() {
             return Ok(());
         }
+
         self.discard(host)?;
-        let index = list(&host.admin(&["status"])?)
-            .iter()
-            .position(|entry| entry.deployment == *to);
-        match index.map(|index| host.admin(&["set-default", &index.to_string()])) {
-            Some(Err(error)) if !is_unknown(&error) => Err(error),
-            Some(Ok(_)) => Ok(()),
-            // Before 2023.6, the old commit is deployed anew, and takes this deployment's /etc with it.
-            _ => deploy(host, &[], to, Some(command_line)),
+
+        let listed = deployments(host)?;
+        if let Some(index) = listed.iter().position(|entry| entry.deployment == *to) {
+            match host.admin(&["set-default", &index.to_string()]) {
+                Ok(_) => return Ok(()),
+                Err(error) if is_unknown(&error) => {}
+                Err(error) => return Err(error),
+            }
         }
+
+        // Before 2023.6, the old commit is deployed anew, and takes this deployment's /etc with it.
+        deploy(host, &[], to, Some(command_line))
     }
 }

@@ -1,19 +1,21 @@
 //! rpm-ostree, the default wherever it is present.
+//!
+//! Its daemon pulls the image. It is the only back end that can take over a host with layered
+//! packages. `rpm_ostree_status` reads what it reports.
 
 use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, bail, ensure};
-use serde::Deserialize;
 
+use super::rpm_ostree_status::{self, Entry};
 use super::{
-    Backend, Busy, Deployment, Layering, MissingPackages, Refused, Source, Stage, Status,
-    image_source, pulled_by,
+    Backend, Busy, Deployment, Layering, MissingPackages, Refused, Source, Stage, Status, pulled_by,
 };
 use crate::api::reference::ImageRef;
 use crate::config::kernel_arguments;
 use crate::host::{Host, command};
 use crate::plan::kernel_line::Edit;
-use crate::plan::layering::{Packages, Requests};
+use crate::plan::layering::Packages;
 use crate::registry::access::Access;
 
 const NAME: &str = "rpm-ostree";
@@ -21,195 +23,83 @@ const DAEMON: &str = "rpm-ostreed.service";
 
 pub struct RpmOstree;
 
-#[derive(Deserialize)]
-struct Output {
-    deployments: Vec<Entry>,
-    #[serde(default)]
-    transaction: serde_json::Value,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "kebab-case")]
-struct Entry {
-    osname: String,
-    checksum: String,
-    serial: u32,
-    booted: bool,
-    staged: bool,
-    origin: Option<String>,
-    container_image_reference: Option<String>,
-    container_image_reference_digest: Option<String>,
-    requested_packages: Vec<String>,
-    requested_local_packages: Vec<String>,
-    requested_local_fileoverride_packages: Vec<String>,
-    requested_base_removals: Vec<String>,
-    requested_base_local_replacements: Vec<String>,
-    /// Each is a repository and its packages.
-    requested_base_remote_replacements: Vec<(String, Vec<String>)>,
-    base_checksum: Option<String>,
-    live_replaced: Option<String>,
-}
-
-impl Entry {
-    fn deployment(&self) -> Deployment {
-        Deployment {
-            stateroot: self.osname.clone(),
-            checksum: self.checksum.clone(),
-            serial: self.serial,
-        }
-    }
-
-    fn source(&self) -> Source {
-        let image = self
-            .container_image_reference
-            .as_deref()
-            .zip(self.container_image_reference_digest.as_deref());
-        let image = image.and_then(|(name, digest)| image_source(name, digest));
-
-        image.unwrap_or_else(|| Source::Commit {
-            checksum: self.checksum.clone(),
-            origin: self.origin.clone(),
-        })
-    }
-
-    fn packages(&self) -> impl Iterator<Item = &String> {
-        let local = self
-            .requested_local_packages
-            .iter()
-            .chain(&self.requested_local_fileoverride_packages);
-
-        self.requested_packages.iter().chain(local)
-    }
-
-    fn replacements(&self) -> impl Iterator<Item = &String> {
-        let remote = self
-            .requested_base_remote_replacements
-            .iter()
-            .flat_map(|(_, packages)| packages);
-
-        self.requested_base_local_replacements.iter().chain(remote)
-    }
-
-    fn has_requests(&self) -> bool {
-        self.packages()
-            .chain(self.replacements())
-            .chain(&self.requested_base_removals)
-            .next()
-            .is_some()
-    }
-}
-
-pub(super) fn parse(json: &str) -> Result<Status> {
-    let Output {
-        deployments,
-        transaction,
-    } = read(json)?;
-    let booted = deployments
-        .iter()
-        .position(|entry| entry.booted)
-        .context("rpm-ostree reports no booted deployment")?;
-
-    let mut layered: Vec<&Entry> = deployments[..=booted].iter().collect();
-    layered.retain(|entry| entry.has_requests() || entry.live_replaced.is_some());
-
-    Ok(Status {
-        booted: deployments[booted].deployment(),
-        source: Some(
-            layered
-                .first()
-                .copied()
-                .unwrap_or(&deployments[booted])
-                .source(),
-        ),
-        staged: deployments
-            .iter()
-            .find(|entry| entry.staged)
-            .map(Entry::deployment),
-        is_displaced: deployments
-            .iter()
-            .find(|entry| !entry.staged)
-            .is_some_and(|first| !first.booted),
-        layering: layering(&layered),
-        is_busy: !transaction.is_null(),
-    })
-}
-
-fn read(json: &str) -> Result<Output> {
-    serde_json::from_str(json).context("reading `rpm-ostree status --json`")
-}
-
-fn layering(layered: &[&Entry]) -> Option<Layering> {
-    let first = layered.first()?;
-    let mut requests = Requests::default();
-    let mut commits = Vec::new();
-
-    for entry in layered {
-        requests.packages.extend(entry.packages().cloned());
-        requests
-            .removals
-            .extend(entry.requested_base_removals.iter().cloned());
-        requests.replacements.extend(entry.replacements().cloned());
-        requests.is_live |= entry.live_replaced.is_some();
-
-        commits.push(entry.checksum.clone());
-        commits.extend(entry.live_replaced.clone());
-    }
-
-    let base = first
-        .base_checksum
-        .as_ref()
-        .unwrap_or(&first.checksum)
-        .clone();
-    Some(Layering {
-        deployment: first.deployment(),
-        requests,
-        commits,
-        base,
-    })
-}
-
 /// The flags of the `kargs` calls that turn one command line into the other. Deleting and appending
 /// are apart, since within one call a deletion also takes what was just appended.
 pub(super) fn argument_calls(line: &[String], edit: &Edit) -> Vec<Vec<String>> {
     let wanted = edit.applied_to(line);
-    let (mut deleted, mut next) = (Vec::new(), 0);
+
+    // As much of the start of `wanted` stays as the line has in that order.
+    let mut kept = 0;
+    let mut deletions = Vec::new();
     for argument in line {
-        if wanted.get(next) == Some(argument) {
-            next += 1;
+        if wanted.get(kept) == Some(argument) {
+            kept += 1;
         } else {
-            deleted.push(format!("--delete-if-present={argument}"));
+            deletions.push(format!("--delete-if-present={argument}"));
         }
     }
-    let appended = wanted[next..]
+
+    let additions = wanted[kept..]
         .iter()
         .map(|argument| format!("--append={argument}"))
         .collect();
-    [deleted, appended]
-        .into_iter()
-        .filter(|flags| !flags.is_empty())
-        .collect()
+
+    let mut calls = vec![deletions, additions];
+    calls.retain(|flags| !flags.is_empty());
+    calls
 }
 
 fn run(host: &Host, args: &[&str]) -> Result<String> {
-    let output = host.run_within(command::DOWNLOAD_TIMEOUT, NAME, args);
-    output.map_err(|error| {
-        if command::said(&error, "Transaction in progress") {
-            Busy(NAME).into()
-        } else {
-            error
-        }
-    })
+    match host.run_within(command::DOWNLOAD_TIMEOUT, NAME, args) {
+        Err(error) if command::said(&error, "Transaction in progress") => Err(Busy(NAME).into()),
+        output => output,
+    }
 }
 
 /// The deployment that rpm-ostree makes the next one from.
 fn first_deployment(host: &Host) -> Result<Entry> {
-    let output = read(&host.run(NAME, &["status", "--json"])?)?;
+    rpm_ostree_status::first_entry(&host.run(NAME, &["status", "--json"])?)
+}
 
-    output
-        .deployments
-        .into_iter()
-        .next()
-        .context("rpm-ostree reports no deployment")
+/// The layering goes in the same deployment that brings the image, so no boot is without both.
+fn rebase_flags(host: &Host, is_layered: bool) -> Result<Vec<String>> {
+    let mut flags = vec!["--lock-finalization".to_owned()];
+    if is_layered {
+        for package in first_deployment(host)?.packages() {
+            flags.push(format!("--uninstall={package}"));
+        }
+    }
+
+    Ok(flags)
+}
+
+fn rebase(host: &Host, flags: &[String], stage: &Stage<'_>) -> Result<String> {
+    let flags: Vec<&str> = flags.iter().map(String::as_str).collect();
+
+    match stage.source {
+        Source::Image(image) => rebase_to_image(host, &flags, image, stage.access),
+        Source::Commit { checksum, origin } => {
+            rebase_to_commit(host, &flags, checksum, origin.as_deref())
+        }
+    }
+}
+
+fn rebase_to_commit(
+    host: &Host,
+    flags: &[&str],
+    checksum: &str,
+    origin: Option<&str>,
+) -> Result<String> {
+    let without_origin = format!(":{checksum}");
+
+    let mut args = vec!["rebase", "--bypass-driver", "--cache-only"];
+    args.extend(flags);
+    match origin {
+        Some(origin) => args.extend([origin, checksum]),
+        None => args.push(&without_origin),
+    }
+
+    run(host, &args)
 }
 
 fn rebase_to_image(
@@ -219,13 +109,11 @@ fn rebase_to_image(
     access: &Access,
 ) -> Result<String> {
     let target = format!("ostree-unverified-registry:{image}");
+    let args = [&["rebase", "--bypass-driver"], flags, &[&target]].concat();
 
     host.with_access(access, image, || {
         host.lend_proxy_to_rpm_ostree(&access.proxy)?;
-        run(
-            host,
-            &[&["rebase", "--bypass-driver"], flags, &[&target]].concat(),
-        )
+        run(host, &args)
     })
 }
 
@@ -236,10 +124,9 @@ fn download(host: &Host, image: &ImageRef, access: &Access) -> Result<String> {
 
     let hex = image.digest().trim_start_matches("sha256:");
     let refs = host.repository(&["refs"])?;
-    if let Some(found) = refs
-        .lines()
-        .find(|name| name.starts_with("ostree/container/image/") && name.ends_with(hex))
-    {
+    let is_image_ref =
+        |name: &&str| name.starts_with("ostree/container/image/") && name.ends_with(hex);
+    if let Some(found) = refs.lines().find(is_image_ref) {
         return Ok(found.to_owned());
     }
 
@@ -248,16 +135,13 @@ fn download(host: &Host, image: &ImageRef, access: &Access) -> Result<String> {
 }
 
 fn installed(host: &Host, commits: &[String]) -> Result<BTreeSet<String>> {
-    let listed = host.run(
-        NAME,
-        &[&["db".to_owned(), "list".to_owned()], commits].concat(),
-    )?;
+    let mut args = vec!["db", "list"];
+    args.extend(commits.iter().map(String::as_str));
+    let listed = host.run(NAME, &args)?;
 
-    Ok(listed
-        .lines()
-        .filter_map(|line| line.strip_prefix(' '))
-        .map(str::to_owned)
-        .collect())
+    // Packages are indented beneath a heading for each commit.
+    let packages = listed.lines().filter_map(|line| line.strip_prefix(' '));
+    Ok(packages.map(str::to_owned).collect())
 }
 
 /// Whether the staged deployment has the booted one's arguments. `/proc/cmdline` cannot tell, since
@@ -275,7 +159,7 @@ impl Backend for RpmOstree {
     }
 
     fn status(&self, host: &Host) -> Result<Status> {
-        parse(&host.run(NAME, &["status", "--json"])?)
+        rpm_ostree_status::parse(&host.run(NAME, &["status", "--json"])?)
     }
 
     fn check_layering(
@@ -310,51 +194,25 @@ impl Backend for RpmOstree {
         // A pending deployment passes on its kernel arguments. Any other is left for the rebase to
         // replace, since discarding it also drops the layers that were downloaded for it.
         let status = self.status(host)?;
-        let is_kept =
+        let keeps_staged =
             status.staged.is_some() && !status.is_displaced && has_booted_arguments(host)?;
-        if !is_kept {
+        if !keeps_staged {
             self.discard(host)?;
         }
 
-        // The layering goes in the same deployment that brings the image, so no boot is without both.
         let is_layered = status.layering.is_some();
-        let mut flags = vec!["--lock-finalization".to_owned()];
-        if is_layered {
-            flags.extend(
-                first_deployment(host)?
-                    .packages()
-                    .map(|package| format!("--uninstall={package}")),
-            );
-        }
-        let flags: Vec<&str> = flags.iter().map(String::as_str).collect();
-
-        let rebased = match stage.source {
-            Source::Image(image) => rebase_to_image(host, &flags, image, stage.access),
-            Source::Commit { checksum, origin } => {
-                let bare = format!(":{checksum}");
-                let target = origin
-                    .as_ref()
-                    .map_or(vec![bare.as_str()], |origin| vec![origin, checksum]);
-                run(
-                    host,
-                    &[
-                        &["rebase", "--bypass-driver", "--cache-only"],
-                        &flags[..],
-                        &target,
-                    ]
-                    .concat(),
-                )
-            }
-        };
-
-        match rebased {
+        let flags = rebase_flags(host, is_layered)?;
+        match rebase(host, &flags, stage) {
+            Ok(_) => {}
             Err(error) if command::said(&error, "Old and new refs are equal") => {
-                if is_kept && host.admin(&["lock-finalization"]).is_err() {
-                    return self.discard(host).and_then(|()| self.stage(host, stage));
+                // What was kept is this very image. If it cannot be locked, it is staged anew.
+                if keeps_staged && host.admin(&["lock-finalization"]).is_err() {
+                    self.discard(host)?;
+                    return self.stage(host, stage);
                 }
             }
             Err(error) if error.is::<Busy>() => return Err(error),
-            rebased => drop(rebased.with_context(|| pulled_by(DAEMON))?),
+            Err(error) => return Err(error.context(pulled_by(DAEMON))),
         }
 
         // A rebase cannot drop overrides.
@@ -364,29 +222,29 @@ impl Backend for RpmOstree {
                 &["reset", "--lock-finalization", "--overlays", "--overrides"],
             )?;
         }
+
         Ok(())
     }
 
     fn set_arguments(&self, host: &Host, edit: &Edit) -> Result<()> {
-        for flags in argument_calls(&kernel_arguments::split(&run(host, &["kargs"])?), edit) {
-            run(
-                host,
-                &["kargs", "--lock-finalization"]
-                    .into_iter()
-                    .chain(flags.iter().map(String::as_str))
-                    .collect::<Vec<_>>(),
-            )?;
+        let line = kernel_arguments::split(&run(host, &["kargs"])?);
+
+        for flags in argument_calls(&line, edit) {
+            let mut args = vec!["kargs", "--lock-finalization"];
+            args.extend(flags.iter().map(String::as_str));
+            run(host, &args)?;
         }
+
         Ok(())
     }
 
     fn discard(&self, host: &Host) -> Result<()> {
         let status = self.status(host)?;
         if status.staged.is_some() || status.is_displaced {
-            run(host, &["cleanup", "--pending"]).map(drop)
-        } else {
-            Ok(())
+            run(host, &["cleanup", "--pending"])?;
         }
+
+        Ok(())
     }
 
     fn roll_back(&self, host: &Host, _: &Deployment, _: &[String]) -> Result<()> {

@@ -5,6 +5,8 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::process::Command;
 
+use serde_json::{Value, json};
+
 use super::*;
 use crate::config::kernel_arguments::split;
 
@@ -20,17 +22,17 @@ fn upstream(name: &str) -> Option<String> {
 
 #[test]
 fn reads_upstreams_rpm_ostree_status() {
-    let status = |name| upstream(name).map(|json| rpm_ostree::parse(&json).unwrap());
+    let status = |name| upstream(name).map(|json| rpm_ostree_status::parse(&json).unwrap());
     let Some(container) = status("rpm-ostree-container.json") else {
         return;
     };
-    assert!(
-        matches!(container.source, Some(Source::Image(_)))
-            && container.staged.is_none()
-            && !container.is_busy
-    );
+    assert!(matches!(container.source, Some(Source::Image(_))));
+    assert!(container.staged.is_none());
+    assert!(!container.is_busy);
+
     let staged = status("rpm-ostree-staged-locked.json").unwrap();
-    assert!(staged.staged.is_some_and(|other| other != staged.booted) && !staged.is_displaced);
+    assert_ne!(staged.staged.unwrap(), staged.booted);
+    assert!(!staged.is_displaced);
     assert!(matches!(
         staged.source,
         Some(Source::Commit {
@@ -38,110 +40,92 @@ fn reads_upstreams_rpm_ostree_status() {
             ..
         })
     ));
-    assert!(
-        !status("rpm-ostree-layered-packages.json")
-            .unwrap()
-            .layering
-            .unwrap()
-            .requests
-            .packages
-            .is_empty()
-    );
+
+    let layered = status("rpm-ostree-layered-packages.json").unwrap();
+    assert!(!layered.layering.unwrap().requests.packages.is_empty());
+}
+
+fn image_of(status: &Status) -> &ImageRef {
+    match &status.source {
+        Some(Source::Image(image)) => image,
+        other => panic!("{other:?} is not an image"),
+    }
 }
 
 #[test]
 fn reads_upstreams_bootc_status() {
     let status = |name| {
-        upstream(name).map(|yaml| bootc::parse(&serde_saphyr::from_str(&yaml).unwrap()).unwrap())
+        let output = serde_saphyr::from_str(&upstream(name)?).unwrap();
+        Some(bootc::parse(&output).unwrap())
     };
     let Some(staged) = status("bootc-staged-download-only.yaml") else {
         return;
     };
+
+    assert_eq!(image_of(&staged).repository(), "quay.io/example/someimage");
     assert!(staged.staged.unwrap().checksum.starts_with("3c6dad"));
-    assert!(
-        matches!(staged.source, Some(Source::Image(image)) if image.repository() == "quay.io/example/someimage")
-    );
     assert_eq!(status("bootc-only-booted.yaml").unwrap().staged, None);
 }
 
-fn deployments(status: &Status) -> (String, Option<String>) {
-    assert!(!status.is_displaced && !status.is_busy && status.layering.is_none());
+fn assert_deployments(status: &Status, booted: &str, staged: &str) {
     let short =
         |deployment: &Deployment| format!("{:.6}.{}", deployment.checksum, deployment.serial);
-    (short(&status.booted), status.staged.as_ref().map(short))
+
+    assert_eq!(short(&status.booted), booted);
+    assert_eq!(short(status.staged.as_ref().unwrap()), staged);
+    assert!(!status.is_displaced);
+    assert!(!status.is_busy);
+    assert!(status.layering.is_none());
+}
+
+/// In all but the source, which plain ostree knows only as a commit.
+fn assert_ostree_agrees(output: &str, expected: &Status) {
+    let mut status = ostree::status(&ostree::list(output)).unwrap();
+    status.source = expected.source.clone();
+
+    assert_eq!(status, *expected);
 }
 
 #[test]
 fn reads_what_the_guests_rpm_ostree_and_ostree_said() {
-    let staged = rpm_ostree::parse(include_str!("recordings/rpm-ostree-staged.txt")).unwrap();
+    let staged =
+        rpm_ostree_status::parse(include_str!("recordings/rpm-ostree-staged.txt")).unwrap();
+    assert_deployments(&staged, "524296.1", "5f2856.0");
+
+    let image = image_of(&staged);
     assert_eq!(
-        deployments(&staged),
-        ("524296.1".into(), Some("5f2856.0".into()))
+        image.repository(),
+        "localhost:23461/laminate/worker-mco-content"
     );
-    let Some(Source::Image(image)) = &staged.source else {
-        panic!("{staged:?}")
-    };
-    assert_eq!(
-        (image.repository(), image.short()),
-        (
-            "localhost:23461/laminate/worker-mco-content",
-            "eee00ea8804b"
-        )
-    );
+    assert_eq!(image.short(), "eee00ea8804b");
 
     // Back from the bad image, which is now the rollback, with the live revision staged again.
-    let returned = rpm_ostree::parse(include_str!("recordings/rpm-ostree-returned.txt")).unwrap();
-    assert_eq!(
-        deployments(&returned),
-        ("524296.1".into(), Some("20262d.0".into()))
-    );
-    let plain = ostree::status(&ostree::list(include_str!(
-        "recordings/ostree-returned.txt"
-    )))
-    .unwrap();
-    assert_eq!(
-        Status {
-            source: returned.source.clone(),
-            ..plain
-        },
-        returned
-    );
+    let returned =
+        rpm_ostree_status::parse(include_str!("recordings/rpm-ostree-returned.txt")).unwrap();
+    assert_deployments(&returned, "524296.1", "20262d.0");
+    assert_ostree_agrees(include_str!("recordings/ostree-returned.txt"), &returned);
 }
 
 #[test]
 fn reads_what_the_guests_bootc_and_ostree_said_of_a_locked_image() {
-    let staged =
-        bootc::parse(&serde_json::from_str(include_str!("recordings/bootc-staged.txt")).unwrap())
-            .unwrap();
-    assert_eq!(
-        deployments(&staged),
-        ("cad16c.0".into(), Some("bbc870.0".into()))
-    );
-    assert!(
-        matches!(&staged.source, Some(Source::Image(image)) if image.short() == "5eba509eeaf4")
-    );
-    let plain =
-        ostree::status(&ostree::list(include_str!("recordings/ostree-staged.txt"))).unwrap();
-    assert_eq!(
-        Status {
-            source: staged.source.clone(),
-            ..plain
-        },
-        staged
-    );
+    let output = serde_json::from_str(include_str!("recordings/bootc-staged.txt")).unwrap();
+    let staged = bootc::parse(&output).unwrap();
+
+    assert_deployments(&staged, "cad16c.0", "bbc870.0");
+    assert_eq!(image_of(&staged).short(), "5eba509eeaf4");
+    assert_ostree_agrees(include_str!("recordings/ostree-staged.txt"), &staged);
 }
 
 #[test]
 fn kernel_arguments_take_the_fewest_calls() {
     let calls = |line, old, new| {
-        rpm_ostree::argument_calls(
-            &split(line),
-            &Edit {
-                old: split(old),
-                new: split(new),
-            },
-        )
+        let edit = Edit {
+            old: split(old),
+            new: split(new),
+        };
+        rpm_ostree::argument_calls(&split(line), &edit)
     };
+
     assert_eq!(calls("rw a=1", "", "a=1").len(), 0);
     assert_eq!(
         calls("rw a=1", "a=1", "a=1 b=\"x y\""),
@@ -155,50 +139,29 @@ fn kernel_arguments_take_the_fewest_calls() {
 
 #[test]
 fn layering_counts_where_it_is_pending_or_live_and_not_in_the_rollback() {
-    let with = |index: usize, field: &str, value: serde_json::Value| {
-        let mut status: serde_json::Value =
-            serde_json::from_str(include_str!("recordings/rpm-ostree-returned.txt")).unwrap();
+    const STAGED: usize = 0;
+    const BOOTED: usize = 1;
+    const ROLLBACK: usize = 2;
+    let with = |index: usize, field: &str, value: Value| {
+        let recording = include_str!("recordings/rpm-ostree-returned.txt");
+        let mut status: Value = serde_json::from_str(recording).unwrap();
         status["deployments"][index][field] = value;
-        rpm_ostree::parse(&status.to_string()).unwrap()
+        rpm_ostree_status::parse(&status.to_string()).unwrap()
     };
-    let [staged, booted, rollback] = [0, 1, 2];
 
-    let pending = with(staged, "requested-packages", serde_json::json!(["kubelet"]));
-    assert_eq!(
-        pending.layering.map(|layering| layering.deployment),
-        pending.staged
-    );
+    let pending = with(STAGED, "requested-packages", json!(["kubelet"]));
+    assert_eq!(Some(pending.layering.unwrap().deployment), pending.staged);
 
-    let replaced = with(
-        booted,
-        "requested-base-remote-replacements",
-        serde_json::json!([["repo=a", ["podman"]]]),
-    );
-    assert!(
-        replaced
-            .layering
-            .unwrap()
-            .requests
-            .replacements
-            .contains("podman")
-    );
+    let replacements = json!([["repo=a", ["podman"]]]);
+    let replaced = with(BOOTED, "requested-base-remote-replacements", replacements);
+    let requests = replaced.layering.unwrap().requests;
+    assert!(requests.replacements.contains("podman"));
 
-    assert!(
-        with(booted, "live-replaced", "abc".into())
-            .layering
-            .unwrap()
-            .commits
-            .contains(&"abc".to_owned())
-    );
-    assert_eq!(
-        with(
-            rollback,
-            "requested-packages",
-            serde_json::json!(["kubelet"])
-        )
-        .layering,
-        None
-    );
+    let live = with(BOOTED, "live-replaced", json!("abc"));
+    assert!(live.layering.unwrap().commits.contains(&"abc".to_owned()));
+
+    let past = with(ROLLBACK, "requested-packages", json!(["kubelet"]));
+    assert_eq!(past.layering, None);
 }
 
 /// As CoreOS's boot entries have them. GRUB expands the variable, so `/proc/cmdline` lacks it.
