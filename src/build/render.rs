@@ -1,4 +1,7 @@
 //! MachineConfigs → a rendered config, with remote sources fetched and secrets taken out.
+//!
+//! `config` checks and merges, and knows nothing of the network. This adds the fetching, and hands
+//! the result to `append`.
 
 use std::collections::BTreeMap;
 use std::sync::Mutex;
@@ -7,8 +10,8 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
 use kube::ResourceExt;
-use reqwest::Url;
 use reqwest::redirect::Policy;
+use reqwest::{RequestBuilder, Url};
 
 use crate::api::layered_pool::LayeredPoolSpec;
 use crate::api::machine_config::MachineConfig;
@@ -68,20 +71,15 @@ impl Renderer {
 
     pub async fn render(&self, inputs: &[Input]) -> Result<Rendering> {
         let checked = tokio::task::block_in_place(|| config::check(inputs))?;
-        let (mut fetched, mut warnings, mut budget) =
-            (Fetched::new(), Vec::new(), Budget::default());
+
+        let mut fetched = Fetched::new();
+        let mut warnings = Vec::new();
+        let mut budget = Budget::default();
         for remote in checked.remotes() {
-            let known = lock(&self.fetched).get(remote).cloned();
-            let bytes = match known {
-                Some(bytes) => bytes,
-                None => self
-                    .fetch(remote)
-                    .await
-                    .with_context(|| remote.place.clone())?,
-            };
-            budget
-                .spend(bytes.len())
-                .with_context(|| remote.place.clone())?;
+            let place = || remote.place.clone();
+            let bytes = self.fetch_once(remote).await.with_context(place)?;
+            budget.spend(bytes.len()).with_context(place)?;
+
             if remote.packing.hash.is_none() {
                 warnings.push(format!(
                     "{}: has no verification.hash, so a change at the server changes the image",
@@ -90,6 +88,7 @@ impl Renderer {
             }
             fetched.insert(remote.clone(), bytes);
         }
+
         let mut rendering = tokio::task::block_in_place(|| checked.merge(&fetched))?;
         *lock(&self.fetched) = fetched;
         rendering.warnings.extend(warnings);
@@ -105,6 +104,7 @@ impl Renderer {
     ) -> Result<Prepared> {
         let extra = Patterns::new(&spec.secret_paths)
             .with_context(|| format!("LayeredPool {pool}: spec.secretPaths"))?;
+
         let Rendering {
             mut rendered,
             order,
@@ -113,21 +113,8 @@ impl Renderer {
             ..
         } = self.render(inputs).await?;
         let secrets = secrets::take(&mut rendered, &extra, &key.naming_key())?;
-        let specs: BTreeMap<&str, &Input> = inputs
-            .iter()
-            .map(|input| (input.name.as_str(), input))
-            .collect();
-        let source = |name: String| {
-            let spec = specs
-                .get(name.as_str())
-                .map(|input| input.spec.to_string())
-                .unwrap_or_default();
-            Source {
-                fingerprint: key.fingerprint(spec.as_bytes()),
-                name,
-            }
-        };
-        let sources = order.into_iter().map(source).collect();
+        let sources = fingerprints(order, inputs, key);
+
         Ok(Prepared {
             name: rendered.name(pool),
             rendered,
@@ -138,64 +125,100 @@ impl Renderer {
         })
     }
 
+    async fn fetch_once(&self, remote: &Remote) -> Result<Bytes> {
+        let known = lock(&self.fetched).get(remote).cloned();
+
+        match known {
+            Some(bytes) => Ok(bytes),
+            None => self.fetch(remote).await,
+        }
+    }
+
     async fn fetch(&self, remote: &Remote) -> Result<Bytes> {
         let url = Url::parse(&remote.url).context("it is not a URL")?;
         // Without the login and the query, which may be secret.
         let shown = format!("{}{}", url.origin().ascii_serialization(), url.path());
         ensure!(
             is_allowed(&url, &self.allowed),
-            "the remote source {shown} is not allowed; put the contents in a data: URL, or allow its prefix \
-             with --allow-remote (the setting remoteSources)"
+            "the remote source {shown} is not allowed; put the contents in a data: URL, or allow \
+             its prefix with --allow-remote (the setting remoteSources)"
         );
-        let (allowed, origin, has_headers) = (
-            self.allowed.clone(),
-            url.origin(),
-            !remote.headers.is_empty(),
-        );
-        let redirects = Policy::custom(move |attempt| {
+
+        let client = http_client()
+            .timeout(FETCH_TIMEOUT)
+            .redirect(self.redirect_policy(remote, &url))
+            .build()?;
+        let mut request = client.get(url);
+        for (name, value) in &remote.headers {
+            request = request.header(name, value);
+        }
+
+        match download(request).await {
+            Ok(bytes) => Ok(bytes),
+            Err(error) => Err(Unfetched(format!("fetching {shown}: {}", describe(&error))).into()),
+        }
+    }
+
+    fn redirect_policy(&self, remote: &Remote, url: &Url) -> Policy {
+        let allowed = self.allowed.clone();
+        let origin = url.origin();
+        let has_headers = !remote.headers.is_empty();
+
+        Policy::custom(move |attempt| {
             // Headers may hold a token, which another server must not see.
-            let is_safe = is_allowed(attempt.url(), &allowed)
-                && (!has_headers || attempt.url().origin() == origin);
+            let leaks_headers = has_headers && attempt.url().origin() != origin;
+            let is_safe = is_allowed(attempt.url(), &allowed) && !leaks_headers;
+
             if is_safe && attempt.previous().len() <= MAX_REDIRECTS {
                 attempt.follow()
             } else {
                 attempt.stop()
             }
-        });
-        let mut request = http_client()
-            .timeout(FETCH_TIMEOUT)
-            .redirect(redirects)
-            .build()?
-            .get(url);
-        for (name, value) in &remote.headers {
-            request = request.header(name, value);
-        }
-        let fetched = async {
-            let response = request.send().await.map_err(reqwest::Error::without_url)?;
-            match response.status() {
-                status if status.is_redirection() => {
-                    bail!("it redirects to a URL that is not allowed; use the final URL")
-                }
-                status if !status.is_success() => bail!("the server answered {status}"),
-                _ => body(response, MAX_FILE_BYTES).await,
-            }
-        };
-        fetched
-            .await
-            .map_err(|error| Unfetched(format!("fetching {shown}: {}", describe(&error))).into())
+        })
     }
+}
+
+async fn download(request: RequestBuilder) -> Result<Bytes> {
+    let response = request.send().await.map_err(reqwest::Error::without_url)?;
+
+    let status = response.status();
+    if status.is_redirection() {
+        bail!("it redirects to a URL that is not allowed; use the final URL");
+    }
+    ensure!(status.is_success(), "the server answered {status}");
+
+    body(response, MAX_FILE_BYTES).await
+}
+
+/// Each MachineConfig that `order` names, with a fingerprint of its spec.
+fn fingerprints(order: Vec<String>, inputs: &[Input], key: &ClusterKey) -> Vec<Source> {
+    let by_name: BTreeMap<&str, &Input> = inputs
+        .iter()
+        .map(|input| (input.name.as_str(), input))
+        .collect();
+
+    let mut sources = Vec::new();
+    for name in order {
+        let spec = match by_name.get(name.as_str()) {
+            Some(input) => input.spec.to_string(),
+            None => String::new(),
+        };
+        let fingerprint = key.fingerprint(spec.as_bytes());
+        sources.push(Source { name, fingerprint });
+    }
+    sources
 }
 
 /// Compares parsed URLs, so that neither `host.evil` nor `/allowed/../` passes for a prefix.
 fn is_allowed(url: &Url, prefixes: &[String]) -> bool {
-    let hides_a_slash = ["%2f", "%5c"]
-        .iter()
-        .any(|escape| url.path().to_lowercase().contains(escape));
+    let lower_case = url.path().to_lowercase();
+    let hides_a_slash = lower_case.contains("%2f") || lower_case.contains("%5c");
+
     let mut prefixes = prefixes.iter().filter_map(|prefix| Url::parse(prefix).ok());
     prefixes.any(|prefix| {
-        prefix.origin() == url.origin()
-            && (prefix.path() == "/"
-                || (paths::within(url.path(), prefix.path()) && !hides_a_slash))
+        let covers_server = prefix.path() == "/";
+        let covers_path = paths::within(url.path(), prefix.path()) && !hides_a_slash;
+        prefix.origin() == url.origin() && (covers_server || covers_path)
     })
 }
 
@@ -205,12 +228,9 @@ mod tests {
 
     #[test]
     fn a_prefix_covers_only_its_own_server_and_directory() {
-        let allowed = |url| {
-            is_allowed(
-                &Url::parse(url).unwrap(),
-                &["https://files.example/os".to_owned()],
-            )
-        };
+        let prefixes = ["https://files.example/os".to_owned()];
+        let allowed = |url| is_allowed(&Url::parse(url).unwrap(), &prefixes);
+
         assert!(allowed("https://files.example:443/os/a?b"));
         for url in [
             "http://files.example/os/a",

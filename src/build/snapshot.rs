@@ -1,8 +1,11 @@
 //! Opening an image far enough to compare it with another.
+//!
+//! This fetches the [`Snapshot`]s that `plan::diff` and `plan::disruption` compare.
 
 use anyhow::Result;
 
 use super::append::Appender;
+use super::append::lower::Lower;
 use crate::api::reference::ImageRef;
 use crate::api::revision::BuiltImage;
 use crate::image::facts::Facts;
@@ -11,8 +14,9 @@ use crate::plan::diff::Snapshot;
 
 impl Appender {
     pub async fn snapshot(&self, product: &BuiltImage) -> Result<Snapshot> {
-        self.snapshot_over(self.layer_of(&product.image).await?, product.lower.as_ref())
-            .await
+        let layer = self.layer_of(&product.image).await?;
+
+        self.snapshot_over(layer, product.lower.as_ref()).await
     }
 
     pub async fn snapshot_over(
@@ -23,20 +27,22 @@ impl Appender {
         let Some(lower) = lower else {
             return Ok(Snapshot { layer, lower: None });
         };
+
         let lower = self.lower(lower).await?;
-        let is_beneath = |facts: &&Facts| {
-            layer
-                .as_ref()
-                .is_none_or(|layer| layer.record.lower == facts.tree)
-        };
+        let facts = facts_beneath(layer.as_ref(), &lower).cloned();
         Ok(Snapshot {
-            lower: lower
-                .platforms
-                .iter()
-                .map(|platform| &platform.facts)
-                .find(is_beneath)
-                .cloned(),
             layer,
+            lower: facts,
         })
+    }
+}
+
+/// Those of the platform that the layer was made for, or with no layer those of the first.
+fn facts_beneath<'a>(layer: Option<&ConfigLayer>, lower: &'a Lower) -> Option<&'a Facts> {
+    let mut all = lower.platforms.iter().map(|platform| &platform.facts);
+
+    match layer {
+        Some(layer) => all.find(|facts| facts.tree == layer.record.lower),
+        None => all.next(),
     }
 }

@@ -1,8 +1,12 @@
 //! Files that can be had again, kept on disk under names that say what they hold.
+//!
+//! The appender keeps manifests, configs and facts here, so that they outlast a restart. Past a
+//! size limit, the files that were used longest ago go.
 
+use std::cmp::Reverse;
 use std::fs;
 use std::io::Write;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use bytes::Bytes;
@@ -23,18 +27,15 @@ pub struct Cache(Option<PathBuf>);
 
 impl CacheArgs {
     pub fn directory(&self) -> Option<PathBuf> {
-        let from = |variable: &str| {
-            std::env::var_os(variable)
-                .filter(|value| !value.is_empty())
-                .map(PathBuf::from)
+        if let Some(directory) = &self.cache_dir {
+            return Some(directory.clone());
+        }
+
+        let caches = match path_from_environment("XDG_CACHE_HOME") {
+            Some(directory) => directory,
+            None => path_from_environment("HOME")?.join(".cache"),
         };
-        self.cache_dir.clone().or_else(|| {
-            Some(
-                from("XDG_CACHE_HOME")
-                    .or_else(|| Some(from("HOME")?.join(".cache")))?
-                    .join("laminate"),
-            )
-        })
+        Some(caches.join("laminate"))
     }
 
     pub fn open(&self) -> Cache {
@@ -44,7 +45,9 @@ impl CacheArgs {
 
 impl Cache {
     pub fn get(&self, key: &str) -> Option<Bytes> {
-        fs::read(self.path(key)?).ok().map(Bytes::from)
+        let path = file_of(self.0.as_ref()?, key);
+
+        fs::read(path).ok().map(Bytes::from)
     }
 
     pub fn put(&self, key: &str, bytes: &[u8]) {
@@ -58,42 +61,57 @@ impl Cache {
 
     /// A file without a name, on disk where possible.
     pub fn scratch(&self) -> std::io::Result<fs::File> {
-        let inside = self.0.as_ref().and_then(|directory| {
-            fs::create_dir_all(directory)
-                .and_then(|()| tempfile::tempfile_in(directory))
-                .ok()
-        });
-        inside.map_or_else(tempfile::tempfile, Ok)
-    }
+        if let Some(directory) = &self.0
+            && fs::create_dir_all(directory).is_ok()
+            && let Ok(file) = tempfile::tempfile_in(directory)
+        {
+            return Ok(file);
+        }
 
-    fn path(&self, key: &str) -> Option<PathBuf> {
-        Some(self.0.as_ref()?.join(key.replace([':', '/'], "-")))
+        tempfile::tempfile()
     }
 
     fn write(&self, key: &str, bytes: &[u8]) -> Result<()> {
-        let (directory, path) = self
-            .0
-            .as_ref()
-            .zip(self.path(key))
-            .context("there is no home directory")?;
+        let directory = self.0.as_ref().context("there is no home directory")?;
         fs::create_dir_all(directory)?;
+
         let mut file = tempfile::NamedTempFile::new_in(directory)?;
         file.write_all(bytes)?;
-        file.persist(path)?;
-        let files = fs::read_dir(directory)?
-            .flatten()
-            .filter_map(|entry| Some((entry.metadata().ok()?, entry.path())));
-        let mut files: Vec<(fs::Metadata, PathBuf)> = files.collect();
-        files.sort_by_key(|(metadata, _)| {
-            std::cmp::Reverse(metadata.accessed().ok().max(metadata.modified().ok()))
-        });
-        let mut total = 0;
-        for (metadata, path) in files {
-            total += metadata.len();
-            if total > LIMIT {
-                fs::remove_file(path)?;
-            }
-        }
-        Ok(())
+        file.persist(file_of(directory, key))?;
+
+        evict(directory)
     }
+}
+
+fn file_of(directory: &Path, key: &str) -> PathBuf {
+    directory.join(key.replace([':', '/'], "-"))
+}
+
+fn path_from_environment(variable: &str) -> Option<PathBuf> {
+    let value = std::env::var_os(variable).filter(|value| !value.is_empty());
+    value.map(PathBuf::from)
+}
+
+/// Keeps the most recently used files that fit in [`LIMIT`].
+fn evict(directory: &Path) -> Result<()> {
+    let mut files = Vec::new();
+    for entry in fs::read_dir(directory)?.flatten() {
+        if let Ok(metadata) = entry.metadata() {
+            files.push((entry.path(), metadata));
+        }
+    }
+
+    let last_used =
+        |metadata: &fs::Metadata| metadata.accessed().ok().max(metadata.modified().ok());
+    files.sort_by_key(|(_, metadata)| Reverse(last_used(metadata)));
+
+    let mut total = 0;
+    for (path, metadata) in files {
+        total += metadata.len();
+        if total > LIMIT {
+            fs::remove_file(path)?;
+        }
+    }
+
+    Ok(())
 }
