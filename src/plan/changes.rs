@@ -1,4 +1,7 @@
 //! Two records → what differs between them.
+//!
+//! A record lists what a config layer manages. `diff` shows these changes to people, and
+//! `disruption` decides what they cost a node.
 
 use std::collections::BTreeSet;
 
@@ -36,23 +39,36 @@ impl Change<'_> {
 
 pub fn paths<'a>(old: &'a Record, new: &'a Record) -> Vec<Change<'a>> {
     let all: BTreeSet<&String> = old.entries.keys().chain(new.entries.keys()).collect();
-    let at = |record: &'a Record, path: &str| {
-        record
-            .entries
-            .get(path)
-            .filter(|entry| entry.kind != Kind::Parent)
-    };
-    let substance = |entry: Option<&'a Entry>| {
-        entry.map(|entry| (&entry.kind, entry.mode, entry.uid, entry.gid))
-    };
-    let changes = all.into_iter().map(|path| Change {
-        path,
-        old: at(old, path),
-        new: at(new, path),
-    });
+
+    let mut changes = Vec::new();
+    for path in all {
+        let change = Change {
+            path,
+            old: managed_entry(old, path),
+            new: managed_entry(new, path),
+        };
+        if !is_same(change.old, change.new) {
+            changes.push(change);
+        }
+    }
     changes
-        .filter(|change| substance(change.old) != substance(change.new))
-        .collect()
+}
+
+/// A directory that is listed only as another path's parent does not count.
+fn managed_entry<'a>(record: &'a Record, path: &str) -> Option<&'a Entry> {
+    let entry = record.entries.get(path);
+    entry.filter(|entry| entry.kind != Kind::Parent)
+}
+
+/// In what is on disk: contents, mode and owner.
+fn is_same(old: Option<&Entry>, new: Option<&Entry>) -> bool {
+    match (old, new) {
+        (Some(old), Some(new)) => {
+            old.kind == new.kind && old.mode == new.mode && old.uid == new.uid && old.gid == new.gid
+        }
+        (None, None) => true,
+        _ => false,
+    }
 }
 
 /// The users whose password is set, changed or removed.
@@ -73,10 +89,10 @@ pub fn summary(old: Option<&Record>, new: Option<&Record>) -> String {
         ..Record::default()
     };
     let old = old.unwrap_or(&nothing);
-    let changed: Vec<Change<'_>> = paths(old, new)
-        .into_iter()
-        .filter(|change| !change.is_formal())
-        .collect();
+
+    let mut changed = paths(old, new);
+    changed.retain(|change| !change.is_formal());
+
     let mut parts: Vec<String> = Vec::new();
     if old.lower != new.lower || old.built != new.built {
         parts.push("base or packages".to_owned());
@@ -92,6 +108,7 @@ pub fn summary(old: Option<&Record>, new: Option<&Record>) -> String {
     if old.kernel_arguments != new.kernel_arguments {
         parts.push("kernel arguments".to_owned());
     }
+
     if parts.is_empty() {
         "nothing on the host".to_owned()
     } else {

@@ -1,4 +1,7 @@
 //! Two images → what differs between them, for people and scripts. No secret is ever in it.
+//!
+//! `changes` says which paths differ. This adds their contents, modes and owners, and takes the
+//! base's file for a side that no config supplies.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -66,7 +69,11 @@ struct Item {
 
 impl<T: PartialEq> Pair<T> {
     pub fn if_different(from: T, to: T) -> Option<Self> {
-        (from != to).then_some(Self { from, to })
+        if from == to {
+            return None;
+        }
+
+        Some(Self { from, to })
     }
 }
 
@@ -76,27 +83,33 @@ impl Snapshot {
     }
 
     pub fn bytes(&self, path: &str) -> Option<Bytes> {
-        self.item(
-            path,
-            self.record().and_then(|record| record.entries.get(path)),
-        )?
-        .bytes
+        let entry = self.record().and_then(|record| record.entries.get(path));
+
+        self.item(path, entry)?.bytes
     }
 
     fn item(&self, path: &str, entry: Option<&Entry>) -> Option<Item> {
-        if let Some(entry) = entry {
-            let bytes = self
-                .layer
-                .as_ref()
-                .and_then(|layer| layer.content(path).cloned());
-            return Some(Item {
-                kind: entry.kind.clone(),
-                mode: entry.mode,
-                owner: (entry.uid, entry.gid),
-                bytes,
-            })
-            .filter(|item| item.kind != Kind::Absent);
+        match entry {
+            Some(entry) => self.item_in_layer(path, entry),
+            None => self.item_in_base(path),
         }
+    }
+
+    fn item_in_layer(&self, path: &str, entry: &Entry) -> Option<Item> {
+        if entry.kind == Kind::Absent {
+            return None;
+        }
+
+        let bytes = self.layer.as_ref().and_then(|layer| layer.content(path));
+        Some(Item {
+            kind: entry.kind.clone(),
+            mode: entry.mode,
+            owner: (entry.uid, entry.gid),
+            bytes: bytes.cloned(),
+        })
+    }
+
+    fn item_in_base(&self, path: &str) -> Option<Item> {
         let fact = self.lower.as_ref()?.get(path)?;
         let kind = match fact.shape {
             Shape::Link => Kind::Link {
@@ -107,6 +120,7 @@ impl Snapshot {
                 sha256: fact.detail,
             },
         };
+
         Some(Item {
             kind,
             mode: fact.mode,
@@ -122,16 +136,23 @@ pub fn between(old: &Snapshot, new: &Snapshot) -> Diff {
         layer: None,
         lower: new.lower.clone(),
     };
-    let (old, none) = (
-        if old.lower.is_none() { &bare } else { old },
-        Record::default(),
-    );
-    let (from, to) = (old.record().unwrap_or(&none), new.record().unwrap_or(&none));
-    let changed = changes::paths(from, to);
+    let old = if old.lower.is_none() { &bare } else { old };
+
+    let empty = Record::default();
+    let from = old.record().unwrap_or(&empty);
+    let to = new.record().unwrap_or(&empty);
+
+    let mut changed = changes::paths(from, to);
+    changed.retain(|change| !change.is_formal());
+
+    let system_paths = match (&old.lower, &new.lower) {
+        (Some(old), Some(new)) if old.tree != new.tree => count_differing(old, new),
+        _ => 0,
+    };
+
     Diff {
         files: changed
             .iter()
-            .filter(|change| !change.is_formal())
             .map(|change| file(change, old, new))
             .collect(),
         passwords: changes::passwords(from, to).into_iter().cloned().collect(),
@@ -139,98 +160,120 @@ pub fn between(old: &Snapshot, new: &Snapshot) -> Diff {
             from.kernel_arguments.clone(),
             to.kernel_arguments.clone(),
         ),
-        system_paths: old
-            .lower
-            .as_ref()
-            .zip(new.lower.as_ref())
-            .filter(|(old, new)| old.tree != new.tree)
-            .map_or(0, |(old, new)| differing(old, new)),
+        system_paths,
     }
 }
 
-fn differing(old: &Facts, new: &Facts) -> usize {
-    let mut before: BTreeMap<&str, _> = old.beneath("").collect();
-    new.beneath("")
-        .filter(|(path, fact)| before.remove(path).as_ref() != Some(fact))
-        .count()
-        + before.len()
+fn count_differing(old: &Facts, new: &Facts) -> usize {
+    let mut only_in_old: BTreeMap<&str, _> = old.beneath("").collect();
+
+    let mut added_or_changed = 0;
+    for (path, fact) in new.beneath("") {
+        if only_in_old.remove(path) != Some(fact) {
+            added_or_changed += 1;
+        }
+    }
+
+    added_or_changed + only_in_old.len()
 }
 
 fn file(change: &Change<'_>, old: &Snapshot, new: &Snapshot) -> FileDiff {
-    let items = [
-        old.item(change.path, change.old),
-        new.item(change.path, change.new),
-    ];
-    let [from, to] = items.each_ref().map(Option::as_ref);
-    let pair = |show: fn(&Item) -> String| {
-        let [from, to] = [from, to].map(|item| {
-            item.filter(|item| !matches!(item.kind, Kind::Link { .. }))
-                .map(show)
-        });
-        Pair::if_different(from, to)
-    };
-    let text = |item: Option<&Item>| match item {
-        None => Some(String::new()),
-        Some(item) => String::from_utf8(item.bytes.as_ref()?.to_vec())
-            .ok()
-            .filter(|text| !text.contains('\0')),
-    };
-    // One secret side hides both: a file that has just been declared secret was no less so before.
-    let is_secret = items
-        .iter()
-        .flatten()
-        .any(|item| matches!(item.kind, Kind::Secret { .. }));
-    let (diff, summary) = match text(from).zip(text(to)) {
-        _ if from.map(|item| &item.kind) == to.map(|item| &item.kind) => (None, None),
-        _ if is_secret => (None, Some("secret contents, not shown".to_owned())),
-        Some((from, to)) => (
-            Some(
-                similar::TextDiff::configure()
-                    .timeout(DIFF_TIMEOUT)
-                    .diff_lines(&from, &to)
-                    .unified_diff()
-                    .to_string(),
-            ),
-            None,
-        ),
-        None => (None, Some(format!("{} → {}", describe(from), describe(to)))),
-    };
-    FileDiff {
+    let from = old.item(change.path, change.old);
+    let to = new.item(change.path, change.new);
+    let from = from.as_ref();
+    let to = to.as_ref();
+
+    let mut file = FileDiff {
         path: change.declared().to_owned(),
-        change: if from.is_none() {
-            "added"
-        } else if to.is_none() {
-            "removed"
-        } else {
-            "changed"
+        change: match (from, to) {
+            (None, _) => "added",
+            (_, None) => "removed",
+            _ => "changed",
         },
         unit: change.entries().find_map(|entry| entry.unit.clone()),
-        mode: pair(|item| format!("{:04o}", item.mode)),
-        owner: pair(|item| format!("{}:{}", item.owner.0, item.owner.1)),
-        diff,
-        summary,
+        mode: Pair::if_different(mode(from), mode(to)),
+        owner: Pair::if_different(owner(from), owner(to)),
+        diff: None,
+        summary: None,
+    };
+
+    let has_same_contents = from.map(|item| &item.kind) == to.map(|item| &item.kind);
+    if has_same_contents {
+        return file;
+    }
+
+    // One secret side hides both: a file that has just been declared secret was no less so before.
+    if is_secret(from) || is_secret(to) {
+        file.summary = Some("secret contents, not shown".to_owned());
+    } else if let (Some(from), Some(to)) = (text(from), text(to)) {
+        file.diff = Some(unified_diff(from, to));
+    } else {
+        file.summary = Some(format!("{} → {}", describe(from), describe(to)));
+    }
+    file
+}
+
+fn mode(item: Option<&Item>) -> Option<String> {
+    Some(format!("{:04o}", unless_link(item)?.mode))
+}
+
+fn owner(item: Option<&Item>) -> Option<String> {
+    let (uid, gid) = unless_link(item)?.owner;
+    Some(format!("{uid}:{gid}"))
+}
+
+/// A link's mode and owner mean nothing, and are not shown.
+fn unless_link(item: Option<&Item>) -> Option<&Item> {
+    item.filter(|item| !matches!(item.kind, Kind::Link { .. }))
+}
+
+fn is_secret(item: Option<&Item>) -> bool {
+    item.is_some_and(|item| matches!(item.kind, Kind::Secret { .. }))
+}
+
+/// A missing file counts as empty text.
+fn text(item: Option<&Item>) -> Option<&str> {
+    match item {
+        Some(item) => as_text(item.bytes.as_ref()?),
+        None => Some(""),
     }
 }
 
+fn as_text(bytes: &[u8]) -> Option<&str> {
+    if bytes.contains(&0) {
+        return None;
+    }
+
+    std::str::from_utf8(bytes).ok()
+}
+
+fn unified_diff(from: &str, to: &str) -> String {
+    let diff = similar::TextDiff::configure()
+        .timeout(DIFF_TIMEOUT)
+        .diff_lines(from, to);
+
+    diff.unified_diff().to_string()
+}
+
 fn describe(item: Option<&Item>) -> String {
-    match item.map(|item| (&item.kind, &item.bytes)) {
-        None => "nothing".to_owned(),
-        Some((Kind::Link { target }, _)) if target == "/dev/null" => "masked".to_owned(),
-        Some((Kind::Link { target }, _)) => format!("link to {target}"),
-        Some((Kind::File { .. }, Some(bytes))) => {
-            let kind = if bytes.contains(&0) || std::str::from_utf8(bytes).is_err() {
-                "binary"
-            } else {
+    let Some(item) = item else {
+        return "nothing".to_owned();
+    };
+
+    match (&item.kind, &item.bytes) {
+        (Kind::Link { target }, _) if target == "/dev/null" => "masked".to_owned(),
+        (Kind::Link { target }, _) => format!("link to {target}"),
+        (Kind::File { .. }, Some(bytes)) => {
+            let kind = if as_text(bytes).is_some() {
                 "text"
+            } else {
+                "binary"
             };
-            format!(
-                "{kind} file of {} bytes ({:.12})",
-                bytes.len(),
-                sha256_hex(bytes)
-            )
+            let sha256 = sha256_hex(bytes);
+            format!("{kind} file of {} bytes ({sha256:.12})", bytes.len())
         }
-        Some((Kind::File { sha256 }, None)) => format!("the base's file ({sha256:.12})"),
-        Some(_) => "directory".to_owned(),
+        (Kind::File { sha256 }, None) => format!("the base's file ({sha256:.12})"),
+        _ => "directory".to_owned(),
     }
 }
 
@@ -241,25 +284,19 @@ mod tests {
     use super::*;
     use crate::config::secrets::{Patterns, take};
     use crate::config::tests::{file, files, render};
+    use crate::image::layer::{self, Reader};
     use crate::image::tests::{base, facts};
 
     fn snapshot(entries: Value, secret: &[&str]) -> Snapshot {
-        let (mut rendered, lower) = (
-            render(&[files("a", entries)]).unwrap().rendered,
-            facts(&[&base()]),
-        );
+        let mut rendered = render(&[files("a", entries)]).unwrap().rendered;
         take(&mut rendered, &Patterns::new(secret).unwrap(), b"key").unwrap();
+
+        let lower = facts(&[&base()]);
+        let reader = Reader::Node { built_on: None };
+        let made = layer::make(reader, &rendered, &lower, &BTreeMap::new()).unwrap();
+
         Snapshot {
-            layer: Some(
-                crate::image::layer::make(
-                    crate::image::layer::Reader::Node { built_on: None },
-                    &rendered,
-                    &lower,
-                    &BTreeMap::new(),
-                )
-                .unwrap()
-                .layer,
-            ),
+            layer: Some(made.layer),
             lower: Some(lower),
         }
     }
@@ -275,19 +312,20 @@ mod tests {
             ]),
             &["/etc/key"],
         );
+
         let diff = between(&old, &new);
-        assert!(
-            diff.files[0]
-                .summary
-                .as_ref()
-                .unwrap()
-                .starts_with("nothing → binary file of 2 bytes")
-        );
+
+        let [binary, text, _secret] = &diff.files[..] else {
+            panic!("{diff:?}");
+        };
+        let summary = binary.summary.as_ref().unwrap();
+        assert!(summary.starts_with("nothing → binary file of 2 bytes"));
+        assert_eq!(text.change, "changed");
         assert_eq!(
-            (diff.files[1].change, diff.files[1].diff.as_deref()),
-            ("changed", Some("@@ -1 +1 @@\n-pool a\n+pool b\n"))
+            text.diff.as_deref(),
+            Some("@@ -1 +1 @@\n-pool a\n+pool b\n")
         );
-        assert!(diff.files.len() == 3 && !format!("{diff:?}").contains("hunter"));
+        assert!(!format!("{diff:?}").contains("hunter"));
         assert_eq!(between(&new, &new), Diff::default());
     }
 }

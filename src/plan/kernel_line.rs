@@ -69,7 +69,7 @@ pub fn decide(facts: Facts<'_>) -> Arguments {
         };
     }
 
-    edit.new.splice(..0, added);
+    edit.new = [added, edit.new].concat();
     Arguments {
         managed,
         edit: Some(edit),
@@ -80,11 +80,11 @@ pub fn decide(facts: Facts<'_>) -> Arguments {
 fn managed(facts: Facts<'_>) -> Vec<String> {
     let stays =
         |argument: &&String| facts.next_image.contains(argument) || is_original(facts, argument);
-    let inherited = facts
+    let given_up = facts
         .old
         .iter()
-        .filter(|argument| !facts.new.contains(argument))
-        .filter(stays);
+        .filter(|argument| !facts.new.contains(argument));
+    let inherited = given_up.filter(stays);
 
     inherited.chain(facts.new).cloned().collect()
 }
@@ -98,9 +98,8 @@ fn dropped(facts: Facts<'_>, managed: &[String]) -> Vec<String> {
             || managed.contains(argument)
             || is_original(facts, argument);
 
-        (facts.booted_image.contains(argument) || is_the_fallbacks)
-            && !is_wanted
-            && !facts.old.contains(argument)
+        let was_added = facts.booted_image.contains(argument) || is_the_fallbacks;
+        was_added && !is_wanted && !facts.old.contains(argument)
     };
 
     facts.line.iter().filter(is_unwanted).cloned().collect()
@@ -119,11 +118,9 @@ fn lacking(facts: Facts<'_>, mut line: Vec<String>) -> Vec<String> {
     if facts.has_boot_fallback && facts.original.is_none() {
         for argument in FOR_FALLBACK {
             // A value that someone has chosen, or has just taken away, is left to them.
-            if line
-                .iter()
-                .chain(facts.old)
-                .all(|other| key(other) != key(argument))
-            {
+            let mut chosen = line.iter().chain(facts.old);
+            let is_chosen = chosen.any(|other| key(other) == key(argument));
+            if !is_chosen {
                 line.push(argument.to_owned());
             }
         }
@@ -171,17 +168,10 @@ mod tests {
             new,
             booted_image: next_image,
             next_image,
+            is_rebooting: false,
             ..rest
         };
-        assert_eq!(
-            decide(Facts {
-                is_rebooting: false,
-                ..again
-            })
-            .edit,
-            None,
-            "the next edit would reboot"
-        );
+        assert_eq!(decide(again).edit, None, "the next edit would reboot");
 
         Some(next.join(" "))
     }

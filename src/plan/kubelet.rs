@@ -26,9 +26,12 @@ pub fn unit(units: &Units) -> Option<&'static str> {
         .filter_map(|name| Some((name, units.get(name)?)));
     let installed = known.filter(|(_, state)| state.exists());
 
-    let best =
-        installed.min_by_key(|(_, state)| (state.active != "active", state.active != "activating"));
-    best.map(|(name, _)| name)
+    let (name, _) = installed.min_by_key(|(_, state)| match state.active.as_str() {
+        "active" => 0,
+        "activating" => 1,
+        _ => 2,
+    })?;
+    Some(name)
 }
 
 #[cfg(test)]

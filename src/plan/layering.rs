@@ -35,45 +35,37 @@ impl Requests {
             needed.extend(added());
         }
         for request in &self.packages {
-            match packages
-                .host
-                .iter()
-                .find(|package| is_named(package, request))
-            {
+            let mut installed = packages.host.iter();
+            match installed.find(|package| is_named(package, request)) {
                 Some(package) => needed.extend([name(package)]),
                 None => needed.extend(added()),
             }
         }
 
-        (&needed - &names(&packages.image))
-            .into_iter()
-            .map(str::to_owned)
-            .collect()
+        let missing = &needed - &names(&packages.image);
+        missing.into_iter().map(str::to_owned).collect()
     }
 
     /// The overrides that the image does not repeat.
     pub fn missing_overrides(&self, packages: &Packages) -> Vec<String> {
+        let mut missing = Vec::new();
+
         let in_image = names(&packages.image);
-        let back = self
-            .removals
-            .iter()
-            .filter(|removed| in_image.contains(removed.as_str()));
+        for removed in &self.removals {
+            if in_image.contains(removed.as_str()) {
+                missing.push(format!("removed {removed}"));
+            }
+        }
 
-        let is_in_image = |request: &&String| {
-            let mut replacing = packages
-                .host
-                .iter()
-                .filter(|package| is_named(package, request));
-            replacing.any(|package| packages.image.contains(package))
-        };
-        let undone = self
-            .replacements
-            .iter()
-            .filter(|request| !is_in_image(request));
+        // A replacement counts only in the very version that the host has.
+        for replaced in &self.replacements {
+            let mut in_both = packages.host.intersection(&packages.image);
+            if !in_both.any(|package| is_named(package, replaced)) {
+                missing.push(format!("replaced {replaced}"));
+            }
+        }
 
-        back.map(|name| format!("removed {name}"))
-            .chain(undone.map(|name| format!("replaced {name}")))
-            .collect()
+        missing
     }
 }
 
@@ -101,7 +93,8 @@ mod tests {
     fn packages(image: &str) -> Packages {
         Packages {
             host: set(
-                "bash-5.2-1.x86_64 cri-o-1.34.0-1.x86_64 kubelet-1.34.3-1.x86_64 socat-1.8-1.x86_64 podman-5:5.9-2.x86_64",
+                "bash-5.2-1.x86_64 cri-o-1.34.0-1.x86_64 kubelet-1.34.3-1.x86_64 \
+                 socat-1.8-1.x86_64 podman-5:5.9-2.x86_64",
             ),
             base: set("bash-5.2-1.x86_64 podman-5:5.1-1.x86_64 moby-1-1.x86_64"),
             image: set(image),
@@ -119,13 +112,9 @@ mod tests {
             requests.missing_packages(&packages("bash-6-1.x86_64")),
             ["cri-o", "kubelet"]
         );
-        assert!(
-            requests
-                .missing_packages(&packages(
-                    "bash-6-1.x86_64 cri-o-2-1.x86_64 kubelet-2-1.x86_64"
-                ))
-                .is_empty()
-        );
+
+        let complete = packages("bash-6-1.x86_64 cri-o-2-1.x86_64 kubelet-2-1.x86_64");
+        assert!(requests.missing_packages(&complete).is_empty());
     }
 
     #[test]
@@ -159,10 +148,8 @@ mod tests {
             requests.missing_overrides(&packages("moby-2-1.x86_64 podman-5:5.2-1.x86_64")),
             ["removed moby", "replaced podman"]
         );
-        assert!(
-            requests
-                .missing_overrides(&packages("podman-5:5.9-2.x86_64"))
-                .is_empty()
-        );
+
+        let repeated = packages("podman-5:5.9-2.x86_64");
+        assert!(requests.missing_overrides(&repeated).is_empty());
     }
 }

@@ -1,4 +1,7 @@
 //! A history and what is in use → what to collect.
+//!
+//! [`expired`] picks the revisions, and [`garbage`] the images and objects that go with each. The
+//! controller does the deleting.
 
 use std::collections::BTreeSet;
 
@@ -17,8 +20,32 @@ pub fn expired<'a>(
     in_use: &BTreeSet<ImageRef>,
     now: Timestamp,
 ) -> Vec<&'a PoolRevision> {
+    let needed = needed_revisions(history, pin, in_use);
+
+    let mut expired = Vec::new();
+    for (newer_count, revision) in (0_u32..).zip(history.newest_first()) {
+        let is_surplus = newer_count >= retention.revisions;
+        let is_too_old = retention
+            .max_age
+            .is_some_and(|age| age.after(revision.spec.created_at) < now);
+
+        if (is_surplus || is_too_old) && !needed.contains(&revision.number()) {
+            expired.push(revision);
+        }
+    }
+
+    expired.reverse();
+    expired
+}
+
+/// The numbers of the revisions that stay, however old they are.
+fn needed_revisions(
+    history: &History,
+    pin: Option<u64>,
+    in_use: &BTreeSet<ImageRef>,
+) -> BTreeSet<u64> {
     let target = history.target();
-    let needed = [
+    let mut needed = vec![
         history.newest_first().next(),
         target,
         history.latest_built(),
@@ -26,30 +53,13 @@ pub fn expired<'a>(
         history.last_good(),
         target.and_then(|target| history.previous_good(target)),
     ];
-    let newest_with = |image: &ImageRef| {
-        history
-            .newest_first()
-            .find(|revision| revision.image() == image)
-    };
-    let kept: BTreeSet<u64> = needed
-        .into_iter()
-        .flatten()
-        .chain(in_use.iter().filter_map(newest_with))
-        .map(PoolRevision::number)
-        .collect();
-    let too_old = |revision: &PoolRevision| {
-        retention
-            .max_age
-            .is_some_and(|age| age.after(revision.spec.created_at) < now)
-    };
-    let mut expired: Vec<&PoolRevision> = (0_u32..)
-        .zip(history.newest_first())
-        .filter(|(newer, revision)| *newer >= retention.revisions || too_old(revision))
-        .map(|(_, revision)| revision)
-        .filter(|revision| !kept.contains(&revision.number()) && pin != Some(revision.number()))
-        .collect();
-    expired.reverse();
-    expired
+    for image in in_use {
+        let mut revisions = history.newest_first();
+        needed.push(revisions.find(|revision| revision.image() == image));
+    }
+
+    let numbers = needed.into_iter().flatten().map(PoolRevision::number);
+    numbers.chain(pin).collect()
 }
 
 /// The parts of a collected revision that go with it.
@@ -67,39 +77,46 @@ pub fn garbage<'a>(
     kept: &[&BuiltImage],
     in_use: &BTreeSet<ImageRef>,
 ) -> Garbage<'a> {
-    if gone.lower.is_none() {
-        return Garbage::default();
+    let mut garbage = Garbage::default();
+    let is_external = gone.lower.is_none();
+    if is_external {
+        return garbage;
     }
-    let needed = |image: &ImageRef| {
-        // By digest alone: a registry may drop a manifest from every repository at once.
-        kept.iter()
-            .flat_map(|product| product.images())
+
+    // By digest alone: a registry may drop a manifest from every repository at once.
+    let is_needed = |image: &ImageRef| {
+        let of_kept = kept.iter().flat_map(|other| other.images());
+        of_kept
             .chain(in_use)
             .any(|other| other.digest() == image.digest())
     };
-    let is_base = |image: &ImageRef| {
-        gone.base
-            .as_ref()
-            .is_none_or(|base| base.digest() == image.digest())
-    };
-    let built = [&gone.lower, &gone.packages_image]
-        .into_iter()
-        .flatten()
-        .filter(|image| !is_base(image));
-    Garbage {
-        images: [&gone.image]
-            .into_iter()
-            .chain(built)
-            .chain(&gone.rendered_image)
-            .filter(|image| !needed(image))
-            .collect(),
-        rendered_config: Some(gone.rendered_config.as_str())
-            .filter(|name| kept.iter().all(|product| product.rendered_config != *name)),
-        secrets: gone
-            .secrets
-            .as_deref()
-            .filter(|_| kept.iter().all(|product| product.secrets != gone.secrets)),
+    garbage.images = own_images(gone);
+    garbage.images.retain(|image| !is_needed(image));
+
+    if kept
+        .iter()
+        .all(|other| other.rendered_config != gone.rendered_config)
+    {
+        garbage.rendered_config = Some(&gone.rendered_config);
     }
+    if kept.iter().all(|other| other.secrets != gone.secrets) {
+        garbage.secrets = gone.secrets.as_deref();
+    }
+
+    garbage
+}
+
+/// The images that laminate pushed. Where the base is not known, any lower image may be it.
+fn own_images(built: &BuiltImage) -> Vec<&ImageRef> {
+    let mut images = vec![&built.image];
+
+    if let Some(base) = &built.base {
+        let lowers = built.lower.iter().chain(&built.packages_image);
+        images.extend(lowers.filter(|image| image.digest() != base.digest()));
+    }
+
+    images.extend(&built.rendered_image);
+    images
 }
 
 #[cfg(test)]
@@ -116,10 +133,9 @@ mod tests {
         };
         let in_use = in_use.iter().copied().map(ImageRef::numbered).collect();
         let now = Timestamp::from_second(10).unwrap();
-        expired(&pool.history, &retention, pool.steering.pin, &in_use, now)
-            .iter()
-            .map(|r| r.number())
-            .collect()
+
+        let expired = expired(&pool.history, &retention, pool.steering.pin, &in_use, now);
+        expired.into_iter().map(PoolRevision::number).collect()
     }
 
     #[test]
@@ -160,15 +176,15 @@ mod tests {
             secrets: Some("s".into()),
             ..product(1)
         };
+
         let alone = garbage(&gone, &[], &BTreeSet::new());
         assert_eq!(
             alone.images,
             [&gone.image, gone.rendered_image.as_ref().unwrap()]
         );
-        assert_eq!(
-            (alone.rendered_config, alone.secrets),
-            (Some("rendered-worker-1"), Some("s"))
-        );
+        assert_eq!(alone.rendered_config, Some("rendered-worker-1"));
+        assert_eq!(alone.secrets, Some("s"));
+
         assert_eq!(
             garbage(&gone, &[&gone], &BTreeSet::new()),
             Garbage::default()
@@ -178,42 +194,28 @@ mod tests {
     #[test]
     fn a_built_lower_goes_unless_in_use_and_an_external_image_never() {
         let lower = ImageRef::numbered(50);
+        let unused = BTreeSet::new();
+        let has_lower = |garbage: Garbage<'_>| garbage.images.contains(&&lower);
+
         let built = BuiltImage {
             lower: Some(lower.clone()),
             ..product(1)
         };
-        assert!(
-            garbage(&built, &[], &BTreeSet::new())
-                .images
-                .contains(&&lower)
-        );
-        assert!(
-            !garbage(&built, &[], &[lower.clone()].into())
-                .images
-                .contains(&&lower)
-        );
+        assert!(has_lower(garbage(&built, &[], &unused)));
+        assert!(!has_lower(garbage(&built, &[], &[lower.clone()].into())));
+
         let custom = BuiltImage {
             packages_image: Some(lower.clone()),
             lower: Some(ImageRef::numbered(51)),
             ..product(2)
         };
-        assert!(
-            !garbage(&built, &[&custom], &BTreeSet::new())
-                .images
-                .contains(&&lower)
-        );
-        assert!(
-            garbage(&custom, &[], &BTreeSet::new())
-                .images
-                .contains(&&lower)
-        );
+        assert!(!has_lower(garbage(&built, &[&custom], &unused)));
+        assert!(has_lower(garbage(&custom, &[], &unused)));
+
         let external = BuiltImage {
             lower: None,
             ..product(1)
         };
-        assert_eq!(
-            garbage(&external, &[], &BTreeSet::new()),
-            Garbage::default()
-        );
+        assert_eq!(garbage(&external, &[], &unused), Garbage::default());
     }
 }

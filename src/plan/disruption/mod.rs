@@ -12,7 +12,7 @@ use super::changes::{self, Change};
 use super::diff::Snapshot;
 use crate::api::disruption::Disruption;
 use crate::config::registries_conf::RegistriesConf;
-use crate::image::record::{self, Record};
+use crate::image::record::{self, Entry, Record};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Verdict {
@@ -49,18 +49,21 @@ impl Verdict {
 
     fn raise(&mut self, disruption: Disruption, reason: impl FnOnce() -> String) {
         if disruption > self.disruption {
-            (self.disruption, self.reason) = (disruption, reason());
+            self.disruption = disruption;
+            self.reason = reason();
         }
     }
 
-    /// A step that two rules share runs once, at its later place, so that it still follows what either puts first.
+    /// A step that two rules share runs once, at its later place, so that it still follows what
+    /// either puts first.
     fn add_steps(&mut self, steps: &[Step]) {
         self.steps.retain(|step| !steps.contains(step));
         self.steps.extend_from_slice(steps);
     }
 }
 
-/// `altered` are paths where the node differs from its image, so that even a formal change moves them.
+/// `altered` are paths where the node differs from its image, so that even a formal change moves
+/// them.
 pub fn decide(old: Side<'_>, new: Side<'_>, rules: &Rules, altered: &BTreeSet<&str>) -> Verdict {
     let Some(to) = new.record else {
         return Verdict::reboot("the image was not made by laminate");
@@ -68,71 +71,84 @@ pub fn decide(old: Side<'_>, new: Side<'_>, rules: &Rules, altered: &BTreeSet<&s
     let Some(from) = old.record else {
         return Verdict::reboot("the node is not yet on an image that laminate made");
     };
-    if from.lower != to.lower {
-        return Verdict::reboot("the base or its packages change");
-    } else if from.kernel_arguments != to.kernel_arguments {
-        return Verdict::reboot("the kernel arguments change");
-    } else if from.built != to.built {
-        return Verdict::reboot("the files that a build put in /var change");
+    if let Some(reason) = system_change(from, to) {
+        return Verdict::reboot(reason);
     }
+
+    let changed = changes_in_order(from, to, altered);
     let mut verdict = Verdict::nothing();
-    let mut changed = changes::paths(from, to);
-    changed.retain(|change| !change.is_formal() || altered.contains(change.path));
-    // Files, then units, then SSH keys, as in the MCO.
-    changed.sort_by_key(|change| {
-        change
-            .entries()
-            .map(|entry| (entry.ssh_keys, entry.unit.is_some()))
-            .max()
-    });
     for change in &changed {
         let path = change.declared();
-        match rule_for(change, rules) {
-            _ if !record::is_writable(change.path) => {
-                return Verdict::reboot(format!("{path} is outside /etc and /var"));
-            }
-            None => {
-                return Verdict::reboot(format!("{path} changes, and no disruption rule covers it"));
-            }
-            Some(rule) if rule.disruption == Disruption::Reboot => {
-                return Verdict::reboot(format!("the rule for {path} says to reboot"));
-            }
-            Some(rule) => {
-                if rule.is_special && !is_safe(old.registries, new.registries) {
-                    verdict.raise(Disruption::Drain, || {
-                        format!("the change to {path} could redirect the images of running pods")
-                    });
-                }
-                verdict.raise(rule.disruption, || format!("{path} changes"));
-                verdict.add_steps(&rule.steps);
-            }
+        if !record::is_writable(change.path) {
+            return Verdict::reboot(format!("{path} is outside /etc and /var"));
         }
+        let Some(rule) = rule_for(change, rules) else {
+            return Verdict::reboot(format!("{path} changes, and no disruption rule covers it"));
+        };
+        if rule.disruption == Disruption::Reboot {
+            return Verdict::reboot(format!("the rule for {path} says to reboot"));
+        }
+
+        if rule.drains_if_unsafe && !is_safe_registries_change(old.registries, new.registries) {
+            verdict.raise(Disruption::Drain, || {
+                format!("the change to {path} could redirect the images of running pods")
+            });
+        }
+        verdict.raise(rule.disruption, || format!("{path} changes"));
+        verdict.add_steps(&rule.steps);
     }
+
     if !changes::passwords(from, to).is_empty() {
         verdict.raise(Disruption::Live, || "a password changes".to_owned());
     }
+
     verdict.steps = with_reload(verdict.steps, &changed);
     verdict
 }
 
-/// [`decide`], for a node that is just as its image says.
-pub fn between(old: &Snapshot, new: &Snapshot, rules: &Rules) -> Verdict {
-    let [from, to] = [old, new].map(|snapshot| snapshot.bytes(REGISTRIES_CONF).unwrap_or_default());
-    decide(
-        Side {
-            record: old.record(),
-            registries: &from,
-        },
-        Side {
-            record: new.record(),
-            registries: &to,
-        },
-        rules,
-        &BTreeSet::new(),
-    )
+/// A change that needs a reboot whatever the rules say.
+fn system_change(from: &Record, to: &Record) -> Option<&'static str> {
+    if from.lower != to.lower {
+        Some("the base or its packages change")
+    } else if from.kernel_arguments != to.kernel_arguments {
+        Some("the kernel arguments change")
+    } else if from.built != to.built {
+        Some("the files that a build put in /var change")
+    } else {
+        None
+    }
 }
 
-/// What to run after putting these paths back as `record` has them. A repair never drains or reboots.
+/// Files, then units, then SSH keys, as in the MCO.
+fn changes_in_order<'a>(
+    from: &'a Record,
+    to: &'a Record,
+    altered: &BTreeSet<&str>,
+) -> Vec<Change<'a>> {
+    let rank = |entry: &Entry| (entry.ssh_keys, entry.unit.is_some());
+
+    let mut changed = changes::paths(from, to);
+    changed.retain(|change| !change.is_formal() || altered.contains(change.path));
+    changed.sort_by_key(|change| change.entries().map(rank).max());
+    changed
+}
+
+/// [`decide`], for a node that is just as its image says.
+pub fn between(old: &Snapshot, new: &Snapshot, rules: &Rules) -> Verdict {
+    let old = Side {
+        record: old.record(),
+        registries: &old.bytes(REGISTRIES_CONF).unwrap_or_default(),
+    };
+    let new = Side {
+        record: new.record(),
+        registries: &new.bytes(REGISTRIES_CONF).unwrap_or_default(),
+    };
+
+    decide(old, new, rules, &BTreeSet::new())
+}
+
+/// What to run after putting these paths back as `record` has them. A repair never drains or
+/// reboots.
 pub fn repair_steps(record: &Record, paths: &[String], rules: &Rules) -> Vec<Step> {
     let changed: Vec<Change<'_>> = paths
         .iter()
@@ -143,22 +159,21 @@ pub fn repair_steps(record: &Record, paths: &[String], rules: &Rules) -> Vec<Ste
         })
         .collect();
     let mut verdict = Verdict::nothing();
-    for rule in changed
-        .iter()
-        .filter_map(|change| rule_for(change, rules))
-        .filter(|rule| rule.disruption == Disruption::Live)
-    {
-        verdict.add_steps(&rule.steps);
+    for change in &changed {
+        if let Some(rule) = rule_for(change, rules)
+            && rule.disruption == Disruption::Live
+        {
+            verdict.add_steps(&rule.steps);
+        }
     }
+
     with_reload(verdict.steps, &changed)
 }
 
 /// systemd must know a changed unit before anything restarts it.
 fn with_reload(mut steps: Vec<Step>, changed: &[Change<'_>]) -> Vec<Step> {
-    if changed
-        .iter()
-        .any(|change| change.entries().any(|entry| entry.unit.is_some()))
-    {
+    let mut entries = changed.iter().flat_map(Change::entries);
+    if entries.any(|entry| entry.unit.is_some()) {
         steps.retain(|step| *step != Step::DaemonReload);
         steps.insert(0, Step::DaemonReload);
     }
@@ -169,17 +184,24 @@ fn rule_for<'a>(change: &Change<'_>, rules: &'a Rules) -> Option<&'a Rule> {
     if change.entries().any(|entry| entry.ssh_keys) {
         return Some(&rules.ssh);
     }
+
     let of_unit = change
         .entries()
         .find_map(|entry| rules.units.get(entry.unit.as_ref()?));
     of_unit.or_else(|| rules.for_file(&[change.path, change.declared()]))
 }
 
-fn is_safe(old: &[u8], new: &[u8]) -> bool {
-    let parse = |bytes: &[u8]| RegistriesConf::parse(std::str::from_utf8(bytes).ok()?).ok();
-    parse(old)
-        .zip(parse(new))
-        .is_some_and(|(old, new)| old.is_safe_change_to(&new))
+/// A file that cannot be read is not safe.
+fn is_safe_registries_change(old: &[u8], new: &[u8]) -> bool {
+    let parse = |bytes: &[u8]| {
+        let text = std::str::from_utf8(bytes).ok()?;
+        RegistriesConf::parse(text).ok()
+    };
+
+    match (parse(old), parse(new)) {
+        (Some(old), Some(new)) => old.is_safe_change_to(&new),
+        _ => false,
+    }
 }
 
 #[cfg(test)]
@@ -192,34 +214,38 @@ mod tests {
     use crate::image::tests::made;
 
     fn verdict(to: Input, policy: Value) -> Verdict {
-        let (old, new) = (made(&[]).unwrap().layer, made(&[to]).unwrap().layer);
-        let base = b"unqualified-search-registries = ['a']";
-        let registries = new
-            .content(REGISTRIES_CONF)
-            .map_or(&base[..], |bytes| bytes);
+        let old = made(&[]).unwrap().layer;
+        let new = made(&[to]).unwrap().layer;
         let rules = Rules::new(&serde_json::from_value(policy).unwrap()).unwrap();
+        let base: &[u8] = b"unqualified-search-registries = ['a']";
+
         let old = Side {
             record: Some(&old.record),
             registries: base,
         };
-        decide(
-            old,
-            Side {
-                record: Some(&new.record),
-                registries,
-            },
-            &rules,
-            &BTreeSet::new(),
-        )
+        let new = Side {
+            record: Some(&new.record),
+            registries: new.content(REGISTRIES_CONF).map_or(base, |bytes| bytes),
+        };
+        decide(old, new, &rules, &BTreeSet::new())
     }
 
     fn rule(path: &str, kind: &str) -> Value {
-        json!({"path": path, "actions": [{"type": kind, "restart": {"serviceName": "a.service"}}]})
+        json!({
+            "path": path,
+            "actions": [{"type": kind, "restart": {"serviceName": "a.service"}}],
+        })
     }
 
     #[test]
     fn the_longest_rule_decides_and_an_uncovered_path_reboots() {
-        let policy = json!({"files": [rule("/", "None"), rule("/etc/a", "Reboot"), rule("/etc/a/b/", "Restart"), rule("/usr/local/bin", "Drain")]});
+        let policy = json!({"files": [
+            rule("/", "None"),
+            rule("/etc/a", "Reboot"),
+            rule("/etc/a/b/", "Restart"),
+            rule("/usr/local/bin", "Drain"),
+        ]});
+
         for (path, expected) in [
             ("/etc/a/b/c", Disruption::Live),
             ("/etc/a/bc", Disruption::Reboot),
@@ -232,6 +258,7 @@ mod tests {
                 "{path}"
             );
         }
+
         let uncovered = verdict(files("a", json!([file("/etc/x", "")])), json!({}));
         assert_eq!(
             uncovered,
@@ -257,14 +284,10 @@ mod tests {
     fn defaults_need_no_rule() {
         let keys = json!({"passwd": {"users": [{"name": "core", "sshAuthorizedKeys": ["k"]}]}});
         let registries = |search: &str| {
-            files(
-                "a",
-                json!([file(
-                    REGISTRIES_CONF,
-                    &format!("unqualified-search-registries = {search}")
-                )]),
-            )
+            let text = format!("unqualified-search-registries = {search}");
+            files("a", json!([file(REGISTRIES_CONF, &text)]))
         };
+
         for (to, expected) in [
             (ignition("a", keys), Disruption::Live),
             (registries("['a', 'b']"), Disruption::Live),
@@ -293,12 +316,10 @@ mod tests {
     #[test]
     fn a_malformed_rule_is_named() {
         let policy = json!({"files": [{"path": "/etc/a", "actions": [{"type": "Reload"}]}]});
-        let error = format!(
-            "{:#}",
-            Rules::new(&serde_json::from_value(policy).unwrap())
-                .err()
-                .unwrap()
-        );
+        let policy = serde_json::from_value(policy).unwrap();
+
+        let error = format!("{:#}", Rules::new(&policy).err().unwrap());
+
         assert!(
             error.starts_with("spec.disruption.files[0].actions: reload.serviceName is missing"),
             "{error}"

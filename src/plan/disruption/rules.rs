@@ -1,4 +1,6 @@
 //! The rules for live changes: the MCO's defaults, with a pool's own laid over them.
+//!
+//! A pool's policy is checked once, into [`Rules`]. The parent module looks up each changed path.
 
 use std::collections::BTreeMap;
 
@@ -58,7 +60,17 @@ pub struct Rule {
     pub disruption: Disruption,
     pub steps: Vec<Step>,
     /// Drains too, unless the change to `registries.conf` is safe.
-    pub is_special: bool,
+    pub drains_if_unsafe: bool,
+}
+
+impl Rule {
+    fn live(steps: &[Step]) -> Self {
+        Self {
+            disruption: Disruption::Live,
+            steps: steps.to_vec(),
+            drains_if_unsafe: false,
+        }
+    }
 }
 
 pub struct Rules {
@@ -70,6 +82,7 @@ pub struct Rules {
 impl Rules {
     pub fn new(policy: &Policy) -> Result<Self> {
         let mut rules = Self::defaults();
+
         for (index, file) in policy.files.iter().enumerate() {
             let place = |field: &str| format!("spec.disruption.files[{index}].{field}");
             let path = if file.path == "/" {
@@ -77,21 +90,21 @@ impl Rules {
             } else {
                 paths::clean(&file.path).with_context(|| place("path"))?
             };
-            rules
-                .files
-                .insert(path, rule(&file.actions).with_context(|| place("actions"))?);
+            let rule = rule(&file.actions).with_context(|| place("actions"))?;
+            rules.files.insert(path, rule);
         }
+
         for (index, unit) in policy.units.iter().enumerate() {
             let place = |field: &str| format!("spec.disruption.units[{index}].{field}");
             paths::check_unit_name(&unit.name).with_context(|| place("name"))?;
-            rules.units.insert(
-                unit.name.clone(),
-                rule(&unit.actions).with_context(|| place("actions"))?,
-            );
+            let rule = rule(&unit.actions).with_context(|| place("actions"))?;
+            rules.units.insert(unit.name.clone(), rule);
         }
+
         if let Some(ssh) = &policy.sshkey {
             rules.ssh = rule(&ssh.actions).context("spec.disruption.sshkey.actions")?;
         }
+
         Ok(rules)
     }
 
@@ -102,39 +115,33 @@ impl Rules {
 
     /// The rule with the longest path that is one of `names`, or a directory above it.
     pub fn for_file(&self, names: &[&str]) -> Option<&Rule> {
-        let distance = |path: &String| {
-            names
-                .iter()
-                .filter(|name| paths::within(name, path))
-                .map(|name| name.len() - path.len())
-                .min()
+        let distance = |path: &str| {
+            let beneath = names.iter().filter(|name| paths::within(name, path));
+            beneath.map(|name| name.len() - path.len()).min()
         };
-        self.files
+
+        let covering = self
+            .files
             .iter()
-            .filter_map(|(path, rule)| Some((distance(path)?, rule)))
-            .min_by_key(|(distance, _)| *distance)
-            .map(|(_, rule)| rule)
+            .filter_map(|(path, rule)| Some((distance(path)?, rule)));
+        let (_, nearest) = covering.min_by_key(|(distance, _)| *distance)?;
+        Some(nearest)
     }
 
     fn defaults() -> Self {
-        let live = |steps: &[Step]| Rule {
-            disruption: Disruption::Live,
-            steps: steps.to_vec(),
-            is_special: false,
-        };
+        let live = Rule::live;
         let restart = |unit: &str| Step::RestartIfPresent(format!("{unit}.service"));
         let reload_crio = live(&[Step::ReloadIfPresent("crio.service".to_owned())]);
+        let reload_sshd = live(&[
+            Step::ReloadIfPresent("sshd.service".to_owned()),
+            Step::ReloadIfPresent("ssh.service".to_owned()),
+        ]);
+
         let files = [
             ("/var/lib/kubelet/config.json", live(&[])),
             ("/etc/nmstate/openshift", live(&[])),
             // It comes and goes with the SSH keys, which need no reboot.
-            (
-                sshd::DROP_IN,
-                live(
-                    &["sshd.service", "ssh.service"]
-                        .map(|unit| Step::ReloadIfPresent(unit.to_owned())),
-                ),
-            ),
+            (sshd::DROP_IN, reload_sshd),
             ("/etc/containers/policy.json", reload_crio.clone()),
             ("/etc/containers/registries.d", reload_crio.clone()),
             ("/etc/crio/policies", reload_crio.clone()),
@@ -145,7 +152,7 @@ impl Rules {
             (
                 REGISTRIES_CONF,
                 Rule {
-                    is_special: true,
+                    drains_if_unsafe: true,
                     ..reload_crio
                 },
             ),
@@ -158,7 +165,8 @@ impl Rules {
                 live(&[restart("kubelet")]),
             ),
             (
-                "/etc/systemd/system/kubelet.service.d/40-kubelet-crio-image-credential-provider.conf",
+                "/etc/systemd/system/kubelet.service.d/\
+                 40-kubelet-crio-image-credential-provider.conf",
                 live(&[restart("kubelet")]),
             ),
             ("/etc/iri-registry", live(&[restart("iri-registry")])),
@@ -188,20 +196,8 @@ fn rule(actions: &[Action]) -> Result<Rule> {
         !actions.is_empty(),
         "the list is empty; write `type: None` for no action"
     );
-    let mut rule = Rule {
-        disruption: Disruption::Live,
-        steps: Vec::new(),
-        is_special: false,
-    };
-    let unit = |service: &Option<Service>, field: &str| {
-        let name = &service
-            .as_ref()
-            .with_context(|| format!("{field}.serviceName is missing; name the unit"))?
-            .service_name;
-        paths::check_unit_name(name)
-            .with_context(|| format!("{field}.serviceName"))
-            .map(|()| name.clone())
-    };
+
+    let mut rule = Rule::live(&[]);
     for action in actions {
         match action.kind {
             ActionKind::Reboot | ActionKind::None if actions.len() > 1 => {
@@ -209,17 +205,30 @@ fn rule(actions: &[Action]) -> Result<Rule> {
             }
             ActionKind::Reboot => rule.disruption = Disruption::Reboot,
             ActionKind::Drain => rule.disruption = Disruption::Drain,
-            ActionKind::Reload => rule
-                .steps
-                .push(Step::Reload(unit(&action.reload, "reload")?)),
-            ActionKind::Restart => rule
-                .steps
-                .push(Step::Restart(unit(&action.restart, "restart")?)),
+            ActionKind::Reload => {
+                let unit = unit_name(action.reload.as_ref(), "reload")?;
+                rule.steps.push(Step::Reload(unit));
+            }
+            ActionKind::Restart => {
+                let unit = unit_name(action.restart.as_ref(), "restart")?;
+                rule.steps.push(Step::Restart(unit));
+            }
             ActionKind::DaemonReload => rule.steps.push(Step::DaemonReload),
             ActionKind::None => {}
         }
     }
+
     Ok(rule)
+}
+
+fn unit_name(service: Option<&Service>, field: &str) -> Result<String> {
+    let Some(service) = service else {
+        bail!("{field}.serviceName is missing; name the unit");
+    };
+
+    let name = &service.service_name;
+    paths::check_unit_name(name).with_context(|| format!("{field}.serviceName"))?;
+    Ok(name.clone())
 }
 
 impl std::fmt::Display for Step {

@@ -18,7 +18,8 @@ use crate::api::span::Span;
 
 /// A kubelet takes 30 s to notice that its runtime is down, and up to 10 s more to say so.
 const LONG_WATCH: Duration = Duration::from_secs(45);
-/// A service counts as active the moment it is started, even if it is about to choke on its settings.
+/// A service counts as active the moment it is started, even if it is about to choke on its
+/// settings.
 const SHORT_WATCH: Duration = Duration::from_secs(10);
 /// A restarted kubelet says for a moment that it is not Ready.
 const NOT_READY_LIMIT: Duration = Duration::from_secs(30);
@@ -136,18 +137,16 @@ impl Fault {
 impl Check<'_> {
     /// The healthy units, and those that the change restarted or reloaded.
     pub fn units(&self) -> Vec<&str> {
-        let mut units: Vec<&str> = self
-            .healthy_units
-            .iter()
-            .map(String::as_str)
-            .chain(self.touched())
-            .collect();
+        let mut units: Vec<&str> = self.healthy_units.iter().map(String::as_str).collect();
+        units.extend(self.touched());
+
         units.sort_unstable();
         units.dedup();
         units
     }
 
-    /// How long the node must stay well. A boot needs no watch, since all that follows it is new evidence.
+    /// How long the node must stay well. A boot needs no watch, since all that follows it is new
+    /// evidence.
     pub fn watch(&self) -> Duration {
         let baseline = self.baseline;
         let is_disturbed = !baseline.taken.is_empty() || baseline.changes_manifests;
@@ -213,7 +212,8 @@ impl Check<'_> {
             return Some((Severity::Final, format!("{name} keeps exiting")));
         }
 
-        if state.active == "active" || (!is_required && state.active != "activating") {
+        let may_be_stopped = !is_required && state.active != "activating";
+        if state.active == "active" || may_be_stopped {
             return None;
         }
         if !self.watch().is_zero() && state.active == "activating" {
@@ -239,10 +239,10 @@ impl Check<'_> {
             return state.restarts;
         }
 
-        self.baseline
-            .restarts
-            .get(name)
-            .map_or(0, |before| state.restarts.saturating_sub(*before))
+        match self.baseline.restarts.get(name) {
+            Some(before) => state.restarts.saturating_sub(*before),
+            None => 0,
+        }
     }
 
     /// A mirror pod keeps its status over a quick reboot, so only other containers are evidence.
@@ -253,18 +253,15 @@ impl Check<'_> {
             Some(Some(now)) => !self.has_booted || now.iter().all(|id| !before.contains(id)),
         };
 
-        let (name, _) = self
-            .baseline
-            .static_pods
-            .iter()
-            .find(|(name, before)| !is_back(name, before))?;
-        Some(Fault::new(
-            Severity::Unwell,
-            format!("the static pod {name} is not Ready"),
-        ))
+        let mut pods = self.baseline.static_pods.iter();
+        let (name, _) = pods.find(|(name, before)| !is_back(name, before))?;
+
+        let message = format!("the static pod {name} is not Ready");
+        Some(Fault::new(Severity::Unwell, message))
     }
 
-    /// The same words whether a crashing unit is up or down, so that the Node is not written at each crash.
+    /// The same words whether a crashing unit is up or down, so that the Node is not written at
+    /// each crash.
     fn unsteady(&self) -> String {
         let touched: Vec<&str> = self.touched().collect();
         let subject = if touched.is_empty() {
@@ -296,11 +293,8 @@ impl Watch {
             self.readiness_fault(check, seen),
             check.unit_fault(&seen.units),
         ];
-        if let Some(fault) = faults
-            .into_iter()
-            .flatten()
-            .max_by_key(|fault| fault.severity)
-        {
+        let faults = faults.into_iter().flatten();
+        if let Some(fault) = faults.max_by_key(|fault| fault.severity) {
             self.well_since = None;
             return Some(fault);
         }
@@ -310,7 +304,11 @@ impl Watch {
             return None;
         }
 
-        self.well_since.take_if(|first| has_restarted(first, seen));
+        if let Some(first) = &self.well_since
+            && has_restarted(first, seen)
+        {
+            self.well_since = None;
+        }
         let first = self.well_since.get_or_insert_with(|| seen.clone());
 
         if seen.at.saturating_sub(first.at) < watch {

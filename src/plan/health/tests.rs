@@ -1,3 +1,5 @@
+//! Nodes followed second by second through a change, with made-up observations.
+
 use super::*;
 
 const KUBELET: &str = kubelet::KUBELET;
@@ -46,12 +48,22 @@ fn well(second: u64) -> Observation {
     }
 }
 
-/// Looks once a second for five minutes. Returns when and how the check ended, and each message on the way.
-fn follow(
-    baseline: &Baseline,
-    has_booted: bool,
-    look: impl Fn(u64) -> Observation,
-) -> (Option<(u64, bool)>, Vec<String>) {
+/// How a check ended, and at which second.
+#[derive(Debug, PartialEq)]
+enum End {
+    Passed(u64),
+    Failed(u64),
+    Undecided,
+}
+
+struct Followed {
+    end: End,
+    /// Each message on the way, without repeats.
+    messages: Vec<String>,
+}
+
+/// Looks once a second for five minutes.
+fn follow(baseline: &Baseline, has_booted: bool, look: impl Fn(u64) -> Observation) -> Followed {
     let healthy_units = [KUBELET.to_owned()];
     let check = Check {
         baseline,
@@ -62,18 +74,22 @@ fn follow(
     let mut watch = Watch::default();
     let mut messages = Vec::new();
 
+    let mut end = End::Undecided;
     for second in 0..300 {
         let Some(fault) = watch.judge(&check, &look(second)) else {
-            return (Some((second, true)), messages);
+            end = End::Passed(second);
+            break;
         };
+
         messages.push(fault.message);
-        messages.dedup();
         if fault.severity == Severity::Final {
-            return (Some((second, false)), messages);
+            end = End::Failed(second);
+            break;
         }
     }
 
-    (None, messages)
+    messages.dedup();
+    Followed { end, messages }
 }
 
 #[test]
@@ -98,8 +114,8 @@ fn only_a_change_that_could_break_the_node_is_watched_and_the_first_node_longest
         (restarted("a.service", true), 45),
     ] {
         assert_eq!(
-            follow(&baseline, false, well).0,
-            Some((seconds, true)),
+            follow(&baseline, false, well).end,
+            End::Passed(seconds),
             "{baseline:?}"
         );
     }
@@ -121,13 +137,16 @@ fn a_watch_fits_in_a_short_timeout() {
 #[test]
 fn a_broken_runtime_fails_although_its_unit_runs_and_the_node_was_ready() {
     let look = |second| Observation {
-        not_ready: (second >= 32).then(|| "container runtime is down".into()),
+        not_ready: match second {
+            ..32 => None,
+            _ => Some("container runtime is down".into()),
+        },
         ..well(second)
     };
 
-    let (ended, messages) = follow(&restarted("containerd.service", true), false, look);
+    let Followed { end, messages } = follow(&restarted("containerd.service", true), false, look);
 
-    assert_eq!(ended, Some((62, false)));
+    assert_eq!(end, End::Failed(62));
     assert_eq!(
         messages.last().unwrap(),
         "the Node turned NotReady: container runtime is down"
@@ -141,11 +160,14 @@ fn a_node_that_was_not_ready_before_gets_its_whole_timeout() {
         ..restarted("a.service", false)
     };
     let look = |second| Observation {
-        not_ready: (second < 200).then(String::new),
+        not_ready: match second {
+            ..200 => Some(String::new()),
+            _ => None,
+        },
         ..well(second)
     };
 
-    assert_eq!(follow(&baseline, false, look).0, Some((200, true)));
+    assert_eq!(follow(&baseline, false, look).end, End::Passed(200));
 }
 
 #[test]
@@ -162,9 +184,9 @@ fn a_crashing_kubelet_fails_at_its_third_restart_with_one_message_until_then() {
         }
     };
 
-    let (ended, messages) = follow(&restarted(KUBELET, true), false, look);
+    let Followed { end, messages } = follow(&restarted(KUBELET, true), false, look);
 
-    assert_eq!(ended, Some((42, false)));
+    assert_eq!(end, End::Failed(42));
     assert_eq!(
         messages,
         [
@@ -181,9 +203,9 @@ fn a_kubelet_that_runs_and_is_not_heard_from_does_not_pass() {
         ..well(second)
     };
 
-    let (ended, messages) = follow(&restarted(KUBELET, false), false, look);
+    let Followed { end, messages } = follow(&restarted(KUBELET, false), false, look);
 
-    assert_eq!(ended, None);
+    assert_eq!(end, End::Undecided);
     assert!(
         messages
             .last()
@@ -203,13 +225,13 @@ fn a_restarted_unit_may_end_but_not_fail() {
     let baseline = restarted("a.service", false);
 
     assert_eq!(
-        follow(&baseline, false, with("inactive")).0,
-        Some((0, true))
+        follow(&baseline, false, with("inactive")).end,
+        End::Passed(0)
     );
-    assert_eq!(
-        follow(&baseline, false, with("failed")),
-        (Some((0, false)), vec!["a.service has failed".into()])
-    );
+
+    let failed = follow(&baseline, false, with("failed"));
+    assert_eq!(failed.end, End::Failed(0));
+    assert_eq!(failed.messages, ["a.service has failed"]);
 }
 
 #[test]
@@ -229,12 +251,12 @@ fn a_boot_allows_a_slow_start() {
     };
 
     assert_eq!(
-        follow(&Baseline::default(), true, until(80)).0,
-        Some((80, true))
+        follow(&Baseline::default(), true, until(80)).end,
+        End::Passed(80)
     );
     assert_eq!(
-        follow(&Baseline::default(), true, until(999)).0,
-        Some((100, false))
+        follow(&Baseline::default(), true, until(999)).end,
+        End::Failed(100)
     );
 }
 
@@ -260,13 +282,10 @@ fn a_control_plane_node_passes_only_once_its_static_pods_are_ready_in_this_boot(
         ..baseline.clone()
     };
 
-    assert_eq!(
-        follow(&baseline, true, look),
-        (
-            Some((70, true)),
-            vec!["the static pod etcd-a is not Ready".into()]
-        )
-    );
-    assert_eq!(follow(&baseline, true, well).0, None);
-    assert_eq!(follow(&removes_it, true, well).0, Some((0, true)));
+    let Followed { end, messages } = follow(&baseline, true, look);
+    assert_eq!(end, End::Passed(70));
+    assert_eq!(messages, ["the static pod etcd-a is not Ready"]);
+
+    assert_eq!(follow(&baseline, true, well).end, End::Undecided);
+    assert_eq!(follow(&removes_it, true, well).end, End::Passed(0));
 }
