@@ -1,4 +1,6 @@
 //! The `builds` section of the installation's settings.
+//!
+//! It says where container builds run and what they may use, for all pools alike.
 
 use std::collections::BTreeMap;
 
@@ -56,20 +58,24 @@ impl Default for BuildSettings {
 
 impl BuildSettings {
     pub fn volumes(&self) -> Vec<Volume> {
-        let named = [
-            (false, &self.repositories_config_map, "/etc/yum.repos.d"),
-            (true, &self.entitlement_secret, "/etc/pki/entitlement"),
-        ];
-        named
-            .into_iter()
-            .filter_map(|(is_secret, source, path)| {
-                Some(Volume {
-                    is_secret,
-                    source: source.clone()?,
-                    path: path.to_owned(),
-                })
-            })
-            .collect()
+        let mut volumes = Vec::new();
+
+        if let Some(name) = &self.repositories_config_map {
+            volumes.push(Volume {
+                is_secret: false,
+                source: name.clone(),
+                path: "/etc/yum.repos.d".to_owned(),
+            });
+        }
+        if let Some(name) = &self.entitlement_secret {
+            volumes.push(Volume {
+                is_secret: true,
+                source: name.clone(),
+                path: "/etc/pki/entitlement".to_owned(),
+            });
+        }
+
+        volumes
     }
 }
 

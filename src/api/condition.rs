@@ -1,4 +1,7 @@
 //! Status conditions, in the shape that pools and LayeredPools share.
+//!
+//! A pass works its conditions out afresh, and [`merge`] keeps the times of those that stay the
+//! same, so that an unchanged status is not written.
 
 use jiff::Timestamp;
 use schemars::JsonSchema;
@@ -40,22 +43,26 @@ pub fn holding<'a>(conditions: &'a [Condition], kind: &str) -> Option<&'a Condit
     conditions.iter().find(|c| c.kind == kind && c.holds())
 }
 
-/// `old` with `new` laid over it. Other writers' conditions stay, and a time moves only with its status.
+/// `old` with `new` laid over it. Other writers' conditions stay, and a time moves only with its
+/// status.
 pub fn merge(old: &[Condition], new: Vec<Condition>, now: Timestamp) -> Vec<Condition> {
+    // Kubernetes keeps these times in whole seconds.
     let now = Timestamp::from_second(now.as_second()).unwrap_or(now);
+
     let mut merged = old.to_vec();
     for mut condition in new {
         condition.last_transition_time = Some(now);
-        match merged.iter_mut().find(|c| c.kind == condition.kind) {
-            Some(slot) => {
-                if slot.status == condition.status && slot.last_transition_time.is_some() {
-                    condition.last_transition_time = slot.last_transition_time;
-                }
-                *slot = condition;
-            }
-            None => merged.push(condition),
+
+        let Some(existing) = merged.iter_mut().find(|other| other.kind == condition.kind) else {
+            merged.push(condition);
+            continue;
+        };
+        if existing.status == condition.status && existing.last_transition_time.is_some() {
+            condition.last_transition_time = existing.last_transition_time;
         }
+        *existing = condition;
     }
+
     merged
 }
 
@@ -74,6 +81,7 @@ mod tests {
         );
         let same = merge(&first, vec![Condition::new("A", true, "", "y")], at(2));
         let flipped = merge(&same, vec![Condition::new("A", false, "", "y")], at(3));
+
         assert_eq!(same[1].last_transition_time, Some(at(1)));
         assert_eq!(flipped[1].last_transition_time, Some(at(3)));
         assert_eq!(flipped[0], foreign);

@@ -1,4 +1,6 @@
 //! Disruption rules, in the schema of OpenShift's `nodeDisruptionPolicy`, and their verdict.
+//!
+//! These are the types as users write them in a LayeredPool. `plan::disruption` applies them.
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};

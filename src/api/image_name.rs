@@ -1,4 +1,7 @@
 //! Image names as users write them.
+//!
+//! A [`Name`] has a tag or a digest, and is what the registry client takes. Once the digest is
+//! known it becomes an [`ImageRef`], which is what gets recorded and sent to nodes.
 
 use std::fmt;
 use std::net::IpAddr;
@@ -40,42 +43,63 @@ impl Name {
     }
 }
 
-/// oci-spec can parse a name, but compiling its regular expression takes longer than all the rest of
-/// `laminate build`, and some 20 MB. A test holds this parser to that one.
+/// oci-spec can parse a name, but compiling its regular expression takes longer than all the rest
+/// of `laminate build`, and some 20 MB. A test holds this parser to that one.
 impl FromStr for Name {
     type Err = anyhow::Error;
 
     fn from_str(text: &str) -> Result<Self> {
         let whole = text.strip_prefix("docker://").unwrap_or(text);
-        let (tagged, digest) = whole
-            .split_once('@')
-            .map_or((whole, None), |(tagged, digest)| (tagged, Some(digest)));
-        let (name, tag) = match tagged.rsplit_once(':') {
-            Some((name, tag)) if !tag.contains('/') => (name, Some(tag)),
-            _ => (tagged, None),
-        };
-        let (host, path) = match name.split_once('/') {
-            Some(("index.docker.io", path)) => (DEFAULT_HOST, path),
-            Some((host, path)) if host.contains(['.', ':']) || host == "localhost" => (host, path),
-            _ => (DEFAULT_HOST, name),
-        };
+        let (tagged, digest) = split_digest(whole);
+        let (repository, tag) = split_tag(tagged);
+        let (host, path) = split_host(repository);
+
+        let is_valid = is_host(host)
+            && is_path(path)
+            && tag.is_none_or(is_tag)
+            && digest.is_none_or(is_digest);
         ensure!(
-            is_host(host)
-                && is_path(path)
-                && tag.is_none_or(is_tag)
-                && digest.is_none_or(is_digest),
-            "{text:?} is not an image name; write it in lower case, as registry/repository:tag or registry/repository@sha256:…"
+            is_valid,
+            "{text:?} is not an image name; write it in lower case, as registry/repository:tag or \
+             registry/repository@sha256:…"
         );
-        let library = if host == DEFAULT_HOST && !path.contains('/') {
-            "library/"
+
+        let is_official_image = host == DEFAULT_HOST && !path.contains('/');
+        let path = if is_official_image {
+            format!("library/{path}")
         } else {
-            ""
+            path.to_owned()
         };
+
         Ok(Self {
             host: host.to_owned(),
-            path: format!("{library}{path}"),
+            path,
             reference: digest.or(tag).unwrap_or("latest").to_owned(),
         })
+    }
+}
+
+fn split_digest(text: &str) -> (&str, Option<&str>) {
+    match text.split_once('@') {
+        Some((rest, digest)) => (rest, Some(digest)),
+        None => (text, None),
+    }
+}
+
+/// A colon before a slash begins a port, and no tag.
+fn split_tag(text: &str) -> (&str, Option<&str>) {
+    match text.rsplit_once(':') {
+        Some((repository, tag)) if !tag.contains('/') => (repository, Some(tag)),
+        _ => (text, None),
+    }
+}
+
+/// As for Docker, the first part is a host only if it looks like one.
+fn split_host(repository: &str) -> (&str, &str) {
+    match repository.split_once('/') {
+        Some(("index.docker.io", path)) => (DEFAULT_HOST, path),
+        Some((host, path)) if host.contains(['.', ':']) || host == "localhost" => (host, path),
+        _ => (DEFAULT_HOST, repository),
     }
 }
 
@@ -86,7 +110,9 @@ fn is_host(host: &str) -> bool {
             && !label.ends_with('-')
             && consists_of(label, |c| c.is_ascii_alphanumeric() || c == '-')
     };
-    (name.split('.').all(is_label) && consists_of(port, |c| c.is_ascii_digit())) || is_path(host)
+
+    let is_address = name.split('.').all(is_label) && consists_of(port, |c| c.is_ascii_digit());
+    is_address || is_path(host)
 }
 
 fn is_path(path: &str) -> bool {
@@ -98,6 +124,7 @@ fn is_path(path: &str) -> bool {
             && part.ends_with(is_plain)
             && part.split(is_plain).all(is_separator)
     };
+
     path.len() <= 255 && path.split('/').all(is_part)
 }
 
@@ -132,32 +159,43 @@ impl From<&ImageRef> for Name {
 
 impl fmt::Display for Name {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let separator = if self.is_pinned() { '@' } else { ':' };
+
         write!(
             f,
-            "{}/{}{}{}",
-            self.host,
-            self.path,
-            if self.is_pinned() { '@' } else { ':' },
-            self.reference
+            "{}/{}{separator}{}",
+            self.host, self.path, self.reference
         )
     }
 }
 
 pub fn is_loopback(host: &str) -> bool {
-    let name = host
-        .rsplit_once(':')
-        .filter(|(_, port)| !port.contains(']'))
-        .map_or(host, |(name, _)| name);
-    name == "localhost"
-        || name
-            .trim_matches(['[', ']'])
-            .parse::<IpAddr>()
-            .is_ok_and(|address| address.is_loopback())
+    // The last colon may be within an IPv6 address, in brackets.
+    let name = match host.rsplit_once(':') {
+        Some((name, port)) if !port.contains(']') => name,
+        _ => host,
+    };
+    if name == "localhost" {
+        return true;
+    }
+
+    let address = name.trim_matches(['[', ']']).parse::<IpAddr>();
+    address.is_ok_and(|address| address.is_loopback())
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    fn parsed_by_oci_spec(text: &str) -> Option<Name> {
+        let name: oci_spec::distribution::Reference = text.parse().ok()?;
+
+        Some(Name {
+            host: name.registry().into(),
+            path: name.repository().into(),
+            reference: name.digest().or(name.tag()).unwrap().into(),
+        })
+    }
 
     #[test]
     fn fills_in_what_docker_would_and_prefers_the_digest() {
@@ -193,6 +231,7 @@ mod tests {
             "index.docker.io/",
             &digest,
         ];
+
         let mut texts = vec![String::new()];
         for _ in 0..4 {
             texts = texts
@@ -201,18 +240,16 @@ mod tests {
                 .collect();
             // A name that starts wrongly is wrong whatever follows.
             texts.retain(|text| text.len() == 1 || text.starts_with(char::is_alphanumeric));
+
             for text in &texts {
-                let theirs = text
-                    .parse::<oci_spec::distribution::Reference>()
-                    .ok()
-                    .map(|name| Name {
-                        host: name.registry().into(),
-                        path: name.repository().into(),
-                        reference: name.digest().or(name.tag()).unwrap().into(),
-                    });
-                assert_eq!(text.parse::<Name>().ok(), theirs, "{text}");
+                assert_eq!(
+                    text.parse::<Name>().ok(),
+                    parsed_by_oci_spec(text),
+                    "{text}"
+                );
             }
         }
+
         assert!("R.example/a:V1".parse::<Name>().is_ok());
         for text in [
             "r.example/A",
@@ -226,9 +263,11 @@ mod tests {
 
     #[test]
     fn a_name_that_only_looks_local_is_not() {
-        assert!(
-            is_loopback("127.0.0.1:5000") && is_loopback("localhost") && is_loopback("[::1]:5000")
-        );
-        assert!(!is_loopback("127.0.0.1.example.com") && !is_loopback("localhost.example:1"));
+        for host in ["127.0.0.1:5000", "localhost", "[::1]:5000"] {
+            assert!(is_loopback(host), "{host}");
+        }
+        for host in ["127.0.0.1.example.com", "localhost.example:1"] {
+            assert!(!is_loopback(host), "{host}");
+        }
     }
 }

@@ -1,4 +1,6 @@
 //! The MachineConfig kind of `machineconfiguration.openshift.io/v1`.
+//!
+//! It is the MCO's kind, and laminate's main input.
 
 use kube::api::{ApiResource, DynamicObject, GroupVersionKind};
 

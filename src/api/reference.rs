@@ -1,4 +1,7 @@
 //! Image references that are pinned by digest.
+//!
+//! Revisions and node annotations hold only these. `image_name` has the looser names that users
+//! write.
 
 use std::borrow::Cow;
 use std::fmt;
@@ -16,7 +19,8 @@ const DIGEST_LEN: usize = "sha256:".len() + 64;
 
 #[derive(Debug, thiserror::Error)]
 #[error(
-    "{0:?} is not an image pinned by digest; write it as registry/repository@sha256:<64 hex digits>"
+    "{0:?} is not an image pinned by digest; write it as \
+     registry/repository@sha256:<64 hex digits>"
 )]
 pub struct BadImageRef(String);
 
@@ -49,26 +53,27 @@ impl FromStr for ImageRef {
     type Err = BadImageRef;
 
     fn from_str(text: &str) -> Result<Self, BadImageRef> {
-        let pinned = text.split_once("@sha256:").is_some_and(|(name, hex)| {
-            let untagged = name
-                .rsplit('/')
-                .next()
-                .is_some_and(|last| !last.contains(':'));
-            untagged
-                && hex.len() == 64
-                && hex.bytes().all(|b| matches!(b, b'0'..=b'9' | b'a'..=b'f'))
-                && name.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '[')
-                && name
-                    .bytes()
-                    .all(|b| b.is_ascii_alphanumeric() || b"._-/:[]".contains(&b))
-                && name.split('/').all(|part| !matches!(part, "" | "." | ".."))
-        });
-        if pinned {
-            Ok(Self(text.to_owned()))
-        } else {
-            Err(BadImageRef(text.to_owned()))
+        match text.split_once("@sha256:") {
+            Some((repository, hex)) if is_repository(repository) && is_sha256(hex) => {
+                Ok(Self(text.to_owned()))
+            }
+            _ => Err(BadImageRef(text.to_owned())),
         }
     }
+}
+
+fn is_repository(name: &str) -> bool {
+    let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"._-/:[]".contains(&byte);
+    let starts_like_a_host = name.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '[');
+    let has_odd_part = name.split('/').any(|part| matches!(part, "" | "." | ".."));
+    let last_part = name.rsplit('/').next().unwrap_or(name);
+    let has_tag = last_part.contains(':');
+
+    name.bytes().all(is_allowed) && starts_like_a_host && !has_odd_part && !has_tag
+}
+
+fn is_sha256(hex: &str) -> bool {
+    hex.len() == 64 && hex.bytes().all(|b| matches!(b, b'0'..=b'9' | b'a'..=b'f'))
 }
 
 impl TryFrom<String> for ImageRef {

@@ -1,4 +1,7 @@
 //! The installation's settings: `settings.yaml` in the ConfigMap `laminate-settings`.
+//!
+//! `laminate install` writes them, and every role reads them. What differs between pools is in
+//! the LayeredPool instead.
 
 use std::collections::BTreeMap;
 
@@ -83,11 +86,16 @@ pub struct RegistrySettings {
 impl RegistrySettings {
     /// Whether nodes take images from this repository.
     pub fn accepts(&self, repository: &str) -> bool {
-        let beneath = |prefix: &String| {
+        let covers = |prefix: &String| {
+            if prefix.is_empty() {
+                return false;
+            }
+
             let rest = repository.strip_prefix(prefix.trim_end_matches('/'));
-            !prefix.is_empty() && rest.is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+            rest.is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
         };
-        beneath(&self.repository) || self.trusted.iter().any(beneath)
+
+        covers(&self.repository) || self.trusted.iter().any(covers)
     }
 
     /// The repository behind an image stream.

@@ -1,4 +1,6 @@
 //! Lengths of time as Kubernetes users write them: `500ms`, `15m`, `1h30m`, `30d`.
+//!
+//! Settings, CRDs and flags all use [`Span`], so that they accept the same spellings.
 
 use std::borrow::Cow;
 use std::fmt;
@@ -39,13 +41,13 @@ impl FromStr for Span {
         if text == "0" {
             return Ok(Self::default());
         }
-        let signed = text
-            .parse::<jiff::Span>()
-            .and_then(|span| span.to_duration(SpanRelativeTo::days_are_24_hours()));
-        signed
-            .and_then(Duration::try_from)
-            .map(Self)
-            .map_err(|_| BadSpan(text.to_owned()))
+
+        let parse = || -> Result<Duration, jiff::Error> {
+            let span: jiff::Span = text.parse()?;
+            let signed = span.to_duration(SpanRelativeTo::days_are_24_hours())?;
+            Duration::try_from(signed)
+        };
+        parse().map(Self).map_err(|_| BadSpan(text.to_owned()))
     }
 }
 

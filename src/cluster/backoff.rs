@@ -30,8 +30,10 @@ impl<K: PartialEq> Backoff<K> {
 
     /// Notes a failure, and returns how long to wait.
     pub fn fail(&mut self, tried: K) -> Duration {
-        let last = self.failed.take().filter(|failed| failed.tried == tried);
-        let step = last.map_or(self.first, |last| (2 * last.step).min(self.longest));
+        let step = match &self.failed {
+            Some(last) if last.tried == tried => (2 * last.step).min(self.longest),
+            _ => self.first,
+        };
         let wait = step.mul_f64(1.0 - fastrand::f64() / 2.0);
 
         self.failed = Some(Failed {
@@ -43,10 +45,10 @@ impl<K: PartialEq> Backoff<K> {
     }
 
     pub fn remaining(&self, next: &K) -> Option<Duration> {
-        let failed = self
-            .failed
-            .as_ref()
-            .filter(|failed| failed.tried == *next)?;
+        let failed = self.failed.as_ref()?;
+        if failed.tried != *next {
+            return None;
+        }
 
         failed.until.checked_duration_since(Instant::now())
     }
@@ -68,14 +70,12 @@ mod tests {
             [(); 4].map(|()| backoff.fail(()).as_secs_f64())
         };
 
-        let (one, other) = (waits(), waits());
+        let one = waits();
+        let other = waits();
 
-        assert!(
-            one.iter()
-                .zip([2.0, 4.0, 8.0, 8.0])
-                .all(|(wait, step)| (step / 2.0..=step).contains(wait)),
-            "{one:?}"
-        );
+        for (wait, step) in one.iter().zip([2.0, 4.0, 8.0, 8.0]) {
+            assert!((step / 2.0..=step).contains(wait), "{one:?}");
+        }
         assert!(one.iter().zip(other).all(|(one, other)| *one != other));
     }
 }

@@ -16,7 +16,8 @@ use kube::runtime::watcher::Event;
 use kube::{Api, Resource, ResourceExt};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde_json::Value;
+use serde_json::{Value, json};
+use tokio::sync::mpsc;
 
 use super::backoff::Backoff;
 use super::{refusal, unless};
@@ -30,7 +31,8 @@ const TOMBSTONE_LIFE: Duration = Duration::from_secs(120);
 /// Told of each object that comes, goes, or changes in what was kept of it: the old, then the new.
 pub type Changed<T> = Box<dyn Fn(Option<&T>, Option<&T>) + Send + Sync>;
 
-/// Keeps only `T` of each `K`. Users' kinds are watched untyped, so that a bad object spoils only itself.
+/// Keeps only `T` of each `K`. Users' kinds are watched untyped, so that a bad object spoils only
+/// itself.
 pub struct Cache<T, K = DynamicObject> {
     api: Api<K>,
     kind: String,
@@ -47,6 +49,36 @@ struct Objects<T> {
     deleted: BTreeMap<String, (u64, Instant)>,
 }
 
+impl<T> Objects<T> {
+    fn new() -> Self {
+        Self {
+            by_name: BTreeMap::new(),
+            unconfirmed: BTreeSet::new(),
+            deleted: BTreeMap::new(),
+        }
+    }
+
+    fn was_deleted_after(&self, name: &str, version: u64) -> bool {
+        let deleted = self.deleted.get(name);
+        deleted.is_some_and(|(deleted_at, _)| *deleted_at > version)
+    }
+}
+
+/// What is kept of an object.
+struct Decoded<T> {
+    name: String,
+    version: u64,
+    value: T,
+}
+
+/// How an object reached the cache.
+#[derive(Clone, Copy, PartialEq)]
+enum Origin {
+    List,
+    /// A watch event, or the answer to a request.
+    Update,
+}
+
 impl<T, K> Cache<T, K>
 where
     T: PartialEq + Send + Sync + 'static,
@@ -59,11 +91,7 @@ where
         decode: fn(K) -> T,
         changed: Changed<T>,
     ) -> Result<Arc<Self>> {
-        let objects = Mutex::new(Objects {
-            by_name: BTreeMap::new(),
-            unconfirmed: BTreeSet::new(),
-            deleted: BTreeMap::new(),
-        });
+        let objects = Mutex::new(Objects::new());
         let cache = Arc::new(Self {
             api,
             kind: kind.to_owned(),
@@ -71,13 +99,12 @@ where
             changed,
             objects,
         });
-        let (listed, mut first_list) = tokio::sync::mpsc::channel(1);
-        tokio::spawn(Arc::clone(&cache).follow(listed));
-        first_list
-            .recv()
-            .await
-            .context("the watch ended")?
-            .with_context(|| format!("listing {kind}s"))?;
+
+        let (listed, mut first_list) = mpsc::channel(1);
+        tokio::spawn(Arc::clone(&cache).watch(listed));
+
+        let outcome = first_list.recv().await.context("the watch ended")?;
+        outcome.with_context(|| format!("listing {kind}s"))?;
         Ok(cache)
     }
 
@@ -87,10 +114,10 @@ where
 
     /// With its `resourceVersion`, for a write that must fail if the object has changed since.
     pub fn versioned(&self, name: &str) -> Option<(String, Arc<T>)> {
-        lock(&self.objects)
-            .by_name
-            .get(name)
-            .map(|(version, object)| (version.to_string(), Arc::clone(object)))
+        let objects = lock(&self.objects);
+        let (version, object) = objects.by_name.get(name)?;
+
+        Some((version.to_string(), Arc::clone(object)))
     }
 
     /// In name order.
@@ -115,14 +142,10 @@ where
     pub async fn create(&self, object: &impl Serialize) -> Result<Arc<T>> {
         let object: K = serde_json::from_value(serde_json::to_value(object)?)?;
         let name = object.name_any();
-        match self
-            .call(
-                "creating",
-                &name,
-                self.api.create(&PostParams::default(), &object),
-            )
-            .await
-        {
+
+        let params = PostParams::default();
+        let request = self.api.create(&params, &object);
+        match self.call("creating", &name, request).await {
             Err(error) if error.downcast_ref().and_then(refusal) == Some(409) => {
                 self.refresh(&name).await
             }
@@ -132,50 +155,41 @@ where
 
     /// A JSON merge patch.
     pub async fn patch(&self, name: &str, patch: &Value) -> Result<Arc<T>> {
-        self.call(
-            "updating",
-            name,
-            self.api
-                .patch(name, &PatchParams::default(), &Patch::Merge(patch)),
-        )
-        .await
+        let params = PatchParams::default();
+        let patch = Patch::Merge(patch);
+
+        self.call("updating", name, self.api.patch(name, &params, &patch))
+            .await
     }
 
     /// Replaces the whole status.
     pub async fn set_status(&self, name: &str, status: &impl Serialize) -> Result<Arc<T>> {
-        let patch = serde_json::from_value(
-            serde_json::json!([{"op": "add", "path": "/status", "value": status}]),
-        )?;
-        self.call(
-            "updating the status of",
-            name,
-            self.api
-                .patch_status(name, &PatchParams::default(), &Patch::<()>::Json(patch)),
-        )
-        .await
+        let operations = json!([{"op": "add", "path": "/status", "value": status}]);
+        let patch = Patch::<()>::Json(serde_json::from_value(operations)?);
+        let params = PatchParams::default();
+
+        let request = self.api.patch_status(name, &params, &patch);
+        self.call("updating the status of", name, request).await
     }
 
     /// A JSON merge patch of the status, for one that has other writers too.
     pub async fn patch_status(&self, name: &str, patch: &Value) -> Result<Arc<T>> {
-        self.call(
-            "updating the status of",
-            name,
-            self.api
-                .patch_status(name, &PatchParams::default(), &Patch::Merge(patch)),
-        )
-        .await
+        let params = PatchParams::default();
+        let patch = Patch::Merge(patch);
+
+        let request = self.api.patch_status(name, &params, &patch);
+        self.call("updating the status of", name, request).await
     }
 
     pub async fn delete(&self, name: &str) -> Result<()> {
-        let deleted = unless(
-            404,
-            self.api.delete(name, &DeleteParams::background()).await,
-        );
-        deleted
-            .with_context(|| format!("deleting {} {name}", self.kind))
-            .map(|_| self.forget(name))
+        let answer = self.api.delete(name, &DeleteParams::background()).await;
+        unless(404, answer).with_context(|| format!("deleting {} {name}", self.kind))?;
+
+        self.forget(name);
+        Ok(())
     }
 
+    /// Makes a request, and brings the cache up to date with its answer.
     async fn call(
         &self,
         doing: &str,
@@ -184,9 +198,8 @@ where
     ) -> Result<Arc<T>> {
         let context = || format!("{doing} {} {name}", self.kind);
         let answer = request.await;
-        if answer
-            .as_ref()
-            .is_err_and(|error| refusal(error) == Some(404))
+        if let Err(error) = &answer
+            && refusal(error) == Some(404)
         {
             self.forget(name);
         }
@@ -197,45 +210,51 @@ where
             self.forget(name);
             return Ok(Arc::new((self.decode)(object)));
         }
-        Ok(self.store(self.decoded(object), false))
+
+        Ok(self.store(self.decoded(object), Origin::Update))
     }
 
-    fn decoded(&self, mut object: K) -> (String, u64, T) {
-        let version = version_of(&object);
+    fn decoded(&self, mut object: K) -> Decoded<T> {
         object.meta_mut().managed_fields = None;
         object
             .annotations_mut()
             .remove("kubectl.kubernetes.io/last-applied-configuration");
-        (object.name_any(), version, (self.decode)(object))
+
+        Decoded {
+            name: object.name_any(),
+            version: version_of(&object),
+            value: (self.decode)(object),
+        }
     }
 
     /// Keeps the newer of this and the known version. A list is believed regardless, since
     /// versions start again when etcd is restored from a backup.
-    fn store(&self, (name, version, new): (String, u64, T), listed: bool) -> Arc<T> {
-        let (new, mut objects) = (Arc::new(new), lock(&self.objects));
+    fn store(&self, object: Decoded<T>, origin: Origin) -> Arc<T> {
+        let Decoded {
+            name,
+            version,
+            value,
+        } = object;
+        let new = Arc::new(value);
+        let mut objects = lock(&self.objects);
 
         // The answer to a write may arrive after the watch has told of the object's deletion.
-        if !listed
-            && objects
-                .deleted
-                .get(&name)
-                .is_some_and(|(deleted, _)| *deleted > version)
-        {
+        if origin == Origin::Update && objects.was_deleted_after(&name, version) {
             return new;
         }
 
-        let superseded = objects.unconfirmed.remove(&name) && listed;
-        if let Some((_, newer)) = objects
-            .by_name
-            .get(&name)
-            .filter(|(known, _)| *known > version && !superseded)
+        let was_unconfirmed = objects.unconfirmed.remove(&name);
+        let overrules_known = was_unconfirmed && origin == Origin::List;
+        if !overrules_known
+            && let Some((known_version, known)) = objects.by_name.get(&name)
+            && *known_version > version
         {
-            return Arc::clone(newer);
+            return Arc::clone(known);
         }
-        let old = objects
-            .by_name
-            .insert(name, (version, Arc::clone(&new)))
-            .map(|(_, old)| old);
+
+        let replaced = objects.by_name.insert(name, (version, Arc::clone(&new)));
+        let old = replaced.map(|(_, old)| old);
+
         // Under the lock, so that changes are told in order. A listener must not call back.
         if old.as_ref() != Some(&new) {
             (self.changed)(old.as_deref(), Some(&new));
@@ -243,7 +262,7 @@ where
         new
     }
 
-    fn bury(&self, object: &K) {
+    fn record_deletion(&self, object: &K) {
         let mut objects = lock(&self.objects);
         objects
             .deleted
@@ -263,45 +282,38 @@ where
         }
     }
 
-    async fn follow(
-        self: Arc<Self>,
-        listed: tokio::sync::mpsc::Sender<Result<(), watcher::Error>>,
-    ) {
-        let mut events = watcher(
-            self.api.clone(),
-            watcher::Config::default()
-                .page_size(PAGE)
-                .timeout(super::WATCH_SECONDS),
-        )
-        .boxed();
-        // kube's own backoff grows to 30 s, which an edit made just after an outage would have to wait out.
+    /// Runs for ever. `listed` is told of each whole list, and of a list that is refused.
+    async fn watch(self: Arc<Self>, listed: mpsc::Sender<Result<(), watcher::Error>>) {
+        let config = watcher::Config::default()
+            .page_size(PAGE)
+            .timeout(super::WATCH_SECONDS);
+        let mut events = watcher(self.api.clone(), config).boxed();
+
+        // kube's own backoff grows to 30 s, which an edit made just after an outage would have to
+        // wait out.
         let mut backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(5));
         // A list is applied whole, so that no pass renders half of a set of edits.
-        let mut list: Vec<(String, u64, T)> = Vec::new();
+        let mut list = Vec::new();
+
         while let Some(event) = events.next().await {
             match event {
-                Ok(Event::Apply(object)) => drop(self.store(self.decoded(object), false)),
-                Ok(Event::Delete(object)) => self.bury(&object),
+                Ok(Event::Apply(object)) => {
+                    self.store(self.decoded(object), Origin::Update);
+                }
+                Ok(Event::Delete(object)) => self.record_deletion(&object),
                 Ok(Event::Init) => {
                     list.clear();
-                    let mut objects = lock(&self.objects);
-                    objects.deleted.clear();
-                    objects.unconfirmed = objects.by_name.keys().cloned().collect();
+                    self.begin_list();
                 }
                 Ok(Event::InitApply(object)) => list.push(self.decoded(object)),
                 Ok(Event::InitDone) => {
-                    std::mem::take(&mut list)
-                        .into_iter()
-                        .for_each(|object| drop(self.store(object, true)));
-                    let gone = std::mem::take(&mut lock(&self.objects).unconfirmed);
-                    gone.iter().for_each(|name| self.forget(name));
+                    self.finish_list(std::mem::take(&mut list));
                     backoff.reset();
                     let _ = listed.try_send(Ok(()));
                 }
                 Err(error) => {
                     tracing::warn!(kind = self.kind, "watching: {error}");
-                    if matches!(&error, watcher::Error::InitialListFailed(cause) if refusal(cause).is_some_and(|status| status < 429))
-                    {
+                    if is_list_refused(&error) {
                         let _ = listed.try_send(Err(error));
                     }
                     tokio::time::sleep(backoff.fail(())).await;
@@ -309,6 +321,32 @@ where
             }
         }
     }
+
+    fn begin_list(&self) {
+        let mut objects = lock(&self.objects);
+        objects.deleted.clear();
+        objects.unconfirmed = objects.by_name.keys().cloned().collect();
+    }
+
+    fn finish_list(&self, list: Vec<Decoded<T>>) {
+        for object in list {
+            self.store(object, Origin::List);
+        }
+
+        let gone = std::mem::take(&mut lock(&self.objects).unconfirmed);
+        for name in &gone {
+            self.forget(name);
+        }
+    }
+}
+
+/// Whether the API server turned the list down for a reason that waiting will not cure.
+fn is_list_refused(error: &watcher::Error) -> bool {
+    let watcher::Error::InitialListFailed(cause) = error else {
+        return false;
+    };
+
+    refusal(cause).is_some_and(|status| status < 429)
 }
 
 fn version_of(object: &impl ResourceExt) -> u64 {
@@ -339,28 +377,22 @@ mod tests {
     }
 
     fn cache() -> Cache<Node, Node> {
-        let client =
-            kube::Client::try_from(kube::Config::new("http://127.0.0.1:1".parse().unwrap()))
-                .unwrap();
-        let objects = Objects {
-            by_name: BTreeMap::new(),
-            unconfirmed: BTreeSet::new(),
-            deleted: BTreeMap::new(),
-        };
+        let config = kube::Config::new("http://127.0.0.1:1".parse().unwrap());
+        let client = kube::Client::try_from(config).unwrap();
 
         Cache {
             api: Api::all(client),
             kind: "Node".into(),
             decode: |node| node,
             changed: Box::new(|_, _| {}),
-            objects: objects.into(),
+            objects: Mutex::new(Objects::new()),
         }
     }
 
     #[tokio::test]
     async fn a_late_answer_does_not_bring_back_what_was_deleted() {
         let cache = cache();
-        cache.bury(&node(6));
+        cache.record_deletion(&node(6));
 
         cache
             .call("updating", "a", async { Ok(node(5)) })
@@ -378,8 +410,8 @@ mod tests {
     #[tokio::test]
     async fn what_the_api_server_does_not_have_is_forgotten() {
         let cache = cache();
-        cache.store(cache.decoded(node(1)), false);
-        let not_found = serde_json::from_value(serde_json::json!({"code": 404})).unwrap();
+        cache.store(cache.decoded(node(1)), Origin::Update);
+        let not_found = serde_json::from_value(json!({"code": 404})).unwrap();
 
         cache
             .call("updating", "a", async { Err(kube::Error::Api(not_found)) })

@@ -24,10 +24,10 @@ pub fn with_deadline(client: Client, deadline: Duration) -> Client {
         let answer = tokio::time::timeout(deadline, send(client.clone(), request));
 
         async move {
-            answer
-                .await
-                .map_err(|_| BoxError::from(Silent(deadline)))?
-                .map_err(BoxError::from)
+            match answer.await {
+                Ok(response) => response.map_err(BoxError::from),
+                Err(_) => Err(BoxError::from(Silent(deadline))),
+            }
         }
     });
 
@@ -44,10 +44,8 @@ async fn send(client: Client, request: Request<Body>) -> kube::Result<Response<B
     }
 
     let (head, body) = response.into_parts();
-    Ok(Response::from_parts(
-        head,
-        Body::from(body.collect_bytes().await?),
-    ))
+    let bytes = body.collect_bytes().await?;
+    Ok(Response::from_parts(head, Body::from(bytes)))
 }
 
 #[cfg(test)]
@@ -60,15 +58,9 @@ mod tests {
     async fn silence_before_or_within_an_answer_is_an_outage() {
         for sent in ["", "HTTP/1.1 200 OK\r\nContent-Length: 100\r\n\r\n{"] {
             let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
-            let config = kube::Config::new(
-                format!("http://{}", listener.local_addr().unwrap())
-                    .parse()
-                    .unwrap(),
-            );
-            let client = with_deadline(
-                Client::try_from(config).unwrap(),
-                Duration::from_millis(100),
-            );
+            let url = format!("http://{}", listener.local_addr().unwrap());
+            let client = Client::try_from(kube::Config::new(url.parse().unwrap())).unwrap();
+            let client = with_deadline(client, Duration::from_millis(100));
             let server = tokio::spawn(async move {
                 let (mut stream, _) = listener.accept().await.unwrap();
                 stream.readable().await.unwrap();
@@ -78,10 +70,8 @@ mod tests {
 
             let error = client.apiserver_version().await.unwrap_err().into();
 
-            assert!(
-                crate::cluster::is_outage(&error) && error.to_string().contains("did not answer"),
-                "{error}"
-            );
+            assert!(crate::cluster::is_outage(&error), "{error}");
+            assert!(error.to_string().contains("did not answer"), "{error}");
             server.abort();
         }
     }

@@ -1,4 +1,6 @@
 //! Kubernetes Events, sent in the background so that reporting never holds up or fails the work.
+//!
+//! [`Events`] logs each one and puts it in a queue. One task sends them, and leaves out repeats.
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
@@ -54,6 +56,7 @@ impl Events {
 
     fn record(&self, about: &ObjectReference, kind: &'static str, reason: &str, message: &str) {
         tracing::info!(kind = about.kind, name = about.name, reason, "{message}");
+
         let message = clip(message, MESSAGE_LIMIT);
         let notice = Notice {
             about: about.clone(),
@@ -62,6 +65,7 @@ impl Events {
             message,
             at: Timestamp::now(),
         };
+
         if self.queue.try_send(notice).is_err() {
             tracing::debug!("the event queue is full");
         }
@@ -69,42 +73,48 @@ impl Events {
 }
 
 async fn send_all(client: Client, component: String, mut notices: mpsc::Receiver<Notice>) {
+    // By object: its last event, and when that was sent.
     let mut last: HashMap<String, (String, Instant)> = HashMap::new();
-    let mut swept = Instant::now();
+    let mut pruned_at = Instant::now();
+
     while let Some(notice) = notices.recv().await {
-        if swept.elapsed() > QUIET {
+        if pruned_at.elapsed() > QUIET {
             last.retain(|_, (_, sent)| sent.elapsed() < QUIET);
-            swept = Instant::now();
+            pruned_at = Instant::now();
         }
+
         let object = format!("{:?}/{:?}", notice.about.kind, notice.about.name);
         let text = format!("{}: {}", notice.reason, notice.message);
-        if last
-            .get(&object)
-            .is_some_and(|(previous, sent)| *previous == text && sent.elapsed() < QUIET)
+        if let Some((previous, sent)) = last.get(&object)
+            && *previous == text
+            && sent.elapsed() < QUIET
         {
             continue;
         }
-        // The API server keeps events about cluster-scoped objects in `default`.
-        let events: Api<Event> = Api::namespaced(
-            client.clone(),
-            notice.about.namespace.as_deref().unwrap_or("default"),
-        );
-        match events
-            .create(&PostParams::default(), &event(notice, &component))
-            .await
-        {
-            Ok(_) => drop(last.insert(object, (text, Instant::now()))),
+
+        match send(&client, notice, &component).await {
+            Ok(_) => {
+                last.insert(object, (text, Instant::now()));
+            }
             Err(error) => tracing::warn!("sending an event: {error}"),
         }
     }
 }
 
+async fn send(client: &Client, notice: Notice, component: &str) -> kube::Result<Event> {
+    // The API server keeps events about cluster-scoped objects in `default`.
+    let namespace = notice.about.namespace.as_deref().unwrap_or("default");
+    let events: Api<Event> = Api::namespaced(client.clone(), namespace);
+
+    events
+        .create(&PostParams::default(), &event(notice, component))
+        .await
+}
+
 fn event(notice: Notice, component: &str) -> Event {
-    let name = format!(
-        "{:.200}.{:x}",
-        notice.about.name.as_deref().unwrap_or("laminate"),
-        notice.at.as_nanosecond()
-    );
+    let object = notice.about.name.as_deref().unwrap_or("laminate");
+    let name = format!("{object:.200}.{:x}", notice.at.as_nanosecond());
+
     Event {
         metadata: ObjectMeta {
             name: Some(name),

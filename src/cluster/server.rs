@@ -1,4 +1,7 @@
 //! What every long-running role has: probes, metrics and a clean stop.
+//!
+//! A role starts the HTTP server, says when it is ready, and takes a [`Heartbeat`] for each of its
+//! loops, so that the kubelet restarts a process that is stuck.
 
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -60,6 +63,7 @@ impl ServerArgs {
             metrics: metrics.into(),
             loops: Mutex::default(),
         }));
+
         if let Some(address) = self.listen {
             let listener = TcpListener::bind(address)
                 .await
@@ -71,6 +75,7 @@ impl ServerArgs {
                 .with_state(probes.clone());
             tokio::spawn(axum::serve(listener, routes).into_future());
         }
+
         Ok(probes)
     }
 }
@@ -129,8 +134,10 @@ async fn readiness(State(probes): State<Probes>) -> (StatusCode, &'static str) {
 }
 
 async fn scrape(State(probes): State<Probes>) -> Response {
+    let metrics = probes.0.metrics.read().await;
     let mut text = String::new();
-    match prometheus_client::encoding::text::encode(&mut text, &*probes.0.metrics.read().await) {
+
+    match prometheus_client::encoding::text::encode(&mut text, &metrics) {
         Ok(()) => ([(header::CONTENT_TYPE, OPEN_METRICS)], text).into_response(),
         Err(_) => StatusCode::INTERNAL_SERVER_ERROR.into_response(),
     }
@@ -139,18 +146,16 @@ async fn scrape(State(probes): State<Probes>) -> Response {
 /// Completes on SIGTERM or SIGINT. Keep one such future for the life of the role: a signal that
 /// arrives between two of them is lost.
 pub async fn stop_requested() {
-    match (
-        signal(SignalKind::terminate()),
-        signal(SignalKind::interrupt()),
-    ) {
-        (Ok(mut terminate), Ok(mut interrupt)) => {
-            tokio::select! {
-                _ = terminate.recv() => {}
-                _ = interrupt.recv() => {}
-            }
-        }
+    let terminate = signal(SignalKind::terminate());
+    let interrupt = signal(SignalKind::interrupt());
+    let (Ok(mut terminate), Ok(mut interrupt)) = (terminate, interrupt) else {
         // Without handlers the signals end the process, which every role survives.
-        _ => std::future::pending().await,
+        return std::future::pending().await;
+    };
+
+    tokio::select! {
+        _ = terminate.recv() => {}
+        _ = interrupt.recv() => {}
     }
 }
 
