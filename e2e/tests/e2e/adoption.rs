@@ -1,26 +1,29 @@
 //! Hosts as people have them: what is found before the first reboot, and what a restore leaves.
 
+use std::collections::BTreeSet;
 use std::fs;
+use std::os::unix::fs::symlink;
+use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
+use laminate_e2e::node::Machine;
 use laminate_e2e::watch::NodeWatch;
-use laminate_e2e::{Lab, Layer, Run, data_url, kubelet, wait_for, wait_until};
+use laminate_e2e::{Lab, Layer, Run, data_url, files_config, kubelet, tools, wait_for, wait_until};
 use serde_json::{Value, json};
 
 use crate::{assert_has, ignition, live, roll_out};
 
-/// Waits until a line of `laminate doctor worker` has these words.
+/// Waits until a finding of `laminate doctor worker` has these words, and returns it.
 fn doctor_says(lab: &Lab, check: &str, words: &str) -> Result<Value> {
+    let is_wanted = |finding: &&Value| {
+        finding["check"] == check && finding["message"].to_string().contains(words)
+    };
+
     wait_for(words, || {
-        let findings: Vec<Value> = serde_json::from_str(
-            &lab.laminate(&["doctor", "worker", "-o", "json"])
-                .outcome()?
-                .stdout,
-        )?;
-        let found = findings.iter().find(|finding| {
-            finding["check"] == check && finding["message"].to_string().contains(words)
-        });
-        found.cloned().ok_or(anyhow::anyhow!("{findings:?}"))
+        let mut doctor = lab.laminate(&["doctor", "worker", "-o", "json"]);
+        let findings: Vec<Value> = serde_json::from_str(&doctor.outcome()?.stdout)?;
+        let found = findings.iter().find(is_wanted);
+        found.cloned().ok_or(anyhow!("{findings:?}"))
     })
 }
 
@@ -29,44 +32,50 @@ fn doctor_names_what_a_node_would_refuse_while_nothing_is_disturbed() -> Result<
     let lab = Lab::with_nodes(1)?;
     let node = &lab.nodes()[0];
     let watch = NodeWatch::start(&lab.api);
-    let append =
-        json!({"path": "/etc/fstab", "append": [{"source": data_url("nfs:/a /var/a nfs\n")}]});
     fs::write(node.path("/etc/fstab"), "LABEL=boot /boot ext4\n")?;
-    lab.api.apply(
-        "machineconfigs",
-        &ignition("50-a", json!({"storage": {"files": [append]}})),
-    )?;
-    doctor_says(&lab, "pool worker", "--paused")?;
+
+    an_append_that_would_drop_a_line_is_named(&lab)?;
+    a_unit_that_does_not_exist_is_named(&lab)?;
+    a_sound_node_is_warned_of_having_no_boot_fallback(&lab)?;
+
+    assert!(watch.seen().ever_cordoned.is_empty());
+    assert_eq!(node.boots(), 1);
+    assert_eq!(node.text("/etc/fstab").unwrap(), "LABEL=boot /boot ext4\n");
+    Ok(())
+}
+
+fn an_append_that_would_drop_a_line_is_named(lab: &Lab) -> Result<()> {
+    let mount = data_url("nfs:/a /var/a nfs\n");
+    let append = json!({"path": "/etc/fstab", "append": [{"source": mount}]});
+    let config = ignition("50-a", json!({"storage": {"files": [append]}}));
+    lab.api.apply("machineconfigs", &config)?;
+    doctor_says(lab, "pool worker", "--paused")?;
 
     lab.laminate(&["enable", "worker", "--paused"]).run()?;
-    let refused = doctor_says(
-        &lab,
-        "node node-1",
-        "appends to /etc/fstab, which would drop 1 line",
-    )?;
-    assert_eq!(refused["ok"], false);
+
+    let words = "appends to /etc/fstab, which would drop 1 line";
+    let finding = doctor_says(lab, "node node-1", words)?;
+    assert_eq!(finding["ok"], false);
     lab.expect("ConfigWarnings", "declare a mount unit")?;
 
-    lab.api.delete("machineconfigs", "50-a")?;
-    lab.configure(json!({"rollout": {"healthyUnits": ["kubelet.service", "typo.service"]}}))?;
-    doctor_says(
-        &lab,
-        "node node-1",
-        "typo.service, which neither this host nor the image has",
-    )?;
+    lab.api.delete("machineconfigs", "50-a")
+}
 
+fn a_unit_that_does_not_exist_is_named(lab: &Lab) -> Result<()> {
+    lab.configure(json!({"rollout": {"healthyUnits": ["kubelet.service", "typo.service"]}}))?;
+
+    let words = "typo.service, which neither this host nor the image has";
+    doctor_says(lab, "node node-1", words)?;
+    Ok(())
+}
+
+fn a_sound_node_is_warned_of_having_no_boot_fallback(lab: &Lab) -> Result<()> {
     lab.configure(json!({"rollout": {"healthyUnits": ["kubelet.service"]}}))?;
-    let sound = doctor_says(
-        &lab,
-        "node node-1",
-        "ostree; can pull; refuses nothing; has no boot fallback",
-    )?;
-    assert_eq!(
-        (&sound["ok"], &sound["warning"]),
-        (&json!(true), &json!(true))
-    );
-    assert!(watch.seen().ever_cordoned.is_empty() && node.boots() == 1);
-    assert_eq!(node.text("/etc/fstab").unwrap(), "LABEL=boot /boot ext4\n");
+
+    let words = "ostree; can pull; refuses nothing; has no boot fallback";
+    let finding = doctor_says(lab, "node node-1", words)?;
+    assert_eq!(finding["ok"], true);
+    assert_eq!(finding["warning"], true);
     Ok(())
 }
 
@@ -74,35 +83,37 @@ fn doctor_names_what_a_node_would_refuse_while_nothing_is_disturbed() -> Result<
 fn a_pool_without_nodes_and_a_node_that_is_not_ready_are_mentioned() -> Result<()> {
     let lab = Lab::with_nodes(0)?;
     lab.take_over(json!({}))?;
-    lab.expect("ConfigWarnings", "selects no node")?;
-    assert_has(
-        &lab.laminate(&["status", "worker", "--wait"])
-            .outcome()?
-            .stderr,
-        "selects no node",
-    );
-    assert_eq!(
-        doctor_says(&lab, "pool worker", "selects no node")?["warning"],
-        true
-    );
 
+    an_empty_pool_is_mentioned(&lab)?;
+    a_node_that_is_not_ready_is_mentioned(&lab)
+}
+
+fn an_empty_pool_is_mentioned(lab: &Lab) -> Result<()> {
+    lab.expect("ConfigWarnings", "selects no node")?;
+
+    let status = lab.laminate(&["status", "worker", "--wait"]).outcome()?;
+    assert_has(&status.stderr, "selects no node");
+
+    let finding = doctor_says(lab, "pool worker", "selects no node")?;
+    assert_eq!(finding["warning"], true);
+    Ok(())
+}
+
+fn a_node_that_is_not_ready_is_mentioned(lab: &Lab) -> Result<()> {
     lab.add_node(&kubelet::node("node-1"))?;
     wait_until("the node", || {
         Ok(lab.annotation("node-1", "mco/state")? == "Done")
     })?;
+
     let not_ready = json!({"status": {"conditions": [{"type": "Ready", "status": "False"}]}});
     lab.api.patch("nodes", "node-1/status", &not_ready)?;
 
     wait_until("status to say so", || {
-        Ok(lab
-            .laminate(&["status", "worker"])
-            .run()?
-            .contains("it is not Ready"))
+        let status = lab.laminate(&["status", "worker"]).run()?;
+        Ok(status.contains("it is not Ready"))
     })?;
-    assert_eq!(
-        doctor_says(&lab, "node node-1", "it is not Ready")?["ok"],
-        false
-    );
+    let finding = doctor_says(lab, "node node-1", "it is not Ready")?;
+    assert_eq!(finding["ok"], false);
     Ok(())
 }
 
@@ -110,19 +121,18 @@ fn a_pool_without_nodes_and_a_node_that_is_not_ready_are_mentioned() -> Result<(
 fn on_k3s_kubelet_service_means_its_own_unit() -> Result<()> {
     let lab = Lab::with_nodes(1)?;
     let node = &lab.nodes()[0];
-    fs::write(
-        node.path("/etc/systemd/system/k3s-agent.service"),
-        "[Service]\n",
-    )?;
+    let k3s_unit = node.path("/etc/systemd/system/k3s-agent.service");
+    fs::write(k3s_unit, "[Service]\n")?;
     fs::remove_file(node.path("/usr/lib/systemd/system/kubelet.service"))?;
-    let whiteout = Layer::default().file("/usr/lib/systemd/system/.wh.kubelet.service", 0o644, "");
-    let base = lab.registry.push_layer(
-        &lab.base.pinned,
-        &whiteout,
-        &lab.registry.reference("os/k3s:1"),
-    )?;
 
-    lab.take_over(json!({"baseImage": base, "rollout": {"healthyUnits": ["kubelet.service"], "nodeTimeout": "1m"}}))?;
+    let whiteout = Layer::default().file("/usr/lib/systemd/system/.wh.kubelet.service", 0o644, "");
+    let tag = lab.registry.reference("os/k3s:1");
+    let base = lab.registry.push_layer(&lab.base.pinned, &whiteout, &tag)?;
+    lab.take_over(json!({
+        "baseImage": base,
+        "rollout": {"healthyUnits": ["kubelet.service"], "nodeTimeout": "1m"},
+    }))?;
+
     lab.write_files("50-a", &[("/etc/kubernetes/credential-providers/a", "x")])?;
     lab.settle("worker")?;
 
@@ -135,57 +145,43 @@ fn on_k3s_kubelet_service_means_its_own_unit() -> Result<()> {
 fn a_restore_brings_back_the_origin_and_leaves_nothing() -> Result<()> {
     let lab = Lab::with_nodes(1)?;
     let node = &lab.nodes()[0];
-    let origin = || {
-        anyhow::Ok(
-            node.sysroot
-                .deployment(&node.sysroot.booted()?)
-                .with_added_extension("origin"),
-        )
-    };
-    let listing = || {
-        laminate_e2e::tools::command("find")
-            .args(["etc", "var/lib", "var/usrlocal"])
-            .current_dir(&node.root)
-            .run()
-    };
-    let lines = |text: String| {
-        text.lines()
-            .map(str::to_owned)
-            .collect::<std::collections::BTreeSet<_>>()
-    };
-    fs::write(
-        origin()?,
-        "[origin]\nrefspec=fedora:fedora/x86_64/coreos/stable\n",
-    )?;
+    let origin = "[origin]\nrefspec=fedora:fedora/x86_64/coreos/stable\n";
+    fs::write(origin_file(node)?, origin)?;
     fs::create_dir_all(node.path("/var/lib"))?;
-    std::os::unix::fs::symlink(
-        "/dev/null",
-        node.path("/etc/systemd/system/zincati.service"),
-    )?;
-    let before = lines(listing()?);
+    let zincati_mask = node.path("/etc/systemd/system/zincati.service");
+    symlink("/dev/null", zincati_mask)?;
+    let paths_before = writable_paths(node)?;
 
     lab.take_over(live(&["/etc/site", "/usr/local"]))?;
     // The base has no such timer, and a later one may.
-    assert!(
-        node.path("/etc/systemd/system/bootc-fetch-apply-updates.timer")
-            .is_symlink()
-    );
-    lab.write_files(
-        "50-a",
-        &[("/etc/site/new/a", "1"), ("/usr/local/share/site/a", "1")],
-    )?;
+    let timer_mask = node.path("/etc/systemd/system/bootc-fetch-apply-updates.timer");
+    assert!(timer_mask.is_symlink());
+
+    let files = [("/etc/site/new/a", "1"), ("/usr/local/share/site/a", "1")];
+    lab.write_files("50-a", &files)?;
     lab.settle("worker")?;
-    roll_out(
-        &lab,
-        &laminate_e2e::files_config("50-a", "worker", &[("/etc/b", "1")]),
-    )?;
+    roll_out(&lab, &files_config("50-a", "worker", &[("/etc/b", "1")]))?;
+
     lab.laminate(&["disable", "worker", "--restore", "--timeout", "150s"])
         .run()?;
 
-    assert_has(
-        &fs::read_to_string(origin()?)?,
-        "refspec=fedora:fedora/x86_64/coreos/stable",
-    );
-    assert_eq!(lines(listing()?), before);
+    let origin = fs::read_to_string(origin_file(node)?)?;
+    assert_has(&origin, "refspec=fedora:fedora/x86_64/coreos/stable");
+    assert_eq!(writable_paths(node)?, paths_before);
     Ok(())
+}
+
+/// Where ostree records what the booted deployment follows.
+fn origin_file(node: &Machine) -> Result<PathBuf> {
+    let booted = node.sysroot.booted()?;
+    let deployment = node.sysroot.deployment(&booted);
+    Ok(deployment.with_added_extension("origin"))
+}
+
+fn writable_paths(node: &Machine) -> Result<BTreeSet<String>> {
+    let listing = tools::command("find")
+        .args(["etc", "var/lib", "var/usrlocal"])
+        .current_dir(&node.root)
+        .run()?;
+    Ok(listing.lines().map(str::to_owned).collect())
 }

@@ -1,10 +1,28 @@
-use anyhow::Result;
-use laminate_e2e::{Lab, Layer, Options, Run, holds, wait_until};
+//! A pool's BuildConfigs and ImageStreams: driving them with `oc`, and what editing them does.
+//! What the result of a build means for a node is in `built`.
+
+use std::process::Command;
+
+use anyhow::{Result, ensure};
+use laminate_e2e::{Lab, Layer, Options, Run, holds, wait_for, wait_until};
 use serde_json::json;
 
-use crate::{assert_has, live};
+use crate::{assert_has, file, ignition, live};
 
+/// The BuildConfig that holds the user's Dockerfile.
 const CUSTOM: &str = "worker-build-mco-content-custom";
+
+/// The stream by which a user supplies the whole image.
+const EXTERNAL: &str = "worker-mco-content-external";
+
+/// It sees the repository file, and no other file of the MachineConfigs.
+const WORKING_DOCKERFILE: &str = "\
+FROM configs AS tool
+ARG WORD=plain
+RUN test ! -e /etc/a && echo $WORD $(cat /etc/yum.repos.d/a.repo) > /word
+FROM configs
+COPY --from=tool /word /usr/share/word
+";
 
 #[test]
 fn oc_drives_builds_through_the_aggregated_server() -> Result<()> {
@@ -13,79 +31,103 @@ fn oc_drives_builds_through_the_aggregated_server() -> Result<()> {
         oc_api: true,
         ..Options::default()
     })?;
-    let (node, oc) = (&lab.nodes()[0], |args: &[&str]| {
-        lab.oc(&[args, &["-n", "laminate"]].concat())
-    });
-    lab.write_files(
-        "50-a",
-        &[("/etc/a", "1"), ("/etc/yum.repos.d/a.repo", "seen")],
-    )?;
+    let files = [("/etc/a", "1"), ("/etc/yum.repos.d/a.repo", "seen")];
+    lab.write_files("50-a", &files)?;
     lab.take_over(live(&["/etc/a"]))?;
-    let good = lab.annotation("node-1", "mco/desiredImage")?;
-    let patch = |text: &str| {
-        oc(&[
-            "patch",
-            "bc",
-            CUSTOM,
-            "-p",
-            &json!({"spec": {"source": {"dockerfile": text}}}).to_string(),
-        ])
-        .run()
-    };
+    let first_image = lab.annotation("node-1", "mco/desiredImage")?;
 
-    patch("RUN echo about to fail && false")?;
-    assert_has(
-        &lab.expect("ImageBuildDegraded", "DockerBuildFailed")?,
-        "about to fail",
-    );
-    assert!(
-        holds(
-            &lab.api.get("machineconfigpools", "worker")?,
-            "ImageBuildDegraded"
-        ) && lab.annotation("node-1", "mco/desiredImage")? == good
-    );
-    assert_has(
-        &oc(&["logs", &format!("bc/{CUSTOM}")]).run()?,
-        "about to fail",
-    );
-    oc(&["start-build", CUSTOM, "--wait"]).refusal()?;
+    a_failed_build_is_reported_and_reaches_no_node(&lab, &first_image)?;
+    a_working_build_reaches_the_node(&lab)?;
+    a_file_edit_starts_no_build(&lab)?;
+    start_build_takes_its_options(&lab)?;
+    let cancelled_build = builds_are_cancelled_by_an_edit_or_by_oc(&lab)?;
+    an_earlier_dockerfile_is_not_built_again(&lab)?;
+    objects_are_listed_and_described(&lab, &first_image, &cancelled_build)?;
+    streams_are_edited_and_tagged(&lab, &first_image)?;
+    a_reader_cannot_start_a_build(&lab)?;
+    a_direct_request_is_refused(&lab)?;
+    namespaces_can_still_be_deleted(&lab)
+}
 
-    let working = "FROM configs AS tool\nARG WORD=plain\nRUN test ! -e /etc/a && echo $WORD $(cat /etc/yum.repos.d/a.repo) > /word\nFROM configs\nCOPY --from=tool /word /usr/share/word\n";
-    patch(working)?;
-    assert_has(
-        &oc(&["start-build", CUSTOM, "--follow", "--wait"]).run()?,
-        "COPY --from=tool",
-    );
+fn oc(lab: &Lab, args: &[&str]) -> Command {
+    lab.oc(&[args, &["-n", "laminate"]].concat())
+}
+
+fn patch_dockerfile(lab: &Lab, text: &str) -> Result<()> {
+    let patch = json!({"spec": {"source": {"dockerfile": text}}});
+    oc(lab, &["patch", "bc", CUSTOM, "-p", &patch.to_string()]).run()?;
+    Ok(())
+}
+
+/// The number of the custom BuildConfig's newest Build.
+fn last_version(lab: &Lab) -> Result<u64> {
+    let config = lab.api.get("buildconfigs", CUSTOM)?;
+    Ok(config["status"]["lastVersion"].as_u64().unwrap())
+}
+
+/// The name of the newest Build, which must be running.
+fn running_build(lab: &Lab) -> Result<String> {
+    let name = format!("{CUSTOM}-{}", last_version(lab)?);
+    ensure!(lab.api.get("builds", &name)?["status"]["phase"] == "Running");
+    Ok(name)
+}
+
+/// What `WORKING_DOCKERFILE` left on the node.
+fn built_word(lab: &Lab) -> String {
+    lab.nodes()[0].text("/usr/share/word").unwrap()
+}
+
+fn a_failed_build_is_reported_and_reaches_no_node(lab: &Lab, first_image: &str) -> Result<()> {
+    patch_dockerfile(lab, "RUN echo about to fail && false")?;
+
+    let message = lab.expect("ImageBuildDegraded", "DockerBuildFailed")?;
+    assert_has(&message, "about to fail");
+    let pool = lab.api.get("machineconfigpools", "worker")?;
+    assert!(holds(&pool, "ImageBuildDegraded"));
+    assert_eq!(lab.annotation("node-1", "mco/desiredImage")?, first_image);
+
+    let log = oc(lab, &["logs", &format!("bc/{CUSTOM}")]).run()?;
+    assert_has(&log, "about to fail");
+    oc(lab, &["start-build", CUSTOM, "--wait"]).refusal()?;
+    Ok(())
+}
+
+fn a_working_build_reaches_the_node(lab: &Lab) -> Result<()> {
+    patch_dockerfile(lab, WORKING_DOCKERFILE)?;
+    let log = oc(lab, &["start-build", CUSTOM, "--follow", "--wait"]).run()?;
+    assert_has(&log, "COPY --from=tool");
     lab.settle("worker")?;
-    let newest = lab.history()?.remove(0);
-    assert_eq!(node.text("/usr/share/word").unwrap(), "plain seen\n");
-    assert_eq!(
-        lab.registry
-            .crane(&["config", &lab.annotation("node-1", "mco/currentImage")?])
-            .json()?["config"]["Labels"]["machineconfig"],
-        newest["renderedConfig"]
-    );
 
-    // The same files again disturb nothing, and a file-only edit starts no build.
+    let newest = lab.history()?.remove(0);
+    assert_eq!(built_word(lab), "plain seen\n");
+    let image = lab.annotation("node-1", "mco/currentImage")?;
+    let image_config = lab.registry.crane(&["config", &image]).json()?;
+    let labels = &image_config["config"]["Labels"];
+    assert_eq!(labels["machineconfig"], newest["renderedConfig"]);
+
+    // The same files again disturb nothing.
     lab.laminate(&["rebuild", "worker", "--follow", "--wait"])
         .run()?;
     assert_eq!(lab.history()?[0], newest);
-    let last_version = || {
-        anyhow::Ok(
-            lab.api.get("buildconfigs", CUSTOM)?["status"]["lastVersion"]
-                .as_u64()
-                .unwrap(),
-        )
-    };
-    let (version, boots) = (last_version()?, node.boots());
-    lab.write_files(
-        "50-a",
-        &[("/etc/a", "2"), ("/etc/yum.repos.d/a.repo", "seen")],
-    )?;
-    lab.settle("worker")?;
-    assert_eq!((last_version()?, node.boots()), (version, boots));
+    Ok(())
+}
 
-    let started = oc(&[
+fn a_file_edit_starts_no_build(lab: &Lab) -> Result<()> {
+    let node = &lab.nodes()[0];
+    let version = last_version(lab)?;
+    let boots = node.boots();
+
+    let files = [("/etc/a", "2"), ("/etc/yum.repos.d/a.repo", "seen")];
+    lab.write_files("50-a", &files)?;
+    lab.settle("worker")?;
+
+    assert_eq!(last_version(lab)?, version);
+    assert_eq!(node.boots(), boots);
+    Ok(())
+}
+
+fn start_build_takes_its_options(lab: &Lab) -> Result<()> {
+    let with_argument = [
         "start-build",
         CUSTOM,
         "--build-arg",
@@ -94,107 +136,115 @@ fn oc_drives_builds_through_the_aggregated_server() -> Result<()> {
         "--wait",
         "-o",
         "name",
-    ])
-    .run()?;
+    ];
+    let started = oc(lab, &with_argument).run()?;
     lab.settle("worker")?;
-    assert_eq!(
-        (
-            node.text("/usr/share/word").unwrap(),
-            &lab.history()?[0]["trigger"]
-        ),
-        ("argued seen\n".into(), &json!("Retrigger"))
-    );
-    oc(&[
-        "start-build",
-        "--from-build",
-        started.rsplit('/').next().unwrap(),
-        "--wait",
-    ])
-    .run()?;
-    oc(&[
-        "start-build",
-        "worker-build-mco-content",
-        "--follow",
-        "--wait",
-    ])
-    .run()?;
+    assert_eq!(built_word(lab), "argued seen\n");
+    assert_eq!(lab.history()?[0]["trigger"], "Retrigger");
 
-    let running = || {
-        let name = format!("{CUSTOM}-{}", last_version()?);
-        anyhow::ensure!(lab.api.get("builds", &name)?["status"]["phase"] == "Running");
-        Ok(name)
-    };
-    patch("RUN sleep 600")?;
-    let superseded = laminate_e2e::wait_for("a build", running)?;
-    patch("RUN sleep 601")?;
+    let build = started.rsplit('/').next().unwrap();
+    oc(lab, &["start-build", "--from-build", build, "--wait"]).run()?;
+
+    let content = "worker-build-mco-content";
+    oc(lab, &["start-build", content, "--follow", "--wait"]).run()?;
+    Ok(())
+}
+
+/// Returns the name of the Build that `oc` cancelled.
+fn builds_are_cancelled_by_an_edit_or_by_oc(lab: &Lab) -> Result<String> {
+    patch_dockerfile(lab, "RUN sleep 600")?;
+    let superseded = wait_for("a build", || running_build(lab))?;
+
+    patch_dockerfile(lab, "RUN sleep 601")?;
     wait_until("its cancellation", || {
         Ok(lab.api.get("builds", &superseded)?["status"]["phase"] == "Cancelled")
     })?;
-    let adopted = laminate_e2e::wait_for("the next build", running)?;
-    lab.controller.restart()?;
-    oc(&["cancel-build", &adopted]).run()?;
-    lab.expect(
-        "ImageBuildDegraded",
-        &format!("{adopted} ended as Cancelled"),
-    )?;
-    let version = last_version()?;
-    patch(working)?;
-    lab.settle("worker")?;
-    assert!(last_version()? == version && lab.api.list("builds")?.len() <= 6);
 
-    assert_has(&oc(&["describe", "is", "worker-mco-content"]).run()?, &good);
-    assert_has(
-        &oc(&["get", "is,istag,bc,builds"]).run()?,
-        "worker-rendered-config:latest",
-    );
-    for described in [
+    // A restarted controller adopts the Build that is running.
+    let adopted = wait_for("the next build", || running_build(lab))?;
+    lab.controller.restart()?;
+    oc(lab, &["cancel-build", &adopted]).run()?;
+
+    let words = format!("{adopted} ended as Cancelled");
+    lab.expect("ImageBuildDegraded", &words)?;
+    Ok(adopted)
+}
+
+fn an_earlier_dockerfile_is_not_built_again(lab: &Lab) -> Result<()> {
+    let version = last_version(lab)?;
+
+    patch_dockerfile(lab, WORKING_DOCKERFILE)?;
+    lab.settle("worker")?;
+
+    assert_eq!(last_version(lab)?, version);
+    assert!(lab.api.list("builds")?.len() <= 6);
+    Ok(())
+}
+
+fn objects_are_listed_and_described(lab: &Lab, first_image: &str, build: &str) -> Result<()> {
+    let description = oc(lab, &["describe", "is", "worker-mco-content"]).run()?;
+    assert_has(&description, first_image);
+
+    let listing = oc(lab, &["get", "is,istag,bc,builds"]).run()?;
+    assert_has(&listing, "worker-rendered-config:latest");
+
+    for object in [
         "istag/worker-base:latest",
         &format!("bc/{CUSTOM}"),
-        &format!("build/{adopted}"),
+        &format!("build/{build}"),
     ] {
-        oc(&["describe", described]).run()?;
+        oc(lab, &["describe", object]).run()?;
     }
-    oc(&["edit", "is", "coreos"])
+    Ok(())
+}
+
+fn streams_are_edited_and_tagged(lab: &Lab, first_image: &str) -> Result<()> {
+    oc(lab, &["edit", "is", "coreos"])
         .env("KUBE_EDITOR", "sed -i s/Source/Local/")
         .run()?;
-    assert_eq!(
-        lab.api.get("imagestreams", "coreos")?["spec"]["tags"][0]["from"]["name"],
-        lab.base.reference
-    );
-    oc(&[
-        "tag",
-        "worker-mco-content:latest",
-        "worker-mco-content-external:latest",
-    ])
-    .run()?;
-    lab.settle("worker")?;
-    assert_eq!(lab.annotation("node-1", "mco/currentImage")?, good);
-    oc(&["tag", "-d", "worker-mco-content-external:latest"]).run()?;
-    lab.settle("worker")?;
-    assert_eq!(node.text("/usr/share/word").unwrap(), "argued seen\n");
+    let stream = lab.api.get("imagestreams", "coreos")?;
+    let tag = &stream["spec"]["tags"][0];
+    assert_eq!(tag["from"]["name"], lab.base.reference);
 
-    oc(&[
+    let external_tag = "worker-mco-content-external:latest";
+    oc(lab, &["tag", "worker-mco-content:latest", external_tag]).run()?;
+    lab.settle("worker")?;
+    assert_eq!(lab.annotation("node-1", "mco/currentImage")?, first_image);
+
+    oc(lab, &["tag", "-d", external_tag]).run()?;
+    lab.settle("worker")?;
+    assert_eq!(built_word(lab), "argued seen\n");
+    Ok(())
+}
+
+fn a_reader_cannot_start_a_build(lab: &Lab) -> Result<()> {
+    let create_role = [
         "create",
         "role",
         "reader",
         "--verb=get,list",
         "--resource=buildconfigs.build.openshift.io",
-    ])
-    .run()?;
-    oc(&[
+    ];
+    let create_binding = [
         "create",
         "rolebinding",
         "reader",
         "--role=reader",
         "--user=reader",
-    ])
-    .run()?;
-    laminate_e2e::wait_for("the role", || oc(&["get", "bc", "--as=reader"]).run())?;
-    assert_has(
-        &oc(&["start-build", CUSTOM, "--as=reader"]).refusal()?,
-        "buildconfigs/instantiate",
-    );
-    let port = &lab.api.get("apiservices", "v1.build.openshift.io")?["spec"]["service"]["port"];
+    ];
+    oc(lab, &create_role).run()?;
+    oc(lab, &create_binding).run()?;
+    wait_for("the role", || oc(lab, &["get", "bc", "--as=reader"]).run())?;
+
+    let refusal = oc(lab, &["start-build", CUSTOM, "--as=reader"]).refusal()?;
+
+    assert_has(&refusal, "buildconfigs/instantiate");
+    Ok(())
+}
+
+fn a_direct_request_is_refused(lab: &Lab) -> Result<()> {
+    let api_service = lab.api.get("apiservices", "v1.build.openshift.io")?;
+    let port = &api_service["spec"]["service"]["port"];
     let mut direct = lab.plane.kubectl(&[
         "get",
         "--raw",
@@ -203,122 +253,149 @@ fn oc_drives_builds_through_the_aggregated_server() -> Result<()> {
         "--token=none",
         "--insecure-skip-tls-verify",
     ]);
-    assert_has(
-        &direct
-            .arg(format!("--server=https://127.0.0.1:{port}"))
-            .refusal()?,
-        "only through kube-apiserver",
-    );
+    direct.arg(format!("--server=https://127.0.0.1:{port}"));
+
+    assert_has(&direct.refusal()?, "only through kube-apiserver");
+    Ok(())
+}
+
+/// A namespace goes only when every aggregated API has answered for its objects.
+fn namespaces_can_still_be_deleted(lab: &Lab) -> Result<()> {
     lab.plane.kubectl(&["create", "namespace", "other"]).run()?;
     lab.plane
         .kubectl(&["delete", "namespace", "other", "--timeout=150s"])
-        .run()
-        .map(drop)
+        .run()?;
+    Ok(())
 }
 
 #[test]
 fn bases_streams_and_packages_take_effect() -> Result<()> {
     let lab = Lab::with_nodes(1)?;
-    let node = &lab.nodes()[0];
     lab.write_files("50-a", &[("/etc/a", "1")])?;
     lab.take_over(json!({"baseUpdates": "Manual"}))?;
-    let marked = |mark: &str, tag: &str| {
-        lab.registry.push_layer(
-            &lab.base.pinned,
-            &Layer::default().file("/usr/share/mark", 0o644, mark),
-            tag,
-        )
-    };
-    let has_mark = |mark: &str| {
-        lab.settle("worker")
-            .map(|()| assert_eq!(node.text("/usr/share/mark").unwrap_or_default(), mark))
-    };
 
-    let moved = marked("moved", &lab.base.reference)?;
+    a_moved_base_waits_for_approval(&lab)?;
+    a_pool_can_have_its_own_base(&lab)?;
+    an_external_image_replaces_the_configs(&lab)?;
+    a_label_selects_another_stream(&lab)?;
+    withdraw_the_external_image(&lab)?;
+    a_build_sees_its_inputs_where_the_node_will(&lab)?;
+    packages_need_a_package_manager(&lab)?;
+    a_volume_needs_its_secret(&lab)
+}
+
+/// Pushes the lab's base with a file that tells it from others, and returns it by digest.
+fn push_marked_base(lab: &Lab, mark: &str, tag: &str) -> Result<String> {
+    let layer = Layer::default().file("/usr/share/mark", 0o644, mark);
+    lab.registry.push_layer(&lab.base.pinned, &layer, tag)
+}
+
+#[track_caller]
+fn settle_on_mark(lab: &Lab, mark: &str) -> Result<()> {
+    lab.settle("worker")?;
+
+    let found = lab.nodes()[0].text("/usr/share/mark");
+    assert_eq!(found.unwrap_or_default(), mark);
+    Ok(())
+}
+
+fn a_moved_base_waits_for_approval(lab: &Lab) -> Result<()> {
+    let moved = push_marked_base(lab, "moved", &lab.base.reference)?;
     wait_until("the base to wait", || {
         Ok(lab.api.get("layeredpools", "worker")?["status"]["waitingBase"] == moved)
     })?;
-    has_mark("")?;
+    settle_on_mark(lab, "")?;
+
     lab.laminate(&["approve", "worker"]).run()?;
-    has_mark("moved")?;
-    assert_has(
-        &lab.laminate(&["diff", "worker"]).run()?,
-        &format!("+{moved}"),
-    );
+
+    settle_on_mark(lab, "moved")?;
+    let diff = lab.laminate(&["diff", "worker"]).run()?;
+    assert_has(&diff, &format!("+{moved}"));
+    Ok(())
+}
+
+fn a_pool_can_have_its_own_base(lab: &Lab) -> Result<()> {
     let own = lab.registry.reference("os/own:1");
-    marked("own", &own)?;
-    assert_eq!(
-        lab.laminate(&["plan", "worker", "--base", &own, "-o", "json"])
-            .json()?[0]["nodes"]["reboot"],
-        1
-    );
+    push_marked_base(lab, "own", &own)?;
+
+    let plans = lab
+        .laminate(&["plan", "worker", "--base", &own, "-o", "json"])
+        .json()?;
+    assert_eq!(plans[0]["nodes"]["reboot"], 1);
+
     lab.configure(json!({"baseImage": own}))?;
-    has_mark("own")?;
+    settle_on_mark(lab, "own")
+}
 
-    let external = json!({"name": "latest", "from": {"kind": "DockerImage", "name": marked("external", &lab.registry.reference("elsewhere:1"))?}});
-    lab.api.patch(
-        "imagestreams",
-        "worker-mco-content-external",
-        &json!({"spec": {"tags": [external]}}),
-    )?;
-    has_mark("external")?;
-    assert!(
-        node.text("/etc/a").is_none()
-            && lab
-                .expect("ConfigWarnings", "MachineConfigs are not applied")
-                .is_ok()
-    );
-    lab.plane
-        .kubectl(&[
-            "label",
-            "mcp",
-            "worker",
-            "machineconfiguration.openshift.io/selected-image-stream=worker-mco-content",
-        ])
-        .run()?;
-    has_mark("own")?;
+fn an_external_image_replaces_the_configs(lab: &Lab) -> Result<()> {
+    let image = push_marked_base(lab, "external", &lab.registry.reference("elsewhere:1"))?;
+    let tag = json!({"name": "latest", "from": {"kind": "DockerImage", "name": image}});
 
-    // A build sees its inputs where the node will, and a fault in them makes one Build and not a stream.
+    let patch = json!({"spec": {"tags": [tag]}});
+    lab.api.patch("imagestreams", EXTERNAL, &patch)?;
+
+    settle_on_mark(lab, "external")?;
+    assert!(lab.nodes()[0].text("/etc/a").is_none());
+    lab.expect("ConfigWarnings", "MachineConfigs are not applied")?;
+    Ok(())
+}
+
+fn a_label_selects_another_stream(lab: &Lab) -> Result<()> {
+    let label = "machineconfiguration.openshift.io/selected-image-stream=worker-mco-content";
     lab.plane
-        .kubectl(&[
-            "label",
-            "mcp",
-            "worker",
-            "machineconfiguration.openshift.io/selected-image-stream-",
-        ])
+        .kubectl(&["label", "mcp", "worker", label])
         .run()?;
-    lab.api.patch(
-        "imagestreams",
-        "worker-mco-content-external",
-        &json!({"spec": {"tags": []}, "status": {"tags": []}}),
-    )?;
-    let mut input = crate::file("/usr/local/bin/input", "input", 0o644);
+
+    settle_on_mark(lab, "own")
+}
+
+fn withdraw_the_external_image(lab: &Lab) -> Result<()> {
+    let no_label = "machineconfiguration.openshift.io/selected-image-stream-";
+    lab.plane
+        .kubectl(&["label", "mcp", "worker", no_label])
+        .run()?;
+
+    let no_tags = json!({"spec": {"tags": []}, "status": {"tags": []}});
+    lab.api.patch("imagestreams", EXTERNAL, &no_tags)?;
+    Ok(())
+}
+
+fn a_build_sees_its_inputs_where_the_node_will(lab: &Lab) -> Result<()> {
+    let mut input = file("/usr/local/bin/input", "input", 0o644);
     input["user"] = json!({"name": "nobody-at-all"});
-    lab.api.apply(
-        "machineconfigs",
-        &crate::ignition("60-input", json!({"storage": {"files": [input]}})),
-    )?;
+    let unfit = ignition("60-input", json!({"storage": {"files": [input]}}));
+    lab.api.apply("machineconfigs", &unfit)?;
     lab.configure(json!({"buildInputs": ["/usr/local/bin/input"]}))?;
     lab.set_dockerfile("RUN cat /usr/local/bin/input >/usr/share/mark")?;
     lab.expect("ImageBuildDegraded", "UnfitInput")?;
-    lab.write_files("60-input", &[("/usr/local/bin/input", "input")])?;
-    has_mark("input")?;
-    assert_eq!(lab.api.list("builds")?.len(), 2);
 
+    lab.write_files("60-input", &[("/usr/local/bin/input", "input")])?;
+
+    settle_on_mark(lab, "input")?;
+    // The unfit input made one Build, and not one after another.
+    assert_eq!(lab.api.list("builds")?.len(), 2);
+    Ok(())
+}
+
+fn packages_need_a_package_manager(lab: &Lab) -> Result<()> {
     lab.configure(json!({"packages": ["tcpdump"]}))?;
-    lab.expect(
-        "ImageBuildDegraded",
-        "cannot install tcpdump: the base has neither dnf nor rpm-ostree",
-    )?;
-    let volume = json!({"name": "a", "source": {"secret": {"secretName": "missing"}}, "mounts": [{"destinationPath": "/run/a"}]});
-    lab.api.patch(
-        "buildconfigs",
-        "worker-build-mco-content",
-        &json!({"spec": {"strategy": {"dockerStrategy": {"volumes": [volume]}}}}),
-    )?;
-    lab.expect(
-        "ImageBuildDegraded",
-        "Secret laminate/missing does not exist",
-    )
-    .map(drop)
+
+    let words = "cannot install tcpdump: the base has neither dnf nor rpm-ostree";
+    lab.expect("ImageBuildDegraded", words)?;
+    Ok(())
+}
+
+fn a_volume_needs_its_secret(lab: &Lab) -> Result<()> {
+    let volume = json!({
+        "name": "a",
+        "source": {"secret": {"secretName": "missing"}},
+        "mounts": [{"destinationPath": "/run/a"}],
+    });
+    let patch = json!({"spec": {"strategy": {"dockerStrategy": {"volumes": [volume]}}}});
+    lab.api
+        .patch("buildconfigs", "worker-build-mco-content", &patch)?;
+
+    let words = "Secret laminate/missing does not exist";
+    lab.expect("ImageBuildDegraded", words)?;
+    Ok(())
 }

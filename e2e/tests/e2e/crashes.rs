@@ -1,119 +1,166 @@
+//! Faults at random moments: a killed daemon and power cuts on one node, and a short run of the
+//! lab's `chaos`. The seeds are fixed, so the same faults come every time.
+
 use std::collections::BTreeMap;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 
 use anyhow::Result;
-use laminate_e2e::{Lab, Random, chaos};
-use serde_json::json;
+use laminate_e2e::node::Machine;
+use laminate_e2e::{Lab, Random, chaos, wait_until};
+use serde_json::{Value, json};
 
-use crate::{file, ignition, live};
+use crate::{file, ignition, live, roll_out};
 
-/// The last has no rule, and so reboots. The second is a file or a directory by turns.
+/// It has no disruption rule, so a change to it reboots the node.
+const REBOOT_PATH: &str = "/etc/cold";
+
+/// In some revisions a file, and in others the directory of `INNER_PATH`.
+const FILE_OR_DIRECTORY: &str = "/etc/live/a";
+const INNER_PATH: &str = "/etc/live/a/inner";
+
 const PATHS: [&str; 6] = [
     "/etc/chrony.conf",
-    "/etc/live/a",
+    FILE_OR_DIRECTORY,
     "/etc/live/b",
     "/usr/local/bin/x",
     "/opt/app/y",
-    "/etc/cold",
+    REBOOT_PATH,
 ];
+
+/// What is at each path, in the words of `describe`.
+type Tree = BTreeMap<&'static str, String>;
+
+/// A MachineConfig's entries, and the tree that they should give.
+struct Revision {
+    files: Vec<Value>,
+    links: Vec<Value>,
+    expected: Tree,
+}
 
 #[test]
 fn random_revisions_with_kills_and_power_cuts_leave_the_node_equal_to_its_image() -> Result<()> {
     let lab = Lab::with_nodes(1)?;
-    lab.take_over(live(&[
-        "/etc/chrony.conf",
-        "/etc/live",
-        "/usr/local",
-        "/opt",
-    ]))?;
-    let (node, mut random, mut struck) = (&lab.nodes()[0], Random(7), 0);
-    let describe = |path: &str| match (fs::read_link(node.path(path)), node.path(path).metadata()) {
-        (Ok(target), _) => format!("-> {}", target.display()),
-        (_, Ok(metadata)) if metadata.is_file() => {
-            format!(
-                "{} {:o} {}",
-                node.text(path).unwrap(),
-                metadata.mode() & 0o7777,
-                metadata.uid()
-            )
-        }
-        _ => String::new(),
-    };
-    let base: BTreeMap<String, String> = PATHS
-        .iter()
-        .chain(&["/etc/live/a/inner"])
-        .map(|path| (path.to_string(), describe(path)))
-        .collect();
-    let mut cold = None;
+    let live_paths = ["/etc/chrony.conf", "/etc/live", "/usr/local", "/opt"];
+    lab.take_over(live(&live_paths))?;
+    let node = &lab.nodes()[0];
+    let base = read_tree(node);
+
+    let mut random = Random(7);
+    let mut faults_struck = 0;
+    let mut reboot_text = None;
     for round in 0..24 {
-        let (mut expected, mut files, mut links) = (base.clone(), Vec::new(), Vec::new());
-        cold = if random.below(3) == 0 {
-            Some(format!("cold{round}")).filter(|_| round % 2 == 0)
-        } else {
-            cold
-        };
-        for path in PATHS {
-            let path = if path == "/etc/live/a" && random.below(2) == 0 {
-                "/etc/live/a/inner"
-            } else {
-                path
+        if random.below(3) == 0 {
+            reboot_text = match round % 2 {
+                0 => Some(format!("cold{round}")),
+                _ => None,
             };
-            let (text, mode, uid) = (
-                format!("v{}", random.below(3)),
-                [0o600, 0o755][random.below(2)],
-                random.below(2),
-            );
-            let (text, mode, uid) = match (path, &cold, random.below(4)) {
-                ("/etc/cold", Some(text), _) => (text.clone(), 0o644, 0),
-                ("/etc/cold", None, _) | (_, _, 0) => continue,
-                (_, _, 1) => {
-                    expected.insert(path.into(), format!("-> {text}"));
-                    links.push(json!({"path": path, "target": text}));
-                    continue;
-                }
-                _ => (text, mode, uid),
-            };
-            expected.insert(path.into(), format!("{text} {mode:o} {uid}"));
-            files.push(file(path, &text, mode));
-            files.last_mut().unwrap()["user"] = json!({"id": uid});
         }
-        node.arm(random.below(30) as u32, random.below(2) == 0)?;
-        lab.api.apply(
-            "machineconfigs",
-            &ignition("50-a", json!({"storage": {"files": files, "links": links}})),
-        )?;
-        lab.settle("worker")?;
-        struck += usize::from(node.disarm());
+        let revision = Revision::random(&mut random, &base, reboot_text.as_deref());
+
+        let steps_to_fault = random.below(30) as u32;
+        let cuts_power = random.below(2) == 0;
+        node.arm(steps_to_fault, cuts_power)?;
+        roll_out(&lab, &revision.machine_config())?;
+        if node.disarm() {
+            faults_struck += 1;
+        }
+
         if random.below(4) == 0 {
-            node.reboot(random.below(2) == 0)?;
+            let is_clean = random.below(2) == 0;
+            node.reboot(is_clean)?;
         }
-        laminate_e2e::wait_until("the node to be up", || {
+        wait_until("the node to be up", || {
             Ok(node.is_up() && !node.sysroot.0.join("power-cut").exists())
         })?;
-        assert_eq!(
-            expected
-                .keys()
-                .map(|path| (path.clone(), describe(path)))
-                .collect::<BTreeMap<_, _>>(),
-            expected,
-            "round {round}\n{}",
-            lab.logs()
-        );
-        assert_eq!(
-            lab.annotation("node-1", "mco/currentImage")?,
-            lab.history()?[0]["image"]
-        );
+
+        let found = read_tree(node);
+        assert_eq!(found, revision.expected, "round {round}\n{}", lab.logs());
+        let current_image = lab.annotation("node-1", "mco/currentImage")?;
+        assert_eq!(current_image, lab.history()?[0]["image"]);
     }
-    assert!(struck >= 8, "only {struck} faults struck");
+
+    assert!(faults_struck >= 8, "only {faults_struck} faults struck");
     Ok(())
+}
+
+impl Revision {
+    /// `reboot_text` is what `REBOOT_PATH` holds, if it exists.
+    fn random(random: &mut Random, base: &Tree, reboot_text: Option<&str>) -> Self {
+        let mut revision = Self {
+            files: Vec::new(),
+            links: Vec::new(),
+            expected: base.clone(),
+        };
+
+        for mut path in PATHS {
+            if path == FILE_OR_DIRECTORY && random.below(2) == 0 {
+                path = INNER_PATH;
+            }
+            let text = format!("v{}", random.below(3));
+            let mode = [0o600, 0o755][random.below(2)];
+            let uid = random.below(2);
+            let kind = random.below(4);
+
+            if path == REBOOT_PATH {
+                if let Some(text) = reboot_text {
+                    revision.add_file(path, text, 0o644, 0);
+                }
+                continue;
+            }
+            match kind {
+                0 => {} // As in the base.
+                1 => revision.add_link(path, &text),
+                _ => revision.add_file(path, &text, mode, uid),
+            }
+        }
+        revision
+    }
+
+    fn add_file(&mut self, path: &'static str, text: &str, mode: u32, uid: usize) {
+        let mut entry = file(path, text, mode);
+        entry["user"] = json!({"id": uid});
+
+        self.files.push(entry);
+        self.expected.insert(path, format!("{text} {mode:o} {uid}"));
+    }
+
+    fn add_link(&mut self, path: &'static str, target: &str) {
+        self.links.push(json!({"path": path, "target": target}));
+        self.expected.insert(path, format!("-> {target}"));
+    }
+
+    fn machine_config(&self) -> Value {
+        let storage = json!({"files": self.files, "links": self.links});
+        ignition("50-a", json!({"storage": storage}))
+    }
+}
+
+fn read_tree(node: &Machine) -> Tree {
+    let paths = PATHS.into_iter().chain([INNER_PATH]);
+    paths.map(|path| (path, describe(node, path))).collect()
+}
+
+/// A link's target, or a file's text, mode and owner. Anything else is the empty string.
+fn describe(node: &Machine, path: &str) -> String {
+    if let Ok(target) = fs::read_link(node.path(path)) {
+        return format!("-> {}", target.display());
+    }
+
+    match node.path(path).metadata() {
+        Ok(metadata) if metadata.is_file() => {
+            let text = node.text(path).unwrap();
+            let mode = metadata.mode() & 0o7777;
+            format!("{text} {mode:o} {}", metadata.uid())
+        }
+        _ => String::new(),
+    }
 }
 
 #[test]
 fn a_short_run_of_chaos_breaks_no_invariant() -> Result<()> {
-    assert_eq!(
-        chaos::run(1, chaos::FAULTS.len(), &|_| {})?,
-        chaos::FAULTS.len()
-    );
+    let injected = chaos::run(1, chaos::FAULTS.len(), &|_| {})?;
+
+    assert_eq!(injected, chaos::FAULTS.len());
     Ok(())
 }

@@ -1,4 +1,8 @@
-//! The end-to-end tests: the real binary against real servers. One program, so that they run side by side.
+//! The end-to-end tests: the real binary against real servers. They are one program, so that they
+//! run side by side. Each module covers a subject, and this file has what they share.
+//!
+//! A lab is slow to start, so many tests take one lab through several steps. Each step is a
+//! function below its test, and starts from what the step before it left.
 
 mod adoption;
 mod builds;
@@ -16,7 +20,7 @@ mod security;
 mod upgrades;
 
 use anyhow::Result;
-use laminate_e2e::{Lab, data_url, machine_config};
+use laminate_e2e::{Lab, data_url, holds, machine_config, wait_until};
 use serde_json::{Value, json};
 
 /// A worker's MachineConfig with these Ignition sections.
@@ -25,6 +29,7 @@ fn ignition(name: &str, mut config: Value) -> Value {
     machine_config(name, "worker", json!({"config": config}))
 }
 
+/// An entry of Ignition's `storage.files`.
 fn file(path: &str, text: &str, mode: u32) -> Value {
     json!({"path": path, "mode": mode, "contents": {"source": data_url(text)}})
 }
@@ -44,6 +49,36 @@ fn roll_out(lab: &Lab, config: &Value) -> Result<()> {
     lab.settle("worker")
 }
 
+fn set_paused(lab: &Lab, is_paused: bool) -> Result<()> {
+    let patch = json!({"spec": {"paused": is_paused}});
+    lab.api.patch("machineconfigpools", "worker", &patch)?;
+    Ok(())
+}
+
+/// Merges these into a Node's annotations. A null removes one.
+fn annotate(lab: &Lab, node: &str, annotations: Value) -> Result<()> {
+    let patch = json!({"metadata": {"annotations": annotations}});
+    lab.api.patch("nodes", node, &patch)?;
+    Ok(())
+}
+
+/// Waits until the reason that node-1's daemon gives has these words.
+fn wait_for_reason(lab: &Lab, words: &str) -> Result<()> {
+    wait_until(words, || {
+        let reason = lab.annotation("node-1", "mco/reason")?;
+        Ok(reason.contains(words))
+    })
+}
+
+/// A kernel command line without `ostree=`, which differs for each deployment.
+fn without_ostree_argument(command_line: &str) -> String {
+    let arguments: Vec<&str> = command_line
+        .split_whitespace()
+        .filter(|word| !word.starts_with("ostree="))
+        .collect();
+    arguments.join(" ")
+}
+
 #[track_caller]
 fn assert_has(text: &str, words: &str) {
     assert!(text.contains(words), "{words:?} is not in:\n{text}");
@@ -52,51 +87,54 @@ fn assert_has(text: &str, words: &str) {
 #[test]
 fn the_demos_story_holds_and_a_pool_at_rest_is_not_written_to() -> Result<()> {
     let lab = Lab::with_nodes(3)?;
-    laminate_e2e::story::tell(&lab, &|_| {})?;
-    let pool = lab.api.get("machineconfigpools", "worker")?;
-    assert_eq!(
-        (
-            &pool["spec"]["configuration"]["kind"],
-            &pool["status"]["readyMachineCount"]
-        ),
-        (&json!("Image"), &json!(3))
-    );
-    assert!(
-        laminate_e2e::holds(&pool, "Updated")
-            && pool["status"]["configuration"] == pool["spec"]["configuration"]
-    );
-    assert_eq!(
-        lab.annotation("node-1", "mco/currentImage")?,
-        pool["spec"]["configuration"]["name"]
-    );
-    assert_eq!(lab.annotation("node-1", "mco/state")?, "Done");
-    let streams = lab.api.list("imagestreams")?;
-    assert_eq!(
-        streams
-            .iter()
-            .filter(|stream| stream["metadata"]["ownerReferences"][0]["name"] == "worker")
-            .count(),
-        6
-    );
 
-    // Restarted processes look at everything anew, and find nothing to do.
-    let before = lab.plane.calls()?.len();
+    laminate_e2e::story::tell(&lab, &|_| {})?;
+
+    the_pool_and_its_nodes_report_the_image(&lab)?;
+    the_pool_owns_its_streams(&lab)?;
+    restarted_processes_write_nothing(&lab)
+}
+
+fn the_pool_and_its_nodes_report_the_image(lab: &Lab) -> Result<()> {
+    let pool = lab.api.get("machineconfigpools", "worker")?;
+    let configuration = &pool["spec"]["configuration"];
+    assert_eq!(configuration["kind"], "Image");
+    assert_eq!(pool["status"]["readyMachineCount"], json!(3));
+    assert!(holds(&pool, "Updated"));
+    assert_eq!(pool["status"]["configuration"], *configuration);
+
+    let current_image = lab.annotation("node-1", "mco/currentImage")?;
+    assert_eq!(current_image, configuration["name"]);
+    assert_eq!(lab.annotation("node-1", "mco/state")?, "Done");
+    Ok(())
+}
+
+fn the_pool_owns_its_streams(lab: &Lab) -> Result<()> {
+    let streams = lab.api.list("imagestreams")?;
+    let owned = streams
+        .iter()
+        .filter(|stream| stream["metadata"]["ownerReferences"][0]["name"] == "worker");
+
+    assert_eq!(owned.count(), 6);
+    Ok(())
+}
+
+/// They look at everything anew, and find nothing to do.
+fn restarted_processes_write_nothing(lab: &Lab) -> Result<()> {
+    let calls_before = lab.plane.calls()?.len();
+
     lab.controller.restart()?;
     lab.nodes()[0].daemon.restart()?;
-    laminate_e2e::wait_until("the controller to renew its Lease a few times", || {
-        Ok(lab.plane.calls()?[before..]
+    wait_until("the controller to renew its Lease a few times", || {
+        let calls = lab.plane.calls()?;
+        let renewals = calls[calls_before..]
             .iter()
-            .filter(|call| call.is_write() && call.resource == "leases")
-            .count()
-            > 3)
+            .filter(|call| call.is_write() && call.resource == "leases");
+        Ok(renewals.count() > 3)
     })?;
-    let writes: Vec<_> = lab
-        .plane
-        .calls()?
-        .split_off(before)
-        .into_iter()
-        .filter(|call| call.is_write() && call.resource != "leases")
-        .collect();
+
+    let mut writes = lab.plane.calls()?.split_off(calls_before);
+    writes.retain(|call| call.is_write() && call.resource != "leases");
     assert!(writes.is_empty(), "{writes:#?}");
     Ok(())
 }
