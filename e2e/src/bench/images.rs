@@ -1,121 +1,114 @@
-//! From a config to a published image.
+//! The benchmarks from a config to a published image: `laminate build` alone, and then the
+//! controller, each beside crane or buildah. `nodes` goes on with the pool that this leaves.
 
 use std::fs;
 use std::ops::Range;
-use std::path::Path;
-use std::process::Stdio;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::workload::Workload;
 use super::{Samples, megabytes, row, time};
-use crate::{Lab, Run, annotation, api, files_config, kubelet, tools, wait_until};
+use crate::{
+    Lab, Run, annotation, api, condition, files_config, kubelet, require, tools, wait_until,
+};
 
 const RUNS: usize = 15;
 const TURNS: usize = 7;
 const EDITS_PER_TURN: usize = 7;
 
+/// A Node with no daemon, which shows when the controller tells a node of an image.
+const LISTENER: &str = "listener";
+const STAGE_IMAGE: &str = "laminate.dev/stageImage";
+
 /// Returns the times from an edit to the first node being told.
 pub fn measure(workload: &Workload) -> Result<Samples> {
-    let (
-        Workload {
-            lab,
-            large,
-            small,
-            configs,
-        },
-        registry,
-    ) = (workload, &workload.lab.registry);
-    let build = |run: usize, cache: &str| {
-        fs::write(
-            configs.join("edit.json"),
-            files_config(
-                "99-edit",
-                "worker",
-                &[("/etc/edit", &format!("{cache} {run}"))],
-            )
-            .to_string(),
-        )?;
-        let mut command = lab.laminate(&[
-            "build",
-            "--base",
-            large,
-            "--tag",
-            &registry.reference("ours:1"),
-        ]);
-        command
-            .arg(configs)
-            .arg("--cache-dir")
-            .arg(lab.sandbox.dir().join(cache))
-            .stdout(Stdio::null())
-            .stderr(Stdio::null());
-        anyhow::Ok(command)
-    };
-    let mut peak: f64 = 0.0;
-    let first_sight = Samples::of(3, |run| {
-        let mut command = build(run, &format!("cold-{run}"))?;
-        time(|| {
-            let mut child = command.spawn()?;
-            while child.try_wait()?.is_none() {
-                peak = peak.max(megabytes(child.id(), "VmHWM").unwrap_or(0.0));
-                std::thread::sleep(std::time::Duration::from_millis(10));
-            }
-            crate::require(child.wait()?.success(), "the build failed")
-        })
-    })?;
-    let manifest = registry.crane(&["manifest", large]).json()?;
-    let download = || {
-        manifest["layers"]
-            .as_array()
-            .into_iter()
-            .flatten()
-            .try_for_each(|layer| {
-                let blob = format!(
-                    "{}@{}",
-                    registry.reference("os/large"),
-                    layer["digest"].as_str().unwrap_or_default()
-                );
-                lab.plane
-                    .command(
-                        "sh",
-                        &["-c", r#"crane blob "$1" | gzip -d >/dev/null"#, "sh", &blob],
-                    )
-                    .run()
-                    .map(drop)
-            })
-    };
-    row(
-        "First sight of a base",
-        &first_sight,
-        "download and gzip -d",
-        &Samples::of(3, |_| time(download))?,
-    );
-    println!("    peak memory {peak:.0} MB");
+    measure_first_sight(workload)?;
+    let crane_append = measure_cached_builds(workload)?;
 
-    let (tree, archive) = (
-        lab.sandbox.subdir("layer")?,
-        lab.sandbox.dir().join("layer.tar"),
-    );
-    let top = registry
-        .crane(&["manifest", &registry.reference("ours:1")])
-        .json()?["layers"]
-        .as_array()
-        .and_then(|layers| layers.last().cloned())
-        .context("no layer")?;
-    let blob = format!(
-        "{}@{}",
-        registry.reference("ours"),
-        top["digest"].as_str().unwrap_or_default()
-    );
-    lab.plane
-        .command(
-            "sh",
-            &["-c", r#"crane blob "$1" | tar -xzC "$2""#, "sh", &blob],
-        )
-        .arg(&tree)
-        .run()?;
-    let (mut ours, mut theirs) = (Vec::new(), Vec::new());
+    enable_pool(workload)?;
+    let told = measure_edits(workload, &crane_append)?;
+    measure_undoing(workload)?;
+
+    workload.lab.api.delete("nodes", LISTENER)?;
+    Ok(told)
+}
+
+/// Edits one file of the configs, and returns the `laminate build` of them on the large base.
+fn prepare_build(workload: &Workload, run: usize, cache: &str) -> Result<Command> {
+    let lab = &workload.lab;
+    let text = format!("{cache} {run}");
+    let edit = files_config("99-edit", "worker", &[("/etc/edit", &text)]);
+    fs::write(workload.configs.join("edit.json"), edit.to_string())?;
+
+    let tag = lab.registry.reference("ours:1");
+    let mut command = lab.laminate(&["build", "--base", &workload.large, "--tag", &tag]);
+    command.arg(&workload.configs);
+    command
+        .arg("--cache-dir")
+        .arg(lab.sandbox.dir().join(cache));
+    command.stdout(Stdio::null()).stderr(Stdio::null());
+    Ok(command)
+}
+
+/// Builds with an empty cache, which must read the whole base.
+fn measure_first_sight(workload: &Workload) -> Result<()> {
+    let lab = &workload.lab;
+    let mut peak_memory: f64 = 0.0;
+    let builds = Samples::of(3, |run| {
+        let mut command = prepare_build(workload, run, &format!("cold-{run}"))?;
+        time(|| run_and_track_memory(&mut command, &mut peak_memory))
+    })?;
+
+    let manifest = lab.registry.crane(&["manifest", &workload.large]).json()?;
+    let downloads = Samples::of(3, |_| time(|| download_large_base(lab, &manifest)))?;
+
+    let baseline = "download and gzip -d";
+    row("First sight of a base", &builds, baseline, &downloads);
+    println!("    peak memory {peak_memory:.0} MB");
+    Ok(())
+}
+
+/// Raises `peak_memory` to the most that the command has used, in MB.
+fn run_and_track_memory(command: &mut Command, peak_memory: &mut f64) -> Result<()> {
+    let mut child = command.spawn()?;
+    while child.try_wait()?.is_none() {
+        let memory = megabytes(child.id(), "VmHWM").unwrap_or(0.0);
+        *peak_memory = peak_memory.max(memory);
+        std::thread::sleep(Duration::from_millis(10));
+    }
+
+    require(child.wait()?.success(), "the build failed")
+}
+
+fn download_large_base(lab: &Lab, manifest: &Value) -> Result<()> {
+    let script = r#"crane blob "$1" | gzip -d >/dev/null"#;
+    for layer in manifest["layers"].as_array().into_iter().flatten() {
+        let blob = blob_reference(lab, "os/large", layer);
+        lab.plane
+            .command("sh", &["-c", script, "sh", &blob])
+            .run()?;
+    }
+    Ok(())
+}
+
+fn blob_reference(lab: &Lab, repository: &str, layer: &Value) -> String {
+    let digest = layer["digest"].as_str().unwrap_or_default();
+    format!("{}@{digest}", lab.registry.reference(repository))
+}
+
+/// Builds on a base that has been seen, by turns with `crane append` of the same files. Returns
+/// crane's times.
+fn measure_cached_builds(workload: &Workload) -> Result<Samples> {
+    let lab = &workload.lab;
+    let tree = unpack_built_layer(lab)?;
+    let archive = lab.sandbox.dir().join("layer.tar");
+
+    let mut ours = Vec::new();
+    let mut theirs = Vec::new();
     for run in 0..=RUNS {
         fs::write(tree.join("etc/edit"), run.to_string())?;
         tools::command("tar")
@@ -125,150 +118,181 @@ pub fn measure(workload: &Workload) -> Result<Samples> {
             .arg(&tree)
             .arg(".")
             .run()?;
-        let mut command = build(100 + run, "cold-0")?;
-        ours.push(time(|| command.run())?);
-        theirs.push(time(|| {
-            registry
-                .crane(&[
-                    "append",
-                    "--base",
-                    large,
-                    "--new_tag",
-                    &registry.reference("theirs:1"),
-                    "--new_layer",
-                ])
-                .arg(&archive)
-                .run()
-        })?);
-    }
-    // crane's first run mounts the base's layers, as laminate's has before.
-    let crane = Samples::new(theirs.split_off(1));
-    row(
-        "laminate build, facts cached",
-        &Samples::new(ours.split_off(1)),
-        "crane append",
-        &crane,
-    );
+        let mut command = prepare_build(workload, 100 + run, "cold-0")?;
 
-    lab.api.create("nodes", &kubelet::node("listener"))?;
-    lab.api.create("layeredpools", &json!({"apiVersion": "laminate.dev/v1alpha1", "kind": "LayeredPool", "metadata": {"name": "worker"}, "spec": {"settle": "0s", "baseImage": small}}))?;
-    lab.laminate(&["enable", "worker"]).run()?;
-    // The history is filled first, and the bases take turns, so that both pay alike for collecting old revisions.
-    edits(lab, small, 0..RUNS)?;
-    let (mut on_small, mut on_large) = (Vec::new(), Vec::new());
-    for turn in 1..=TURNS {
-        let values = 100 * turn..100 * turn + EDITS_PER_TURN;
-        on_small.extend(edits(lab, small, values.clone())?.0);
-        on_large.extend(edits(lab, large, values)?.0);
+        ours.push(time(|| command.run())?);
+        theirs.push(time(|| append_with_crane(workload, &archive))?);
     }
-    let (on_small, on_large) = (Samples::new(on_small), Samples::new(on_large));
-    row("Edit to first node told", &on_large, "crane append", &crane);
-    row(
-        "The same",
-        &on_large,
-        "on a base a tenth the size",
-        &on_small,
-    );
-    let (before, undone) = (
-        registry.requests().len(),
-        edits(lab, large, 100 * TURNS + 2..100 * TURNS + EDITS_PER_TURN)?,
-    );
-    let uploads = registry
-        .requests()
-        .split_off(before)
+
+    // The first run is left out: crane's mounts the base's layers, as laminate's has before.
+    let ours = Samples::new(ours.split_off(1));
+    let theirs = Samples::new(theirs.split_off(1));
+    let title = "laminate build, facts cached";
+    row(title, &ours, "crane append", &theirs);
+    Ok(theirs)
+}
+
+/// Puts the files of the layer that laminate built into the lab's directory `layer`, which the
+/// baselines of crane, buildah and ostree all use.
+fn unpack_built_layer(lab: &Lab) -> Result<PathBuf> {
+    let tree = lab.sandbox.subdir("layer")?;
+    let image = lab.registry.reference("ours:1");
+    let manifest = lab.registry.crane(&["manifest", &image]).json()?;
+    let layers = manifest["layers"].as_array().context("no layer")?;
+    let top_layer = layers.last().context("no layer")?;
+
+    let script = r#"crane blob "$1" | tar -xzC "$2""#;
+    let blob = blob_reference(lab, "ours", top_layer);
+    lab.plane
+        .command("sh", &["-c", script, "sh", &blob])
+        .arg(&tree)
+        .run()?;
+    Ok(tree)
+}
+
+fn append_with_crane(workload: &Workload, archive: &Path) -> Result<String> {
+    let registry = &workload.lab.registry;
+    let tag = registry.reference("theirs:1");
+    registry
+        .crane(&["append", "--base", &workload.large, "--new_tag", &tag])
+        .arg("--new_layer")
+        .arg(archive)
+        .run()
+}
+
+fn enable_pool(workload: &Workload) -> Result<()> {
+    let lab = &workload.lab;
+    let pool = json!({
+        "apiVersion": "laminate.dev/v1alpha1",
+        "kind": "LayeredPool",
+        "metadata": {"name": "worker"},
+        "spec": {"settle": "0s", "baseImage": workload.small},
+    });
+
+    lab.api.create("nodes", &kubelet::node(LISTENER))?;
+    lab.api.create("layeredpools", &pool)?;
+    lab.laminate(&["enable", "worker"]).run()?;
+    Ok(())
+}
+
+/// Edits on each base. Returns the times on the large one.
+fn measure_edits(workload: &Workload, crane_append: &Samples) -> Result<Samples> {
+    let lab = &workload.lab;
+
+    // The history is filled first, and the bases take turns, so that both pay alike for
+    // collecting old revisions.
+    time_edits(lab, &workload.small, 0..RUNS)?;
+    let mut on_small = Vec::new();
+    let mut on_large = Vec::new();
+    for turn in 1..=TURNS {
+        on_small.extend(time_edits(lab, &workload.small, values_of_turn(turn))?.0);
+        on_large.extend(time_edits(lab, &workload.large, values_of_turn(turn))?.0);
+    }
+
+    let on_small = Samples::new(on_small);
+    let on_large = Samples::new(on_large);
+    let title = "Edit to first node told";
+    row(title, &on_large, "crane append", crane_append);
+    let baseline = "on a base a tenth the size";
+    row("The same", &on_large, baseline, &on_small);
+    Ok(on_large)
+}
+
+fn values_of_turn(turn: usize) -> Range<usize> {
+    let first = 100 * turn;
+    first..first + EDITS_PER_TURN
+}
+
+/// Edits back to values of the last turn, whose images the registry still has.
+fn measure_undoing(workload: &Workload) -> Result<()> {
+    let lab = &workload.lab;
+    let last_turn = values_of_turn(TURNS);
+    let requests_before = lab.registry.requests().len();
+
+    let times = time_edits(lab, &workload.large, last_turn.start + 2..last_turn.end)?;
+
+    let requests = lab.registry.requests().split_off(requests_before);
+    let uploads = requests
         .iter()
         .filter(|request| request.path.contains("/uploads"))
         .count();
-    println!(
-        "Undo to first node told: {undone}\n    {uploads} uploads, {} builds",
-        lab.api.list("builds")?.len()
-    );
-    lab.api.delete("nodes", "listener").map(|()| on_large)
+    let builds = lab.api.list("builds")?.len();
+    println!("Undo to first node told: {times}");
+    println!("    {uploads} uploads, {builds} builds");
+    Ok(())
 }
 
 /// Writes the values, timing each until a Node's `stageImage` changes.
-fn edits(lab: &Lab, base: &str, values: Range<usize>) -> Result<Samples> {
-    let is_at_rest = || {
-        let status = lab.api.get("layeredpools", "worker")?["status"].take();
-        Ok(status["base"] == base
-            && status["image"] == lab.annotation("listener", "laminate.dev/stageImage")?
-            && crate::condition(&json!({"status": status}), "InProgress")["reason"] == "RollingOut")
-    };
+fn time_edits(lab: &Lab, base: &str, values: Range<usize>) -> Result<Samples> {
     lab.configure(json!({"baseImage": base}))?;
+
     Samples::of(values.len(), |run| {
-        wait_until("the pool to rest", is_at_rest)?;
-        let mut told = lab
-            .api
-            .watch(&api::path("nodes", ""))?
-            .map(|event| annotation(&event["object"], "laminate.dev/stageImage"));
-        let before = told.next();
-        lab.write_files(
-            "99-edit",
-            &[("/etc/edit", &(values.start + run).to_string())],
-        )?;
+        wait_until("the pool to rest", || is_waiting_for_listener(lab, base))?;
+        let events = lab.api.watch(&api::path("nodes", ""))?;
+        let mut images = events.map(|event| annotation(&event["object"], STAGE_IMAGE));
+        let old_image = images.next();
+
+        let text = (values.start + run).to_string();
+        lab.write_files("99-edit", &[("/etc/edit", &text)])?;
+
         time(|| {
-            told.find(|image| Some(image) != before.as_ref())
-                .context("the watch ended")
+            let new_image = images.find(|image| Some(image) != old_image.as_ref());
+            new_image.context("the watch ended")
         })
     })
 }
 
+/// The pool has its image on this base, and has told the listener, which never answers.
+fn is_waiting_for_listener(lab: &Lab, base: &str) -> Result<bool> {
+    let pool = lab.api.get("layeredpools", "worker")?;
+    Ok(pool["status"]["base"] == base
+        && pool["status"]["image"] == lab.annotation(LISTENER, STAGE_IMAGE)?
+        && condition(&pool, "InProgress")["reason"] == "RollingOut")
+}
+
 /// The same files, as a `COPY` on the same base.
 pub fn against_buildah(workload: &Workload, told: &Samples) -> Result<()> {
-    let (lab, context) = (&workload.lab, workload.lab.sandbox.dir());
-    fs::write(
-        context.join("Containerfile"),
-        format!("FROM {}\nCOPY . /\n", workload.large),
-    )?;
-    let build = |storage: &Path, driver: &str, run: usize| {
-        fs::write(context.join("layer/etc/edit"), format!("{driver} {run}"))?;
-        let buildah = |args: &[&str]| {
-            lab.plane
-                .command("buildah", &["--storage-driver", driver, "--root"])
-                .arg(storage)
-                .arg("--runroot")
-                .arg(storage.join("run"))
-                .args(args)
-                .current_dir(context)
-                .run()
-        };
-        let layers = format!("--layers={}", driver == "overlay");
-        time(|| {
-            buildah(&[
-                "build",
-                "--tls-verify=false",
-                "--isolation=chroot",
-                "--network=host",
-                &layers,
-                "-t",
-                "built",
-                "-f",
-                "Containerfile",
-                "layer",
-            ])?;
-            buildah(&[
-                "push",
-                "--tls-verify=false",
-                "built",
-                &format!("docker://{}", lab.registry.reference("os/large:built")),
-            ])
-        })
-    };
-    let warm = context.join("overlay");
-    build(&warm, "overlay", 99)?;
-    row(
-        "Edit to first node told",
-        told,
-        "buildah, overlay, warm cache",
-        &Samples::of(5, |run| build(&warm, "overlay", run))?,
-    );
-    row(
-        "The same",
-        told,
-        "buildah, vfs, no cache",
-        &Samples::of(1, |run| {
-            build(tempfile::tempdir_in(context)?.path(), "vfs", run)
-        })?,
-    );
+    let lab = &workload.lab;
+    let context = lab.sandbox.dir();
+    let containerfile = format!("FROM {}\nCOPY . /\n", workload.large);
+    fs::write(context.join("Containerfile"), containerfile)?;
+
+    let warm_storage = context.join("overlay");
+    time_buildah(lab, &warm_storage, "overlay", 99)?;
+    let warm = Samples::of(5, |run| time_buildah(lab, &warm_storage, "overlay", run))?;
+    let baseline = "buildah, overlay, warm cache";
+    row("Edit to first node told", told, baseline, &warm);
+
+    let cold = Samples::of(1, |run| {
+        let empty_storage = tempfile::tempdir_in(context)?;
+        time_buildah(lab, empty_storage.path(), "vfs", run)
+    })?;
+    row("The same", told, "buildah, vfs, no cache", &cold);
     Ok(())
+}
+
+/// Edits one file, and times a build and a push.
+fn time_buildah(lab: &Lab, storage: &Path, driver: &str, run: usize) -> Result<f64> {
+    let context = lab.sandbox.dir();
+    fs::write(context.join("layer/etc/edit"), format!("{driver} {run}"))?;
+
+    let layers = format!("--layers={}", driver == "overlay");
+    let buildah = |subcommand: &str| {
+        let mut command = lab.plane.command("buildah", &["--storage-driver", driver]);
+        command.arg("--root").arg(storage);
+        command.arg("--runroot").arg(storage.join("run"));
+        command.args([subcommand, "--tls-verify=false"]);
+        command.current_dir(context);
+        command
+    };
+
+    time(|| {
+        buildah("build")
+            .args(["--isolation=chroot", "--network=host", &layers])
+            .args(["-t", "built", "-f", "Containerfile", "layer"])
+            .run()?;
+
+        let destination = format!("docker://{}", lab.registry.reference("os/large:built"));
+        buildah("push").args(["built", &destination]).run()
+    })
 }

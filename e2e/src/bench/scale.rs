@@ -1,6 +1,8 @@
-//! Thousands of configs, and thousands of Nodes whose daemons are imitated.
+//! The benchmarks of size: thousands of configs, and thousands of Nodes whose daemons are
+//! imitated. Each runs at two sizes, to show how its cost grows. Neither needs the `Workload`.
 
 use std::sync::{Arc, Mutex, mpsc};
+use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -8,217 +10,271 @@ use serde_json::{Value, json};
 
 use super::{Samples, megabytes, row, time};
 use crate::objects::{self, MCO};
-use crate::{Api, Lab, Options, Run, Sandbox, annotation, api, files_config, lock, wait_within};
+use crate::{
+    Api, Lab, Options, Run, Sandbox, annotation, api, files_config, holds, lock, wait_within,
+};
 
 const POOLS: usize = 20;
+/// The threads that create Nodes, and later answer for their daemons.
 const WRITERS: usize = 8;
+/// The unit of CPU time in `/proc/PID/stat`.
+const TICKS_PER_SECOND: f64 = 100.0;
 
 pub fn render() -> Result<()> {
     let sandbox = Sandbox::new()?;
-    let measure = |count: usize| {
-        let config = |number: usize| {
-            files_config(
-                &format!("{number}-a"),
-                "worker",
-                &[
-                    (&format!("/etc/a/{number}"), &"some text\n".repeat(50)),
-                    ("/etc/shared", ""),
-                ],
-            )
-            .to_string()
-        };
-        let file = sandbox.write(
-            "configs.yaml",
-            (0..count)
-                .map(|number| format!("---\n{}\n", config(number)))
-                .collect::<String>(),
-        )?;
-        Samples::of(7, |_| {
-            time(|| {
-                sandbox
-                    .laminate(&["render", "-o", "json"])?
-                    .arg(&file)
-                    .run()
-            })
-        })
-    };
-    row(
-        "Rendering 5,000 configs",
-        &measure(5000)?,
-        "500",
-        &measure(500)?,
-    );
+
+    let many = time_rendering(&sandbox, 5000)?;
+    let few = time_rendering(&sandbox, 500)?;
+
+    row("Rendering 5,000 configs", &many, "500", &few);
     Ok(())
+}
+
+fn time_rendering(sandbox: &Sandbox, count: usize) -> Result<Samples> {
+    let text = "some text\n".repeat(50);
+    let mut documents = String::new();
+    for number in 0..count {
+        let own_path = format!("/etc/a/{number}");
+        let files = [(own_path.as_str(), text.as_str()), ("/etc/shared", "")];
+        let config = files_config(&format!("{number}-a"), "worker", &files);
+        documents += &format!("---\n{config}\n");
+    }
+    let file = sandbox.write("configs.yaml", documents)?;
+
+    let render = || {
+        let mut command = sandbox.laminate(&["render", "-o", "json"])?;
+        command.arg(&file).run()
+    };
+    Samples::of(7, |_| time(render))
 }
 
 pub fn nodes() -> Result<()> {
-    let (few, many) = (rollout(500)?, rollout(5000)?);
-    println!(
-        "    CPU per node at 5,000 against 500: ratio {:.2}",
-        many / few
-    );
+    let few = measure_rollout(500)?;
+    let many = measure_rollout(5000)?;
+
+    let ratio = many / few;
+    println!("    CPU per node at 5,000 against 500: ratio {ratio:.2}");
     Ok(())
 }
 
-/// About 7 kB, as a kubelet with 30 images reports it, and already on `image`.
-fn node(number: usize, image: &Value) -> Value {
-    let mut labels = json!({format!("node-role.kubernetes.io/pool-{}", number % POOLS): "", "topology.kubernetes.io/zone": (number % 3).to_string()});
-    (0..12).for_each(|label| {
-        labels[format!("example.com/label-{label}")] = json!("a-value-of-usual-length")
-    });
-    let images = (0..30).map(|index| json!({"names": [format!("registry.example.com/team/app-{index}@sha256:{:064}", index), format!("registry.example.com/team/app-{index}:v1.2.3")], "sizeBytes": 100_000_000}));
-    json!({
-        "metadata": {"name": format!("node-{number}"), "labels": labels, "annotations": {format!("{MCO}/currentImage"): image, format!("{MCO}/state"): "Done"}},
-        "status": {"conditions": [{"type": "Ready", "status": "True"}], "images": images.collect::<Vec<_>>()},
-    })
-}
-
-/// The two writes that a real daemon makes for a live change.
-fn answer(api: &Api, node: &Value) -> Result<()> {
-    let [asked, staged, desired, current] = [
-        "laminate.dev/stageImage",
-        "laminate.dev/stagedImage",
-        "mco/desiredImage",
-        "mco/currentImage",
-    ]
-    .map(|key| annotation(node, key));
-    let order: Value =
-        serde_json::from_str(&annotation(node, "laminate.dev/order")).unwrap_or_default();
-    let changes = match () {
-        () if asked == current || asked.is_empty() => return Ok(()),
-        () if asked != staged => {
-            let prepared = json!({"goal": asked, "disruption": "Live", "reason": "", "settings": order["settings"]});
-            json!({"laminate.dev/stagedImage": asked, "laminate.dev/report": json!({"version": 1, "atRestFor": asked, "prepared": prepared}).to_string()})
-        }
-        () if desired == asked => {
-            json!({format!("{MCO}/currentImage"): asked, "laminate.dev/report": json!({"version": 1, "atRestFor": asked}).to_string()})
-        }
-        () => return Ok(()),
-    };
-    api.patch(
-        "nodes",
-        objects::name(node),
-        &json!({"metadata": {"annotations": changes}}),
-    )
-    .map(drop)
-}
-
-/// Returns the controller's CPU seconds per node.
-fn rollout(count: usize) -> Result<f64> {
+/// Rolls a live change out to `count` Nodes. Returns the controller's CPU seconds per node.
+fn measure_rollout(count: usize) -> Result<f64> {
     let lab = Lab::start(Options {
         nodes: 0,
         has_controllers: false,
         ..Options::default()
     })?;
-    let (api, names) = (
-        &lab.api,
-        (0..POOLS)
-            .map(|number| format!("pool-{number}"))
-            .collect::<Vec<_>>(),
-    );
-    let edit = |text: &str| {
-        names.iter().try_for_each(|pool| {
-            api.apply(
-                "machineconfigs",
-                &files_config(pool, pool, &[("/etc/a", text)]),
-            )
-            .map(drop)
-        })
-    };
-    let settled = |revision: u64, nodes: usize| {
-        wait_within(Duration::from_secs(1800), "the pools", || {
-            let pools = api.list("layeredpools")?;
-            let is_done = |pool: &&Value| {
-                pool["status"]["revision"] == revision
-                    && crate::holds(pool, "Ready")
-                    && pool["status"]["nodes"]["counts"]["installed"] == nodes
-            };
-            ensure!(
-                pools.iter().filter(is_done).count() == POOLS,
-                "not all are done"
-            );
-            Ok(pools)
-        })
-    };
-    edit("1")?;
-    for name in &names {
-        let mut pool = objects::pool(name);
-        pool["metadata"]["labels"] = json!({format!("{MCO}/layered"): ""});
-        api.create("machineconfigpools", &pool)?;
-    }
-    let pools = settled(1, 0)?;
-    let image = |number: usize| {
-        pools
-            .iter()
-            .find(|pool| objects::name(pool) == names[number % POOLS])
-            .map_or(&Value::Null, |pool| &pool["status"]["image"])
-    };
-    lab.controller.kill();
-    std::thread::scope(|scope| {
-        let share = |writer: usize| {
-            (writer..count)
-                .step_by(WRITERS)
-                .try_for_each(|number| api.create("nodes", &node(number, image(number))).map(drop))
-        };
-        let writers: Vec<_> = (0..WRITERS)
-            .map(|writer| scope.spawn(move || share(writer)))
-            .collect();
-        writers
-            .into_iter()
-            .try_for_each(|writer| writer.join().ok().context("a writer panicked")?)
-    })?;
-    lab.controller.start()?;
-    settled(1, count / POOLS)?;
+    let api = &lab.api;
+    let nodes_per_pool = count / POOLS;
 
-    let (events, (queue, work)) = (
-        api.watch(&api::path("nodes", ""))?,
-        mpsc::channel::<Value>(),
-    );
-    std::thread::spawn(move || {
-        events
-            .into_iter()
-            .try_for_each(|mut event| queue.send(event["object"].take()))
-    });
-    let work = Arc::new(Mutex::new(work));
-    for (api, work) in (0..WRITERS).map(|_| (api.clone(), Arc::clone(&work))) {
-        std::thread::spawn(move || {
-            std::iter::from_fn(|| lock(&work).recv().ok())
-                .for_each(|node| answer(&api, &node).unwrap_or_default())
-        });
-    }
+    edit_every_pool(api, "1")?;
+    create_pools(api)?;
+    let pools = wait_for_pools(api, 1, 0)?;
+
+    lab.controller.kill();
+    create_nodes(api, &pools, count)?;
+    lab.controller.start()?;
+    wait_for_pools(api, 1, nodes_per_pool)?;
+
+    imitate_daemons(api)?;
     let pid = lab.controller.pid().context("the controller is down")?;
-    // Every write by anyone raises etcd's revision, which a fresh write reveals.
-    let counters = || {
-        let stat = std::fs::read_to_string(format!("/proc/{pid}/stat"))?;
-        let ticks: f64 = stat
-            .split(' ')
-            .skip(13)
-            .take(2)
-            .filter_map(|field| field.parse::<f64>().ok())
-            .sum();
-        let probe = api.create(
-            "configmaps",
-            &json!({"metadata": {"generateName": "probe-"}}),
-        )?;
-        anyhow::Ok((
-            ticks / 100.0,
-            probe["metadata"]["resourceVersion"]
-                .as_str()
-                .unwrap_or_default()
-                .parse::<f64>()?,
-        ))
-    };
-    let before = counters()?;
-    let seconds = time(|| edit("2").and_then(|()| settled(2, count / POOLS)))?;
-    let (after, nodes) = (counters()?, count as f64);
-    let (cpu, writes, memory) = (
-        (after.0 - before.0) / nodes,
-        (after.1 - before.1) / nodes,
-        megabytes(pid, "VmHWM").unwrap_or(0.0),
-    );
+    let before = Counters::read(api, pid)?;
+    let seconds = time(|| {
+        edit_every_pool(api, "2")?;
+        wait_for_pools(api, 2, nodes_per_pool)
+    })?;
+    let after = Counters::read(api, pid)?;
+
+    let cpu = (after.cpu_seconds - before.cpu_seconds) / count as f64;
+    let writes = (after.writes - before.writes) / count as f64;
+    let memory = megabytes(pid, "VmHWM").unwrap_or(0.0);
     println!(
-        "{count} Nodes in {POOLS} pools: a live rollout in {seconds:.0} s; {writes:.2} writes and {:.2} ms of CPU per node; peak memory {memory:.0} MB",
+        "{count} Nodes in {POOLS} pools: a live rollout in {seconds:.0} s; \
+         {writes:.2} writes and {:.2} ms of CPU per node; peak memory {memory:.0} MB",
         cpu * 1000.0
     );
     Ok(cpu)
+}
+
+fn pool_name(number: usize) -> String {
+    format!("pool-{number}")
+}
+
+fn edit_every_pool(api: &Api, text: &str) -> Result<()> {
+    for pool in (0..POOLS).map(pool_name) {
+        let config = files_config(&pool, &pool, &[("/etc/a", text)]);
+        api.apply("machineconfigs", &config)?;
+    }
+    Ok(())
+}
+
+fn create_pools(api: &Api) -> Result<()> {
+    for name in (0..POOLS).map(pool_name) {
+        let mut pool = objects::pool(&name);
+        pool["metadata"]["labels"] = json!({format!("{MCO}/layered"): ""});
+        api.create("machineconfigpools", &pool)?;
+    }
+    Ok(())
+}
+
+/// Waits until every pool has this revision on this many nodes, and returns the LayeredPools.
+fn wait_for_pools(api: &Api, revision: u64, nodes: usize) -> Result<Vec<Value>> {
+    let is_done = |pool: &&Value| {
+        pool["status"]["revision"] == revision
+            && holds(pool, "Ready")
+            && pool["status"]["nodes"]["counts"]["installed"] == nodes
+    };
+
+    wait_within(Duration::from_secs(1800), "the pools", || {
+        let pools = api.list("layeredpools")?;
+        let done = pools.iter().filter(is_done).count();
+        ensure!(done == POOLS, "not all are done");
+        Ok(pools)
+    })
+}
+
+fn create_nodes(api: &Api, pools: &[Value], count: usize) -> Result<()> {
+    let create_share = |writer: usize| -> Result<()> {
+        for number in (writer..count).step_by(WRITERS) {
+            let pool = pool_name(number % POOLS);
+            api.create("nodes", &node(number, &pool, image_of(pools, &pool)))?;
+        }
+        Ok(())
+    };
+
+    thread::scope(|scope| {
+        let writers: Vec<_> = (0..WRITERS)
+            .map(|writer| scope.spawn(move || create_share(writer)))
+            .collect();
+        for writer in writers {
+            let outcome = writer.join().ok().context("a writer panicked")?;
+            outcome?;
+        }
+        Ok(())
+    })
+}
+
+fn image_of<'a>(pools: &'a [Value], name: &str) -> &'a Value {
+    match pools.iter().find(|pool| objects::name(pool) == name) {
+        Some(pool) => &pool["status"]["image"],
+        None => &Value::Null,
+    }
+}
+
+/// About 7 kB, as a kubelet with 30 images reports it, and already on `image`.
+fn node(number: usize, pool: &str, image: &Value) -> Value {
+    let mut labels = json!({
+        format!("node-role.kubernetes.io/{pool}"): "",
+        "topology.kubernetes.io/zone": (number % 3).to_string(),
+    });
+    for label in 0..12 {
+        labels[format!("example.com/label-{label}")] = json!("a-value-of-usual-length");
+    }
+    let images: Vec<Value> = (0..30).map(container_image).collect();
+
+    json!({
+        "metadata": {
+            "name": format!("node-{number}"),
+            "labels": labels,
+            "annotations": {format!("{MCO}/currentImage"): image, format!("{MCO}/state"): "Done"},
+        },
+        "status": {"conditions": [{"type": "Ready", "status": "True"}], "images": images},
+    })
+}
+
+/// An entry of a Node's `status.images`.
+fn container_image(index: usize) -> Value {
+    let repository = format!("registry.example.com/team/app-{index}");
+    json!({
+        "names": [format!("{repository}@sha256:{index:064}"), format!("{repository}:v1.2.3")],
+        "sizeBytes": 100_000_000,
+    })
+}
+
+/// Starts threads that answer every change of a Node, until the API server ends the watch.
+fn imitate_daemons(api: &Api) -> Result<()> {
+    let events = api.watch(&api::path("nodes", ""))?;
+    let (sender, receiver) = mpsc::channel::<Value>();
+    thread::spawn(move || {
+        for mut event in events {
+            if sender.send(event["object"].take()).is_err() {
+                return;
+            }
+        }
+    });
+
+    let receiver = Arc::new(Mutex::new(receiver));
+    for _ in 0..WRITERS {
+        let api = api.clone();
+        let receiver = Arc::clone(&receiver);
+        thread::spawn(move || {
+            // The lock ends with each call, so that the writers answer side by side.
+            let next_node = || lock(&receiver).recv();
+            while let Ok(node) = next_node() {
+                let _ = answer(&api, &node);
+            }
+        });
+    }
+    Ok(())
+}
+
+/// Makes whichever is due of the two writes that a real daemon makes for a live change.
+fn answer(api: &Api, node: &Value) -> Result<()> {
+    let asked = annotation(node, "laminate.dev/stageImage");
+    let staged = annotation(node, "laminate.dev/stagedImage");
+    let desired = annotation(node, "mco/desiredImage");
+    let current = annotation(node, "mco/currentImage");
+    let order = annotation(node, "laminate.dev/order");
+    let order: Value = serde_json::from_str(&order).unwrap_or_default();
+    if asked == current || asked.is_empty() {
+        return Ok(());
+    }
+
+    let annotations = if asked != staged {
+        let prepared = json!({
+            "goal": asked,
+            "disruption": "Live",
+            "reason": "",
+            "settings": order["settings"],
+        });
+        let report = json!({"version": 1, "atRestFor": asked, "prepared": prepared});
+        json!({"laminate.dev/stagedImage": asked, "laminate.dev/report": report.to_string()})
+    } else if asked == desired {
+        let report = json!({"version": 1, "atRestFor": asked});
+        json!({format!("{MCO}/currentImage"): asked, "laminate.dev/report": report.to_string()})
+    } else {
+        return Ok(());
+    };
+
+    let patch = json!({"metadata": {"annotations": annotations}});
+    api.patch("nodes", objects::name(node), &patch)?;
+    Ok(())
+}
+
+/// Totals that only grow, to be read before and after a rollout.
+struct Counters {
+    /// The controller's, in user and kernel mode.
+    cpu_seconds: f64,
+    /// To the API server, by anyone.
+    writes: f64,
+}
+
+impl Counters {
+    fn read(api: &Api, controller_pid: u32) -> Result<Self> {
+        let stat = std::fs::read_to_string(format!("/proc/{controller_pid}/stat"))?;
+        let utime_and_stime = stat.split(' ').skip(13).take(2);
+        let ticks: f64 = utime_and_stime
+            .filter_map(|field| field.parse::<f64>().ok())
+            .sum();
+
+        // Every write raises etcd's revision, which a fresh write reveals.
+        let probe = json!({"metadata": {"generateName": "probe-"}});
+        let created = api.create("configmaps", &probe)?;
+        let revision = created["metadata"]["resourceVersion"].as_str();
+
+        Ok(Self {
+            cpu_seconds: ticks / TICKS_PER_SECOND,
+            writes: revision.unwrap_or_default().parse()?,
+        })
+    }
 }

@@ -1,16 +1,18 @@
-//! Two bases, one a tenth of the other's size, and 50 configs from the corpus.
+//! What `images` and `nodes` measure on: a lab with two bases, one a tenth of the other's size,
+//! and 50 configs from the corpus.
 
 use std::fs;
 use std::io::{BufWriter, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
 
 use anyhow::{Context, Result};
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use crate::{Lab, Options, Random, Run, tools};
+use crate::{Lab, Options, Random, Run, machine_config, tools};
 
 const LAYERS: usize = 8;
-const BYTES: usize = 1_400_000_000;
+const LARGE_BASE_BYTES: usize = 1_400_000_000;
 const CONFIGS: usize = 50;
 
 pub struct Workload {
@@ -27,111 +29,129 @@ impl Workload {
             nodes: 0,
             ..Options::default()
         })?;
+
         // Pieces of a real program compress as an operating system's files do.
         let material = fs::read(tools::find("kube-apiserver")?)?;
-        let (large, small) = (
-            base(&lab, "large", BYTES, &material)?,
-            base(&lab, "small", BYTES / 10, &material)?,
-        );
+        let large = push_base(&lab, "large", LARGE_BASE_BYTES, &material)?;
+        let small = push_base(&lab, "small", LARGE_BASE_BYTES / 10, &material)?;
+        let configs = create_configs(&lab)?;
+
         Ok(Self {
-            configs: configs(&lab)?,
             lab,
             large,
             small,
+            configs,
         })
     }
 }
 
-fn base(lab: &Lab, name: &str, bytes: usize, material: &[u8]) -> Result<String> {
-    let (reference, mut random) = (
-        lab.registry.reference(&format!("os/{name}:1")),
-        Random(bytes as u64),
-    );
-    let (scratch, mut append) = (
-        tempfile::tempdir_in(lab.sandbox.dir())?,
-        lab.registry.crane(&[
-            "append",
-            "--base",
-            &lab.base.reference,
-            "--new_tag",
-            &reference,
-        ]),
-    );
+/// Pushes the lab's base with `bytes` of filler on top, and returns it by digest.
+fn push_base(lab: &Lab, name: &str, bytes: usize, material: &[u8]) -> Result<String> {
+    let registry = &lab.registry;
+    let tag = registry.reference(&format!("os/{name}:1"));
+    let mut random = Random(bytes as u64);
+    let scratch = tempfile::tempdir_in(lab.sandbox.dir())?;
+
+    let mut append = registry.crane(&["append", "--base", &lab.base.reference, "--new_tag", &tag]);
     for layer in 0..LAYERS {
         let path = scratch.path().join(format!("{layer}.tar.gz"));
-        let mut gzip = tools::command("gzip")
-            .arg("-1")
-            .stdin(std::process::Stdio::piped())
-            .stdout(fs::File::create(&path)?)
-            .spawn()?;
-        let (mut tar, mut written, mut number) = (
-            tar::Builder::new(BufWriter::new(
-                gzip.stdin.take().context("gzip has no input")?,
-            )),
-            0,
-            0,
-        );
-        while written < bytes / LAYERS {
-            // Mostly small files and a few large ones: some 40,000 in all.
-            let largest = if random.below(100) == 0 {
-                5_000_000
-            } else {
-                20_000
-            };
-            let size = random.below(largest);
-            let (start, mut header) = (random.below(material.len() - size), tar::Header::new_gnu());
-            header.set_size(size as u64);
-            header.set_mode(0o644);
-            tar.append_data(
-                &mut header,
-                format!("usr/lib/filler/{layer}/{}/file-{number}", number / 50),
-                &material[start..start + size],
-            )?;
-            (written, number) = (written + size, number + 1);
-        }
-        tar.into_inner()?.flush()?;
-        gzip.wait()?;
+        write_layer(&path, layer, bytes / LAYERS, material, &mut random)?;
         append.arg("--new_layer").arg(path);
     }
     append.run()
 }
 
-/// The first, by name, that write files and need no package.
-fn configs(lab: &Lab) -> Result<PathBuf> {
-    let corpus =
-        tools::shared("corpus/machineconfigs").context("the benchmark needs the corpus")?;
-    let mut files: Vec<PathBuf> = fs::read_dir(corpus)?
-        .map(|entry| Ok(entry?.path()))
-        .collect::<Result<_>>()?;
-    files.sort();
-    let is_plain = |rendered: Value| {
-        rendered["files"] != serde_json::json!({})
-            && rendered["extensions"] == serde_json::json!([])
-            && rendered["kernelType"].is_null()
-            && rendered["osImageURL"].is_null()
-    };
-    let plain = files.iter().filter(|file| {
-        lab.laminate(&["render", "-o", "json"])
-            .arg(file)
-            .json()
-            .is_ok_and(is_plain)
-    });
-    let objects = plain.filter_map(|file| {
-        lab.plane
-            .kubectl(&["label", "--local", "a=b", "-o", "json", "-f"])
-            .arg(file)
-            .json()
-            .ok()
-    });
+/// Writes a gzipped tar of at least `bytes` of files, each a random piece of `material`.
+fn write_layer(
+    path: &Path,
+    layer: usize,
+    bytes: usize,
+    material: &[u8],
+    random: &mut Random,
+) -> Result<()> {
+    let mut gzip = tools::command("gzip")
+        .arg("-1")
+        .stdin(Stdio::piped())
+        .stdout(fs::File::create(path)?)
+        .spawn()?;
+    let input = gzip.stdin.take().context("gzip has no input")?;
+    let mut tar = tar::Builder::new(BufWriter::new(input));
+
+    let mut written = 0;
+    let mut number = 0;
+    while written < bytes {
+        let contents = random_piece(material, random);
+        let name = format!("usr/lib/filler/{layer}/{}/file-{number}", number / 50);
+        let mut header = tar::Header::new_gnu();
+        header.set_size(contents.len() as u64);
+        header.set_mode(0o644);
+        tar.append_data(&mut header, name, contents)?;
+
+        written += contents.len();
+        number += 1;
+    }
+
+    tar.into_inner()?.flush()?;
+    gzip.wait()?;
+    Ok(())
+}
+
+/// Most are small and a few large, which gives the large base some 40,000 files.
+fn random_piece<'a>(material: &'a [u8], random: &mut Random) -> &'a [u8] {
+    let is_large = random.below(100) == 0;
+    let size_limit = if is_large { 5_000_000 } else { 20_000 };
+    let size = random.below(size_limit);
+    let start = random.below(material.len() - size);
+    &material[start..start + size]
+}
+
+/// Puts the corpus's first plain configs, by name, in the cluster and in the returned directory.
+fn create_configs(lab: &Lab) -> Result<PathBuf> {
+    let files = corpus_files()?;
+    let objects = files
+        .iter()
+        .filter(|file| is_plain(lab, file))
+        .filter_map(|file| read_as_json(lab, file).ok());
+
     for (number, mut object) in objects.take(CONFIGS).enumerate() {
-        let config = crate::machine_config(
-            &format!("{number:02}-corpus"),
-            "worker",
-            object["spec"].take(),
-        );
-        lab.sandbox
-            .write(&format!("configs/{number:02}.json"), config.to_string())?;
+        let name = format!("{number:02}-corpus");
+        let config = machine_config(&name, "worker", object["spec"].take());
+
+        let path = format!("configs/{number:02}.json");
+        lab.sandbox.write(&path, config.to_string())?;
         lab.api.create("machineconfigs", &config)?;
     }
     lab.sandbox.subdir("configs")
+}
+
+fn corpus_files() -> Result<Vec<PathBuf>> {
+    let corpus =
+        tools::shared("corpus/machineconfigs").context("the benchmark needs the corpus")?;
+
+    let mut files = Vec::new();
+    for entry in fs::read_dir(corpus)? {
+        files.push(entry?.path());
+    }
+    files.sort();
+    Ok(files)
+}
+
+/// The config is valid, writes files, and needs no package, kernel or base of its own.
+fn is_plain(lab: &Lab, file: &Path) -> bool {
+    let Ok(rendered) = lab.laminate(&["render", "-o", "json"]).arg(file).json() else {
+        return false;
+    };
+
+    rendered["files"] != json!({})
+        && rendered["extensions"] == json!([])
+        && rendered["kernelType"].is_null()
+        && rendered["osImageURL"].is_null()
+}
+
+/// kubectl serves only to turn YAML into JSON.
+fn read_as_json(lab: &Lab, file: &Path) -> Result<Value> {
+    lab.plane
+        .kubectl(&["label", "--local", "a=b", "-o", "json", "-f"])
+        .arg(file)
+        .json()
 }
