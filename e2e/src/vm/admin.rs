@@ -1,4 +1,5 @@
-//! What the cluster's administrator does and sees: laminate's commands, and the objects of pool `worker`.
+//! What the cluster's administrator does and sees: laminate's commands, and the objects of pool
+//! `worker`. The steps act through this, and look at the host itself through `guest`.
 
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
@@ -26,11 +27,9 @@ impl Admin {
     /// The lab's own copy of the binary under test, laid out as `hack/image.sh` wants it.
     pub fn binary(&self) -> PathBuf {
         let platform = base::platform();
-        self.sandbox
-            .dir()
-            .join("dist")
-            .join(platform.trim_start_matches("linux/"))
-            .join("laminate")
+        let architecture = platform.trim_start_matches("linux/");
+        let dist = self.sandbox.dir().join("dist");
+        dist.join(architecture).join("laminate")
     }
 
     /// Any program, with the cluster's kubeconfig and trust in the registry.
@@ -51,6 +50,7 @@ impl Admin {
         let mut command = self.laminate(args);
         command.args(["--timeout", &format!("{}s", PATIENCE.as_secs())]);
         command.stdout(Stdio::null());
+
         ensure!(
             command.status()?.success(),
             "`laminate {}` failed",
@@ -82,30 +82,27 @@ impl Admin {
     /// Why the guest's daemon says that it is not where it was sent, or null.
     pub fn guest_failure(&self) -> Result<Value> {
         let report = annotation(&self.guest_node()?, "laminate.dev/report");
-        Ok(serde_json::from_str::<Value>(&report)?["failure"].take())
+        let mut report: Value = serde_json::from_str(&report)?;
+        Ok(report["failure"].take())
     }
 
     /// Applies a MachineConfig of these files.
     pub fn write_files(&self, name: &str, files: &[(&str, &str)]) -> Result<()> {
-        self.api
-            .apply("machineconfigs", &files_config(name, POOL, files))
-            .map(drop)
+        let config = files_config(name, POOL, files);
+        self.api.apply("machineconfigs", &config)?;
+        Ok(())
     }
 
     pub fn configure(&self, spec: Value) -> Result<()> {
-        self.api
-            .patch("layeredpools", POOL, &json!({"spec": spec}))
-            .map(drop)
+        let patch = json!({"spec": spec});
+        self.api.patch("layeredpools", POOL, &patch)?;
+        Ok(())
     }
 
     pub fn set_paused(&self, is_paused: bool) -> Result<()> {
-        self.api
-            .patch(
-                "machineconfigpools",
-                POOL,
-                &json!({"spec": {"paused": is_paused}}),
-            )
-            .map(drop)
+        let patch = json!({"spec": {"paused": is_paused}});
+        self.api.patch("machineconfigpools", POOL, &patch)?;
+        Ok(())
     }
 
     pub fn newest_revision(&self) -> Result<u64> {
@@ -120,8 +117,9 @@ impl Admin {
         let revisions = self.api.list("poolrevisions")?;
         let revision = revisions
             .iter()
-            .find(|revision| revision["spec"]["revision"] == number);
-        Ok(revision.with_context(|| format!("there is no revision {number}"))?["status"].clone())
+            .find(|revision| revision["spec"]["revision"] == number)
+            .with_context(|| format!("there is no revision {number}"))?;
+        Ok(revision["status"].clone())
     }
 
     /// Waits until a revision has succeeded or failed, and returns its status.
@@ -136,12 +134,14 @@ impl Admin {
         })
     }
 
-    /// Calls `probe` until it succeeds, and gives up as soon as the daemon says that it cannot download or deploy.
+    /// Calls `probe` until it succeeds, and gives up as soon as the daemon says that it cannot
+    /// download or deploy.
     pub fn wait_for_daemon<T>(
         &self,
         what: &str,
         mut probe: impl FnMut() -> Result<T>,
     ) -> Result<T> {
+        // An outer error means "not yet", and an inner one ends the wait.
         wait_within(PATIENCE, what, || {
             let failure = self.guest_failure()?;
             if failure["kind"] == "Pull" || failure["kind"] == "Host" {
@@ -160,9 +160,9 @@ impl Admin {
                 && pod["spec"]["nodeName"] == node
                 && pod["metadata"]["deletionTimestamp"].is_null()
         };
-        self.api
-            .list("pods")?
-            .into_iter()
+
+        let pods = self.api.list("pods")?;
+        pods.into_iter()
             .find(is_wanted)
             .with_context(|| format!("{node} has no pod {prefix}"))
     }

@@ -1,4 +1,5 @@
-//! Fedora CoreOS as the guest, with the assembled guest's settings and this machine's kubelet. This has never run.
+//! Fedora CoreOS as the guest, with the assembled guest's settings and this machine's kubelet.
+//! `servers`, `qemu` and `join` each call this for a `Disk::CoreOs`. It has never run.
 
 use std::fs;
 use std::path::PathBuf;
@@ -23,31 +24,42 @@ const SETTINGS: [&str; 4] = [
 pub fn fetch_base(sandbox: &Sandbox, base: &str) -> Result<PathBuf> {
     let layout = sandbox.dir().join("base");
     tools::command("crane")
-        .args([
-            "pull",
-            "--format=oci",
-            "--platform",
-            &base::platform(),
-            base,
-        ])
+        .args(["pull", "--format=oci"])
+        .args(["--platform", &base::platform(), base])
         .arg(&layout)
         .run()?;
     Ok(layout)
 }
 
 pub fn ignition() -> Result<Value> {
+    let units = units()?;
+    let files = files()?;
+
+    Ok(json!({
+        "ignition": {"version": "3.4.0"},
+        "storage": {"files": files},
+        "systemd": {"units": units},
+    }))
+}
+
+fn units() -> Result<Vec<Value>> {
     let mut units = vec![json!({"name": "containerd.service", "enabled": true})];
     for name in UNITS {
         let contents = from_overlay(&format!("/etc/systemd/system/{name}"))?;
-        units.push(json!({"name": name, "enabled": !name.contains('@'), "contents": contents}));
+        let is_template = name.contains('@');
+        units.push(json!({"name": name, "enabled": !is_template, "contents": contents}));
     }
+    Ok(units)
+}
 
+fn files() -> Result<Vec<Value>> {
     let address = network::node_address(guest::NUMBER);
     let connection = format!(
         "[connection]\nid=lab\ntype=ethernet\n[ipv4]\nmethod=manual\naddress1={address}/24,{HUB}\n"
     );
     let containerd =
         from_overlay("/etc/containerd/config.toml")?.replace("/usr/lib/cni", "/usr/local/bin");
+
     let mut files = vec![
         file("/etc/hostname", guest::NAME),
         file(
@@ -59,28 +71,24 @@ pub fn ignition() -> Result<Value> {
     for path in SETTINGS {
         files.push(file(path, &from_overlay(path)?));
     }
-
-    Ok(
-        json!({"ignition": {"version": "3.4.0"}, "storage": {"files": files}, "systemd": {"units": units}}),
-    )
+    Ok(files)
 }
 
 /// CoreOS has containerd, and neither a kubelet nor network plugins.
 pub fn add_programs(guest: &Guest) -> Result<()> {
     guest.write("/usr/local/bin/kubelet", fs::read(tools::find("kubelet")?)?)?;
     for plugin in ["bridge", "host-local", "loopback"] {
-        guest.write(
-            &format!("/usr/local/bin/{plugin}"),
-            fs::read(format!("/usr/lib/cni/{plugin}"))?,
-        )?;
+        let program = fs::read(format!("/usr/lib/cni/{plugin}"))?;
+        guest.write(&format!("/usr/local/bin/{plugin}"), program)?;
     }
-    guest.run("chmod +x /usr/local/bin/*").map(drop)
+
+    guest.run("chmod +x /usr/local/bin/*")?;
+    Ok(())
 }
 
 fn from_overlay(path: &str) -> Result<String> {
-    Ok(fs::read_to_string(
-        tools::repository().join(format!("{OVERLAY}{path}")),
-    )?)
+    let source = tools::repository().join(format!("{OVERLAY}{path}"));
+    Ok(fs::read_to_string(source)?)
 }
 
 fn file(path: &str, text: &str) -> Value {

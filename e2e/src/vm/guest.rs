@@ -1,4 +1,5 @@
-//! A root shell on the guest, and the questions that steps ask through it.
+//! A root shell on the guest, and the questions that steps ask through it. The shell is a socket
+//! unit of the guest's own, so it answers whatever state laminate and the kubelet are in.
 
 use anyhow::{Context, Result, ensure};
 
@@ -30,14 +31,9 @@ impl Guest {
         let mut request = format!("{piped}; echo \"status $?\"; exit\n").into_bytes();
         request.extend(input);
 
+        let address = network::node_address(NUMBER);
         let mut client = self.0.command("timeout");
-        client.args([
-            SCRIPT_TIMEOUT,
-            "busybox",
-            "nc",
-            &network::node_address(NUMBER),
-            SHELL_PORT,
-        ]);
+        client.args([SCRIPT_TIMEOUT, "busybox", "nc", &address, SHELL_PORT]);
         let answer = client.run_with(&request)?;
 
         let output = answer
@@ -47,8 +43,8 @@ impl Guest {
     }
 
     pub fn write(&self, path: &str, contents: impl AsRef<[u8]>) -> Result<()> {
-        self.run_with(&format!("cat >{path}"), contents.as_ref())
-            .map(drop)
+        self.run_with(&format!("cat >{path}"), contents.as_ref())?;
+        Ok(())
     }
 
     pub fn boot_id(&self) -> Result<String> {
@@ -58,7 +54,8 @@ impl Guest {
     /// The tool that laminate should choose.
     pub fn tool(&self) -> Result<String> {
         self.run(
-            "for tool in rpm-ostree bootc ostree; do if type -P $tool >/dev/null; then echo $tool; break; fi; done",
+            "for tool in rpm-ostree bootc ostree; do \
+             if type -P $tool >/dev/null; then echo $tool; break; fi; done",
         )
     }
 
@@ -69,10 +66,9 @@ impl Guest {
     }
 
     pub fn expect_absent(&self, path: &str) -> Result<()> {
-        self.run(&format!(
-            "if [ -e {path} ]; then find {path} -ls; false; fi"
-        ))
-        .map(drop)
+        let script = format!("if [ -e {path} ]; then find {path} -ls; false; fi");
+        self.run(&script)?;
+        Ok(())
     }
 
     pub fn expect_arguments(&self, arguments: &[&str]) -> Result<()> {
@@ -90,11 +86,13 @@ impl Guest {
     pub fn expect_right_labels(&self) -> Result<()> {
         self.expect_file("/sys/fs/selinux/enforce", "1")?;
 
-        // restorecon is silent about much that goes wrong, so it must find one label that is wrong on purpose.
+        // restorecon is silent about much that goes wrong, so it must find one label that is
+        // wrong on purpose.
         self.run(&format!("touch {DECOY}; chcon -t etc_t {DECOY}"))?;
         let wrong = self.run(&format!(
             "restorecon -n -R -v -i {LABELLED} {DECOY}; rm {DECOY}"
         ))?;
+
         ensure!(
             wrong.contains(DECOY),
             "restorecon missed a wrong label: {wrong}"

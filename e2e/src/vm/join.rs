@@ -1,4 +1,5 @@
-//! Makes the booted guest a worker of the lab's cluster, as `kubeadm join` would.
+//! Makes the booted guest a worker of the lab's cluster, as `kubeadm join` would. This comes
+//! after `servers` and before the first step, so laminate has no part in it.
 
 use std::fs;
 
@@ -32,7 +33,8 @@ pub fn join(plane: &ControlPlane, disk: &Disk) -> Result<()> {
         Ok(holds(&plane.api.get("nodes", guest::NAME)?, "Ready"))
     })?;
     let role = json!({"metadata": {"labels": {"node-role.kubernetes.io/worker": ""}}});
-    plane.api.patch("nodes", guest::NAME, &role).map(drop)
+    plane.api.patch("nodes", guest::NAME, &role)?;
+    Ok(())
 }
 
 /// For containerd alone, which must pull laminate's own image.
@@ -45,22 +47,20 @@ fn give_registry_access(guest: &Guest) -> Result<()> {
         .arg(guest.0.dir())
         .arg(REGISTRY_HOSTS)
         .run()?;
-    guest
-        .run_with("tar -xm -C /etc/containerd", &fs::read(archive)?)
-        .map(drop)
+
+    guest.run_with("tar -xm -C /etc/containerd", &fs::read(archive)?)?;
+    Ok(())
 }
 
 fn give_identity(plane: &ControlPlane, guest: &Guest) -> Result<()> {
     let identity = real_node::identity(plane, guest::NAME)?;
-    guest.write(
-        "/etc/kubernetes/ca.crt",
-        fs::read(&plane.authority.0.certificate)?,
-    )?;
-    guest.write(
-        "/etc/kubernetes/kubelet.crt",
-        fs::read(&identity.certificate)?,
-    )?;
-    guest.write("/etc/kubernetes/kubelet.key", fs::read(&identity.key)?)?;
+    for (path, source) in [
+        ("/etc/kubernetes/ca.crt", &plane.authority.0.certificate),
+        ("/etc/kubernetes/kubelet.crt", &identity.certificate),
+        ("/etc/kubernetes/kubelet.key", &identity.key),
+    ] {
+        guest.write(path, fs::read(source)?)?;
+    }
 
     let with_paths = plane.certificate_kubeconfig(guest::NAME, &identity)?;
     let kubeconfig = plane

@@ -1,4 +1,5 @@
-//! The guest's machine: qemu in software emulation, with its console in the lab's logs.
+//! The guest's machine: qemu in software emulation, with its console in the lab's logs. Steps come
+//! here for what no shell can do: cutting the power, and reading what a failed boot printed.
 
 use std::fs;
 use std::path::Path;
@@ -12,21 +13,15 @@ use crate::{Process, Run, Sandbox, tools};
 const MONITOR_PORT: &str = "4444";
 
 pub fn start(sandbox: &Sandbox, disk: &Disk) -> Result<Process> {
+    let monitor = format!("tcp:127.0.0.1:{MONITOR_PORT},server=on,wait=off");
+    let tap = guest::NAME;
+    let nic = format!("tap,ifname={tap},script=no,downscript=no,model=virtio-net-pci");
+
     let mut qemu = sandbox.command("qemu-system-x86_64");
-    qemu.args([
-        "-accel", "tcg", "-cpu", "Nehalem", "-m", "2048", "-display", "none", "-serial", "stdio",
-    ]);
-    qemu.args([
-        "-monitor",
-        &format!("tcp:127.0.0.1:{MONITOR_PORT},server=on,wait=off"),
-    ]);
-    qemu.args([
-        "-nic",
-        &format!(
-            "tap,ifname={},script=no,downscript=no,model=virtio-net-pci",
-            guest::NAME
-        ),
-    ]);
+    qemu.args(["-accel", "tcg", "-cpu", "Nehalem", "-m", "2048"]);
+    qemu.args(["-display", "none", "-serial", "stdio"]);
+    qemu.args(["-monitor", &monitor]);
+    qemu.args(["-nic", &nic]);
 
     match disk {
         Disk::Assembled(directory) => {
@@ -37,12 +32,11 @@ pub fn start(sandbox: &Sandbox, disk: &Disk) -> Result<Process> {
         Disk::CoreOs { qcow2, .. } => {
             let ignition = sandbox.write("ignition.json", coreos::ignition()?.to_string())?;
             qemu.args(["-drive", &drive(sandbox, qcow2, "qcow2")?]);
-            qemu.args([
-                "-fw_cfg",
-                &format!("name=opt/com.coreos/config,file={}", ignition.display()),
-            ]);
+            let config = format!("name=opt/com.coreos/config,file={}", ignition.display());
+            qemu.args(["-fw_cfg", &config]);
         }
     }
+
     sandbox.spawn("console", qemu)
 }
 
@@ -51,8 +45,8 @@ pub fn cut_power(sandbox: &Sandbox) -> Result<()> {
     sandbox
         .command("busybox")
         .args(["nc", "127.0.0.1", MONITOR_PORT])
-        .run_with(b"system_reset\n")
-        .map(drop)
+        .run_with(b"system_reset\n")?;
+    Ok(())
 }
 
 /// All that the console has shown, over every boot.
@@ -61,16 +55,17 @@ pub fn console(sandbox: &Sandbox) -> Result<String> {
     Ok(String::from_utf8_lossy(&bytes).into_owned())
 }
 
-/// The option for a copy of a disk. This machine's own power is never cut, so the copy needs no syncing.
+/// The option for a copy of a disk. This machine's own power is never cut, so the copy needs no
+/// syncing.
 fn drive(sandbox: &Sandbox, original: &Path, format: &str) -> Result<String> {
-    let copy = sandbox
-        .subdir("disks")?
-        .join(original.file_name().unwrap_or_default());
+    let name = original.file_name().unwrap_or_default();
+    let copy = sandbox.subdir("disks")?.join(name);
     tools::command("cp")
         .arg("--sparse=always")
         .arg(original)
         .arg(&copy)
         .run()?;
+
     Ok(format!(
         "if=virtio,cache=unsafe,format={format},file={}",
         copy.display()

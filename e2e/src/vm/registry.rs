@@ -1,6 +1,7 @@
 //! The lab's registry, which has TLS from a private authority and needs a login.
 //!
-//! The administrator and containerd are given both. The guest's own tools are not: laminate must lend them.
+//! The administrator and containerd are given both. The guest's own tools are not: laminate must
+//! lend them.
 
 use std::fs;
 use std::path::PathBuf;
@@ -38,8 +39,10 @@ pub fn start(sandbox: &Sandbox) -> Result<Registry> {
     let passwords = tools::command("htpasswd")
         .args(["-nbB", USER, PASSWORD])
         .run()?;
+    let password_file = sandbox.write("htpasswd", passwords)?;
+
     let settings = json!({
-        "auth": {"htpasswd": {"realm": "lab", "path": sandbox.write("htpasswd", passwords)?}},
+        "auth": {"htpasswd": {"realm": "lab", "path": password_file}},
         "http": {"tls": {"certificate": pair.certificate, "key": pair.key}},
     });
     let mut registry = Registry::start_on(sandbox, PORT, &settings)?;
@@ -47,10 +50,9 @@ pub fn start(sandbox: &Sandbox) -> Result<Registry> {
 
     let login = tools::command("base64").run_with(format!("{USER}:{PASSWORD}").as_bytes())?;
     sandbox.subdir("home/.docker")?;
-    fs::write(
-        login_file(sandbox),
-        json!({"auths": {&registry.host: {"auth": login}}}).to_string(),
-    )?;
+    let logins = json!({"auths": {&registry.host: {"auth": login}}});
+    fs::write(login_file(sandbox), logins.to_string())?;
+
     admit_containerd(&registry, &login)?;
     Ok(registry)
 }
@@ -63,6 +65,7 @@ ca = "ca.crt"
 header = {{ authorization = "Basic {login}" }}
 "#
     );
+
     let dir = real_node::describe_registry(&registry.sandbox, host, &hosts_toml)?;
     fs::copy(authority_file(&registry.sandbox), dir.join("ca.crt"))?;
     Ok(())

@@ -1,4 +1,5 @@
-//! Starts the processes of the lab, which run until this is dropped.
+//! Starts the processes of the lab, which run until `Servers` is dropped: the network, qemu, the
+//! control plane, the registry and the spare node. `join` then brings the guest into the cluster.
 
 use std::path::Path;
 
@@ -40,6 +41,7 @@ impl Servers {
 
         let node = json!({"metadata": {"name": SPARE}});
         let spare = RealNode::start(&plane, &hub, &registry, &busybox, &node, SPARE_NUMBER)?;
+
         Ok(Self {
             _qemu: qemu,
             _spare: spare,
@@ -55,10 +57,11 @@ fn push_guest_base(registry: &Registry, disk: &Disk) -> Result<()> {
         Disk::Assembled(directory) => directory.join("image"),
         Disk::CoreOs { base, .. } => super::coreos::fetch_base(&registry.sandbox, base)?,
     };
+
     registry
         .crane(&["push"])
         .arg(layout)
         .arg(registry::reference(registry::BASE))
-        .run()
-        .map(drop)
+        .run()?;
+    Ok(())
 }

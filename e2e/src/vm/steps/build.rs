@@ -1,4 +1,4 @@
-//! A Dockerfile, built in a Job, that installs things where a real package would.
+//! The step `build`: a Dockerfile, built in a Job, that installs things where a real package would.
 
 use anyhow::Result;
 use serde_json::json;
@@ -15,9 +15,9 @@ RUN echo 'kargs = ["lab.built=1"]' >/usr/lib/bootc/kargs.d/site.toml
 pub fn build(scene: &Scene) -> Result<()> {
     let Scene { admin, guest, .. } = scene;
     let edit = json!({"spec": {"source": {"dockerfile": DOCKERFILE}}});
-    admin
-        .api
-        .patch("buildconfigs", "worker-build-mco-content-custom", &edit)?;
+    let build_config = "worker-build-mco-content-custom";
+
+    admin.api.patch("buildconfigs", build_config, &edit)?;
     admin.settle()?;
 
     for path in [

@@ -1,4 +1,5 @@
-//! Changes that break the node. From each it must return alone, and the pool must roll back.
+//! The steps whose change breaks the node. From each it must return alone, and the pool must roll
+//! back. All go through `break_node`.
 
 use anyhow::{Result, ensure};
 use serde_json::json;
@@ -10,7 +11,7 @@ use crate::vm::qemu;
 const BAD_CONFIG: &str = "90-bad";
 
 /// What became of a bad change.
-struct Return {
+struct Recovery {
     /// The failed revision's message.
     reason: String,
     has_rebooted: bool,
@@ -18,59 +19,51 @@ struct Return {
 
 pub fn bad_kubelet_setting(scene: &Scene) -> Result<()> {
     let config = kubelet_config("imageGCHighThresholdPercent: 200");
-    let back = break_node(scene, "/etc/kubernetes/kubelet.conf.d/90-bad.conf", &config)?;
+    let path = "/etc/kubernetes/kubelet.conf.d/90-bad.conf";
+
+    let recovery = break_node(scene, path, &config)?;
 
     ensure!(
-        back.reason.contains("imageGCHighThresholdPercent"),
+        recovery.reason.contains("imageGCHighThresholdPercent"),
         "the reason lacks the kubelet's own error"
     );
-    ensure!(!back.has_rebooted, "the guest rebooted");
+    ensure!(!recovery.has_rebooted, "the guest rebooted");
     Ok(())
 }
 
 pub fn bad_containerd(scene: &Scene) -> Result<()> {
+    let admin = &scene.admin;
     // containerd runs on, so only a Node that stays NotReady shows the fault.
     let config = "version = 2\ndisabled_plugins = [\"io.containerd.grpc.v1.cri\"]\n";
-    scene
-        .admin
-        .configure(json!({"rollout": {"nodeTimeout": "2m"}}))?;
-    let back = break_node(scene, "/etc/containerd/conf.d/90-bad.toml", config)?;
-    scene
-        .admin
-        .configure(json!({"rollout": {"nodeTimeout": null}}))?;
 
-    ensure!(!back.has_rebooted, "the guest rebooted");
+    admin.configure(json!({"rollout": {"nodeTimeout": "2m"}}))?;
+    let recovery = break_node(scene, "/etc/containerd/conf.d/90-bad.toml", config)?;
+    admin.configure(json!({"rollout": {"nodeTimeout": null}}))?;
+
+    ensure!(!recovery.has_rebooted, "the guest rebooted");
     Ok(())
 }
 
 pub fn bad_kubelet_image(scene: &Scene) -> Result<()> {
     let drop_in = "[Service]\nEnvironment=KUBELET_EXTRA_ARGS=--no-such-flag\n";
-    let back = break_node(
-        scene,
-        "/usr/lib/systemd/system/kubelet.service.d/90-bad.conf",
-        drop_in,
-    )?;
+    let path = "/usr/lib/systemd/system/kubelet.service.d/90-bad.conf";
+
+    let recovery = break_node(scene, path, drop_in)?;
 
     ensure!(
-        back.reason.contains("kubelet.service"),
+        recovery.reason.contains("kubelet.service"),
         "the reason does not name the kubelet"
     );
-    ensure!(back.has_rebooted, "the guest did not reboot");
+    ensure!(recovery.has_rebooted, "the guest did not reboot");
     Ok(())
 }
 
 pub fn unbootable_image(scene: &Scene) -> Result<()> {
-    let panics = || {
-        anyhow::Ok(
-            qemu::console(&scene.admin.sandbox)?
-                .matches("Kernel panic - not syncing")
-                .count(),
-        )
-    };
-    let before = panics()?;
+    let panics_before = count_kernel_panics(scene)?;
+
     break_node(scene, "/usr/lib/systemd/systemd", "not a program")?;
 
-    let tries = panics()? - before;
+    let tries = count_kernel_panics(scene)? - panics_before;
     ensure!(
         tries == 2,
         "the kernel panicked {tries} times, and GRUB should give an image two boots"
@@ -78,11 +71,16 @@ pub fn unbootable_image(scene: &Scene) -> Result<()> {
     Ok(())
 }
 
+fn count_kernel_panics(scene: &Scene) -> Result<usize> {
+    let console = qemu::console(&scene.admin.sandbox)?;
+    Ok(console.matches("Kernel panic - not syncing").count())
+}
+
 /// Rolls out one bad file, waits for the pool's return, and withdraws the file.
-fn break_node(scene: &Scene, path: &str, text: &str) -> Result<Return> {
+fn break_node(scene: &Scene, path: &str, text: &str) -> Result<Recovery> {
     let Scene { admin, guest, .. } = scene;
     let describe_file = format!("if [ -e {path} ]; then sha256sum {path}; fi");
-    let file = guest.run(&describe_file)?;
+    let file_before = guest.run(&describe_file)?;
     let boot = guest.boot_id()?;
     let bad = admin.newest_revision()? + 1;
 
@@ -99,13 +97,14 @@ fn break_node(scene: &Scene, path: &str, text: &str) -> Result<Return> {
         rollback["message"]
     );
     ensure!(
-        guest.run(&describe_file)? == file,
+        guest.run(&describe_file)? == file_before,
         "{path} is not as it was"
     );
 
     admin.api.delete("machineconfigs", BAD_CONFIG)?;
     admin.settle()?;
-    Ok(Return {
+
+    Ok(Recovery {
         reason,
         has_rebooted: guest.boot_id()? != boot,
     })

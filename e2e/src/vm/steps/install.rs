@@ -1,4 +1,5 @@
-//! Installs laminate from its image, as `docs/install.md` says. In a held lab, this upgrades it.
+//! The step `install`: installs laminate from its image, as `docs/install.md` says. In a held lab,
+//! this upgrades it.
 
 use std::fs;
 
@@ -19,20 +20,13 @@ pub fn install(scene: &Scene) -> Result<()> {
     install.args(["--registry", &registry::reference("laminate")]);
     install.args(["--base", &registry::reference(registry::BASE)]);
     install.args(["--builder-image", &registry::reference("builder")]);
-    install.args([
-        "--push-secret",
-        "push",
-        "--pull-secret",
-        "pull",
-        "--ca-config-map",
-        "registry-ca",
-    ]);
+    install.args(["--push-secret", "push", "--pull-secret", "pull"]);
+    install.args(["--ca-config-map", "registry-ca"]);
     install.run()?;
 
-    admin
-        .api
-        .apply("machineconfigpools", &objects::pool(POOL))
-        .map(drop)
+    let pool = objects::pool(POOL);
+    admin.api.apply("machineconfigpools", &pool)?;
+    Ok(())
 }
 
 /// Returns the image by its digest.
@@ -67,11 +61,13 @@ fn store_registry_access(admin: &Admin) -> Result<()> {
         admin.api.apply("secrets", &secret)?;
     }
 
+    let certificate = fs::read_to_string(registry::authority_file(&admin.sandbox))?;
     let authority = json!({
         "apiVersion": "v1",
         "kind": "ConfigMap",
         "metadata": {"name": "registry-ca"},
-        "data": {"ca.crt": fs::read_to_string(registry::authority_file(&admin.sandbox))?},
+        "data": {"ca.crt": certificate},
     });
-    admin.api.apply("configmaps", &authority).map(drop)
+    admin.api.apply("configmaps", &authority)?;
+    Ok(())
 }

@@ -1,7 +1,8 @@
-//! A package that the host has layered with rpm-ostree. No other tool can do that, so elsewhere this does nothing.
+//! The step `layered-package`: a package that the host has layered with rpm-ostree, and what later
+//! steps expect of it. No other tool can layer one, so elsewhere this does nothing.
 
 use std::fs;
-use std::path::PathBuf;
+use std::path::Path;
 
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
@@ -39,13 +40,15 @@ pub fn refuse_until_the_image_has_it(scene: &Scene) -> Result<()> {
     })?;
     wait_for("the status to follow", || expect_named(scene, "status"))?;
     expect_named(scene, "plan")?;
+
     let afterwards = first_deployment(guest)?;
     ensure!(
         afterwards["id"] == pending["id"],
         "the pending deployment has become {afterwards}"
     );
 
-    admin.configure(json!({"baseImage": push_base_with_package(scene)?}))
+    let base = push_base_with_package(scene)?;
+    admin.configure(json!({"baseImage": base}))
 }
 
 /// The package is there, and comes from the image.
@@ -58,9 +61,11 @@ pub fn expect_restored(scene: &Scene) -> Result<()> {
 }
 
 fn expect_layered(guest: &Guest, should_be: bool) -> Result<()> {
-    if guest.expect_absent(UPLOADED).is_ok() {
+    let was_never_layered = guest.expect_absent(UPLOADED).is_ok();
+    if was_never_layered {
         return Ok(());
     }
+
     let requested = first_deployment(guest)?["requested-local-packages"].to_string();
     ensure!(
         requested.contains(PACKAGE) == should_be,
@@ -89,46 +94,34 @@ fn push_base_with_package(scene: &Scene) -> Result<String> {
     let admin = &scene.admin;
     let base = registry::reference(registry::BASE);
     let tree = admin.sandbox.subdir("with-package")?;
-    let archive: PathBuf = tree.with_extension("tar");
+    let archive = tree.with_extension("tar");
 
     admin
         .command("crane", &["export", &base])
         .arg(&archive)
         .run()?;
-    tools::command("tar")
-        .arg("-xf")
-        .arg(&archive)
-        .arg("-C")
-        .arg(&tree)
-        .arg("usr/share/rpm")
-        .run()?;
+    tar("-xf", &archive, &tree, "usr/share/rpm")?;
 
     let mut rpm = tools::command("rpm");
-    rpm.args(["--install", "--nodeps", "--dbpath=/usr/share/rpm", "--root"])
-        .arg(&tree);
+    rpm.args(["--install", "--nodeps", "--dbpath=/usr/share/rpm"]);
+    rpm.arg("--root").arg(&tree);
     rpm.arg(scene.trees.join(PACKAGE_FILE)).run()?;
 
     let with_package = registry::reference("os:with-package");
-    tools::command("tar")
-        .arg("-cf")
-        .arg(&archive)
-        .arg("-C")
-        .arg(&tree)
-        .arg("usr")
-        .run()?;
+    tar("-cf", &archive, &tree, "usr")?;
     admin
-        .command(
-            "crane",
-            &[
-                "append",
-                "--base",
-                &base,
-                "--new_tag",
-                &with_package,
-                "--new_layer",
-            ],
-        )
+        .command("crane", &["append", "--base", &base])
+        .args(["--new_tag", &with_package, "--new_layer"])
         .arg(archive)
         .run()?;
     Ok(with_package)
+}
+
+/// Extracts (`-xf`) or archives (`-cf`) one directory of `tree`.
+fn tar(operation: &str, archive: &Path, tree: &Path, directory: &str) -> Result<()> {
+    let mut tar = tools::command("tar");
+    tar.arg(operation).arg(archive);
+    tar.arg("-C").arg(tree);
+    tar.arg(directory).run()?;
+    Ok(())
 }

@@ -1,4 +1,5 @@
-//! Giving the node back, and taking laminate out of the cluster.
+//! The last steps: `restore` gives the node back, and `uninstall` takes laminate out of the
+//! cluster.
 
 use anyhow::{Result, ensure};
 

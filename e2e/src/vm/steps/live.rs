@@ -1,4 +1,4 @@
-//! Changes that need no reboot, and the way back from one.
+//! The steps whose change needs no reboot, and the way back from one.
 
 use std::fs;
 
@@ -11,7 +11,8 @@ use crate::{Run, wait_until};
 
 pub fn edit_files(scene: &Scene) -> Result<()> {
     let Scene { admin, guest, .. } = scene;
-    let anchor = fs::read_to_string(Authority::new(&admin.sandbox, "site")?.0.certificate)?;
+    let authority = Authority::new(&admin.sandbox, "site")?;
+    let anchor = fs::read_to_string(authority.0.certificate)?;
     let files = [
         ("/etc/site/motd", "second"),
         ("/etc/site/token", "a secret"),
@@ -23,26 +24,27 @@ pub fn edit_files(scene: &Scene) -> Result<()> {
     for (path, text) in files {
         guest.expect_file(path, text.trim_end())?;
     }
+
     let trusted = guest.run("cat /etc/ssl/certs/ca-certificates.crt")?;
     ensure!(
         trusted.contains(anchor.trim_end()),
         "the anchor is not trusted"
     );
+
+    // The next boot's deployment has the change too, without the secret.
     guest.run(
-        "staged=$(ostree admin --print-current-dir); cd $staged/usr/etc/site; grep second motd; test ! -e token",
+        "staged=$(ostree admin --print-current-dir); \
+         cd $staged/usr/etc/site; grep second motd; test ! -e token",
     )?;
     guest.expect_right_labels()
 }
 
 pub fn set_kubelet(scene: &Scene) -> Result<()> {
-    apply_live(
-        scene,
-        "30-kubelet",
-        &[(
-            "/etc/kubernetes/kubelet.conf.d/30-pods.conf",
-            &kubelet_config("maxPods: 42"),
-        )],
-    )?;
+    let path = "/etc/kubernetes/kubelet.conf.d/30-pods.conf";
+    let config = kubelet_config("maxPods: 42");
+
+    apply_live(scene, "30-kubelet", &[(path, &config)])?;
+
     wait_until("the Node to show the setting", || {
         Ok(scene.admin.guest_node()?["status"]["capacity"]["pods"] == "42")
     })
@@ -68,8 +70,10 @@ pub fn kubelet_config(setting: &str) -> String {
 
 fn apply_live(scene: &Scene, name: &str, files: &[(&str, &str)]) -> Result<()> {
     let boot = scene.guest.boot_id()?;
+
     scene.admin.write_files(name, files)?;
     scene.admin.settle()?;
+
     ensure!(scene.guest.boot_id()? == boot, "the guest rebooted");
     Ok(())
 }

@@ -1,4 +1,5 @@
-//! The story, as named steps. Each step after `take-over` needs no other, and leaves the pool at rest.
+//! The story, as named steps in the order of `STORY`. Each step after `take-over` needs no other,
+//! and leaves the pool at rest.
 
 mod build;
 mod failures;
@@ -33,75 +34,28 @@ pub struct Step {
     run: fn(&Scene) -> Result<()>,
 }
 
+const fn step(name: &'static str, run: fn(&Scene) -> Result<()>) -> Step {
+    Step { name, run }
+}
+
 const STORY: [Step; 17] = [
-    Step {
-        name: "install",
-        run: install::install,
-    },
-    Step {
-        name: "layered-package",
-        run: layering::refuse_until_the_image_has_it,
-    },
-    Step {
-        name: "doctor",
-        run: take_over::doctor,
-    },
-    Step {
-        name: "take-over",
-        run: take_over::first_reboot,
-    },
-    Step {
-        name: "live-edit",
-        run: live::edit_files,
-    },
-    Step {
-        name: "kubelet-setting",
-        run: live::set_kubelet,
-    },
-    Step {
-        name: "bad-kubelet-setting",
-        run: failures::bad_kubelet_setting,
-    },
-    Step {
-        name: "build",
-        run: build::build,
-    },
-    Step {
-        name: "pod-deleted",
-        run: interruptions::delete_pod,
-    },
-    Step {
-        name: "power-cut",
-        run: interruptions::cut_power,
-    },
-    Step {
-        name: "no-pod-network",
-        run: interruptions::fix_pod_network,
-    },
-    Step {
-        name: "bad-containerd",
-        run: failures::bad_containerd,
-    },
-    Step {
-        name: "bad-kubelet-image",
-        run: failures::bad_kubelet_image,
-    },
-    Step {
-        name: "unbootable-image",
-        run: failures::unbootable_image,
-    },
-    Step {
-        name: "rollback",
-        run: live::roll_back,
-    },
-    Step {
-        name: "restore",
-        run: leaving::restore,
-    },
-    Step {
-        name: "uninstall",
-        run: leaving::uninstall,
-    },
+    step("install", install::install),
+    step("layered-package", layering::refuse_until_the_image_has_it),
+    step("doctor", take_over::doctor),
+    step("take-over", take_over::first_reboot),
+    step("live-edit", live::edit_files),
+    step("kubelet-setting", live::set_kubelet),
+    step("bad-kubelet-setting", failures::bad_kubelet_setting),
+    step("build", build::build),
+    step("pod-deleted", interruptions::delete_pod),
+    step("power-cut", interruptions::cut_power),
+    step("no-pod-network", interruptions::fix_pod_network),
+    step("bad-containerd", failures::bad_containerd),
+    step("bad-kubelet-image", failures::bad_kubelet_image),
+    step("unbootable-image", failures::unbootable_image),
+    step("rollback", live::roll_back),
+    step("restore", leaving::restore),
+    step("uninstall", leaving::uninstall),
 ];
 
 /// In the story's order.
@@ -114,10 +68,10 @@ pub fn named(names: &[&str]) -> Result<Vec<Step>> {
             known.join(" ")
         );
     }
-    Ok(STORY
-        .into_iter()
-        .filter(|step| names.contains(&step.name))
-        .collect())
+
+    let mut steps = Vec::from(STORY);
+    steps.retain(|step| names.contains(&step.name));
+    Ok(steps)
 }
 
 /// The named steps with those that they need, or the whole story if none is named.
@@ -137,11 +91,10 @@ pub fn run(scene: &Scene, steps: &[Step]) -> Result<()> {
             return outcome;
         }
     }
-    println!(
-        "== The steps passed on {} in {} s.",
-        scene.guest.tool()?,
-        started.elapsed().as_secs()
-    );
+
+    let tool = scene.guest.tool()?;
+    let seconds = started.elapsed().as_secs();
+    println!("== The steps passed on {tool} in {seconds} s.");
     Ok(())
 }
 
@@ -173,21 +126,13 @@ impl Scene {
             "--tail=20",
             "--pod-running-timeout=1s",
         ];
+        let kubectl = |args: &[&str]| self.admin.command("kubectl", args).run();
+        let journal = "journalctl --no-pager --lines=30";
+
         show_end("laminate status", self.admin.laminate(&["status"]).run());
-        show_end(
-            "the pods",
-            self.admin
-                .command("kubectl", &["get", "pods", "-o", "wide"])
-                .run(),
-        );
-        show_end(
-            "the daemon",
-            self.admin.command("kubectl", &daemon_log).run(),
-        );
-        show_end(
-            "the journal",
-            self.guest.run("journalctl --no-pager --lines=30"),
-        );
+        show_end("the pods", kubectl(&["get", "pods", "-o", "wide"]));
+        show_end("the daemon", kubectl(&daemon_log));
+        show_end("the journal", self.guest.run(journal));
         show_end("the console", qemu::console(&self.admin.sandbox));
     }
 }
@@ -196,8 +141,7 @@ fn show_end(title: &str, text: Result<String>) {
     const LINES: usize = 30;
     let text = text.unwrap_or_else(|error| format!("{error:#}"));
     let lines: Vec<&str> = text.lines().collect();
-    eprintln!(
-        "--- {title} ---\n{}",
-        lines[lines.len().saturating_sub(LINES)..].join("\n")
-    );
+    let last_lines = &lines[lines.len().saturating_sub(LINES)..];
+
+    eprintln!("--- {title} ---\n{}", last_lines.join("\n"));
 }

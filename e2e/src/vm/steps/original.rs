@@ -1,4 +1,5 @@
-//! A description of the host as it was before laminate, to which a restore must return it.
+//! A description of the host as it was before laminate. `take_over` records it, and `leaving`
+//! checks that a restore returns the host to it.
 
 use std::fs;
 
@@ -11,11 +12,9 @@ const DESCRIBE: &str = include_str!("../../../templates/describe-host.sh");
 const BEFORE: &str = "host-before";
 
 pub fn record(scene: &Scene) -> Result<()> {
-    scene
-        .admin
-        .sandbox
-        .write(BEFORE, scene.guest.run(DESCRIBE)? + "\n")
-        .map(drop)
+    let description = scene.guest.run(DESCRIBE)? + "\n";
+    scene.admin.sandbox.write(BEFORE, description)?;
+    Ok(())
 }
 
 pub fn expect_restored(scene: &Scene) -> Result<()> {
@@ -23,11 +22,8 @@ pub fn expect_restored(scene: &Scene) -> Result<()> {
     let before = sandbox.dir().join(BEFORE);
     let after = sandbox.write("host-after", scene.guest.run(DESCRIBE)? + "\n")?;
 
-    let difference = tools::command("diff")
-        .arg(&before)
-        .arg(&after)
-        .outcome()?
-        .stdout;
+    let diff = tools::command("diff").arg(&before).arg(&after).outcome()?;
+    let difference = diff.stdout;
     ensure!(
         fs::read(before)? == fs::read(after)?,
         "the host is not as it was:\n{difference}"
