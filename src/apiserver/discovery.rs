@@ -1,10 +1,11 @@
-//! The resources that are served.
+//! The resources that are served. Clients learn them from `list`, and `route` looks each request
+//! up in the same table.
 
 use serde_json::{Value, json};
 
 pub const BUILD: &str = "build.openshift.io";
 pub const IMAGE: &str = "image.openshift.io";
-const ALL: &[&str] = &[
+const ALL_VERBS: &[&str] = &[
     "create",
     "delete",
     "deletecollection",
@@ -20,7 +21,7 @@ pub struct Resource {
     /// With its subresource, if it is one.
     pub name: &'static str,
     pub kind: &'static str,
-    short: &'static [&'static str],
+    short_names: &'static [&'static str],
     pub verbs: &'static [&'static str],
 }
 
@@ -30,66 +31,83 @@ pub static RESOURCES: [Resource; 7] = [
         group: BUILD,
         name: "buildconfigs",
         kind: "BuildConfig",
-        short: &["bc"],
-        verbs: ALL,
+        short_names: &["bc"],
+        verbs: ALL_VERBS,
     },
     Resource {
         group: BUILD,
         name: "buildconfigs/instantiate",
         kind: "BuildRequest",
-        short: &[],
+        short_names: &[],
         verbs: &["create"],
     },
     Resource {
         group: BUILD,
         name: "builds",
         kind: "Build",
-        short: &[],
-        verbs: ALL,
+        short_names: &[],
+        verbs: ALL_VERBS,
     },
     Resource {
         group: BUILD,
         name: "builds/clone",
         kind: "BuildRequest",
-        short: &[],
+        short_names: &[],
         verbs: &["create"],
     },
     Resource {
         group: BUILD,
         name: "builds/log",
         kind: "BuildLog",
-        short: &[],
+        short_names: &[],
         verbs: &["get"],
     },
     Resource {
         group: IMAGE,
         name: "imagestreams",
         kind: "ImageStream",
-        short: &["is"],
-        verbs: ALL,
+        short_names: &["is"],
+        verbs: ALL_VERBS,
     },
     Resource {
         group: IMAGE,
         name: "imagestreamtags",
         kind: "ImageStreamTag",
-        short: &["istag"],
+        short_names: &["istag"],
         verbs: &["get", "list"],
     },
 ];
 
+/// The answer to `GET /apis/GROUP/v1`.
 pub fn list(group: &str) -> Value {
-    let describe = |resource: &Resource| {
-        let singular = if resource.name.contains('/') {
-            String::new()
-        } else {
-            resource.kind.to_lowercase()
-        };
-        json!({"name": resource.name, "singularName": singular, "namespaced": true, "kind": resource.kind, "verbs": resource.verbs, "shortNames": resource.short})
-    };
     let resources: Vec<Value> = RESOURCES
         .iter()
         .filter(|resource| resource.group == group)
         .map(describe)
         .collect();
-    json!({"kind": "APIResourceList", "apiVersion": "v1", "groupVersion": format!("{group}/v1"), "resources": resources})
+
+    json!({
+        "kind": "APIResourceList",
+        "apiVersion": "v1",
+        "groupVersion": format!("{group}/v1"),
+        "resources": resources,
+    })
+}
+
+fn describe(resource: &Resource) -> Value {
+    let is_subresource = resource.name.contains('/');
+    let singular_name = if is_subresource {
+        String::new()
+    } else {
+        resource.kind.to_lowercase()
+    };
+
+    json!({
+        "name": resource.name,
+        "singularName": singular_name,
+        "namespaced": true,
+        "kind": resource.kind,
+        "verbs": resource.verbs,
+        "shortNames": resource.short_names,
+    })
 }

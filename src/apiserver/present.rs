@@ -1,10 +1,11 @@
-//! The CRDs' objects as OpenShift's servers show theirs.
+//! The CRDs' objects as OpenShift's servers show theirs: under its API groups, as the tables that
+//! `oc get` prints, and as ImageStreamTags, which have no CRD. `serve` shapes its answers by this.
 
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
 use super::discovery::{IMAGE, Resource};
-use crate::api::stream::{items, text};
+use crate::api::{some_of, span};
 
 /// What the client's `Accept` header asks for.
 #[derive(Clone, Copy, PartialEq)]
@@ -16,152 +17,221 @@ pub enum Form {
 
 impl Form {
     pub fn accepted(header: &str) -> Self {
-        match header
+        let choice = header
             .split(',')
             .find(|choice| !choice.contains("protobuf"))
-            .unwrap_or_default()
-        {
-            choice if choice.contains("as=Table") => Self::Table,
-            choice if choice.contains("as=PartialObjectMetadata") => Self::Metadata,
-            _ => Self::Object,
+            .unwrap_or_default();
+
+        if choice.contains("as=Table") {
+            Self::Table
+        } else if choice.contains("as=PartialObjectMetadata") {
+            Self::Metadata
+        } else {
+            Self::Object
         }
     }
 
     /// `value` is an object, a list of them, or a Status.
     pub fn show(self, resource: &Resource, mut value: Value) -> Value {
-        let is_list = value["items"].is_array();
         if value["kind"] == "Status" || !value.is_object() {
             return value;
-        } else if self == Self::Table {
-            let objects: Vec<&Value> = if is_list {
-                items(&value["items"]).collect()
-            } else {
-                vec![&value]
-            };
-            let metadata = json!({"resourceVersion": value["metadata"]["resourceVersion"], "continue": if is_list { &value["metadata"]["continue"] } else { &Value::Null }});
-            return table(resource, &objects, metadata);
-        } else if is_list {
-            value["items"] = items(&value["items"])
-                .map(|item| self.show(resource, item.clone()))
-                .collect();
         }
-        let (api_version, kind) = match self {
-            Self::Metadata => ("meta.k8s.io/v1".to_owned(), "PartialObjectMetadata"),
-            _ => (
-                format!("{}/v1", resource.group),
-                if resource.kind == "BuildRequest" {
-                    "Build"
-                } else {
-                    resource.kind
-                },
-            ),
-        };
-        (value["apiVersion"], value["kind"]) = (
-            json!(api_version),
-            json!(format!("{kind}{}", if is_list { "List" } else { "" })),
-        );
-        value["metadata"]
-            .as_object_mut()
-            .and_then(|metadata| metadata.remove("managedFields"));
-        if let (Self::Metadata, Some(fields)) = (self, value.as_object_mut()) {
+        if self == Self::Table {
+            return table(resource, &value);
+        }
+
+        let mut kind = self.kind(resource).to_owned();
+        if let Some(items) = value["items"].as_array() {
+            let shown = items.iter().map(|item| self.show(resource, item.clone()));
+            value["items"] = shown.collect();
+            kind.push_str("List");
+        }
+        value["apiVersion"] = json!(self.api_version(resource));
+        value["kind"] = json!(kind);
+
+        if let Some(metadata) = value["metadata"].as_object_mut() {
+            metadata.remove("managedFields");
+        }
+        if self == Self::Metadata
+            && let Some(fields) = value.as_object_mut()
+        {
             fields.retain(|field, _| field != "spec" && field != "status");
         }
         value
     }
+
+    fn api_version(self, resource: &Resource) -> String {
+        match self {
+            Self::Metadata => "meta.k8s.io/v1".to_owned(),
+            _ => format!("{}/v1", resource.group),
+        }
+    }
+
+    fn kind(self, resource: &Resource) -> &'static str {
+        if self == Self::Metadata {
+            return "PartialObjectMetadata";
+        }
+
+        match resource.kind {
+            // A request is answered by the Build that it made.
+            "BuildRequest" => "Build",
+            kind => kind,
+        }
+    }
 }
 
-/// The ImageStreamTags of a stream.
+/// The ImageStreamTags of a stream: one for each tag that has an image.
 pub fn tags(stream: &Value) -> impl Iterator<Item = Value> {
-    items(&stream["status"]["tags"]).filter(|entry| entry["items"][0].is_object()).map(move |entry| {
-        let (newest, own) = (&entry["items"][0], &stream["metadata"]);
-        let name = format!("{}:{}", text(&own["name"]), text(&entry["tag"]));
-        let details = json!({"kind": "DockerImage", "apiVersion": "image.openshift.io/1.0", "Id": "", "Created": newest["created"], "ContainerConfig": {}});
-        json!({
-            "apiVersion": format!("{IMAGE}/v1"),
-            "kind": "ImageStreamTag",
-            "metadata": {"name": name, "namespace": own["namespace"], "uid": own["uid"], "resourceVersion": own["resourceVersion"], "creationTimestamp": newest["created"], "labels": own["labels"]},
-            "tag": items(&stream["spec"]["tags"]).find(|tag| tag["name"] == entry["tag"]),
-            "generation": newest["generation"],
-            "lookupPolicy": {"local": false},
-            "image": {
-                "metadata": {"name": newest["image"], "creationTimestamp": newest["created"]},
-                "dockerImageReference": newest["dockerImageReference"],
-                "dockerImageMetadata": details,
-                "dockerImageMetadataVersion": "1.0",
-            },
-        })
+    let histories = stream["status"]["tags"].as_array().into_iter().flatten();
+    histories
+        .filter(|history| history["items"][0].is_object())
+        .map(move |history| image_stream_tag(stream, history))
+}
+
+/// `history` is an entry of the stream's `status.tags`.
+fn image_stream_tag(stream: &Value, history: &Value) -> Value {
+    let metadata = &stream["metadata"];
+    let newest = &history["items"][0];
+    let name = format!("{}:{}", text(&metadata["name"]), text(&history["tag"]));
+
+    let mut spec_tags = stream["spec"]["tags"].as_array().into_iter().flatten();
+    let spec_tag = spec_tags.find(|tag| tag["name"] == history["tag"]);
+
+    json!({
+        "apiVersion": format!("{IMAGE}/v1"),
+        "kind": "ImageStreamTag",
+        "metadata": {
+            "name": name,
+            "namespace": metadata["namespace"],
+            "uid": metadata["uid"],
+            "resourceVersion": metadata["resourceVersion"],
+            "creationTimestamp": newest["created"],
+            "labels": metadata["labels"],
+        },
+        "tag": spec_tag,
+        "generation": newest["generation"],
+        "lookupPolicy": {"local": false},
+        "image": image(newest),
     })
 }
 
-fn table(resource: &Resource, objects: &[&Value], metadata: Value) -> Value {
+/// The Image that an item of a tag's history names.
+fn image(item: &Value) -> Value {
+    json!({
+        "metadata": {"name": item["image"], "creationTimestamp": item["created"]},
+        "dockerImageReference": item["dockerImageReference"],
+        "dockerImageMetadata": {
+            "kind": "DockerImage",
+            "apiVersion": "image.openshift.io/1.0",
+            "Id": "",
+            "Created": item["created"],
+            "ContainerConfig": {},
+        },
+        "dockerImageMetadataVersion": "1.0",
+    })
+}
+
+/// `value` is an object or a list of them.
+fn table(resource: &Resource, value: &Value) -> Value {
+    let mut metadata = json!({
+        "resourceVersion": value["metadata"]["resourceVersion"],
+        "continue": null,
+    });
+    let rows: Vec<Value> = match value["items"].as_array() {
+        Some(items) => {
+            metadata["continue"] = value["metadata"]["continue"].clone();
+            items.iter().map(|item| row(resource, item)).collect()
+        }
+        None => vec![row(resource, value)],
+    };
+
+    json!({
+        "kind": "Table",
+        "apiVersion": "meta.k8s.io/v1",
+        "metadata": metadata,
+        "columnDefinitions": columns(resource),
+        "rows": rows,
+    })
+}
+
+fn columns(resource: &Resource) -> Vec<Value> {
     let titles: &[&str] = match resource.kind {
         "BuildConfig" => &["Name", "Type", "From", "Latest"],
         "Build" => &["Name", "Type", "From", "Status", "Started", "Duration"],
         "ImageStream" => &["Name", "Image Repository", "Tags", "Updated"],
         _ => &["Name", "Image Reference", "Updated"],
     };
-    let column = |title: &&str| json!({"name": title, "type": "string", "format": if *title == "Name" { "name" } else { "" }, "description": "", "priority": 0});
-    let row = |object: &&Value| json!({"cells": cells(resource.kind, object), "object": Form::Metadata.show(resource, (*object).clone())});
-    let (columns, rows): (Vec<Value>, Vec<Value>) = (
-        titles.iter().map(column).collect(),
-        objects.iter().map(row).collect(),
-    );
-    json!({"kind": "Table", "apiVersion": "meta.k8s.io/v1", "metadata": metadata, "columnDefinitions": columns, "rows": rows})
+    titles.iter().copied().map(column).collect()
 }
 
-fn cells(kind: &str, object: &Value) -> Value {
-    let (name, status) = (&object["metadata"]["name"], &object["status"]);
-    let ago = |time: &str| {
-        time.parse()
-            .map(|time| format!("{} ago", crate::api::span::age(time, Timestamp::now())))
-            .unwrap_or_default()
+fn column(title: &str) -> Value {
+    let format = if title == "Name" { "name" } else { "" };
+    json!({"name": title, "type": "string", "format": format, "description": "", "priority": 0})
+}
+
+/// Its cells are in the order of `columns`.
+fn row(resource: &Resource, object: &Value) -> Value {
+    let cells = match resource.kind {
+        "BuildConfig" => build_config_cells(object),
+        "Build" => build_cells(object),
+        "ImageStream" => stream_cells(object),
+        _ => tag_cells(object),
     };
-    match kind {
-        "BuildConfig" => json!([
-            name,
-            "Docker",
-            "Dockerfile",
-            status["lastVersion"].as_u64().unwrap_or(0)
-        ]),
-        "Build" => {
-            let reason = status["reason"]
-                .as_str()
-                .map(|reason| format!(" ({reason})"))
-                .unwrap_or_default();
-            let duration = status["duration"]
-                .as_u64()
-                .map(|nanoseconds| format!("{}s", nanoseconds / 1_000_000_000))
-                .unwrap_or_default();
-            json!([
-                name,
-                "Docker",
-                "Dockerfile",
-                format!("{}{reason}", text(&status["phase"])),
-                ago(text(&status["startTimestamp"])),
-                duration
-            ])
-        }
-        "ImageStream" => {
-            let names: Vec<&str> = items(&status["tags"])
-                .map(|entry| text(&entry["tag"]))
-                .collect();
-            let updated = items(&status["tags"])
-                .map(|entry| text(&entry["items"][0]["created"]))
-                .max()
-                .unwrap_or_default();
-            json!([
-                name,
-                text(&status["dockerImageRepository"]),
-                crate::api::some_of(&names, 3),
-                ago(updated)
-            ])
-        }
-        _ => {
-            json!([
-                name,
-                object["image"]["dockerImageReference"],
-                ago(text(&object["metadata"]["creationTimestamp"]))
-            ])
-        }
+    json!({"cells": cells, "object": Form::Metadata.show(resource, object.clone())})
+}
+
+fn build_config_cells(config: &Value) -> Value {
+    let latest = config["status"]["lastVersion"].as_u64().unwrap_or(0);
+    json!([config["metadata"]["name"], "Docker", "Dockerfile", latest])
+}
+
+fn build_cells(build: &Value) -> Value {
+    let name = &build["metadata"]["name"];
+    let status = &build["status"];
+    let started = ago(text(&status["startTimestamp"]));
+
+    let mut phase = text(&status["phase"]).to_owned();
+    if let Some(reason) = status["reason"].as_str() {
+        phase += &format!(" ({reason})");
     }
+
+    let duration = match status["duration"].as_u64() {
+        Some(nanoseconds) => format!("{}s", nanoseconds / 1_000_000_000),
+        None => String::new(),
+    };
+
+    json!([name, "Docker", "Dockerfile", phase, started, duration])
+}
+
+fn stream_cells(stream: &Value) -> Value {
+    let name = &stream["metadata"]["name"];
+    let repository = text(&stream["status"]["dockerImageRepository"]);
+
+    let mut tags = Vec::new();
+    let mut updated = "";
+    for history in stream["status"]["tags"].as_array().into_iter().flatten() {
+        tags.push(text(&history["tag"]));
+        updated = updated.max(text(&history["items"][0]["created"]));
+    }
+
+    json!([name, repository, some_of(&tags, 3), ago(updated)])
+}
+
+fn tag_cells(tag: &Value) -> Value {
+    let name = &tag["metadata"]["name"];
+    let updated = ago(text(&tag["metadata"]["creationTimestamp"]));
+    json!([name, tag["image"]["dockerImageReference"], updated])
+}
+
+/// Empty unless `timestamp` is one.
+fn ago(timestamp: &str) -> String {
+    match timestamp.parse() {
+        Ok(time) => format!("{} ago", span::age(time, Timestamp::now())),
+        Err(_) => String::new(),
+    }
+}
+
+/// The text of a JSON string that may be null or absent.
+fn text(value: &Value) -> &str {
+    value.as_str().unwrap_or_default()
 }
