@@ -1,17 +1,20 @@
 //! A small client for the API server, far cheaper than starting kubectl for each question.
 //!
-//! It speaks HTTP/1.0 to a `kubectl proxy` on a Unix socket, which spares it TLS and chunked bodies.
+//! It speaks HTTP/1.0 to a `kubectl proxy` on a Unix socket, which spares it TLS and chunked
+//! bodies. The [`ControlPlane`](crate::ControlPlane) starts that proxy.
 
 use std::fs::File;
-use std::io::{BufRead, BufReader, Read, Write};
+use std::io::{BufRead, BufReader, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 
+use crate::NAMESPACE;
+use crate::proxy::read_head;
 use crate::wait::PATIENCE;
 
 pub(crate) const SOCKET: &str = "api.sock";
@@ -19,48 +22,69 @@ pub(crate) const SOCKET: &str = "api.sock";
 /// Acts as the administrator. Paths come from [`path`].
 #[derive(Clone)]
 pub struct Api {
-    /// The socket's directory. Going through it keeps a deep checkout within the limit on socket paths.
+    /// The socket's directory. Going through it keeps a deep checkout within the limit on the
+    /// length of a socket's path.
     dir: Arc<File>,
+}
+
+struct Response {
+    status: u16,
+    body: BufReader<UnixStream>,
 }
 
 /// The URL path of an object, or of the collection if `name` is empty.
 ///
-/// `resource` is a lower-case plural, and may start with `NAMESPACE/`; namespaced kinds are otherwise
-/// looked for in `laminate`.
+/// `resource` is a lower-case plural, and may start with `NAMESPACE/`; namespaced kinds are
+/// otherwise looked for in `laminate`.
 pub fn path(resource: &str, name: &str) -> String {
-    let (namespace, plural) = resource
-        .split_once('/')
-        .unwrap_or((crate::NAMESPACE, resource));
-    let (group, is_namespaced) = match plural {
-        "nodes" | "namespaces" => ("api/v1", false),
-        "machineconfigs" | "machineconfigpools" => {
-            ("apis/machineconfiguration.openshift.io/v1", false)
-        }
-        "layeredpools" | "poolrevisions" => ("apis/laminate.dev/v1alpha1", false),
-        "customresourcedefinitions" => ("apis/apiextensions.k8s.io/v1", false),
-        "apiservices" => ("apis/apiregistration.k8s.io/v1", false),
-        "imagestreams" | "buildconfigs" | "builds" => ("apis/laminate.dev/v1alpha1", true),
-        "deployments" | "daemonsets" | "replicasets" => ("apis/apps/v1", true),
-        "jobs" => ("apis/batch/v1", true),
-        "leases" => ("apis/coordination.k8s.io/v1", true),
-        "poddisruptionbudgets" => ("apis/policy/v1", true),
-        _ => ("api/v1", true),
-    };
-    let scope = if is_namespaced {
-        format!("/namespaces/{namespace}")
-    } else {
-        String::new()
-    };
-    format!("/{group}{scope}/{plural}/{name}")
-        .trim_end_matches('/')
-        .to_owned()
+    let (namespace, plural) = resource.split_once('/').unwrap_or((NAMESPACE, resource));
+
+    let mut path = group_path(plural).to_owned();
+    if is_namespaced(plural) {
+        path += &format!("/namespaces/{namespace}");
+    }
+    path += &format!("/{plural}/{name}");
+
+    path.trim_end_matches('/').to_owned()
+}
+
+fn group_path(plural: &str) -> &'static str {
+    match plural {
+        "machineconfigs" | "machineconfigpools" => "/apis/machineconfiguration.openshift.io/v1",
+        "layeredpools" | "poolrevisions" => "/apis/laminate.dev/v1alpha1",
+        "imagestreams" | "buildconfigs" | "builds" => "/apis/laminate.dev/v1alpha1",
+        "customresourcedefinitions" => "/apis/apiextensions.k8s.io/v1",
+        "apiservices" => "/apis/apiregistration.k8s.io/v1",
+        "deployments" | "daemonsets" | "replicasets" => "/apis/apps/v1",
+        "jobs" => "/apis/batch/v1",
+        "leases" => "/apis/coordination.k8s.io/v1",
+        "poddisruptionbudgets" => "/apis/policy/v1",
+        "roles" | "clusterroles" => "/apis/rbac.authorization.k8s.io/v1",
+        _ => "/api/v1",
+    }
+}
+
+fn is_namespaced(plural: &str) -> bool {
+    const CLUSTER_SCOPED: [&str; 9] = [
+        "nodes",
+        "namespaces",
+        "machineconfigs",
+        "machineconfigpools",
+        "layeredpools",
+        "poolrevisions",
+        "customresourcedefinitions",
+        "apiservices",
+        "clusterroles",
+    ];
+
+    !CLUSTER_SCOPED.contains(&plural)
 }
 
 impl Api {
     pub(crate) fn new(dir: &Path) -> Result<Self> {
-        Ok(Self {
-            dir: Arc::new(File::open(dir)?),
-        })
+        let dir = Arc::new(File::open(dir)?);
+
+        Ok(Self { dir })
     }
 
     /// `get("machineconfigpools", "worker")`; see [`path`].
@@ -71,18 +95,18 @@ impl Api {
     /// As `get`, with `None` for an object that does not exist.
     pub fn find(&self, resource: &str, name: &str) -> Result<Option<Value>> {
         let (status, body) = self.request("GET", &path(resource, name), None)?;
-        ensure!(
-            matches!(status, 200 | 404),
-            "getting {resource} {name}: {status} {}",
-            body["message"]
-        );
-        Ok((status == 200).then_some(body))
+
+        match status {
+            200 => Ok(Some(body)),
+            404 => Ok(None),
+            _ => bail!("getting {resource} {name}: {status} {}", body["message"]),
+        }
     }
 
     pub fn list(&self, resource: &str) -> Result<Vec<Value>> {
-        Ok(serde_json::from_value(
-            self.get(resource, "")?["items"].take(),
-        )?)
+        let mut list = self.get(resource, "")?;
+
+        Ok(serde_json::from_value(list["items"].take())?)
     }
 
     pub fn create(&self, resource: &str, object: &Value) -> Result<Value> {
@@ -96,85 +120,88 @@ impl Api {
 
     /// Creates the object, or replaces what an earlier `apply` of it set.
     pub fn apply(&self, resource: &str, object: &Value) -> Result<Value> {
-        let name = object["metadata"]["name"]
-            .as_str()
-            .context("the object has no name")?;
-        self.expect(
-            "APPLY",
-            &format!("{}?fieldManager=lab&force=true", path(resource, name)),
-            Some(object),
-        )
+        let name = object["metadata"]["name"].as_str();
+        let name = name.context("the object has no name")?;
+
+        let url = format!("{}?fieldManager=lab&force=true", path(resource, name));
+        self.expect("APPLY", &url, Some(object))
     }
 
     pub fn delete(&self, resource: &str, name: &str) -> Result<()> {
-        self.expect("DELETE", &path(resource, name), None).map(drop)
+        self.expect("DELETE", &path(resource, name), None)?;
+        Ok(())
     }
 
-    /// The events of a watch on a collection's path, starting with what exists. Ends when the connection does.
+    /// The events of a watch on a collection's path, starting with what exists. It ends when the
+    /// connection does.
     pub fn watch(&self, path: &str) -> Result<impl Iterator<Item = Value> + Send + use<>> {
-        let (status, reader) =
-            self.send("GET", &format!("{path}?watch=true&resourceVersion=0"), None)?;
+        let url = format!("{path}?watch=true&resourceVersion=0");
+        let Response { status, body } = self.send("GET", &url, None)?;
         ensure!(status == 200, "watching {path}: {status}");
-        reader.get_ref().set_read_timeout(None)?;
-        Ok(reader
-            .lines()
-            .map_while(|line| serde_json::from_str(&line.ok()?).ok()))
+
+        body.get_ref().set_read_timeout(None)?;
+        let lines = body.lines().map_while(Result::ok);
+        Ok(lines.map_while(|line| serde_json::from_str(&line).ok()))
     }
 
     /// The body of a request that must succeed.
     pub fn expect(&self, method: &str, path: &str, body: Option<&Value>) -> Result<Value> {
         let (status, answer) = self.request(method, path, body)?;
-        ensure!(
-            status < 300,
-            "{method} {path}: {status} {}",
-            answer.get("message").unwrap_or(&answer)
-        );
+        if status >= 300 {
+            let message = answer.get("message").unwrap_or(&answer);
+            bail!("{method} {path}: {status} {message}");
+        }
+
         Ok(answer)
     }
 
     /// The status and body of any request. A body that is not JSON becomes a string.
     pub fn request(&self, method: &str, path: &str, body: Option<&Value>) -> Result<(u16, Value)> {
-        let (status, mut reader) = self
+        let response = self
             .send(method, path, body)
             .with_context(|| format!("{method} {path}"))?;
-        let mut text = String::new();
-        reader.read_to_string(&mut text)?;
-        Ok((
-            status,
-            serde_json::from_str(&text).unwrap_or(Value::String(text)),
-        ))
+
+        let text = std::io::read_to_string(response.body)?;
+        let answer = serde_json::from_str(&text).unwrap_or(Value::String(text));
+        Ok((response.status, answer))
     }
 
-    fn send(
-        &self,
-        method: &str,
-        path: &str,
-        body: Option<&Value>,
-    ) -> Result<(u16, BufReader<UnixStream>)> {
-        let (method, media_type) = match method {
-            "APPLY" => ("PATCH", "apply-patch+yaml"),
-            "PATCH" => ("PATCH", "merge-patch+json"),
-            other => (other, "json"),
-        };
-        let body = body.map(Value::to_string).unwrap_or_default();
-        let head = format!(
-            "Host: localhost\r\nContent-Type: application/{media_type}\r\nContent-Length: {}",
-            body.len()
-        );
-        let mut stream =
-            UnixStream::connect(format!("/proc/self/fd/{}/{SOCKET}", self.dir.as_raw_fd()))?;
+    fn send(&self, method: &str, path: &str, body: Option<&Value>) -> Result<Response> {
+        let socket = format!("/proc/self/fd/{}/{SOCKET}", self.dir.as_raw_fd());
+        let mut stream = UnixStream::connect(socket)?;
         stream.set_read_timeout(Some(PATIENCE))?;
-        stream.write_all(format!("{method} {path} HTTP/1.0\r\n{head}\r\n\r\n{body}").as_bytes())?;
-        let mut reader = BufReader::new(stream);
-        let head: Vec<String> = reader
-            .by_ref()
-            .lines()
-            .map_while(Result::ok)
-            .take_while(|line| !line.is_empty())
-            .collect();
-        let status = head
-            .first()
-            .and_then(|line| line.split(' ').nth(1)?.parse().ok());
-        Ok((status.context("the proxy did not answer")?, reader))
+        stream.write_all(request_text(method, path, body).as_bytes())?;
+
+        let mut body = BufReader::new(stream);
+        let status = status_in(&read_head(&mut body)).context("the proxy did not answer")?;
+        Ok(Response { status, body })
     }
+}
+
+/// `method` may also be `APPLY`, for a server-side apply.
+fn request_text(method: &str, path: &str, body: Option<&Value>) -> String {
+    let media_type = match method {
+        "APPLY" => "apply-patch+yaml",
+        "PATCH" => "merge-patch+json",
+        _ => "json",
+    };
+    let method = if method == "APPLY" { "PATCH" } else { method };
+
+    let body = body.map(Value::to_string).unwrap_or_default();
+    let length = body.len();
+    format!(
+        "{method} {path} HTTP/1.0\r\n\
+         Host: localhost\r\n\
+         Content-Type: application/{media_type}\r\n\
+         Content-Length: {length}\r\n\
+         \r\n\
+         {body}"
+    )
+}
+
+/// Reads `HTTP/1.0 200 OK`.
+fn status_in(head: &[String]) -> Option<u16> {
+    let code = head.first()?.split(' ').nth(1)?;
+
+    code.parse().ok()
 }

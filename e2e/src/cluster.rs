@@ -1,6 +1,8 @@
-//! `make e2e-cluster`: laminate installed from its image onto real kubelets, with builds in real Jobs.
+//! `make e2e-cluster`: laminate installed from its image onto real kubelets, with builds in Jobs.
 //!
-//! The cluster has a network namespace of its own. Each node's host is still a lab node's sysroot.
+//! It proves what a [`Lab`](crate::Lab) cannot, since no pod runs there: the image, the manifests
+//! and the build Jobs. The cluster has a network namespace of its own. Each node's host is still a
+//! lab node's sysroot.
 
 use std::path::Path;
 use std::process::Command;
@@ -13,15 +15,19 @@ use crate::network::{HUB, Network};
 use crate::real_node::{self, RealNode};
 use crate::watch::NodeWatch;
 use crate::{
-    ControlPlane, Process, Registry, Run, Sandbox, files_config, kubelet, objects, tools, wait_for,
-    wait_until,
+    Api, Base, ControlPlane, Process, Registry, Run, Sandbox, condition, files_config, holds,
+    kubelet, objects, tools, wait_for, wait_until,
 };
 
 const NODES: u8 = 2;
 const CUSTOM: &str = "worker-build-mco-content-custom";
+const SLOW_STEP: &str = "RUN sleep 5 && echo one >/usr/share/custom";
 
 struct Cluster {
     nodes: Vec<RealNode>,
+    api: Api,
+    /// The base with dnf, which the pool is built on.
+    base: String,
     registry: Registry,
     plane: ControlPlane,
     package_server: Option<Process>,
@@ -30,28 +36,21 @@ struct Cluster {
 
 /// `trees` is what `hack/builder-trees.sh` made.
 pub fn run(trees: &Path, say: &dyn Fn(&str)) -> Result<()> {
-    let (mut cluster, base) = Cluster::start(trees)?;
+    let mut cluster = Cluster::start(trees)?;
     say("Two kubelets are Ready.");
-    let installed = cluster
-        .install(trees, &base)
-        .inspect(|()| say("laminate is installed from its image."));
-    let outcome = installed
-        .and_then(|()| cluster.story(say))
-        .map_err(|error| {
-            let pods = cluster
-                .plane
-                .kubectl(&["get", "pods,builds.laminate.dev,lp", "-A", "-o", "wide"])
-                .outcome();
-            error.context(pods.map(|outcome| outcome.stdout).unwrap_or_default())
-        });
+
+    let outcome = cluster.story(trees, say);
+    let outcome = outcome.map_err(|error| error.context(cluster.overview()));
     cluster.plane.sandbox.hold_if_failed(outcome)
 }
 
+/// Starting and installing.
 impl Cluster {
-    fn start(trees: &Path) -> Result<(Self, String)> {
+    fn start(trees: &Path) -> Result<Self> {
         let sandbox = Sandbox::new()?;
         let hub = Network::hub(&sandbox)?;
         let registry = Registry::start_in(&sandbox, &json!({}))?;
+
         let mut plane = ControlPlane::start(&sandbox)?;
         plane.start_controllers()?;
         hub.forward_api_service(&plane)?;
@@ -60,251 +59,319 @@ impl Cluster {
         let with_dnf = registry.reference("os/coreos:dnf");
         registry.push_archive(&base.reference, &trees.join("dnf.tar"), &with_dnf)?;
         real_node::push_pod_images(&registry, &base, trees)?;
-
-        let host = &registry.host;
-        let hosts_toml = format!(
-            "server = \"http://{host}\"\n[host.\"http://{host}\"]\ncapabilities = [\"pull\", \"resolve\"]\n"
-        );
-        real_node::describe_registry(&sandbox, host, &hosts_toml)?;
+        real_node::describe_registry(&sandbox, &registry.host, &hosts_toml(&registry.host))?;
 
         let mut cluster = Self {
             nodes: Vec::new(),
+            api: plane.api.clone(),
+            base: with_dnf,
             registry,
             plane,
             package_server: None,
             hub,
         };
+        cluster.start_nodes(&base)?;
+        Ok(cluster)
+    }
+
+    fn start_nodes(&mut self, base: &Base) -> Result<()> {
+        let Self {
+            plane,
+            hub,
+            registry,
+            ..
+        } = self;
+
         for number in 1..=NODES {
             let object = kubelet::node(&format!("node-{number}"));
-            let node = RealNode::start(
-                &cluster.plane,
-                &cluster.hub,
-                &cluster.registry,
-                &base,
-                &object,
-                number,
-            )?;
-            cluster.nodes.push(node);
+            let node = RealNode::start(plane, hub, registry, base, &object, number)?;
+            self.nodes.push(node);
         }
+
         wait_until("the nodes", || {
-            Ok(cluster
-                .plane
-                .api
-                .list("nodes")?
-                .iter()
-                .all(|node| crate::holds(node, "Ready")))
-        })?;
-        Ok((cluster, with_dnf))
+            let nodes = self.api.list("nodes")?;
+            Ok(nodes.iter().all(|node| holds(node, "Ready")))
+        })
     }
 
-    fn laminate(&self, args: &[&str]) -> Result<Command> {
-        Ok(self.plane.command(tools::laminate()?, args))
+    fn install(&mut self, trees: &Path) -> Result<()> {
+        let image = self.registry.reference("laminate-image");
+        let mut push = self.registry.crane(&["push"]);
+        push.arg(tools::repository().join("target/image"));
+        push.arg(&image).run()?;
+
+        self.serve_packages(trees)?;
+        let settings = json!({"builds": {"repositoriesConfigMap": "repositories"}});
+        let sandbox = &self.plane.sandbox;
+        let settings_file = sandbox.write("settings.json", settings.to_string())?;
+
+        let mut install = self.laminate(&["install", "--oc-api", "--base", &self.base])?;
+        install.args(["--insecure-registry", &self.registry.host]);
+        install.arg("--settings").arg(settings_file);
+        install.args(["--registry", &self.registry.reference("laminate")]);
+        install.args(["--image", &image]);
+        install.args(["--builder-image", &self.registry.reference("builder")]);
+        install.run()?;
+
+        self.point_daemons_at_lab_nodes()?;
+        let pool = objects::pool("worker");
+        self.api.create("machineconfigpools", &pool)?;
+        Ok(())
     }
 
-    fn install(&mut self, trees: &Path, base: &str) -> Result<()> {
-        let (sandbox, registry, api) = (&self.plane.sandbox, &self.registry, &self.plane.api);
-        registry
-            .crane(&["push"])
-            .arg(tools::repository().join("target/image"))
-            .arg(registry.reference("laminate-image"))
-            .run()?;
-        let (packages, mut server) = (
-            format!("{HUB}:{}", sandbox.port()?),
-            sandbox.command("busybox"),
-        );
-        server
-            .args(["httpd", "-f", "-p", &packages, "-h"])
-            .arg(trees.join("repository"));
+    /// Starts a server of RPMs, and names it in the ConfigMap `repositories`.
+    fn serve_packages(&mut self, trees: &Path) -> Result<()> {
+        let sandbox = &self.plane.sandbox;
+        let address = format!("{HUB}:{}", sandbox.port()?);
+
+        let mut server = sandbox.command("busybox");
+        server.args(["httpd", "-f", "-p", &address, "-h"]);
+        server.arg(trees.join("repository"));
         self.package_server = Some(sandbox.spawn("packages", server)?);
-        api.create("namespaces", &json!({"metadata": {"name": "laminate"}}))?;
-        api.create("configmaps", &json!({"metadata": {"name": "repositories"}, "data": {"lab.repo": format!("[lab]\nbaseurl=http://{packages}\ngpgcheck=0\n")}}))?;
-        let settings = sandbox.write(
-            "settings.json",
-            json!({"builds": {"repositoriesConfigMap": "repositories"}}).to_string(),
-        )?;
-        let mut install = self.laminate(&[
-            "install",
-            "--oc-api",
-            "--base",
-            base,
-            "--insecure-registry",
-            &registry.host,
-            "--settings",
-        ])?;
-        install.arg(settings).args([
-            "--registry",
-            &registry.reference("laminate"),
-            "--image",
-            &registry.reference("laminate-image"),
-        ]);
-        install
-            .args(["--builder-image", &registry.reference("builder")])
-            .run()?;
-        // The host that each daemon is given is its lab node, and not this machine.
-        let nodes = sandbox.dir().join("nodes").display().to_string();
-        let change = |path: &str, value: Value| json!({"op": "replace", "path": format!("/spec/template/spec/{path}"), "value": value});
-        let patch = json!([
-            change("volumes/0/hostPath/path", json!(nodes)),
-            change("containers/0/volumeMounts/0/mountPath", json!(nodes)),
-            change(
-                "containers/0/args/4",
-                json!(format!("{nodes}/$(NODE_NAME)/root"))
-            ),
-        ]);
-        self.plane
-            .kubectl(&[
-                "patch",
-                "daemonset",
-                "laminate-daemon",
-                "--type=json",
-                "-p",
-                &patch.to_string(),
-            ])
-            .run()?;
-        api.create("machineconfigpools", &objects::pool("worker"))
-            .map(drop)
+
+        let namespace = json!({"metadata": {"name": "laminate"}});
+        self.api.create("namespaces", &namespace)?;
+
+        let repositories = json!({
+            "metadata": {"name": "repositories"},
+            "data": {"lab.repo": format!("[lab]\nbaseurl=http://{address}\ngpgcheck=0\n")},
+        });
+        self.api.create("configmaps", &repositories)?;
+        Ok(())
     }
 
-    fn story(&self, say: &dyn Fn(&str)) -> Result<()> {
-        let (api, watch) = (&self.plane.api, NodeWatch::start(&self.plane.api));
-        let settle = || {
-            self.laminate(&["status", "worker", "--wait", "--timeout", "10m"])?
-                .run()
-        };
-        let all_have = |path: &str, text: &str| {
-            crate::require(
-                self.nodes
-                    .iter()
-                    .all(|node| node.machine.text(path).as_deref() == Some(text)),
-                &format!("{path} is wrong"),
-            )
-        };
-        let oc = |args: &[&str]| self.plane.command("oc", args);
-        let edit = |text: &str| {
-            api.patch(
-                "buildconfigs",
-                CUSTOM,
-                &json!({"spec": {"source": {"dockerfile": text}}}),
-            )
-        };
-        let expect = |kind: &str, words: &str| {
-            wait_until(words, || {
-                Ok(
-                    crate::condition(&api.get("layeredpools", "worker")?, kind)["message"]
-                        .to_string()
-                        .contains(words),
-                )
+    /// The host that each daemon is given is its lab node, and not this machine.
+    fn point_daemons_at_lab_nodes(&self) -> Result<()> {
+        let nodes = self.plane.sandbox.dir().join("nodes").display().to_string();
+        let root = format!("{nodes}/$(NODE_NAME)/root");
+
+        let replace = |path: &str, value: &str| {
+            json!({
+                "op": "replace",
+                "path": format!("/spec/template/spec/{path}"),
+                "value": value,
             })
         };
+        let patch = json!([
+            replace("volumes/0/hostPath/path", &nodes),
+            replace("containers/0/volumeMounts/0/mountPath", &nodes),
+            replace("containers/0/args/4", &root),
+        ]);
 
-        api.apply(
-            "machineconfigs",
-            &files_config("50-a", "worker", &[("/etc/a", "1")]),
-        )?;
-        let spec = json!({"settle": "0s", "packages": ["greeting"], "disruption": {"files": [{"path": "/etc/a", "actions": [{"type": "None"}]}]}});
-        api.create("layeredpools", &json!({"apiVersion": "laminate.dev/v1alpha1", "kind": "LayeredPool", "metadata": {"name": "worker"}, "spec": spec}))?;
-        api.patch(
-            "machineconfigpools",
-            "worker",
-            &json!({"spec": {"paused": true}}),
-        )?;
-        self.laminate(&["enable", "worker"])?.run()?;
-        expect("InProgress", "is Running")?;
-        self.kill_leader()?;
-        expect("InProgress", "paused")?;
-        ensure!(
-            api.list("builds")?.len() == 1
-                && self
-                    .laminate(&["logs", "worker"])?
-                    .run()?
-                    .contains("greeting"),
-            "the build was not adopted"
-        );
+        let mut kubectl = self.kubectl(&["patch", "daemonset", "laminate-daemon"]);
+        kubectl.args(["--type=json", "-p", &patch.to_string()]);
+        kubectl.run()?;
+        Ok(())
+    }
+}
+
+/// The story.
+impl Cluster {
+    fn story(&mut self, trees: &Path, say: &dyn Fn(&str)) -> Result<()> {
+        self.install(trees)?;
+        say("laminate is installed from its image.");
+        let watch = NodeWatch::start(&self.api);
+
+        self.build_packages()?;
         say("A Job installed an RPM with dnf, and a new leader adopted that build.");
 
-        edit("RUN echo about to fail && false")?;
-        expect("ImageBuildDegraded", "about to fail")?;
-        for (what, text) in [
-            ("cold", "RUN sleep 5 && echo one >/usr/share/custom"),
-            (
-                "cached",
-                "RUN sleep 5 && echo one >/usr/share/custom\nLABEL a=b",
-            ),
-        ] {
-            let (started, revision) = (
-                Instant::now(),
-                api.get("layeredpools", "worker")?["status"]["revision"].clone(),
-            );
-            edit(text)?;
-            wait_until("the build", || {
-                Ok(api.get("layeredpools", "worker")?["status"]["revision"] != revision)
-            })?;
-            say(&format!(
-                "A {what} custom build, with a step of 5 s, made a revision in {:.1} s.",
-                started.elapsed().as_secs_f64()
-            ));
-        }
-        ensure!(
-            self.laminate(&["logs", "worker"])?
-                .run()?
-                .contains("Using cache"),
-            "the layer cache was not used"
-        );
-        wait_for("oc", || oc(&["get", "bc"]).run())?;
-        ensure!(
-            oc(&["start-build", CUSTOM, "--follow", "--wait"])
-                .run()?
-                .contains("STEP")
-        );
+        self.build_custom(say)?;
+
+        self.start_build_with_oc()?;
         say("oc start-build ran a Job, through the aggregated server's pod.");
 
-        api.patch(
-            "machineconfigpools",
-            "worker",
-            &json!({"spec": {"paused": false}}),
-        )?;
+        self.roll_out(&watch)?;
+        say("The leader was killed in mid-rollout, and both nodes run the image.");
+
+        self.edit_live()?;
+        say("An edit reached both nodes live.");
+
+        let report = wait_for("a clean bill", || self.laminate(&["doctor"])?.run())?;
+        say(&report);
+        Ok(())
+    }
+
+    /// Leaves the pool paused, so that the builds that follow reboot no node.
+    fn build_packages(&self) -> Result<()> {
+        self.write_file("1")?;
+        let spec = json!({
+            "settle": "0s",
+            "packages": ["greeting"],
+            "disruption": objects::no_action_for("/etc/a"),
+        });
+        let settings = objects::layered_pool("worker", spec);
+        self.api.create("layeredpools", &settings)?;
+        self.set_paused(true)?;
+        self.laminate(&["enable", "worker"])?.run()?;
+
+        self.expect("InProgress", "is Running")?;
+        self.kill_leader()?;
+        self.expect("InProgress", "paused")?;
+
+        let builds = self.api.list("builds")?.len();
+        ensure!(builds == 1, "the build was not adopted: there are {builds}");
+        let log = self.build_log()?;
+        ensure!(log.contains("greeting"), "the build's log is:\n{log}");
+        Ok(())
+    }
+
+    fn build_custom(&self, say: &dyn Fn(&str)) -> Result<()> {
+        self.set_dockerfile("RUN echo about to fail && false")?;
+        self.expect("ImageBuildDegraded", "about to fail")?;
+
+        let with_label = format!("{SLOW_STEP}\nLABEL a=b");
+        for (kind, dockerfile) in [("cold", SLOW_STEP), ("cached", &with_label)] {
+            let started = Instant::now();
+            let before = self.revision()?;
+
+            self.set_dockerfile(dockerfile)?;
+            wait_until("the build", || Ok(self.revision()? != before))?;
+
+            let seconds = started.elapsed().as_secs_f64();
+            say(&format!(
+                "A {kind} custom build, with a step of 5 s, made a revision in {seconds:.1} s."
+            ));
+        }
+
+        let log = self.build_log()?;
+        ensure!(log.contains("Using cache"), "the layer cache was not used");
+        Ok(())
+    }
+
+    fn start_build_with_oc(&self) -> Result<()> {
+        let oc = |args: &[&str]| self.plane.command("oc", args).run();
+        wait_for("oc", || oc(&["get", "bc"]))?;
+
+        let log = oc(&["start-build", CUSTOM, "--follow", "--wait"])?;
+        ensure!(log.contains("STEP"), "oc followed no log:\n{log}");
+        Ok(())
+    }
+
+    fn roll_out(&self, watch: &NodeWatch) -> Result<()> {
+        self.set_paused(false)?;
         wait_until("a node's turn", || {
             Ok(!watch.seen().ever_cordoned.is_empty())
         })?;
         self.kill_leader()?;
-        settle()?;
-        all_have("/usr/share/packaged", "packaged\n")
-            .and(all_have("/usr/share/custom", "one\n"))?;
-        ensure!(
-            watch.seen().most_cordoned == 1
-                && api
-                    .list("nodes")?
-                    .iter()
-                    .all(|node| node["spec"]["unschedulable"].is_null())
-        );
-        say("The leader was killed in mid-rollout, and both nodes run the image.");
+        self.settle()?;
 
-        api.apply(
-            "machineconfigs",
-            &files_config("50-a", "worker", &[("/etc/a", "2")]),
-        )?;
-        settle().and_then(|_| all_have("/etc/a", "2"))?;
-        ensure!(
-            self.nodes.iter().all(|node| node.machine.boots() == 2) && api.list("jobs")?.is_empty()
-        );
-        say("An edit reached both nodes live.");
-        say(&wait_for("a clean bill", || {
-            self.laminate(&["doctor"])?.run()
-        })?);
+        self.all_have("/usr/share/packaged", "packaged\n")?;
+        self.all_have("/usr/share/custom", "one\n")?;
+
+        let most = watch.seen().most_cordoned;
+        ensure!(most == 1, "{most} nodes were cordoned at once");
+        for node in self.api.list("nodes")? {
+            let is_schedulable = node["spec"]["unschedulable"].is_null();
+            ensure!(is_schedulable, "{} is cordoned", objects::name(&node));
+        }
+        Ok(())
+    }
+
+    fn edit_live(&self) -> Result<()> {
+        self.write_file("2")?;
+        self.settle()?;
+        self.all_have("/etc/a", "2")?;
+
+        for RealNode { machine, .. } in &self.nodes {
+            ensure!(machine.boots() == 2, "{} has rebooted", machine.name);
+        }
+        ensure!(self.api.list("jobs")?.is_empty(), "a Job is left");
+        Ok(())
+    }
+}
+
+/// What the administrator does and sees.
+impl Cluster {
+    fn laminate(&self, args: &[&str]) -> Result<Command> {
+        Ok(self.plane.command(tools::laminate()?, args))
+    }
+
+    fn kubectl(&self, args: &[&str]) -> Command {
+        self.plane.kubectl(args)
+    }
+
+    fn write_file(&self, text: &str) -> Result<()> {
+        let config = files_config("50-a", "worker", &[("/etc/a", text)]);
+
+        self.api.apply("machineconfigs", &config)?;
+        Ok(())
+    }
+
+    fn set_dockerfile(&self, text: &str) -> Result<()> {
+        let patch = json!({"spec": {"source": {"dockerfile": text}}});
+
+        self.api.patch("buildconfigs", CUSTOM, &patch)?;
+        Ok(())
+    }
+
+    fn set_paused(&self, is_paused: bool) -> Result<()> {
+        let patch = json!({"spec": {"paused": is_paused}});
+
+        self.api.patch("machineconfigpools", "worker", &patch)?;
         Ok(())
     }
 
     fn kill_leader(&self) -> Result<()> {
-        self.plane
-            .kubectl(&[
-                "delete",
-                "pods",
-                "-l",
-                "app.kubernetes.io/component=controller",
-                "--force",
-                "--grace-period=0",
-            ])
-            .run()
-            .map(drop)
+        let mut delete = self.kubectl(&["delete", "pods"]);
+        delete.args(["-l", "app.kubernetes.io/component=controller"]);
+        delete.args(["--force", "--grace-period=0"]);
+
+        delete.run()?;
+        Ok(())
     }
+
+    fn settle(&self) -> Result<()> {
+        let mut status = self.laminate(&["status", "worker", "--wait", "--timeout", "10m"])?;
+
+        status.run()?;
+        Ok(())
+    }
+
+    /// Waits until a condition of the LayeredPool has these words.
+    fn expect(&self, kind: &str, words: &str) -> Result<()> {
+        wait_until(words, || {
+            let pool = self.api.get("layeredpools", "worker")?;
+            let message = objects::text(&condition(&pool, kind)["message"]);
+            Ok(message.contains(words))
+        })
+    }
+
+    fn revision(&self) -> Result<Value> {
+        let pool = self.api.get("layeredpools", "worker")?;
+
+        Ok(pool["status"]["revision"].clone())
+    }
+
+    fn build_log(&self) -> Result<String> {
+        self.laminate(&["logs", "worker"])?.run()
+    }
+
+    fn all_have(&self, path: &str, text: &str) -> Result<()> {
+        for RealNode { machine, .. } in &self.nodes {
+            let found = machine.text(path);
+            let name = &machine.name;
+            ensure!(
+                found.as_deref() == Some(text),
+                "{name}: {path} is {found:?}"
+            );
+        }
+        Ok(())
+    }
+
+    /// For a failure's message.
+    fn overview(&self) -> String {
+        let mut get = self.kubectl(&["get", "pods,builds.laminate.dev,lp", "-A", "-o", "wide"]);
+
+        get.outcome().map(|got| got.stdout).unwrap_or_default()
+    }
+}
+
+/// Tells containerd that this registry has no TLS.
+fn hosts_toml(host: &str) -> String {
+    format!(
+        r#"server = "http://{host}"
+[host."http://{host}"]
+capabilities = ["pull", "resolve"]
+"#
+    )
 }

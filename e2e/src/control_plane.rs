@@ -1,5 +1,11 @@
-//! etcd, kube-apiserver and, if wanted, the controller manager and scheduler.
+//! etcd, kube-apiserver and, if wanted, the controller manager and the scheduler.
+//!
+//! All are the real programs, with RBAC and an audit log of what laminate asks. A
+//! [`Lab`](crate::Lab) adds laminate and nodes to this; tests of installing use it bare.
 
+use std::collections::BTreeMap;
+use std::ffi::OsStr;
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -7,13 +13,18 @@ use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
 use crate::api::{self, Api};
+use crate::exits::Exits;
+use crate::objects::text;
 use crate::pki::{Authority, KeyPair};
+use crate::relay::Relay;
 use crate::{NAMESPACE, Process, Run, Sandbox};
 
 pub const SERVICE_RANGE: &str = "10.96.0.0/24";
 pub const SERVICE_ADDRESS: &str = "10.96.0.1";
 const AUDIT_LOG: &str = "logs/audit.log";
+const TOKEN_SECONDS: u64 = 365 * 24 * 3600;
 
+/// Panics when dropped if one of laminate's processes has crashed; see [`crate::exits`].
 pub struct ControlPlane {
     pub api: Api,
     /// An administrator's.
@@ -21,8 +32,11 @@ pub struct ControlPlane {
     pub apiserver: Process,
     pub etcd: Process,
     pub authority: Authority,
+    pub exits: Exits,
     pub sandbox: Sandbox,
-    url: String,
+    address: String,
+    /// By the name of the ServiceAccount whose calls go through it.
+    relays: BTreeMap<String, Relay>,
     helpers: Vec<Process>,
 }
 
@@ -42,78 +56,119 @@ impl Call {
     pub fn is_write(&self) -> bool {
         !matches!(self.verb.as_str(), "get" | "list" | "watch")
     }
+
+    /// Reads a line of the audit log. The last may be only half written.
+    fn parse(line: &str) -> Option<Self> {
+        let event: Value = serde_json::from_str(line).ok()?;
+        let object = &event["objectRef"];
+
+        let user = text(&event["user"]["username"]);
+        let account = user.rsplit(':').next().unwrap_or_default();
+
+        let mut resource = text(&object["resource"]).to_owned();
+        if let Some(subresource) = object["subresource"].as_str() {
+            resource += &format!("/{subresource}");
+        }
+
+        Some(Self {
+            account: account.to_owned(),
+            verb: text(&event["verb"]).to_owned(),
+            resource,
+            name: text(&object["name"]).to_owned(),
+            status: event["responseStatus"]["code"].as_u64().unwrap_or_default(),
+        })
+    }
 }
 
 impl ControlPlane {
     /// etcd and the API server alone. Returns when they are ready.
     pub fn start(sandbox: &Sandbox) -> Result<Self> {
-        let (etcd, etcd_url) = start_etcd(sandbox)?;
+        let etcd_url = format!("http://127.0.0.1:{}", sandbox.port()?);
+        let etcd = sandbox.spawn("etcd", etcd_command(sandbox, &etcd_url)?)?;
+
         let authority = Authority::new(sandbox, "cluster")?;
         let admin = authority.issue("admin", "/O=system:masters/CN=admin", "")?;
+
         let port = sandbox.port()?;
-        let mut command = apiserver(sandbox, &authority, &admin)?;
-        command.args([
-            format!("--etcd-servers={etcd_url}"),
-            format!("--secure-port={port}"),
-        ]);
+        let mut apiserver = apiserver_command(sandbox, &authority, &admin)?;
+        apiserver.arg(format!("--etcd-servers={etcd_url}"));
+        apiserver.arg(format!("--secure-port={port}"));
+
         let mut plane = Self {
             api: Api::new(sandbox.dir())?,
             kubeconfig: PathBuf::new(),
-            apiserver: sandbox.spawn("kube-apiserver", command)?,
+            apiserver: sandbox.spawn("kube-apiserver", apiserver)?,
             etcd,
             authority,
+            exits: Exits::default(),
             sandbox: sandbox.clone(),
-            url: format!("https://{}:{port}", sandbox.address()),
+            address: format!("{}:{port}", sandbox.address()),
+            relays: BTreeMap::new(),
             helpers: Vec::new(),
         };
         plane.kubeconfig = plane.certificate_kubeconfig("admin", &admin)?;
+
         let mut proxy = plane.kubectl(&["proxy", "--unix-socket", api::SOCKET]);
         proxy.current_dir(sandbox.dir());
-        plane.helpers.push(sandbox.spawn("kubectl-proxy", proxy)?);
+        plane.start_helper("kubectl-proxy", proxy)?;
+
         plane.wait_until_ready()?;
         Ok(plane)
     }
 
     /// The API server's `address:port`.
     pub fn address(&self) -> &str {
-        self.url.trim_start_matches("https://")
+        &self.address
     }
 
     pub fn wait_until_ready(&self) -> Result<()> {
         self.apiserver.wait_for("the API server is ready", || {
             self.api.expect("GET", "/readyz", None)?;
-            self.api.get("namespaces", "default").map(drop)
+            self.api.get("namespaces", "default")?;
+            Ok(())
         })
+    }
+
+    /// Kills `self.apiserver` or `self.etcd`, and returns when the API answers again.
+    pub fn restart(&self, server: &Process) -> Result<()> {
+        let _obstruction = self.exits.obstruct();
+
+        server.restart()?;
+        self.wait_until_ready()
     }
 
     /// Starts the controller manager and the scheduler, without waiting for them.
     pub fn start_controllers(&mut self) -> Result<()> {
-        let common = |program| {
-            let mut command = self.sandbox.command(program);
-            command
-                .args(["--leader-elect=false", "--secure-port=0"])
-                .arg(flag("kubeconfig", &self.kubeconfig));
-            command
-        };
-        let mut manager = common("kube-controller-manager");
+        let plugins = self.sandbox.subdir("flex-volumes")?;
+        let mut manager = self.component("kube-controller-manager");
         manager.arg(flag("root-ca-file", &self.authority.0.certificate));
-        manager.arg(flag(
-            "flex-volume-plugin-dir",
-            &self.sandbox.subdir("flex-volumes")?,
-        ));
+        manager.arg(flag("flex-volume-plugin-dir", &plugins));
         manager.args(["--kube-api-qps=200", "--kube-api-burst=400"]);
-        let scheduler = common("kube-scheduler");
-        self.helpers
-            .push(self.sandbox.spawn("kube-controller-manager", manager)?);
-        self.helpers
-            .push(self.sandbox.spawn("kube-scheduler", scheduler)?);
+        self.start_helper("kube-controller-manager", manager)?;
+
+        let scheduler = self.component("kube-scheduler");
+        self.start_helper("kube-scheduler", scheduler)
+    }
+
+    /// The kubeconfigs that are made for this ServiceAccount from now on lead through a relay.
+    pub fn start_relay(&mut self, account: &str) -> Result<()> {
+        let relay = Relay::start(&self.sandbox, &self.address)?;
+
+        self.relays.insert(account.to_owned(), relay);
         Ok(())
     }
 
+    pub fn relay(&self, account: &str) -> Result<&Relay> {
+        let relay = self.relays.get(account);
+
+        relay.with_context(|| format!("{account} has no relay"))
+    }
+
     /// Any program, with the administrator's `KUBECONFIG`.
-    pub fn command(&self, program: impl AsRef<std::ffi::OsStr>, args: &[&str]) -> Command {
+    pub fn command(&self, program: impl AsRef<OsStr>, args: &[&str]) -> Command {
         let mut command = self.sandbox.command(program);
         command.args(args).env("KUBECONFIG", &self.kubeconfig);
+
         command
     }
 
@@ -123,75 +178,84 @@ impl ControlPlane {
 
     /// `kubectl apply` of YAML or JSON.
     pub fn apply(&self, manifests: impl ToString) -> Result<()> {
-        self.kubectl(&["apply", "--validate=false", "-f", "-"])
-            .run_with(manifests.to_string().as_bytes())
-            .map(drop)
+        let mut apply = self.kubectl(&["apply", "--validate=false", "-f", "-"]);
+
+        apply.run_with(manifests.to_string().as_bytes())?;
+        Ok(())
     }
 
-    /// A kubeconfig for a ServiceAccount of laminate's. Bound to a node, the token names it as a pod's there would.
+    /// A kubeconfig for a ServiceAccount of laminate's. Bound to a node, its token names that node,
+    /// as the token of a pod there would.
     pub fn account_kubeconfig(&self, account: &str, node: Option<&str>) -> Result<PathBuf> {
-        const YEAR: u64 = 365 * 24 * 3600;
         let bound = node.map(|name| json!({"apiVersion": "v1", "kind": "Node", "name": name}));
-        let request = json!({"spec": {"expirationSeconds": YEAR, "boundObjectRef": bound}});
-        let answer = self.api.expect(
-            "POST",
-            &api::path("serviceaccounts", &format!("{account}/token")),
-            Some(&request),
-        )?;
+        let request = json!({
+            "spec": {"expirationSeconds": TOKEN_SECONDS, "boundObjectRef": bound},
+        });
+        let path = api::path("serviceaccounts", &format!("{account}/token"));
+        let answer = self.api.expect("POST", &path, Some(&request))?;
+
         let name = format!("{account}-{}", node.unwrap_or("unbound"));
-        self.write_kubeconfig(&name, &json!({"token": answer["status"]["token"]}))
+        let address = match self.relays.get(account) {
+            Some(relay) => &relay.address,
+            None => &self.address,
+        };
+        let user = json!({"token": answer["status"]["token"]});
+        self.write_kubeconfig(&name, address, &user)
     }
 
     pub fn certificate_kubeconfig(&self, name: &str, pair: &KeyPair) -> Result<PathBuf> {
-        self.write_kubeconfig(
-            name,
-            &json!({"client-certificate": pair.certificate, "client-key": pair.key}),
-        )
+        let user = json!({"client-certificate": pair.certificate, "client-key": pair.key});
+
+        self.write_kubeconfig(name, &self.address, &user)
     }
 
-    fn write_kubeconfig(&self, name: &str, user: &Value) -> Result<PathBuf> {
-        let cluster =
-            json!({"server": self.url, "certificate-authority": self.authority.0.certificate});
+    /// What laminate's ServiceAccounts have asked so far, oldest first.
+    pub fn calls(&self) -> Result<Vec<Call>> {
+        let path = self.sandbox.dir().join(AUDIT_LOG);
+        let log = fs::read_to_string(path).context("reading the audit log")?;
+
+        Ok(log.lines().filter_map(Call::parse).collect())
+    }
+
+    fn write_kubeconfig(&self, name: &str, address: &str, user: &Value) -> Result<PathBuf> {
+        let cluster = json!({
+            "server": format!("https://{address}"),
+            "certificate-authority": self.authority.0.certificate,
+        });
+        let context = json!({"cluster": "lab", "user": name, "namespace": NAMESPACE});
         let config = json!({
             "apiVersion": "v1",
             "kind": "Config",
             "current-context": "lab",
-            "contexts": [{"name": "lab", "context": {"cluster": "lab", "user": name, "namespace": NAMESPACE}}],
+            "contexts": [{"name": "lab", "context": context}],
             "clusters": [{"name": "lab", "cluster": cluster}],
             "users": [{"name": name, "user": user}],
         });
-        self.sandbox
-            .write(&format!("kubeconfigs/{name}"), config.to_string())
+
+        let file = format!("kubeconfigs/{name}");
+        self.sandbox.write(&file, config.to_string())
     }
 
-    /// What laminate's ServiceAccounts have asked so far, oldest first, from the API server's audit log.
-    pub fn calls(&self) -> Result<Vec<Call>> {
-        let log = std::fs::read_to_string(self.sandbox.dir().join(AUDIT_LOG))
-            .context("reading the audit log")?;
-        let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
-        let events = log
-            .lines()
-            .filter_map(|line| serde_json::from_str::<Value>(line).ok());
-        let calls = events.map(|event| {
-            let object = &event["objectRef"];
-            let resource = format!(
-                "{}/{}",
-                text(&object["resource"]),
-                text(&object["subresource"])
-            );
-            Call {
-                account: text(&event["user"]["username"])
-                    .rsplit(':')
-                    .next()
-                    .unwrap_or_default()
-                    .to_owned(),
-                verb: text(&event["verb"]),
-                resource: resource.trim_end_matches('/').to_owned(),
-                name: text(&object["name"]),
-                status: event["responseStatus"]["code"].as_u64().unwrap_or_default(),
-            }
-        });
-        Ok(calls.collect())
+    /// What the controller manager and the scheduler have in common.
+    fn component(&self, program: &str) -> Command {
+        let mut command = self.sandbox.command(program);
+        command.args(["--leader-elect=false", "--secure-port=0"]);
+        command.arg(flag("kubeconfig", &self.kubeconfig));
+
+        command
+    }
+
+    fn start_helper(&mut self, name: &str, command: Command) -> Result<()> {
+        let helper = self.sandbox.spawn(name, command)?;
+
+        self.helpers.push(helper);
+        Ok(())
+    }
+}
+
+impl Drop for ControlPlane {
+    fn drop(&mut self) {
+        self.exits.assert_none();
     }
 }
 
@@ -200,91 +264,105 @@ pub(crate) fn flag(name: &str, path: &Path) -> String {
     format!("--{name}={}", path.display())
 }
 
-fn start_etcd(sandbox: &Sandbox) -> Result<(Process, String)> {
-    let client = format!("http://127.0.0.1:{}", sandbox.port()?);
-    let peer = format!("http://127.0.0.1:{}", sandbox.port()?);
+fn etcd_command(sandbox: &Sandbox, client_url: &str) -> Result<Command> {
+    let peer_url = format!("http://127.0.0.1:{}", sandbox.port()?);
+
     let mut etcd = sandbox.command("etcd");
     etcd.arg(flag("data-dir", &sandbox.dir().join("etcd")));
-    etcd.args([
-        "--listen-client-urls",
-        &client,
-        "--advertise-client-urls",
-        &client,
-    ]);
-    etcd.args([
-        "--listen-peer-urls",
-        &peer,
-        "--initial-advertise-peer-urls",
-        &peer,
-    ]);
+    etcd.args(["--listen-client-urls", client_url]);
+    etcd.args(["--advertise-client-urls", client_url]);
+    etcd.args(["--listen-peer-urls", &peer_url]);
+    etcd.args(["--initial-advertise-peer-urls", &peer_url]);
+    etcd.args(["--initial-cluster", &format!("default={peer_url}")]);
     // Tests kill the process, never the machine, so what it has written survives without syncing.
-    etcd.args([
-        "--initial-cluster",
-        &format!("default={peer}"),
-        "--unsafe-no-fsync",
-    ]);
-    Ok((sandbox.spawn("etcd", etcd)?, client))
+    etcd.arg("--unsafe-no-fsync");
+
+    Ok(etcd)
 }
 
-fn apiserver(sandbox: &Sandbox, authority: &Authority, admin: &KeyPair) -> Result<Command> {
-    let address = sandbox.address();
-    let serving = authority.issue(
-        "apiserver",
-        "/CN=kube-apiserver",
-        &format!("IP:{address},IP:{SERVICE_ADDRESS}"),
-    )?;
-    let accounts = authority.issue("accounts", "/CN=accounts", "")?;
-    let proxy_authority = Authority::new(sandbox, "front-proxy")?;
-    let proxy = proxy_authority.issue("client", "/CN=front-proxy-client", "")?;
-    let audit = json!({
-        "apiVersion": "audit.k8s.io/v1",
-        "kind": "Policy",
-        "omitStages": ["RequestReceived", "ResponseStarted"],
-        "rules": [{"level": "Metadata", "userGroups": [format!("system:serviceaccounts:{NAMESPACE}")]}],
-    });
+fn apiserver_command(sandbox: &Sandbox, authority: &Authority, admin: &KeyPair) -> Result<Command> {
     let mut command = sandbox.command("kube-apiserver");
+    command.args(serving_flags(sandbox, authority)?);
+    command.args(access_flags(authority)?);
+    command.args(aggregation_flags(sandbox)?);
+    command.args(audit_flags(sandbox)?);
+
     command.args([
+        &flag("kubelet-client-certificate", &admin.certificate),
+        &flag("kubelet-client-key", &admin.key),
+        "--kubelet-preferred-address-types=InternalIP",
+    ]);
+
+    // Most of a cold start goes to collecting garbage otherwise.
+    command.env("GOGC", "300");
+    Ok(command)
+}
+
+fn serving_flags(sandbox: &Sandbox, authority: &Authority) -> Result<Vec<String>> {
+    let address = sandbox.address();
+    let names = format!("IP:{address},IP:{SERVICE_ADDRESS}");
+    let serving = authority.issue("apiserver", "/CN=kube-apiserver", &names)?;
+
+    // Endpoints may not be on loopback, and only real pods need them.
+    let endpoints = if address.is_loopback() {
+        "--endpoint-reconciler-type=none"
+    } else {
+        "--enable-aggregator-routing"
+    };
+
+    Ok(vec![
         format!("--bind-address={address}"),
         format!("--advertise-address={address}"),
         format!("--service-cluster-ip-range={SERVICE_RANGE}"),
         flag("tls-cert-file", &serving.certificate),
         flag("tls-private-key-file", &serving.key),
+        endpoints.into(),
+    ])
+}
+
+fn access_flags(authority: &Authority) -> Result<Vec<String>> {
+    let accounts = authority.issue("accounts", "/CN=accounts", "")?;
+
+    Ok(vec![
         flag("client-ca-file", &authority.0.certificate),
         flag("service-account-key-file", &accounts.certificate),
         flag("service-account-signing-key-file", &accounts.key),
-        flag("kubelet-client-certificate", &admin.certificate),
-        flag("kubelet-client-key", &admin.key),
-        flag(
-            "requestheader-client-ca-file",
-            &proxy_authority.0.certificate,
-        ),
-        flag("proxy-client-cert-file", &proxy.certificate),
-        flag("proxy-client-key-file", &proxy.key),
-        flag(
-            "audit-policy-file",
-            &sandbox.write("audit-policy.json", audit.to_string())?,
-        ),
-        flag("audit-log-path", &sandbox.dir().join(AUDIT_LOG)),
-    ]);
-    command.args([
-        "--service-account-issuer=https://kubernetes.default.svc",
-        "--authorization-mode=Node,RBAC",
-        // OpenShift enables the second too: setting a blocking owner reference then needs its own permission.
-        "--enable-admission-plugins=NodeRestriction,OwnerReferencesPermissionEnforcement",
-        "--allow-privileged",
-        "--kubelet-preferred-address-types=InternalIP",
-        "--requestheader-allowed-names=front-proxy-client",
-        "--requestheader-username-headers=X-Remote-User",
-        "--requestheader-group-headers=X-Remote-Group",
-        "--requestheader-extra-headers-prefix=X-Remote-Extra-",
-    ]);
-    // Endpoints may not be on loopback, and only real pods need them.
-    command.arg(if address.is_loopback() {
-        "--endpoint-reconciler-type=none"
-    } else {
-        "--enable-aggregator-routing"
+        "--service-account-issuer=https://kubernetes.default.svc".into(),
+        "--authorization-mode=Node,RBAC".into(),
+        // OpenShift enables the second too: a blocking owner reference then needs a permission.
+        "--enable-admission-plugins=NodeRestriction,OwnerReferencesPermissionEnforcement".into(),
+        "--allow-privileged".into(),
+    ])
+}
+
+/// How the API server makes itself and its user known to the server for `oc`.
+fn aggregation_flags(sandbox: &Sandbox) -> Result<Vec<String>> {
+    let authority = Authority::new(sandbox, "front-proxy")?;
+    let client = authority.issue("client", "/CN=front-proxy-client", "")?;
+
+    Ok(vec![
+        flag("requestheader-client-ca-file", &authority.0.certificate),
+        flag("proxy-client-cert-file", &client.certificate),
+        flag("proxy-client-key-file", &client.key),
+        "--requestheader-allowed-names=front-proxy-client".into(),
+        "--requestheader-username-headers=X-Remote-User".into(),
+        "--requestheader-group-headers=X-Remote-Group".into(),
+        "--requestheader-extra-headers-prefix=X-Remote-Extra-".into(),
+    ])
+}
+
+fn audit_flags(sandbox: &Sandbox) -> Result<Vec<String>> {
+    let accounts = format!("system:serviceaccounts:{NAMESPACE}");
+    let policy = json!({
+        "apiVersion": "audit.k8s.io/v1",
+        "kind": "Policy",
+        "omitStages": ["RequestReceived", "ResponseStarted"],
+        "rules": [{"level": "Metadata", "userGroups": [accounts]}],
     });
-    // Most of a cold start goes to collecting garbage otherwise.
-    command.env("GOGC", "300");
-    Ok(command)
+    let policy_file = sandbox.write("audit-policy.json", policy.to_string())?;
+
+    Ok(vec![
+        flag("audit-policy-file", &policy_file),
+        flag("audit-log-path", &sandbox.dir().join(AUDIT_LOG)),
+    ])
 }

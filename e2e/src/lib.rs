@@ -1,4 +1,9 @@
-//! laminate's lab: real servers in a directory that is removed afterwards. `docs/development.md` describes it.
+//! laminate's lab: real servers in a directory that is removed afterwards.
+//!
+//! Start at [`Lab`], which puts a [`ControlPlane`], a [`Registry`] and some [`node::Machine`]s in a
+//! [`Sandbox`], and installs laminate there. The tests in `e2e/tests` use it, and so do the longer
+//! runs: [`story`], [`chaos`], [`upgrade`] and [`bench`]. [`cluster`] and [`vm`] have real kubelets
+//! instead. `docs/development.md` says what is real and what is imitated.
 
 pub mod api;
 pub mod base;
@@ -6,6 +11,7 @@ pub mod bench;
 pub mod chaos;
 pub mod cluster;
 pub mod control_plane;
+pub mod exits;
 pub mod kubelet;
 mod lab;
 mod network;
@@ -16,6 +22,7 @@ pub mod process;
 pub mod proxy;
 mod real_node;
 pub mod registry;
+pub mod relay;
 mod sandbox;
 pub mod story;
 pub mod tools;
@@ -23,6 +30,8 @@ pub mod vm;
 mod wait;
 pub mod watch;
 
+use std::io::Write;
+use std::net::TcpStream;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use api::Api;
@@ -41,8 +50,9 @@ pub const NAMESPACE: &str = "laminate";
 
 /// A role's metrics.
 pub fn scrape(address: &str) -> anyhow::Result<String> {
-    let mut stream = std::net::TcpStream::connect(address)?;
-    std::io::Write::write_all(&mut stream, b"GET /metrics HTTP/1.0\r\n\r\n")?;
+    let mut stream = TcpStream::connect(address)?;
+    stream.write_all(b"GET /metrics HTTP/1.0\r\n\r\n")?;
+
     Ok(std::io::read_to_string(stream)?)
 }
 
@@ -51,11 +61,22 @@ pub struct Random(pub u64);
 
 impl Random {
     pub fn below(&mut self, limit: usize) -> usize {
-        self.0 = self
-            .0
-            .wrapping_mul(6_364_136_223_846_793_005)
-            .wrapping_add(1_442_695_040_888_963_407);
+        // A linear congruential generator, with Knuth's constants. Its high bits are the good ones.
+        const MULTIPLIER: u64 = 6_364_136_223_846_793_005;
+        const INCREMENT: u64 = 1_442_695_040_888_963_407;
+
+        self.0 = self.0.wrapping_mul(MULTIPLIER).wrapping_add(INCREMENT);
         (self.0 >> 33) as usize % limit
+    }
+
+    /// True about once in this many calls.
+    pub fn one_in(&mut self, calls: usize) -> bool {
+        self.below(calls) == 0
+    }
+
+    /// Removes any one of `items`, which must not be empty.
+    pub fn take<T>(&mut self, items: &mut Vec<T>) -> T {
+        items.swap_remove(self.below(items.len()))
     }
 }
 

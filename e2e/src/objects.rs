@@ -1,4 +1,6 @@
 //! Objects that tests create, and ways to read the ones they get back.
+//!
+//! All are plain JSON. The lab shares no type with laminate, so it sees what a user would see.
 
 use serde_json::{Value, json};
 
@@ -17,27 +19,33 @@ pub fn machine_config(name: &str, role: &str, spec: Value) -> Value {
 
 /// A MachineConfig that writes `(path, contents)` pairs with mode 0644.
 pub fn files_config(name: &str, role: &str, files: &[(&str, &str)]) -> Value {
-    let file = |(path, text): &(&str, &str)| json!({"path": path, "mode": 0o644, "contents": {"source": data_url(text)}});
-    let files: Vec<Value> = files.iter().map(file).collect();
-    machine_config(
-        name,
-        role,
-        json!({"config": {"ignition": {"version": "3.4.0"}, "storage": {"files": files}}}),
-    )
+    let mut entries = Vec::new();
+    for (path, text) in files {
+        entries.push(json!({
+            "path": path,
+            "mode": 0o644,
+            "contents": {"source": data_url(text)},
+        }));
+    }
+
+    let config = json!({
+        "ignition": {"version": "3.4.0"},
+        "storage": {"files": entries},
+    });
+    machine_config(name, role, json!({"config": config}))
 }
 
 pub fn data_url(contents: impl AsRef<[u8]>) -> String {
-    let escape = |byte: &u8| {
+    let mut url = String::from("data:,");
+
+    for &byte in contents.as_ref() {
         if byte.is_ascii_alphanumeric() {
-            char::from(*byte).to_string()
+            url.push(char::from(byte));
         } else {
-            format!("%{byte:02X}")
+            url += &format!("%{byte:02X}");
         }
-    };
-    format!(
-        "data:,{}",
-        contents.as_ref().iter().map(escape).collect::<String>()
-    )
+    }
+    url
 }
 
 /// A pool, not yet labelled, of the nodes and MachineConfigs whose role is its name.
@@ -53,26 +61,36 @@ pub fn pool(name: &str) -> Value {
     })
 }
 
+pub fn layered_pool(name: &str, spec: Value) -> Value {
+    json!({
+        "apiVersion": "laminate.dev/v1alpha1",
+        "kind": "LayeredPool",
+        "metadata": {"name": name},
+        "spec": spec,
+    })
+}
+
+/// A LayeredPool's `disruption`, under which a change to `path` needs no action.
+pub fn no_action_for(path: &str) -> Value {
+    json!({"files": [{"path": path, "actions": [{"type": "None"}]}]})
+}
+
 /// An annotation, or the empty string. `mco/` stands for the MCO's prefix.
 pub fn annotation(object: &Value, key: &str) -> String {
-    let key = key
-        .strip_prefix("mco/")
-        .map_or_else(|| key.to_owned(), |name| format!("{MCO}/{name}"));
-    object["metadata"]["annotations"][key]
-        .as_str()
-        .unwrap_or_default()
-        .to_owned()
+    let key = match key.strip_prefix("mco/") {
+        Some(name) => format!("{MCO}/{name}"),
+        None => key.to_owned(),
+    };
+
+    text(&object["metadata"]["annotations"][key]).to_owned()
 }
 
 /// The status condition of this type, or null.
 pub fn condition<'a>(object: &'a Value, kind: &str) -> &'a Value {
-    let mut conditions = object["status"]["conditions"]
-        .as_array()
-        .into_iter()
-        .flatten();
-    conditions
-        .find(|condition| condition["type"] == kind)
-        .unwrap_or(&Value::Null)
+    let conditions = items(&object["status"]["conditions"]);
+    let found = conditions.iter().find(|found| found["type"] == kind);
+
+    found.unwrap_or(&Value::Null)
 }
 
 pub fn holds(object: &Value, kind: &str) -> bool {
@@ -80,7 +98,20 @@ pub fn holds(object: &Value, kind: &str) -> bool {
 }
 
 pub fn name(object: &Value) -> &str {
-    object["metadata"]["name"].as_str().unwrap_or_default()
+    text(&object["metadata"]["name"])
+}
+
+/// A string, or the empty one for any other value.
+pub fn text(value: &Value) -> &str {
+    value.as_str().unwrap_or_default()
+}
+
+/// An array's items, or none for any other value.
+pub fn items(value: &Value) -> &[Value] {
+    match value {
+        Value::Array(items) => items,
+        _ => &[],
+    }
 }
 
 /// Lays `patch` over `target`, as a JSON merge patch does.
@@ -89,6 +120,7 @@ pub fn merge(target: &mut Value, patch: &Value) {
         *target = patch.clone();
         return;
     };
+
     for (key, change) in changes {
         if change.is_null() {
             fields.remove(key);

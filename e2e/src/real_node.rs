@@ -1,4 +1,7 @@
-//! A node with a real containerd and kubelet, in namespaces of this machine. Its host is a lab node's sysroot.
+//! A node with a real containerd and kubelet, in namespaces of this machine.
+//!
+//! Its host is still a lab node's sysroot, with the same stand-ins. This module writes the node's
+//! settings, and `e2e/templates/node.sh` starts it. [`crate::cluster`] and [`crate::vm`] use it.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
@@ -35,23 +38,13 @@ impl RealNode {
         let sandbox = &plane.sandbox;
         let name = objects::name(node);
         let dir = sandbox.subdir(&format!("nodes/{name}"))?;
-        let write = |file: &str, text: String| sandbox.write(&format!("nodes/{name}/{file}"), text);
 
-        write("containerd.toml", containerd_settings(registry, &dir))?;
-        write("cni/lab.conf", cni_settings(number).to_string())?;
-        write("kubelet.json", kubelet_settings(plane).to_string())?;
-        write("address", network::node_address(number))?;
-        fs::copy(
-            plane.certificate_kubeconfig(name, &identity(plane, name)?)?,
-            dir.join("kubeconfig"),
-        )?;
-        for program in ["ostree", "systemctl"] {
-            let script = write(&format!("sbin/{program}"), stand_in_script(program, &dir)?)?;
-            fs::set_permissions(script, fs::Permissions::from_mode(0o755))?;
-        }
+        write_settings(plane, registry, name, number, &dir)?;
+        write_stand_ins(&dir)?;
 
         let network = hub.add_namespace(sandbox, name, number)?;
-        let mut kubelet = network.command(tools::repository().join("e2e/templates/node.sh"))?;
+        let script = tools::repository().join("e2e/templates/node.sh");
+        let mut kubelet = network.command(script)?;
         kubelet.arg(&dir);
 
         let machine = Arc::new(Machine::start(plane, node, &base.tree, Some(kubelet))?);
@@ -65,46 +58,73 @@ impl RealNode {
 
 /// The certificate by which the API server knows a node's kubelet.
 pub fn identity(plane: &ControlPlane, name: &str) -> Result<KeyPair> {
-    plane
-        .authority
-        .issue(name, &format!("/O=system:nodes/CN=system:node:{name}"), "")
+    let subject = format!("/O=system:nodes/CN=system:node:{name}");
+
+    plane.authority.issue(name, &subject, "")
 }
 
-/// Gives every node's containerd this `hosts.toml` for a registry, and returns the directory that holds it.
+/// Gives every node's containerd this `hosts.toml` for a registry, and returns the directory that
+/// holds it.
 pub fn describe_registry(sandbox: &Sandbox, host: &str, hosts_toml: &str) -> Result<PathBuf> {
     let dir = sandbox.subdir(&format!("{REGISTRY_HOSTS}/{host}"))?;
     fs::write(dir.join("hosts.toml"), hosts_toml)?;
+
     Ok(dir)
 }
 
 /// Pushes the images `pause` and `builder`. `trees` is what `hack/builder-trees.sh` made.
 pub fn push_pod_images(registry: &Registry, base: &Base, trees: &Path) -> Result<()> {
-    registry.push_archive(
-        &base.reference,
-        &trees.join("builder.tar"),
-        &registry.reference("builder"),
-    )?;
+    let builder = registry.reference("builder");
+    registry.push_archive(&base.reference, &trees.join("builder.tar"), &builder)?;
 
     // A process 1 with no handler ignores the signal to end, which would hold up every shutdown.
-    let mut pause = registry.crane(&[
-        "mutate",
-        &base.reference,
-        "--tag",
-        &registry.reference("pause"),
-    ]);
-    pause
-        .args([
-            "--entrypoint",
-            "/usr/bin/sh,-c,trap exit TERM; sleep inf & wait",
-        ])
-        .run()
-        .map(drop)
+    let entrypoint = "/usr/bin/sh,-c,trap exit TERM; sleep inf & wait";
+    let pause = registry.reference("pause");
+
+    let mut mutate = registry.crane(&["mutate", &base.reference, "--tag", &pause]);
+    mutate.args(["--entrypoint", entrypoint]).run()?;
+    Ok(())
+}
+
+/// The files in the node's directory that `node.sh` reads.
+fn write_settings(
+    plane: &ControlPlane,
+    registry: &Registry,
+    name: &str,
+    number: u8,
+    dir: &Path,
+) -> Result<()> {
+    let sandbox = &plane.sandbox;
+    let write = |file: &str, text: String| sandbox.write(&format!("nodes/{name}/{file}"), text);
+
+    write("containerd.toml", containerd_settings(registry, dir))?;
+    write("cni/lab.conf", cni_settings(number).to_string())?;
+    write("kubelet.json", kubelet_settings(plane).to_string())?;
+    write("address", network::node_address(number))?;
+
+    let kubeconfig = plane.certificate_kubeconfig(name, &identity(plane, name)?)?;
+    fs::copy(kubeconfig, dir.join("kubeconfig"))?;
+    Ok(())
+}
+
+/// `node.sh` lays these over `/usr/sbin`.
+fn write_stand_ins(dir: &Path) -> Result<()> {
+    let sbin = dir.join("sbin");
+    fs::create_dir_all(&sbin)?;
+
+    for program in ["ostree", "systemctl"] {
+        let script = sbin.join(program);
+        fs::write(&script, stand_in_script(program, dir)?)?;
+        fs::set_permissions(script, fs::Permissions::from_mode(0o755))?;
+    }
+    Ok(())
 }
 
 fn containerd_settings(registry: &Registry, dir: &Path) -> String {
     let pause = registry.reference("pause");
     let cni = dir.join("cni");
     let hosts = registry.sandbox.dir().join(REGISTRY_HOSTS);
+
     format!(
         r#"version = 2
 [plugins."io.containerd.grpc.v1.cri"]
@@ -120,8 +140,17 @@ path = "/run/opt"
 }
 
 fn cni_settings(number: u8) -> Value {
-    let addresses = json!({"type": "host-local", "subnet": network::pod_range(number), "routes": [{"dst": "0.0.0.0/0"}]});
-    json!({"cniVersion": "1.0.0", "name": "lab", "type": "bridge", "isGateway": true, "ipam": addresses})
+    json!({
+        "cniVersion": "1.0.0",
+        "name": "lab",
+        "type": "bridge",
+        "isGateway": true,
+        "ipam": {
+            "type": "host-local",
+            "subnet": network::pod_range(number),
+            "routes": [{"dst": "0.0.0.0/0"}],
+        },
+    })
 }
 
 fn kubelet_settings(plane: &ControlPlane) -> Value {
@@ -144,6 +173,7 @@ fn kubelet_settings(plane: &ControlPlane) -> Value {
 fn stand_in_script(program: &str, dir: &Path) -> Result<String> {
     let variables = format!("{}={dir:?} {}=/usr/bin", stand_in::NODE, tools::REAL_PATH);
     let stand_in = tools::sibling("stand-in")?;
+
     Ok(format!(
         "#!/bin/bash\n{variables} exec -a {program} {stand_in:?} \"$@\"\n"
     ))

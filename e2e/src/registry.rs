@@ -1,13 +1,16 @@
 //! A real distribution registry, and the record of what was asked of it.
+//!
+//! Every lab has one, for the base and for laminate's images. Tests of the offline commands start
+//! one by itself.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use serde_json::{Value, json};
 
 use crate::base::{Base, Layer};
-use crate::{Process, Run, Sandbox};
+use crate::{Process, Run, Sandbox, merge, require};
 
 pub struct Registry {
     /// `address:port`
@@ -36,33 +39,32 @@ impl Registry {
         Self::start_in(&Sandbox::new()?, &json!({}))
     }
 
-    /// `overrides` is merged into the registry's configuration, to add `auth` or `http.tls` for example.
+    /// `overrides` is merged into its configuration, to add `auth` or `http.tls` for example.
     pub fn start_in(sandbox: &Sandbox, overrides: &Value) -> Result<Self> {
         Self::start_on(sandbox, sandbox.port()?, overrides)
     }
 
     /// A fixed port is safe only in a sandbox that has a network of its own.
     pub fn start_on(sandbox: &Sandbox, port: u16, overrides: &Value) -> Result<Self> {
-        let (host, name) = (
-            format!("{}:{port}", sandbox.address()),
-            format!("registry-{port}"),
-        );
+        let host = format!("{}:{port}", sandbox.address());
+        let name = format!("registry-{port}");
         let storage = sandbox.subdir(&name)?;
+
         let mut config = json!({
             "version": "0.1",
             "log": {"level": "info"},
             "storage": {"filesystem": {"rootdirectory": storage}, "delete": {"enabled": true}},
             "http": {"addr": host, "secret": "lab"},
         });
-        crate::merge(&mut config, overrides);
+        merge(&mut config, overrides);
+        let config_file = sandbox.write(&format!("{name}.json"), config.to_string())?;
+
         let mut command = sandbox.command("docker-registry");
-        command
-            .arg("serve")
-            .arg(sandbox.write(&format!("{name}.json"), config.to_string())?);
-        let process = Process::new(sandbox, &name, command)?;
+        command.arg("serve").arg(config_file);
+
         let registry = Self {
             host,
-            process,
+            process: Process::new(sandbox, &name, command)?,
             sandbox: sandbox.clone(),
             authority: None,
             storage,
@@ -74,13 +76,11 @@ impl Registry {
     /// Starts the process, as after `process.kill()`, and waits until it listens.
     pub fn resume(&self) -> Result<()> {
         self.process.start()?;
+
         self.process.wait_for("the registry listens", || {
-            let listened = self.process.log().matches("listening on").count();
-            ensure!(
-                listened >= self.process.starts() as usize,
-                "it has not said so"
-            );
-            Ok(())
+            let announcements = self.process.log().matches("listening on").count();
+            let starts = self.process.starts() as usize;
+            require(announcements >= starts, "it has not said so")
         })
     }
 
@@ -100,6 +100,7 @@ impl Registry {
         if let Some(authority) = &self.authority {
             command.env("SSL_CERT_FILE", authority);
         }
+
         command
     }
 
@@ -113,42 +114,50 @@ impl Registry {
         Base::push(self)
     }
 
-    /// Pushes the image `lower` plus a layer as the full reference `tag`, and returns `repository@sha256:…`.
+    /// Pushes the image `lower` plus a layer as the full reference `tag`, and returns
+    /// `repository@sha256:…`.
     pub fn push_layer(&self, lower: &str, layer: &Layer, tag: &str) -> Result<String> {
         let scratch = tempfile::tempdir_in(self.sandbox.dir())?;
         let archive = layer.archive(&scratch.path().join("tree"))?;
+
         self.push_archive(lower, &archive, tag)
     }
 
     /// As `push_layer`, for a layer that is a tar file.
     pub fn push_archive(&self, lower: &str, archive: &Path, tag: &str) -> Result<String> {
-        self.crane(&["append", "--base", lower, "--new_tag", tag, "--new_layer"])
-            .arg(archive)
-            .run()
+        let mut append = self.crane(&["append", "--base", lower, "--new_tag", tag]);
+
+        append.arg("--new_layer").arg(archive).run()
     }
 
-    /// Every request answered so far, oldest first. To see what a step did, skip as many as there were before it.
+    /// Every request answered so far, oldest first. To see what a step did, skip as many as there
+    /// were before it.
     pub fn requests(&self) -> Vec<Request> {
-        self.process
-            .log()
-            .lines()
-            .filter_map(Request::parse)
-            .collect()
+        let log = self.process.log();
+
+        log.lines().filter_map(Request::parse).collect()
     }
 }
 
 impl Request {
     /// Reads `ADDRESS - USER [TIME] "METHOD PATH PROTOCOL" STATUS BYTES …`.
     fn parse(line: &str) -> Option<Self> {
-        let (_, rest) = line
-            .split_once("] \"")
-            .filter(|_| !line.starts_with("time="))?;
-        let mut words = rest.split(' ');
+        // The registry's own messages are in the same log.
+        if line.starts_with("time=") {
+            return None;
+        }
+
+        let (_, request) = line.split_once("] \"")?;
+        let words: Vec<&str> = request.split(' ').collect();
+        let [method, path, _protocol, status, bytes, ..] = words[..] else {
+            return None;
+        };
+
         Some(Self {
-            method: words.next()?.to_owned(),
-            path: words.next()?.to_owned(),
-            status: words.nth(1)?.parse().ok()?,
-            bytes: words.next()?.parse().ok()?,
+            method: method.to_owned(),
+            path: path.to_owned(),
+            status: status.parse().ok()?,
+            bytes: bytes.parse().ok()?,
         })
     }
 }

@@ -1,9 +1,13 @@
 //! A directory, ports and processes that all go away together, even if their owner is killed.
+//!
+//! Everything else in the lab lives in one. The cleaning is done by `e2e/templates/janitor.sh`, a
+//! process that waits for its owner's end.
 
 use std::ffi::OsStr;
 use std::fs;
 use std::hash::{BuildHasher, RandomState};
 use std::net::{Ipv4Addr, TcpListener, UdpSocket};
+use std::ops::Range;
 use std::os::unix::fs::DirBuilderExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -15,9 +19,21 @@ use anyhow::{Context, Result, bail};
 use crate::process::Process;
 use crate::{lock, tools};
 
-/// Below the kernel's range for outgoing connections, which could take a port while its server restarts.
-const PORTS: std::ops::Range<u64> = 12_000..32_000;
+/// Below the kernel's range for outgoing connections, which could take a port while its server
+/// restarts.
+const PORTS: Range<u64> = 12_000..32_000;
 
+/// The variables through which a command could find the user's own settings.
+const USER_SETTINGS: [&str; 5] = [
+    "DOCKER_CONFIG",
+    "REGISTRY_AUTH_FILE",
+    "XDG_RUNTIME_DIR",
+    "XDG_CONFIG_HOME",
+    "XDG_CACHE_HOME",
+];
+const PROXIES: [&str; 3] = ["http_proxy", "https_proxy", "all_proxy"];
+
+/// Clones share it, and the last one removes it.
 #[derive(Clone)]
 pub struct Sandbox(Arc<Inner>);
 
@@ -28,6 +44,8 @@ struct Inner {
     /// A UDP socket with the number of a TCP port reserves that number against other sandboxes.
     reservations: Mutex<Vec<UdpSocket>>,
     network: OnceLock<Network>,
+    /// The laminate to run, if it is not the one under test.
+    binary: Mutex<Option<PathBuf>>,
 }
 
 struct Network {
@@ -38,12 +56,9 @@ struct Network {
 impl Sandbox {
     /// A sandbox in the system's temporary directory.
     pub fn new() -> Result<Self> {
-        Self::guard(
-            &tempfile::Builder::new()
-                .prefix("laminate-lab-")
-                .tempdir()?
-                .keep(),
-        )
+        let dir = tempfile::Builder::new().prefix("laminate-lab-").tempdir()?;
+
+        Self::own(&dir.keep())
     }
 
     /// A sandbox in `dir`, which must not exist yet.
@@ -53,10 +68,20 @@ impl Sandbox {
             .mode(0o700)
             .create(dir)
             .with_context(|| format!("creating {}", dir.display()))?;
-        Self::guard(dir)
+
+        Self::own(dir)
     }
 
-    fn guard(dir: &Path) -> Result<Self> {
+    /// The sandbox of another process, which stays its owner.
+    pub fn visit(dir: &Path) -> Result<Self> {
+        let dir = dir
+            .canonicalize()
+            .with_context(|| format!("looking for a lab in {}", dir.display()))?;
+
+        Ok(Self::with_janitor(dir, None))
+    }
+
+    fn own(dir: &Path) -> Result<Self> {
         let dir = dir.canonicalize()?;
         let janitor = Command::new("sh")
             .arg(tools::repository().join("e2e/templates/janitor.sh"))
@@ -66,19 +91,12 @@ impl Sandbox {
             .stdout(Stdio::null())
             .stderr(Stdio::null())
             .spawn()?;
+
         let sandbox = Self::with_janitor(dir, Some(janitor));
         for name in ["groups", "logs", "home", "tmp"] {
             sandbox.subdir(name)?;
         }
         Ok(sandbox)
-    }
-
-    /// The sandbox of another process, which stays its owner.
-    pub fn visit(dir: &Path) -> Result<Self> {
-        let dir = dir
-            .canonicalize()
-            .with_context(|| format!("looking for a lab in {}", dir.display()))?;
-        Ok(Self::with_janitor(dir, None))
     }
 
     fn with_janitor(dir: PathBuf, janitor: Option<Child>) -> Self {
@@ -87,6 +105,7 @@ impl Sandbox {
             janitor,
             reservations: Mutex::default(),
             network: OnceLock::new(),
+            binary: Mutex::default(),
         }))
     }
 
@@ -97,6 +116,7 @@ impl Sandbox {
     pub fn subdir(&self, relative: &str) -> Result<PathBuf> {
         let path = self.dir().join(relative);
         fs::create_dir_all(&path)?;
+
         Ok(path)
     }
 
@@ -105,15 +125,16 @@ impl Sandbox {
         let path = self.dir().join(relative);
         fs::create_dir_all(path.parent().unwrap_or(self.dir()))?;
         fs::write(&path, contents).with_context(|| format!("writing {}", path.display()))?;
+
         Ok(path)
     }
 
     /// A TCP port that is free, and that no other sandbox gets while this one lives.
     pub fn port(&self) -> Result<u16> {
         for attempt in 0..1000 {
-            let port = u16::try_from(
-                PORTS.start + RandomState::new().hash_one(attempt) % (PORTS.end - PORTS.start),
-            )?;
+            let offset = RandomState::new().hash_one(attempt) % (PORTS.end - PORTS.start);
+            let port = u16::try_from(PORTS.start + offset)?;
+
             let address = (Ipv4Addr::LOCALHOST, port);
             if let Ok(reservation) = UdpSocket::bind(address)
                 && TcpListener::bind(address).is_ok()
@@ -122,60 +143,63 @@ impl Sandbox {
                 return Ok(port);
             }
         }
+
         bail!("no free port in {PORTS:?}")
     }
 
     /// The address that this sandbox's servers listen on.
     pub fn address(&self) -> Ipv4Addr {
-        self.0
-            .network
-            .get()
-            .map_or(Ipv4Addr::LOCALHOST, |network| network.address)
+        match self.0.network.get() {
+            Some(network) => network.address,
+            None => Ipv4Addr::LOCALHOST,
+        }
     }
 
-    /// From now on, commands run in this network namespace and servers listen on this address of it.
+    /// From now on, commands run in this network namespace, and servers listen on this address.
     pub fn move_to_network(&self, namespace: PathBuf, address: Ipv4Addr) {
-        self.0
-            .network
-            .get_or_init(|| Network { namespace, address });
+        let network = Network { namespace, address };
+
+        self.0.network.get_or_init(|| network);
     }
 
-    /// A command whose home and temporary files are in the sandbox, so that it meets none of the user's settings.
+    /// A command whose home and temporary files are in the sandbox, so that it meets none of the
+    /// user's settings.
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = match self.0.network.get() {
+            Some(network) => network.command(program),
             None => tools::command(program),
-            Some(network) => {
-                // By its path, as the caller may change PATH.
-                let mut nsenter =
-                    tools::command(tools::find("nsenter").unwrap_or_else(|_| "nsenter".into()));
-                nsenter
-                    .arg(format!("--net={}", network.namespace.display()))
-                    .arg(program);
-                nsenter
-            }
         };
-        command
-            .env("HOME", self.dir().join("home"))
-            .env("TMPDIR", self.dir().join("tmp"));
-        for inherited in [
-            "DOCKER_CONFIG",
-            "REGISTRY_AUTH_FILE",
-            "XDG_RUNTIME_DIR",
-            "XDG_CONFIG_HOME",
-            "XDG_CACHE_HOME",
-        ] {
-            command.env_remove(inherited);
+
+        command.env("HOME", self.dir().join("home"));
+        command.env("TMPDIR", self.dir().join("tmp"));
+        for name in USER_SETTINGS {
+            command.env_remove(name);
         }
-        for proxy in ["http_proxy", "https_proxy", "all_proxy"] {
-            command.env_remove(proxy).env_remove(proxy.to_uppercase());
+        for name in PROXIES {
+            command.env_remove(name).env_remove(name.to_uppercase());
         }
+
         command
     }
 
-    /// The binary under test, with no cluster.
+    /// The laminate that this sandbox runs: the one under test, unless `use_binary` named another.
+    pub fn binary(&self) -> Result<PathBuf> {
+        match &*lock(&self.0.binary) {
+            Some(binary) => Ok(binary.clone()),
+            None => tools::laminate(),
+        }
+    }
+
+    /// Commands and processes that are made from now on run this laminate.
+    pub fn use_binary(&self, binary: &Path) {
+        *lock(&self.0.binary) = Some(binary.to_owned());
+    }
+
+    /// laminate, with no cluster.
     pub fn laminate(&self, args: &[&str]) -> Result<Command> {
-        let mut command = self.command(tools::laminate()?);
+        let mut command = self.command(self.binary()?);
         command.args(args);
+
         Ok(command)
     }
 
@@ -183,7 +207,37 @@ impl Sandbox {
     pub fn spawn(&self, name: &str, command: Command) -> Result<Process> {
         let process = Process::new(self, name, command)?;
         process.start()?;
+
         Ok(process)
+    }
+
+    /// With `LAB_HOLD` set, a failure keeps everything running until this process is ended.
+    pub fn hold_if_failed<T>(&self, outcome: Result<T>) -> Result<T> {
+        let Err(error) = &outcome else {
+            return outcome;
+        };
+        if std::env::var_os("LAB_HOLD").is_none() {
+            return outcome;
+        }
+
+        let dir = self.dir().display();
+        let pid = std::process::id();
+        eprintln!("{error:?}\nHolding {dir}; end process {pid}.");
+        loop {
+            std::thread::park();
+        }
+    }
+}
+
+impl Network {
+    fn command(&self, program: impl AsRef<OsStr>) -> Command {
+        // By its path, as the caller may change PATH.
+        let nsenter = tools::find("nsenter").unwrap_or_else(|_| "nsenter".into());
+
+        let mut command = tools::command(nsenter);
+        command.arg(format!("--net={}", self.namespace.display()));
+        command.arg(program);
+        command
     }
 }
 
@@ -193,26 +247,5 @@ impl Drop for Inner {
         if let Some(janitor) = &mut self.janitor {
             let _ = janitor.wait();
         }
-    }
-}
-
-impl Sandbox {
-    /// With `LAB_HOLD` set, a failure keeps everything running, for a look, until this process is ended.
-    pub fn hold_if_failed<T>(&self, outcome: Result<T>) -> Result<T> {
-        if let Some(error) = outcome
-            .as_ref()
-            .err()
-            .filter(|_| std::env::var_os("LAB_HOLD").is_some())
-        {
-            eprintln!(
-                "{error:?}\nHolding {}; end process {}.",
-                self.dir().display(),
-                std::process::id()
-            );
-            loop {
-                std::thread::park();
-            }
-        }
-        outcome
     }
 }

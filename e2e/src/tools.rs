@@ -1,5 +1,9 @@
 //! Finding and running the programs that a lab is made of.
+//!
+//! `hack/tools.sh` puts them in `target/tools/bin`. [`Run`] is how every command in the lab is run
+//! to its end.
 
+use std::env;
 use std::ffi::{OsStr, OsString};
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -14,73 +18,74 @@ pub const REAL_PATH: &str = "LAB_REAL_PATH";
 /// The root of this checkout.
 pub fn repository() -> &'static Path {
     let e2e = Path::new(env!("CARGO_MANIFEST_DIR"));
+
     e2e.parent().unwrap_or(e2e)
 }
 
-/// A file of the test data that lies beside the checkout. Where it is absent, says so: the test should skip.
-pub fn shared(relative: &str) -> Option<PathBuf> {
+/// A file of the test data that lies beside the checkout. Mark a test that calls this with
+/// `#[cfg_attr(not(has_shared_data), ignore = "…")]`.
+pub fn shared(relative: &str) -> Result<PathBuf> {
     let path = repository().join("../shared").join(relative);
-    if !path.exists() {
-        eprintln!("skipped: {} does not exist", path.display());
-        return None;
-    }
-    Some(path)
+    ensure!(path.exists(), "{} does not exist", path.display());
+
+    Ok(path)
 }
 
 /// `PATH`, with what `hack/tools.sh` found in front.
 pub fn path() -> OsString {
+    let inherited = env::var_os(REAL_PATH).or_else(|| env::var_os("PATH"));
+
     let mut path = repository().join("target/tools/bin").into_os_string();
     path.push(":");
-    path.push(
-        std::env::var_os(REAL_PATH)
-            .or_else(|| std::env::var_os("PATH"))
-            .unwrap_or_default(),
-    );
+    path.push(inherited.unwrap_or_default());
     path
 }
 
 pub fn find(name: &str) -> Result<PathBuf> {
-    let mut candidates = std::env::split_paths(&path())
-        .map(|dir| dir.join(name))
-        .collect::<Vec<_>>()
-        .into_iter();
-    candidates
-        .find(|file| file.is_file())
-        .with_context(|| format!("{name} is not installed; run hack/tools.sh"))
+    for dir in env::split_paths(&path()) {
+        let file = dir.join(name);
+        if file.is_file() {
+            return Ok(file);
+        }
+    }
+
+    bail!("{name} is not installed; run hack/tools.sh")
 }
 
 /// A program that cargo built along with the running one.
 pub fn sibling(name: &str) -> Result<PathBuf> {
-    let running = std::env::current_exe()?;
+    let running = env::current_exe()?;
+
     // Tests run from `deps`, one level below the binaries.
-    let found = running
-        .ancestors()
-        .skip(1)
-        .take(2)
-        .map(|dir| dir.join(name))
-        .find(|file| file.is_file());
-    found.with_context(|| format!("{name} has not been built; run `cargo build --workspace`"))
+    for dir in running.ancestors().skip(1).take(2) {
+        let file = dir.join(name);
+        if file.is_file() {
+            return Ok(file);
+        }
+    }
+
+    bail!("{name} has not been built; run `cargo build --workspace`")
 }
 
 /// The binary under test: `$LAMINATE_BIN`, or else the one built along with the running program.
 pub fn laminate() -> Result<PathBuf> {
-    match std::env::var_os("LAMINATE_BIN").filter(|path| !path.is_empty()) {
-        Some(path) => {
-            let path = repository().join(path);
-            path.canonicalize()
-                .with_context(|| format!("LAMINATE_BIN names {}", path.display()))
-        }
-        None => sibling("laminate"),
+    let named = env::var_os("LAMINATE_BIN").unwrap_or_default();
+    if named.is_empty() {
+        return sibling("laminate");
     }
+
+    let path = repository().join(named);
+    path.canonicalize()
+        .with_context(|| format!("LAMINATE_BIN names {}", path.display()))
 }
 
 /// A command that finds the lab's tools, and that can reach no cluster until it is given one.
 pub fn command(program: impl AsRef<OsStr>) -> Command {
     let mut command = Command::new(program);
-    command
-        .env("PATH", path())
-        .env("KUBECONFIG", "/dev/null")
-        .env_remove("KUBERNETES_SERVICE_HOST");
+    command.env("PATH", path());
+    command.env("KUBECONFIG", "/dev/null");
+    command.env_remove("KUBERNETES_SERVICE_HOST");
+
     command
 }
 
@@ -111,66 +116,64 @@ pub trait Run {
     }
 
     fn run_with(&mut self, input: &[u8]) -> Result<String> {
-        let Outcome {
-            code,
-            stdout,
-            stderr,
-        } = self.outcome_with(input)?;
-        ensure!(
-            code == Some(0),
-            "`{}` failed:\n{stdout}{stderr}",
-            self.quoted()
-        );
-        Ok(stdout.trim_end_matches('\n').to_owned())
+        let outcome = self.outcome_with(input)?;
+        if outcome.code != Some(0) {
+            let said = outcome.stdout + &outcome.stderr;
+            bail!("`{}` failed:\n{said}", self.quoted());
+        }
+
+        Ok(outcome.stdout.trim_end_matches('\n').to_owned())
     }
 
     fn json(&mut self) -> Result<Value> {
         let text = self.run()?;
+
         serde_json::from_str(&text)
             .with_context(|| format!("`{}` printed no JSON:\n{text}", self.quoted()))
     }
 
     /// The standard error of a command that must fail.
     fn refusal(&mut self) -> Result<String> {
-        match self.outcome()? {
-            Outcome {
-                code: Some(0),
-                stdout,
-                ..
-            } => bail!("`{}` should have failed:\n{stdout}", self.quoted()),
-            failed => Ok(failed.stderr),
+        let Outcome {
+            code,
+            stdout,
+            stderr,
+        } = self.outcome()?;
+        if code == Some(0) {
+            bail!("`{}` should have failed:\n{stdout}", self.quoted());
         }
+
+        Ok(stderr)
     }
 }
 
 impl Run for Command {
     fn outcome_with(&mut self, input: &[u8]) -> Result<Outcome> {
-        let spawned = self
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .stderr(Stdio::piped())
-            .spawn();
-        let mut child = spawned
+        self.stdin(Stdio::piped());
+        self.stdout(Stdio::piped());
+        self.stderr(Stdio::piped());
+        let mut child = self
+            .spawn()
             .with_context(|| format!("starting `{}`; has hack/tools.sh run?", self.quoted()))?;
-        let stdin = child.stdin.take();
+
+        let mut stdin = child.stdin.take().context("its input is not piped")?;
         let output = std::thread::scope(|scope| {
             // A command that leaves its input unread reports why through its own exit status.
-            scope.spawn(|| stdin.map(|mut stdin| stdin.write_all(input)));
+            scope.spawn(move || stdin.write_all(input));
             child.wait_with_output()
         })?;
-        let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
+
         Ok(Outcome {
             code: output.status.code(),
-            stdout: text(&output.stdout),
-            stderr: text(&output.stderr),
+            stdout: String::from_utf8_lossy(&output.stdout).into_owned(),
+            stderr: String::from_utf8_lossy(&output.stderr).into_owned(),
         })
     }
 
     fn quoted(&self) -> String {
-        let words = std::iter::once(self.get_program()).chain(self.get_args());
-        words
-            .map(OsStr::to_string_lossy)
-            .collect::<Vec<_>>()
-            .join(" ")
+        let mut words = vec![self.get_program().to_string_lossy()];
+        words.extend(self.get_args().map(OsStr::to_string_lossy));
+
+        words.join(" ")
     }
 }

@@ -1,51 +1,52 @@
 //! Starts and stops the lab, and runs what is too slow or too loud for a test.
+//!
+//! The Makefile calls this. `up` starts a detached `lab serve`, which owns the lab until `down`
+//! ends it.
 
 use std::fs;
 use std::os::unix::fs::symlink;
-use std::path::{Path, PathBuf};
+use std::path::{Path, PathBuf, absolute};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, bail, ensure};
 use laminate_e2e::{
-    Lab, Options, Sandbox, bench, chaos, cluster, process, story, tools, vm, wait_for, wait_until,
+    Lab, Options, Sandbox, bench, chaos, cluster, process, story, tools, vm, wait_for,
+    wait_until,
 };
 
-const USAGE: &str =
-    "usage: lab up | down | demo | bench [GROUP…] | chaos SEED FAULTS | cluster TREES
+const USAGE: &str = "usage: lab up | down | demo | bench [GROUP…] | chaos SEED FAULTS
+  | cluster TREES
   | node TREES GUEST [STEP…] | coreos TREES DISK BASE [STEP…] | held-node TREES LAB STEP…";
 
 fn main() -> Result<()> {
     let args: Vec<String> = std::env::args().skip(1).collect();
-    let directory = std::env::var_os("LAB_DIR").map_or_else(
-        || Ok(tools::repository().join("target/lab")),
-        std::path::absolute,
-    )?;
-    match args.iter().map(String::as_str).collect::<Vec<_>>()[..] {
-        ["up"] => up(&directory),
-        ["serve"] => serve(&directory),
-        ["down"] => down(&directory),
+    let args: Vec<&str> = args.iter().map(String::as_str).collect();
+
+    match args[..] {
+        ["up"] => up(&lab_dir()?),
+        ["serve"] => serve(&lab_dir()?),
+        ["down"] => down(&lab_dir()?),
         ["demo"] => {
-            println!("Starting etcd, kube-apiserver, a registry, the controller and three nodes.");
-            story::tell(&Lab::with_nodes(3)?, &|line| println!("{line}"))
+            say("Starting etcd, kube-apiserver, a registry, the controller and three nodes.");
+            story::tell(&Lab::with_nodes(3)?, &say)
         }
         ["chaos", seed, faults] => {
-            chaos::run(seed.parse()?, faults.parse()?, &|line| println!("{line}")).map(drop)
+            chaos::run(seed.parse()?, faults.parse()?, &say)?;
+            Ok(())
         }
         ["bench", ref groups @ ..] => bench::run(groups),
-        ["cluster", trees] => {
-            cluster::run(&std::path::absolute(trees)?, &|line| println!("{line}"))
-        }
+        ["cluster", trees] => cluster::run(&absolute(trees)?, &say),
         ["node", trees, guest, ref steps @ ..] => {
-            vm::run(Path::new(trees), &vm::Disk::Assembled(guest.into()), steps)
+            let disk = vm::Disk::Assembled(guest.into());
+            vm::run(Path::new(trees), &disk, steps)
         }
-        ["coreos", trees, disk, base, ref steps @ ..] => vm::run(
-            Path::new(trees),
-            &vm::Disk::CoreOs {
-                qcow2: disk.into(),
+        ["coreos", trees, qcow2, base, ref steps @ ..] => {
+            let disk = vm::Disk::CoreOs {
+                qcow2: qcow2.into(),
                 base: base.to_owned(),
-            },
-            steps,
-        ),
+            };
+            vm::run(Path::new(trees), &disk, steps)
+        }
         ["held-node", trees, lab, ref steps @ ..] => {
             vm::run_in_held(Path::new(trees), Path::new(lab), steps)
         }
@@ -53,105 +54,135 @@ fn main() -> Result<()> {
     }
 }
 
-/// The process that serves the lab in `directory`, if it still runs.
-fn server(directory: &Path) -> Option<String> {
-    let pid = fs::read_to_string(directory.join("pid")).ok()?;
-    fs::read(format!("/proc/{pid}/cmdline"))
-        .ok()?
-        .ends_with(b"lab\0serve\0")
-        .then_some(pid)
+fn say(line: &str) {
+    println!("{line}");
 }
 
-fn up(directory: &Path) -> Result<()> {
-    if server(directory).is_none() {
-        down(directory)?;
-        let log_path = directory.with_extension("log");
-        let log = fs::create_dir_all(directory.parent().unwrap_or(directory))
-            .and_then(|()| fs::File::create(&log_path))?;
-        let mut serve = Command::new("setsid");
-        let mut child = serve
-            .arg(std::env::current_exe()?)
-            .arg("serve")
-            .stdin(Stdio::null())
-            .stdout(log.try_clone()?)
-            .stderr(log)
-            .spawn()?;
-        wait_until("the lab to start", || {
-            Ok(directory.join("env").exists() || child.try_wait()?.is_some())
-        })?;
-        ensure!(
-            directory.join("env").exists(),
-            "the lab did not start:\n{}",
-            fs::read_to_string(&log_path)?
-        );
+fn lab_dir() -> Result<PathBuf> {
+    match std::env::var_os("LAB_DIR") {
+        Some(dir) => Ok(absolute(dir)?),
+        None => Ok(tools::repository().join("target/lab")),
     }
-    println!(
-        "The lab is up. Enter it with: . {}",
-        directory.join("env").display()
-    );
+}
+
+/// The id of the process that serves the lab in `dir`, if it still runs.
+fn server(dir: &Path) -> Option<String> {
+    let pid = fs::read_to_string(dir.join("pid")).ok()?;
+
+    // Another process may have that id by now.
+    let command_line = fs::read(format!("/proc/{pid}/cmdline")).ok()?;
+    command_line.ends_with(b"lab\0serve\0").then_some(pid)
+}
+
+fn up(dir: &Path) -> Result<()> {
+    if server(dir).is_none() {
+        down(dir)?;
+        start_server(dir)?;
+    }
+
+    let env_file = dir.join("env");
+    println!("The lab is up. Enter it with: . {}", env_file.display());
     Ok(())
 }
 
-fn serve(directory: &Path) -> Result<()> {
-    let sandbox = Sandbox::at(directory)?;
+/// Returns when the server has written `env`.
+fn start_server(dir: &Path) -> Result<()> {
+    let log_path = dir.with_extension("log");
+    fs::create_dir_all(dir.parent().unwrap_or(dir))?;
+    let log = fs::File::create(&log_path)?;
+
+    let mut server = Command::new("setsid")
+        .arg(std::env::current_exe()?)
+        .arg("serve")
+        .stdin(Stdio::null())
+        .stdout(log.try_clone()?)
+        .stderr(log)
+        .spawn()?;
+
+    let env_file = dir.join("env");
+    wait_until("the lab to start", || {
+        Ok(env_file.exists() || server.try_wait()?.is_some())
+    })?;
+
+    if !env_file.exists() {
+        bail!("the lab did not start:\n{}", fs::read_to_string(log_path)?);
+    }
+    Ok(())
+}
+
+fn serve(dir: &Path) -> Result<()> {
+    let sandbox = Sandbox::at(dir)?;
     sandbox.write("pid", std::process::id().to_string())?;
+
     let lab = Lab::start(Options {
         oc_api: true,
         sandbox: Some(sandbox.clone()),
         ..Options::default()
     })?;
+
+    // `up` takes the file as its signal, so it must appear whole.
+    let draft = sandbox.write("env.new", exports(&lab)?)?;
+    fs::rename(draft, dir.join("env"))?;
+
+    loop {
+        std::thread::park();
+    }
+}
+
+/// The shell commands that enter the lab.
+fn exports(lab: &Lab) -> Result<String> {
+    let dir = lab.sandbox.dir();
+    let programs = link_programs(&lab.sandbox)?;
+
+    let variables = [
+        ("KUBECONFIG", quoted(&lab.plane.kubeconfig)),
+        ("KUBECACHEDIR", quoted(&dir.join("home/.kube/cache"))),
+        ("PATH", format!("{}:\"$PATH\"", quoted(&programs))),
+        ("LAB_REGISTRY", lab.registry.host.clone()),
+        ("LAB_BASE", lab.base.reference.clone()),
+        ("LAB_NODES", quoted(&dir.join("nodes"))),
+    ];
+
+    let lines = variables.map(|(name, value)| format!("export {name}={value}\n"));
+    Ok(lines.concat())
+}
+
+/// Returns a directory with the programs that a user of the lab needs.
+fn link_programs(sandbox: &Sandbox) -> Result<PathBuf> {
     let bin = sandbox.subdir("bin")?;
+
     for name in ["laminate", "kubectl-laminate"] {
         symlink(tools::laminate()?, bin.join(name))?;
     }
     for name in ["kubectl", "oc", "crane"] {
         symlink(tools::find(name)?, bin.join(name))?;
     }
-    let quoted =
-        |value: PathBuf| format!("'{}'", value.display().to_string().replace('\'', "'\\''"));
-    let exports = [
-        ("KUBECONFIG", quoted(lab.plane.kubeconfig.clone())),
-        (
-            "KUBECACHEDIR",
-            quoted(sandbox.dir().join("home/.kube/cache")),
-        ),
-        ("PATH", format!("{}:\"$PATH\"", quoted(bin))),
-        ("LAB_REGISTRY", lab.registry.host.clone()),
-        ("LAB_BASE", lab.base.reference.clone()),
-        ("LAB_NODES", quoted(sandbox.dir().join("nodes"))),
-    ];
-    let written = sandbox.write(
-        "env.new",
-        exports
-            .map(|(name, value)| format!("export {name}={value}\n"))
-            .concat(),
-    )?;
-    fs::rename(written, directory.join("env"))?;
-    loop {
-        std::thread::park();
-    }
+    Ok(bin)
 }
 
-/// The sandbox's janitor ends the lab's processes and removes its directory once the server is gone.
-fn down(directory: &Path) -> Result<()> {
-    match server(directory) {
-        Some(pid) => process::send("TERM", &pid)?,
+/// As one word for a shell.
+fn quoted(path: &Path) -> String {
+    let escaped = path.display().to_string().replace('\'', r"'\''");
+
+    format!("'{escaped}'")
+}
+
+/// The sandbox's janitor ends the lab's processes and removes it, once the server is gone.
+fn down(dir: &Path) -> Result<()> {
+    let shown = dir.display();
+
+    if let Some(pid) = server(dir) {
+        process::send("TERM", &pid)?;
+    } else if dir.join("pid").exists() {
         // What is left of a lab that the machine's shutdown ended.
-        None if directory.join("pid").exists() => {
-            fs::remove_dir_all(directory).context("removing the old lab")?
-        }
-        None => ensure!(
-            !directory.exists(),
-            "{} exists and is not a lab; set LAB_DIR to a new directory",
-            directory.display()
-        ),
+        fs::remove_dir_all(dir).context("removing the old lab")?;
+    } else if dir.exists() {
+        bail!("{shown} exists and is not a lab; set LAB_DIR to a new directory");
     }
-    let _ = fs::remove_file(directory.with_extension("log"));
+    let _ = fs::remove_file(dir.with_extension("log"));
+
     wait_for("the lab to end", || {
-        if directory.exists() {
-            bail!("{} is still there", directory.display())
-        } else {
-            Ok(())
-        }
+        ensure!(!dir.exists(), "{shown} is still there");
+        Ok(())
     })
 }

@@ -1,9 +1,14 @@
-//! A lab node: the real daemon on a real ostree sysroot. The kubelet, systemd and the reboot are imitated.
+//! A lab node: the real daemon on a real ostree sysroot.
+//!
+//! The kubelet, systemd and the reboot are imitated. The daemon calls the programs of [`stand_in`],
+//! which leave requests as files, and [`Machine::tend`] carries those out. [`sysroot`] does what a
+//! shutdown and a boot do to the disk.
 
 pub mod stand_in;
 pub mod sysroot;
 
 use std::fs;
+use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Mutex;
@@ -12,8 +17,17 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use anyhow::Result;
 use serde_json::Value;
 
+use self::stand_in::{COMMAND_LOG, FAULT, GUARD_REQUEST, IS_UP, POWER_CUT, REBOOT_REQUEST};
 use self::sysroot::Sysroot;
-use crate::{Api, ControlPlane, Process, Run, Sandbox, kubelet, lock, tools};
+use crate::exits::Role;
+use crate::{Api, ControlPlane, Process, Sandbox, kubelet, lock, objects, tools};
+
+const BOOT_GUARD: [&str; 2] = ["--guard", "boot"];
+const DEADLINE_GUARD: [&str; 2] = ["--guard", "deadline"];
+/// The link by which the daemon enables the guard.
+const GUARD_LINK: &str = "/etc/systemd/system/sysinit.target.wants/laminate-guard.service";
+const KUBELET_UNITS: [&str; 2] = ["kubelet.service", "k3s-agent.service"];
+const BOOT_ID: &str = "/proc/sys/kernel/random/boot_id";
 
 pub struct Machine {
     pub name: String,
@@ -21,63 +35,70 @@ pub struct Machine {
     pub root: PathBuf,
     pub daemon: Process,
     pub sysroot: Sysroot,
+    boot_guard: Process,
     deadline_guard: Process,
     api: Api,
     sandbox: Sandbox,
     boots: AtomicU32,
-    /// Whether its kubelet runs, and whether the API server has been told so.
+    /// Whether its kubelet runs.
     is_up: AtomicBool,
+    /// Whether the API server has been told of this boot.
     is_reported: AtomicBool,
-    is_imitated: bool,
+    has_real_kubelet: bool,
+    /// Held during a shutdown and a boot.
     power: Mutex<()>,
 }
 
 impl Machine {
-    /// Installs `tree` and boots it. `node` is the Node to register. `kubelet` starts a real one, which then runs the daemon.
+    /// Installs `tree` and boots it. `node` is the Node to register. `kubelet` starts a real one,
+    /// which then runs the daemon.
     pub fn start(
         plane: &ControlPlane,
         node: &Value,
         tree: &Path,
         kubelet: Option<Command>,
     ) -> Result<Self> {
-        let (sandbox, name) = (&plane.sandbox, crate::objects::name(node));
+        let sandbox = &plane.sandbox;
+        let name = objects::name(node);
+
         let sysroot = Sysroot(sandbox.subdir(&format!("nodes/{name}"))?);
         sysroot.install(tree, "none", &["root=LABEL=root", "rw"])?;
         plane.api.create("nodes", node)?;
-        let is_imitated = kubelet.is_none();
+
+        let has_real_kubelet = kubelet.is_some();
         let daemon = match kubelet {
-            Some(kubelet) => kubelet,
+            Some(kubelet) => Process::new(sandbox, name, kubelet)?,
             None => {
-                let mut daemon = host_command(sandbox, &sysroot, &["--node", name])?;
-                daemon.env(
-                    "KUBECONFIG",
-                    plane.account_kubeconfig("laminate-daemon", Some(name))?,
-                );
-                daemon
+                let command = daemon_command(plane, &sysroot, name)?;
+                Process::supervised(sandbox, name, command, &plane.exits, Role::Daemon)?
             }
         };
+
+        // The two guards never run at once, and share a log.
+        let guard_name = format!("{name}-guard");
+        let guard = |args: &[&str]| {
+            let command = host_command(sandbox, &sysroot, args)?;
+            Process::supervised(sandbox, &guard_name, command, &plane.exits, Role::Guard)
+        };
+
         let machine = Self {
             name: name.to_owned(),
             root: sysroot.0.join("root"),
-            daemon: Process::new(sandbox, name, daemon)?,
-            deadline_guard: Process::new(
-                sandbox,
-                &format!("{name}-guard"),
-                host_command(sandbox, &sysroot, &["--guard", "deadline"])?,
-            )?,
+            daemon,
+            boot_guard: guard(&BOOT_GUARD)?,
+            deadline_guard: guard(&DEADLINE_GUARD)?,
+            sysroot,
             api: plane.api.clone(),
             sandbox: sandbox.clone(),
             boots: AtomicU32::new(0),
             is_up: AtomicBool::new(false),
             is_reported: AtomicBool::new(false),
-            is_imitated,
+            has_real_kubelet,
             power: Mutex::default(),
-            sysroot,
         };
-        machine
-            .boot()
-            .and_then(|()| machine.tend())
-            .map(|()| machine)
+        machine.boot()?;
+        machine.tend()?;
+        Ok(machine)
     }
 
     /// A path of the node. Relative links on it lead where they do on the node.
@@ -99,119 +120,152 @@ impl Machine {
 
     /// Every `systemctl` and `ostree` command so far, a line each.
     pub fn commands(&self) -> String {
-        fs::read_to_string(self.sysroot.0.join("commands.log")).unwrap_or_default()
+        fs::read_to_string(self.file(COMMAND_LOG)).unwrap_or_default()
     }
 
     /// Kills the daemon, or with `cut` the whole node, at this many steps from now.
     pub fn arm(&self, steps: u32, cut: bool) -> Result<()> {
-        Ok(fs::write(
-            self.sysroot.0.join("fault"),
-            format!("{steps} {}", if cut { "cut" } else { "kill" }),
-        )?)
+        let kind = if cut { "cut" } else { "kill" };
+
+        Ok(fs::write(self.file(FAULT), format!("{steps} {kind}"))?)
     }
 
     /// Says whether the fault had struck.
     pub fn disarm(&self) -> bool {
-        fs::remove_file(self.sysroot.0.join("fault")).is_err()
+        fs::remove_file(self.file(FAULT)).is_err()
     }
 
     pub fn reboot(&self, is_clean: bool) -> Result<()> {
         let _power = lock(&self.power);
-        self.cycle(is_clean)
+
+        self.shut_down_and_boot(is_clean)
+    }
+
+    /// Kills the daemon. From now on, it and the guards run the binary that the sandbox now names.
+    pub fn replace_daemon(&self, plane: &ControlPlane) -> Result<()> {
+        let _power = lock(&self.power);
+
+        let guard = |args: &[&str]| host_command(&self.sandbox, &self.sysroot, args);
+        self.boot_guard.set_command(guard(&BOOT_GUARD)?);
+        self.deadline_guard.set_command(guard(&DEADLINE_GUARD)?);
+
+        let daemon = daemon_command(plane, &self.sysroot, &self.name)?;
+        self.daemon.set_command(daemon);
+        self.daemon.restart()
     }
 
     /// Does what systemd and the kubelet would do now. Call it often.
     pub fn tend(&self) -> Result<()> {
         let _power = lock(&self.power);
-        let is_asked = |file: PathBuf| fs::remove_file(file).is_ok();
-        if is_asked(self.sysroot.0.join("power-cut")) {
-            self.cycle(false)?;
-        } else if is_asked(self.path("/run/reboot")) {
-            self.cycle(true)?;
-        } else if is_asked(self.path("/run/start-guard")) {
+
+        if self.take_request(POWER_CUT) {
+            self.shut_down_and_boot(false)?;
+        } else if self.take_request(REBOOT_REQUEST) {
+            self.shut_down_and_boot(true)?;
+        } else if self.take_request(GUARD_REQUEST) {
             self.deadline_guard.start()?;
         }
-        if self.is_imitated && !self.is_reported.load(Ordering::SeqCst) {
-            kubelet::report(
-                &self.api,
-                &self.name,
-                self.text("/proc/sys/kernel/random/boot_id")
-                    .unwrap_or_default()
-                    .trim(),
-                self.is_up(),
-            )?;
-            self.is_reported.store(true, Ordering::SeqCst);
+
+        if !self.has_real_kubelet && !self.is_reported.load(Ordering::SeqCst) {
+            self.report_boot()?;
         }
+
         self.daemon.revive()
     }
 
-    fn cycle(&self, is_clean: bool) -> Result<()> {
+    /// See [`Process::inspect`].
+    pub(crate) fn inspect(&self) {
+        self.daemon.inspect();
+        self.boot_guard.inspect();
+        self.deadline_guard.inspect();
+    }
+
+    /// A file in the node's directory, which holds its root.
+    fn file(&self, name: &str) -> PathBuf {
+        self.sysroot.0.join(name)
+    }
+
+    /// Says whether a stand-in had left this file, and removes it.
+    fn take_request(&self, name: &str) -> bool {
+        fs::remove_file(self.file(name)).is_ok()
+    }
+
+    fn report_boot(&self) -> Result<()> {
+        let boot_id = self.text(BOOT_ID).unwrap_or_default();
+        kubelet::report(&self.api, &self.name, boot_id.trim(), self.is_up())?;
+
+        self.is_reported.store(true, Ordering::SeqCst);
+        Ok(())
+    }
+
+    fn shut_down_and_boot(&self, is_clean: bool) -> Result<()> {
         self.daemon.kill();
         self.deadline_guard.kill();
         self.is_up.store(false, Ordering::SeqCst);
+
         self.sysroot.shut_down(is_clean)?;
         self.boot()
     }
 
     fn boot(&self) -> Result<()> {
-        self.sysroot
-            .boot(fs::read_to_string("/proc/sys/kernel/random/uuid")?.trim())?;
+        let boot_id = fs::read_to_string("/proc/sys/kernel/random/uuid")?;
+        self.sysroot.boot(boot_id.trim())?;
         self.boots.fetch_add(1, Ordering::SeqCst);
-        if self
-            .path("/etc/systemd/system/sysinit.target.wants/laminate-guard.service")
-            .is_symlink()
-        {
-            let mut guard = host_command(&self.sandbox, &self.sysroot, &["--guard", "boot"])?;
-            let said = std::os::unix::process::CommandExt::process_group(&mut guard, 0)
-                .outcome()?
-                .stderr;
-            std::io::Write::write_all(
-                &mut fs::File::options()
-                    .append(true)
-                    .open(self.deadline_guard.log_path())?,
-                said.as_bytes(),
-            )?;
-            if self.path("/run/reboot").exists() || self.sysroot.0.join("power-cut").exists() {
+
+        if self.path(GUARD_LINK).is_symlink() {
+            self.boot_guard.run_to_end()?;
+            if self.file(REBOOT_REQUEST).exists() || self.file(POWER_CUT).exists() {
                 return Ok(());
             }
             self.deadline_guard.start()?;
         }
-        fs::write(self.path("/run/up"), "")?;
-        // The daemon is a pod, and so needs the kubelet.
-        let is_loaded = |unit: &&str| stand_in::load_state(&self.sysroot.0, unit) == "loaded";
-        let has_kubelet = ["kubelet.service", "k3s-agent.service"]
-            .iter()
-            .any(is_loaded);
+        fs::write(self.file(IS_UP), "")?;
+
+        let is_loaded = |unit| stand_in::load_state(&self.sysroot.0, unit) == "loaded";
+        let has_kubelet = KUBELET_UNITS.into_iter().any(is_loaded);
         self.is_up.store(has_kubelet, Ordering::SeqCst);
         self.is_reported.store(false, Ordering::SeqCst);
+
+        // The daemon is a pod, and so needs the kubelet.
         if has_kubelet {
-            self.daemon.start()
-        } else {
-            Ok(())
+            self.daemon.start()?;
         }
+        Ok(())
     }
+}
+
+fn daemon_command(plane: &ControlPlane, sysroot: &Sysroot, node: &str) -> Result<Command> {
+    let kubeconfig = plane.account_kubeconfig("laminate-daemon", Some(node))?;
+
+    let mut command = host_command(&plane.sandbox, sysroot, &["--node", node])?;
+    command.env("KUBECONFIG", kubeconfig);
+    Ok(command)
 }
 
 /// `laminate daemon` on the node's root, finding only the stand-ins for the host's programs.
 fn host_command(sandbox: &Sandbox, sysroot: &Sysroot, args: &[&str]) -> Result<Command> {
-    let programs = sandbox.subdir("stand-ins")?;
-    for name in ["ostree", "systemctl"]
-        .into_iter()
-        .filter(|name| !programs.join(name).exists())
-    {
-        std::os::unix::fs::symlink(tools::sibling("stand-in")?, programs.join(name))
-            .unwrap_or_default();
-    }
     // With that signal ignored, a limit on the size of files makes writes fail as a full disk does.
     let mut command = sandbox.command(tools::find("env")?);
-    command
-        .arg("--ignore-signal=XFSZ")
-        .arg(tools::laminate()?)
-        .args(["daemon", "--root"])
-        .arg(sysroot.0.join("root"))
-        .args(args)
-        .env(stand_in::NODE, &sysroot.0)
-        .env(tools::REAL_PATH, tools::path())
-        .env("PATH", programs);
+    command.arg("--ignore-signal=XFSZ");
+
+    command.arg(sandbox.binary()?);
+    command.args(["daemon", "--root"]);
+    command.arg(sysroot.0.join("root"));
+    command.args(args);
+
+    command.env(stand_in::NODE, &sysroot.0);
+    command.env(tools::REAL_PATH, tools::path());
+    command.env("PATH", stand_in_dir(sandbox)?);
     Ok(command)
+}
+
+fn stand_in_dir(sandbox: &Sandbox) -> Result<PathBuf> {
+    let dir = sandbox.subdir("stand-ins")?;
+    let stand_in = tools::sibling("stand-in")?;
+
+    for name in ["ostree", "systemctl"] {
+        // Another node may have made it.
+        let _ = symlink(&stand_in, dir.join(name));
+    }
+    Ok(dir)
 }

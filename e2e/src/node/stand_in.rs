@@ -1,117 +1,119 @@
 //! What a lab node has for `systemctl`, and for the parts of `ostree` that need a booted host.
+//!
+//! This runs in the `stand-in` program, as a child of the daemon or of a guard. It shares nothing
+//! with the lab but the files in the node's directory, which are named here.
 
-use std::fs;
+use std::fs::{self, File};
 use std::io::Write;
 use std::os::unix::fs::symlink;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use serde_json::json;
 
 use super::sysroot::{LOCKED, STAGED, STATEROOT, Sysroot};
+use crate::objects::text;
 use crate::{Run, process};
 
 /// The variable that names the node's directory.
 pub const NODE: &str = "LAB_NODE";
+
+pub(super) const COMMAND_LOG: &str = "commands.log";
+/// Holds a count of steps, and `kill` or `cut`.
+pub(super) const FAULT: &str = "fault";
+pub(super) const POWER_CUT: &str = "power-cut";
+pub(super) const REBOOT_REQUEST: &str = "root/run/reboot";
+pub(super) const GUARD_REQUEST: &str = "root/run/start-guard";
+/// Exists once the early part of the boot is over.
+pub(super) const IS_UP: &str = "root/run/up";
+
 /// Real deployments count up from 0.
 const STAGED_SERIAL: u32 = 99;
+const LOCK_FLAG: &str = "--lock-finalization";
 
 /// Returns what to print.
 pub fn run(program: &str, args: &[String]) -> Result<String> {
-    let node = Sysroot(
-        std::env::var_os(NODE)
-            .context("this is for lab nodes only")?
-            .into(),
-    );
-    let args: Vec<&str> = args
-        .iter()
-        .map(String::as_str)
-        .filter(|arg| *arg != "--" && !arg.starts_with("--sysroot=") && !arg.starts_with("--repo="))
-        .collect();
-    let mut log = fs::File::options()
-        .create(true)
-        .append(true)
-        .open(node.0.join("commands.log"))?;
-    log.write_all(format!("{program} {}\n", args.join(" ")).as_bytes())?;
-    strike(&node.0)?;
-    let output = if program == "ostree" {
-        ostree(&node, &args)
-    } else {
-        systemctl(&node.0, &args)
+    let dir = std::env::var_os(NODE).context("this is for lab nodes only")?;
+    let node = Sysroot(dir.into());
+
+    let mut args: Vec<&str> = args.iter().map(String::as_str).collect();
+    args.retain(|arg| !is_ignored(arg));
+    log_command(&node.0, program, &args)?;
+
+    // Each command is two steps, so that a fault can strike before or after it acts.
+    count_step(&node.0)?;
+    let output = match program {
+        "ostree" => ostree(&node, &args),
+        _ => systemctl(&node.0, &args),
     };
-    strike(&node.0).and(output)
+    count_step(&node.0)?;
+
+    output
 }
 
-/// The file `fault` holds a count and `kill` or `cut`. Each command counts twice: before and after it acts.
-fn strike(node: &Path) -> Result<()> {
-    let Ok(fault) = fs::read_to_string(node.join("fault")) else {
+/// The stand-ins work on their own node, whatever they are told.
+fn is_ignored(arg: &str) -> bool {
+    arg == "--" || arg.starts_with("--sysroot=") || arg.starts_with("--repo=")
+}
+
+fn log_command(node: &Path, program: &str, args: &[&str]) -> Result<()> {
+    let line = format!("{program} {}\n", args.join(" "));
+
+    let path = node.join(COMMAND_LOG);
+    let mut log = File::options().create(true).append(true).open(path)?;
+    Ok(log.write_all(line.as_bytes())?)
+}
+
+/// Brings an armed fault one step nearer, or lets it strike.
+fn count_step(node: &Path) -> Result<()> {
+    let fault = fs::read_to_string(node.join(FAULT)).unwrap_or_default();
+    let Some((steps, kind)) = fault.split_once(' ') else {
         return Ok(());
     };
-    let Some((count, kind)) = fault.split_once(' ') else {
+
+    let steps: u32 = steps.parse()?;
+    if steps > 0 {
+        fs::write(node.join(FAULT), format!("{} {kind}", steps - 1))?;
         return Ok(());
-    };
-    if let Some(left) = count.parse::<u32>()?.checked_sub(1) {
-        return Ok(fs::write(node.join("fault"), format!("{left} {kind}"))?);
     }
+
     if kind == "cut" {
-        fs::write(node.join("power-cut"), "")?;
+        fs::write(node.join(POWER_CUT), "")?;
     }
-    fs::remove_file(node.join("fault"))?;
-    // This process's own group: the daemon or the guard, and its children.
+    fs::remove_file(node.join(FAULT))?;
+    kill_caller(node)
+}
+
+/// Kills this process's own group: the daemon or the guard, and its children. The lab is told
+/// first, so that it takes this for no crash.
+fn kill_caller(node: &Path) -> Result<()> {
+    let sandbox = node.join("../..");
+    let struck = sandbox.join(process::STRUCK);
+    fs::create_dir_all(&struck)?;
+    fs::write(struck.join(own_process_group()?), "")?;
+
     process::send("KILL", "0")
+}
+
+/// Reads `PID (NAME) STATE PARENT GROUP …`.
+fn own_process_group() -> Result<String> {
+    let stat = fs::read_to_string("/proc/self/stat")?;
+    let (_, fields) = stat.rsplit_once(") ").context("stat has no name")?;
+    let group = fields.split(' ').nth(2).context("stat has no group")?;
+
+    Ok(group.to_owned())
 }
 
 fn ostree(node: &Sysroot, args: &[&str]) -> Result<String> {
     match args {
-        ["admin", "status"] => {
-            let (booted, real) = (
-                format!("{STATEROOT} {}", node.booted()?),
-                node.admin(&["status"]).run()?,
-            );
-            let staged = node.staged().map(|staged| {
-                format!(
-                    "  {STATEROOT} {} (staged)\n",
-                    staged["name"].as_str().unwrap_or_default()
-                )
-            });
-            Ok(staged.unwrap_or_default()
-                + &real.replace(&format!("  {booted}"), &format!("* {booted}")))
-        }
+        ["admin", "status"] => status(node),
         ["admin", "deploy", "--stage", rest @ ..] => {
-            let (checksum, is_locked) = (
-                rest.last().context("no commit is named")?,
-                rest.contains(&"--lock-finalization"),
-            );
-            let name = format!("{checksum}.{STAGED_SERIAL}");
-            if node.staged().is_none_or(|staged| staged["name"] != name) {
-                node.unstage()?;
-                let _ = fs::remove_dir_all(node.deployment(&name));
-                node.repository(&["checkout", checksum])
-                    .arg(node.deployment(&name))
-                    .run()?;
-            }
-            let later: Vec<&str> = ["deploy"]
-                .into_iter()
-                .chain(
-                    rest.iter()
-                        .copied()
-                        .filter(|arg| *arg != "--lock-finalization"),
-                )
-                .collect();
-            fs::create_dir_all(node.0.join("root/run/ostree"))?;
-            if is_locked {
-                fs::write(node.0.join(LOCKED), "")?;
-            }
-            fs::write(
-                node.0.join("staged"),
-                json!({"name": name, "args": later}).to_string(),
-            )?;
-            fs::rename(node.0.join("staged"), node.0.join(STAGED))
-                .map(|()| String::new())
-                .map_err(Into::into)
+            stage(node, rest)?;
+            Ok(String::new())
         }
         ["admin", "undeploy", "0"] if node.staged().is_some() => {
-            node.unstage().map(|()| String::new())
+            node.unstage()?;
+            Ok(String::new())
         }
         // The imitated staging has only the lock file, whatever this machine's ostree has.
         ["admin", "lock-finalization", ..] => {
@@ -126,57 +128,105 @@ fn ostree(node: &Sysroot, args: &[&str]) -> Result<String> {
     }
 }
 
-/// `masked`, `loaded` or `not-found`.
-pub fn load_state(node: &Path, unit: &str) -> &'static str {
-    let files =
-        ["etc", "usr/lib"].map(|top| node.join(format!("root/{top}/systemd/system/{unit}")));
-    match files.iter().find(|file| file.is_symlink() || file.exists()) {
-        Some(file) if fs::read_link(file).is_ok_and(|target| target == Path::new("/dev/null")) => {
-            "masked"
-        }
-        Some(_) => "loaded",
-        None => "not-found",
-    }
+/// The real status, with what only a booted host knows: what is booted, and what is staged.
+fn status(node: &Sysroot) -> Result<String> {
+    let booted = format!("{STATEROOT} {}", node.booted()?);
+    let real = node.admin(&["status"]).run()?;
+    let marked = real.replace(&format!("  {booted}"), &format!("* {booted}"));
+
+    let Some(staged) = node.staged() else {
+        return Ok(marked);
+    };
+    let name = text(&staged["name"]);
+    Ok(format!("  {STATEROOT} {name} (staged)\n{marked}"))
 }
 
-/// Every unit that is loaded is active, unless its file starts `/bin/false`.
+/// Checks the commit out, and keeps the command that a clean shutdown will deploy it with.
+fn stage(node: &Sysroot, args: &[&str]) -> Result<()> {
+    let checksum = args.last().context("no commit is named")?;
+    let name = format!("{checksum}.{STAGED_SERIAL}");
+
+    let is_checked_out = node.staged().is_some_and(|staged| staged["name"] == name);
+    if !is_checked_out {
+        let tree = node.deployment(&name);
+        node.unstage()?;
+        let _ = fs::remove_dir_all(&tree);
+        node.repository(&["checkout", checksum]).arg(tree).run()?;
+    }
+
+    fs::create_dir_all(node.0.join("root/run/ostree"))?;
+    if args.contains(&LOCK_FLAG) {
+        fs::write(node.0.join(LOCKED), "")?;
+    }
+
+    let mut deploy = vec!["deploy"];
+    deploy.extend(args.iter().filter(|arg| **arg != LOCK_FLAG));
+
+    let draft = node.0.join("staged");
+    fs::write(&draft, json!({"name": name, "args": deploy}).to_string())?;
+    Ok(fs::rename(draft, node.0.join(STAGED))?)
+}
+
 fn systemctl(node: &Path, args: &[&str]) -> Result<String> {
-    let own = |unit: &str| node.join("root/etc/systemd/system").join(unit);
-    let is_active = |unit: &str| {
-        load_state(node, unit) == "loaded"
-            && !fs::read_to_string(own(unit))
-                .unwrap_or_default()
-                .contains("/bin/false")
-    };
     match args {
-        ["show", _, units @ ..] => {
-            let show = |unit: &&str| {
-                let is_active = if *unit == "sysinit.target" {
-                    node.join("root/run/up").exists()
-                } else {
-                    is_active(unit)
-                };
-                let active = if is_active { "active" } else { "inactive" };
-                format!(
-                    "LoadState={}\nActiveState={active}\n",
-                    load_state(node, unit)
-                )
-            };
-            return Ok(units.iter().map(show).collect::<Vec<_>>().join("\n"));
+        ["show", _properties, units @ ..] => {
+            let shown: Vec<String> = units.iter().map(|unit| show(node, unit)).collect();
+            return Ok(shown.join("\n"));
         }
-        ["reload" | "restart", unit] => ensure!(
-            is_active(unit),
-            "Failed to {} {unit}: the unit is {} and does not start.",
-            args[0],
-            load_state(node, unit)
-        ),
-        ["mask", "--now", units @ ..] => units
-            .iter()
-            .try_for_each(|unit| symlink("/dev/null", own(unit)))?,
-        ["start", "--no-block", _] => fs::write(node.join("root/run/start-guard"), "")?,
-        ["reboot"] => fs::write(node.join("root/run/reboot"), "")?,
+        [verb @ ("reload" | "restart"), unit] => {
+            if !is_active(node, unit) {
+                let state = load_state(node, unit);
+                bail!("Failed to {verb} {unit}: the unit is {state} and does not start.");
+            }
+        }
+        ["mask", "--now", units @ ..] => {
+            for unit in units {
+                symlink("/dev/null", unit_file(node, "etc", unit))?;
+            }
+        }
+        ["start", "--no-block", _guard] => fs::write(node.join(GUARD_REQUEST), "")?,
+        ["reboot"] => fs::write(node.join(REBOOT_REQUEST), "")?,
         ["daemon-reload"] => {}
         _ => bail!("the lab's systemctl does not know `{}`", args.join(" ")),
     }
+
     Ok(String::new())
+}
+
+fn show(node: &Path, unit: &str) -> String {
+    let is_active = match unit {
+        "sysinit.target" => node.join(IS_UP).exists(),
+        _ => is_active(node, unit),
+    };
+
+    let load_state = load_state(node, unit);
+    let active_state = if is_active { "active" } else { "inactive" };
+    format!("LoadState={load_state}\nActiveState={active_state}\n")
+}
+
+/// Every unit that is loaded is active, unless its file starts `/bin/false`.
+fn is_active(node: &Path, unit: &str) -> bool {
+    let contents = fs::read_to_string(unit_file(node, "etc", unit)).unwrap_or_default();
+
+    load_state(node, unit) == "loaded" && !contents.contains("/bin/false")
+}
+
+/// `masked`, `loaded` or `not-found`.
+pub fn load_state(node: &Path, unit: &str) -> &'static str {
+    for top in ["etc", "usr/lib"] {
+        let file = unit_file(node, top, unit);
+
+        if fs::read_link(&file).is_ok_and(|target| target == Path::new("/dev/null")) {
+            return "masked";
+        }
+        if file.is_symlink() || file.exists() {
+            return "loaded";
+        }
+    }
+
+    "not-found"
+}
+
+fn unit_file(node: &Path, top: &str, unit: &str) -> PathBuf {
+    node.join(format!("root/{top}/systemd/system/{unit}"))
 }

@@ -1,83 +1,54 @@
+//! `laminate render` against real MachineConfigs, and what Ignition makes of each.
+//!
+//! The corpus lies beside the checkout, and its README describes the expected results.
+
 use std::fs;
+use std::path::Path;
 
 use anyhow::Result;
-use laminate_e2e::{Run, Sandbox, tools};
+use laminate_e2e::objects::{items, text};
+use laminate_e2e::{Run, Sandbox, files_config, tools};
 use serde_json::{Value, json};
 
 use crate::assert_has;
 
-/// What the corpus's README lists as differing from Ignition, by a word of the refusal.
-fn deliberate_refusal(object: &Value, text: &str) -> Option<&'static str> {
-    let mut modes = object["files"]
-        .as_object()
-        .into_iter()
-        .flatten()
-        .map(|(_, file)| &file["mode"]);
-    modes
-        .any(|mode| mode == "0230" || mode == "0407")
-        .then_some("is read as a decimal number")
-        .or(text.contains("inline:").then_some("Butane"))
-}
+const COMPARED_FIELDS: [&str; 7] = [
+    "files",
+    "links",
+    "units",
+    "kernelArguments",
+    "extensions",
+    "kernelType",
+    "fips",
+];
 
 #[test]
+#[cfg_attr(not(has_shared_data), ignore = "needs ../shared/corpus")]
 fn every_object_means_what_ignition_says() -> Result<()> {
-    let Some(corpus) = tools::shared("corpus") else {
-        return Ok(());
-    };
-    let (sandbox, mut checked) = (Sandbox::new()?, 0);
+    let corpus = tools::shared("corpus")?;
+    let sandbox = Sandbox::new()?;
+
+    let mut checked = 0;
     for entry in fs::read_dir(corpus.join("expected"))? {
         let path = entry?.path();
         let expected: Value = serde_json::from_slice(&fs::read(&path)?)?;
-        let text = fs::read_to_string(
-            corpus
-                .join("machineconfigs")
-                .join(path.with_extension("yaml").file_name().unwrap()),
-        )?;
-        let documents: Vec<&str> = text
-            .split("\n---")
-            .filter(|document| {
-                document
-                    .lines()
-                    .any(|line| line.trim_end() == "kind: MachineConfig")
-            })
-            .collect();
-        let objects = expected["objects"].as_array().unwrap();
+        let objects = items(&expected["objects"]);
+
+        let source = corpus
+            .join("machineconfigs")
+            .join(path.file_name().unwrap());
+        let yaml = fs::read_to_string(source.with_extension("yaml"))?;
+        let documents = match objects.len() {
+            1 => vec![yaml.as_str()],
+            _ => machine_configs_in(&yaml),
+        };
+
         for (index, object) in objects.iter().enumerate() {
-            let document = if objects.len() == 1 {
-                &text
-            } else {
-                documents[index]
-            };
-            let outcome = sandbox
-                .laminate(&["render", "-", "-o", "json"])?
-                .outcome_with(document.as_bytes())?;
+            check_render(&sandbox, &path, documents[index], object)?;
             checked += 1;
-            if let Some(words) = deliberate_refusal(object, document)
-                .or((object["verdict"] == "invalid").then_some("spec.config."))
-            {
-                assert_eq!(outcome.code, Some(1), "{path:?}");
-                assert_has(&outcome.stderr, words);
-                continue;
-            }
-            let rendered: Value =
-                serde_json::from_str(&outcome.stdout).unwrap_or(json!(outcome.stderr));
-            for field in [
-                "files",
-                "links",
-                "units",
-                "kernelArguments",
-                "extensions",
-                "kernelType",
-                "fips",
-            ] {
-                assert_eq!(
-                    rendered[field], object[field],
-                    "{field} of {path:?}: {}",
-                    outcome.stderr
-                );
-            }
         }
     }
+
     assert_eq!(checked, 164);
     Ok(())
 }
@@ -86,31 +57,77 @@ fn every_object_means_what_ignition_says() -> Result<()> {
 fn a_pool_selects_its_own_and_workers_configs_from_a_directory() -> Result<()> {
     let sandbox = Sandbox::new()?;
     for (name, role) in [("99-z", "worker"), ("00-a", "infra"), ("50-m", "master")] {
-        let config = laminate_e2e::files_config(
-            name,
-            role,
-            &[("/etc/shared", role), (&format!("/etc/{role}"), "")],
-        );
-        sandbox.write(
-            &format!("configs/{role}/{name}.json"),
-            json!({"kind": "List", "items": [config, {"kind": "Pod"}]}).to_string(),
-        )?;
+        let own_file = format!("/etc/{role}");
+        let config = files_config(name, role, &[("/etc/shared", role), (&own_file, "")]);
+
+        let list = json!({"kind": "List", "items": [config, {"kind": "Pod"}]});
+        sandbox.write(&format!("configs/{role}/{name}.json"), list.to_string())?;
     }
-    let rendered = sandbox
-        .laminate(&["render", "--pool", "infra", "-o", "json"])?
-        .arg(sandbox.dir().join("configs"))
-        .json()?;
-    assert_eq!(
-        rendered["files"]
-            .as_object()
-            .unwrap()
-            .keys()
-            .collect::<Vec<_>>(),
-        ["/etc/infra", "/etc/shared", "/etc/worker"]
-    );
+
+    let mut render = sandbox.laminate(&["render", "--pool", "infra", "-o", "json"])?;
+    let rendered = render.arg(sandbox.dir().join("configs")).json()?;
+
+    let files = rendered["files"].as_object().unwrap();
+    let paths: Vec<&String> = files.keys().collect();
+    assert_eq!(paths, ["/etc/infra", "/etc/shared", "/etc/worker"]);
+
+    let infras_hash = tools::command("sha256sum").run_with(b"infra")?;
     assert_has(
-        &tools::command("sha256sum").run_with(b"infra")?,
-        rendered["files"]["/etc/shared"]["sha256"].as_str().unwrap(),
+        &infras_hash,
+        files["/etc/shared"]["sha256"].as_str().unwrap(),
     );
     Ok(())
+}
+
+fn machine_configs_in(yaml: &str) -> Vec<&str> {
+    let is_kind = |line: &str| line.trim_end() == "kind: MachineConfig";
+
+    let mut documents: Vec<&str> = yaml.split("\n---").collect();
+    documents.retain(|document| document.lines().any(is_kind));
+    documents
+}
+
+/// `expected` is what Ignition made of `document`, and is from the file `origin`.
+fn check_render(sandbox: &Sandbox, origin: &Path, document: &str, expected: &Value) -> Result<()> {
+    let mut render = sandbox.laminate(&["render", "-", "-o", "json"])?;
+    let outcome = render.outcome_with(document.as_bytes())?;
+    let complaints = &outcome.stderr;
+
+    if let Some(words) = expected_refusal(document, expected) {
+        assert_eq!(outcome.code, Some(1), "{origin:?}");
+        assert_has(complaints, words);
+        return Ok(());
+    }
+
+    assert_eq!(outcome.code, Some(0), "{origin:?}: {complaints}");
+    let rendered: Value = serde_json::from_str(&outcome.stdout)?;
+    for field in COMPARED_FIELDS {
+        assert_eq!(rendered[field], expected[field], "{field} of {origin:?}");
+    }
+    Ok(())
+}
+
+/// Some words of laminate's refusal, if it must refuse. In the first two cases Ignition does not,
+/// and the corpus's README lists them as deliberate differences.
+fn expected_refusal(document: &str, expected: &Value) -> Option<&'static str> {
+    if has_decimal_mode(expected) {
+        return Some("is read as a decimal number");
+    }
+    if document.contains("inline:") {
+        return Some("Butane");
+    }
+    if expected["verdict"] == "invalid" {
+        return Some("spec.config.");
+    }
+    None
+}
+
+/// Whether a mode was meant as octal, and written without its leading zero.
+fn has_decimal_mode(expected: &Value) -> bool {
+    let Some(files) = expected["files"].as_object() else {
+        return false;
+    };
+
+    let is_misread = |file: &Value| matches!(text(&file["mode"]), "0230" | "0407");
+    files.values().any(is_misread)
 }
