@@ -15,8 +15,9 @@ FUZZ_SECONDS ?= 600
 TOOLS ?=
 STEPS ?=
 GROUPS ?=
+RELEASED_BIN ?=
 
-.PHONY: demo test check lab lab-down debug release dist image manifests e2e-cluster e2e-node e2e-vm bench chaos fuzz
+.PHONY: demo test check lab lab-down debug release dist image manifests e2e-upgrade e2e-cluster e2e-node e2e-vm bench chaos fuzz
 
 demo: debug
 	$(LAB) demo
@@ -58,6 +59,9 @@ image: release
 
 manifests:
 	UPDATE_MANIFESTS=1 cargo test --locked --workspace --lib the_generated_manifests
+
+e2e-upgrade: debug
+	released=$(or $(RELEASED_BIN),$$(hack/released.sh)) && $(LAB) upgrade "$$released"
 
 e2e-cluster: image $(TREES)/repository/repodata
 	hack/tools.sh cluster

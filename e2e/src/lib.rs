@@ -26,6 +26,7 @@ pub mod relay;
 mod sandbox;
 pub mod story;
 pub mod tools;
+pub mod upgrade;
 pub mod vm;
 mod wait;
 pub mod watch;

@@ -10,12 +10,12 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, bail, ensure};
 use laminate_e2e::{
-    Lab, Options, Sandbox, bench, chaos, cluster, process, story, tools, vm, wait_for,
+    Lab, Options, Sandbox, bench, chaos, cluster, process, story, tools, upgrade, vm, wait_for,
     wait_until,
 };
 
 const USAGE: &str = "usage: lab up | down | demo | bench [GROUP…] | chaos SEED FAULTS
-  | cluster TREES
+  | upgrade RELEASED_BINARY | cluster TREES
   | node TREES GUEST [STEP…] | coreos TREES DISK BASE [STEP…] | held-node TREES LAB STEP…";
 
 fn main() -> Result<()> {
@@ -34,6 +34,7 @@ fn main() -> Result<()> {
             chaos::run(seed.parse()?, faults.parse()?, &say)?;
             Ok(())
         }
+        ["upgrade", released] => upgrade::run(Path::new(released), &say),
         ["bench", ref groups @ ..] => bench::run(groups),
         ["cluster", trees] => cluster::run(&absolute(trees)?, &say),
         ["node", trees, guest, ref steps @ ..] => {
