@@ -10,6 +10,7 @@ VERSION = $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 ARCHITECTURES ?=
 IMAGE ?=
 SEED ?= 1
+# Twelve of each of the 17 kinds.
 FAULTS ?= 204
 FUZZ_SECONDS ?= 600
 TOOLS ?=
@@ -30,6 +31,7 @@ check:
 	hack/tools.sh lab test
 	cargo fmt --all --check
 	shellcheck $(SCRIPTS)
+	hack/imports.sh
 	cargo clippy --locked --workspace --all-targets --all-features -- -D warnings
 	cargo check --locked --workspace
 	test -z "$$(cargo tree --locked --invert ring 2>/dev/null)"
