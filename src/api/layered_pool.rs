@@ -1,11 +1,15 @@
 //! LayeredPool: a layered pool's settings and detailed status.
+//!
+//! It has the name of its MachineConfigPool. The doc comments of its fields become the CRD's.
 
 use kube::CustomResource;
+use kube::api::DynamicObject;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::condition::Condition;
 use super::disruption::Policy;
+use super::parsed::{Parsed, field_or_default};
 use super::reference::ImageRef;
 use super::rollout::{NodesStatus, RolloutSpec};
 use super::span::Span;
@@ -159,6 +163,30 @@ pub struct NodeSettings {
     pub healthy_units: Vec<String>,
     pub node_timeout: Span,
     pub drift: Drift,
+}
+
+impl LayeredPool {
+    pub fn parse(object: DynamicObject) -> Parsed<Self> {
+        let status = field_or_default(&object, "LayeredPool", "status").unwrap_or_default();
+        let spec = field_or_default(&object, "LayeredPool", "spec");
+        let metadata = object.metadata;
+
+        match spec {
+            Ok(spec) => Parsed::whole(Self {
+                metadata,
+                spec,
+                status,
+            }),
+            Err(problem) => Parsed::salvaged(
+                Self {
+                    metadata,
+                    spec: LayeredPoolSpec::default(),
+                    status,
+                },
+                problem,
+            ),
+        }
+    }
 }
 
 impl LayeredPoolSpec {

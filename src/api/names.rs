@@ -1,4 +1,8 @@
-//! The names that users and other programs rely on. None may change once released.
+//! The names that users and other programs rely on, by the object that carries them.
+//!
+//! None may change once released.
+
+use kube::api::ObjectMeta;
 
 pub const GROUP: &str = "laminate.dev";
 pub const DEFAULT_NAMESPACE: &str = "laminate";
@@ -35,6 +39,11 @@ pub const ROLE: &str = "machineconfiguration.openshift.io/role";
 pub const GENERATED: &str = "laminate.dev/generated";
 /// Annotation that stops laminate from removing its `osImageURL` MachineConfig.
 pub const KEEP: &str = "laminate.dev/keep";
+
+// On an ImageStream or a BuildConfig.
+/// Annotation on one that was deleted while the pool's image depended on it, and was made again
+/// empty. The pool keeps its image until the object is filled, or this is removed.
+pub const RECREATED: &str = "laminate.dev/recreated";
 
 // On a Node, written by the controller.
 pub const DESIRED_IMAGE: &str = "machineconfiguration.openshift.io/desiredImage";
@@ -100,10 +109,14 @@ pub const BUILDER: &str = "laminate-builder";
 pub const REGISTRY: &str = "laminate-registry";
 
 /// Whether laminate created the object.
-pub fn is_ours(metadata: &kube::api::ObjectMeta) -> bool {
-    metadata
-        .labels
-        .as_ref()
-        .and_then(|labels| labels.get(MANAGED_BY))
-        .is_some_and(|manager| manager == MANAGER)
+pub fn is_ours(metadata: &ObjectMeta) -> bool {
+    label(metadata, MANAGED_BY) == Some(MANAGER)
+}
+
+pub fn label<'a>(metadata: &'a ObjectMeta, key: &str) -> Option<&'a str> {
+    metadata.labels.as_ref()?.get(key).map(String::as_str)
+}
+
+pub fn annotation<'a>(metadata: &'a ObjectMeta, key: &str) -> Option<&'a str> {
+    metadata.annotations.as_ref()?.get(key).map(String::as_str)
 }

@@ -82,6 +82,9 @@ pub struct Grant {
     /// The [`Report::public_key`] that it was made for.
     pub recipient: String,
     pub sealed_key: String,
+    /// How `sealed_key` is encrypted. The first format did not say.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub version: Option<u32>,
 }
 
 /// The `laminate.dev/report` annotation.
@@ -93,6 +96,9 @@ pub struct Report {
     pub backend: String,
     /// What grants are encrypted to.
     pub public_key: String,
+    /// The newest [`Grant::version`] that the daemon reads. `None` if it reads only the first.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub grant_version: Option<u32>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub prepared: Option<Prepared>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -196,6 +202,8 @@ pub struct NodeAnnotations {
     pub repair: Option<String>,
     /// Whether there is an order that this release cannot read. It then counts as `None`.
     pub is_order_unreadable: bool,
+    /// The same for the report.
+    pub is_report_unreadable: bool,
 }
 
 impl NodeAnnotations {
@@ -204,15 +212,17 @@ impl NodeAnnotations {
         let order = annotations
             .get(names::ORDER)
             .map(|text| of_this_protocol(text));
+        let report = annotations
+            .get(names::REPORT)
+            .map(|text| of_this_protocol(text));
 
         Self {
             is_order_unreadable: matches!(order, Some(None)),
             order: order.flatten(),
             stage_image: image(names::STAGE_IMAGE),
             desired_image: image(names::DESIRED_IMAGE),
-            report: annotations
-                .get(names::REPORT)
-                .and_then(|text| of_this_protocol(text)),
+            is_report_unreadable: matches!(report, Some(None)),
+            report: report.flatten(),
             staged_image: image(names::STAGED_IMAGE),
             current_image: image(names::CURRENT_IMAGE),
             state: annotations
@@ -221,6 +231,19 @@ impl NodeAnnotations {
             reason: annotations.get(names::REASON).cloned().unwrap_or_default(),
             repair: annotations.get(names::REPAIR).cloned(),
         }
+    }
+
+    /// Every image that the node runs, is asked for, has staged or would return to.
+    pub fn images(&self) -> impl Iterator<Item = &ImageRef> {
+        let named = [
+            &self.current_image,
+            &self.desired_image,
+            &self.stage_image,
+            &self.staged_image,
+        ];
+        let held = self.report.iter().flat_map(|report| &report.holds);
+
+        named.into_iter().flatten().chain(held)
     }
 
     /// What the node is asked to download.
@@ -239,6 +262,11 @@ impl NodeAnnotations {
             Some(Leave::Release) => None,
             Some(Leave::StageOriginal) | None => self.desired_image.clone().map(Goal::Image),
         }
+    }
+
+    /// What the node is to be on next: the goal to stage, or else the one that it may run.
+    pub fn asked_goal(&self) -> Option<Goal> {
+        self.goal_to_stage().or_else(|| self.desired_goal())
     }
 
     /// What the node was last checked to run.

@@ -1,15 +1,19 @@
 //! The MachineConfigPool kind of `machineconfiguration.openshift.io/v1`: the fields laminate uses.
+//!
+//! A pool selects MachineConfigs and nodes. laminate's own settings for it are in the LayeredPool.
 
 use std::collections::BTreeMap;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
+use kube::api::DynamicObject;
 use kube::core::{Selector, SelectorExt};
 use kube::{CustomResource, ResourceExt};
 use serde::{Deserialize, Serialize};
 
 use super::condition::Condition;
 use super::names;
+use super::parsed::{Parsed, field_or_default};
 
 // Condition types.
 pub const UPDATED: &str = "Updated";
@@ -77,7 +81,68 @@ pub struct PoolStatus {
     pub conditions: Vec<Condition>,
 }
 
+impl PoolSpec {
+    /// A selector that makes no sense would select nothing, and so empty the pool or its image.
+    fn checked(self, pool: &str) -> Result<Self, String> {
+        let selectors = [
+            ("machineConfigSelector", &self.machine_config_selector),
+            ("nodeSelector", &self.node_selector),
+        ];
+
+        for (field, selector) in selectors {
+            if let Some(Err(error)) = selector.clone().map(Selector::try_from) {
+                return Err(format!(
+                    "MachineConfigPool {pool} cannot be read: spec.{field}: {error}; correct that field"
+                ));
+            }
+        }
+
+        Ok(self)
+    }
+}
+
 impl MachineConfigPool {
+    /// Of a spec that cannot be read, the node selector is kept if that can.
+    pub fn parse(object: DynamicObject) -> Parsed<Self> {
+        const KIND: &str = "MachineConfigPool";
+
+        let status = field_or_default(&object, KIND, "status").unwrap_or_default();
+        let spec = field_or_default::<PoolSpec>(&object, KIND, "spec");
+        let spec = spec.and_then(|spec| spec.checked(&object.name_any()));
+
+        match spec {
+            Ok(spec) => Parsed::whole(Self {
+                metadata: object.metadata,
+                spec,
+                status,
+            }),
+            Err(problem) => {
+                let selector =
+                    LabelSelector::deserialize(&object.data["spec"]["nodeSelector"]).ok();
+                let node_selector =
+                    selector.filter(|selector| Selector::try_from(selector.clone()).is_ok());
+                let spec = PoolSpec {
+                    node_selector,
+                    ..PoolSpec::default()
+                };
+
+                Parsed::salvaged(
+                    Self {
+                        metadata: object.metadata,
+                        spec,
+                        status,
+                    },
+                    problem,
+                )
+            }
+        }
+    }
+
+    /// Whether its nodes are to return to their original image, once it is not layered.
+    pub fn wants_restore(&self) -> bool {
+        self.annotations().contains_key(names::RESTORE)
+    }
+
     /// Whether laminate has marked the pool's nodes, and not yet let them all go.
     pub fn has_finalizer(&self) -> bool {
         self.finalizers()

@@ -1,16 +1,26 @@
 //! PoolRevision: one entry of a pool's history.
+//!
+//! Its spec says what the image is and why it exists, and its status how the rollout went.
+//! `plan::history` reads a pool's revisions as a whole.
 
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 use kube::CustomResource;
+use kube::api::DynamicObject;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::disruption::Disruption;
+use super::names;
+use super::parsed::{field, field_or_default};
 use super::reference::ImageRef;
 
-/// What the revision is. Only `sources` and `suppliers` change, when other configs come to make the same image.
+/// The `disruptionReason` of every revision that the MCO rolls out.
+pub const MCO_REBOOTS: &str = "the MCO reboots for every new image";
+
+/// What the revision is. Only the sources, suppliers and mode change, when other configs come to
+/// make the same image.
 #[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[kube(
     group = "laminate.dev",
@@ -83,9 +93,29 @@ pub struct BuiltImage {
     /// For each declared path, the MachineConfigs that name it, in merge order.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub suppliers: BTreeMap<String, Vec<String>>,
+    /// Where the suppliers are stored instead, when they are too many for this object.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub suppliers_image: Option<ImageRef>,
+    /// The mode that the image was made for. An image built elsewhere suits both.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub mode: Option<ImageMode>,
     /// The ConfigMap with the image's encrypted secrets.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub secrets: Option<String>,
+}
+
+/// An image for `MachineConfig` has no configs in it, since the MCO applies those itself.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum ImageMode {
+    DaemonSet,
+    MachineConfig,
+}
+
+/// A PoolRevision that this release cannot read.
+#[derive(Clone, Debug, PartialEq)]
+pub struct UnreadableRevision {
+    pub pool: String,
+    pub problem: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -124,6 +154,15 @@ pub struct RevisionStatus {
     /// When the canaries had all passed, and the soak began.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub soaking_since: Option<Timestamp>,
+    /// The nodes that went first.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub canaries: Vec<String>,
+    /// Since when a canary that had passed has not been Ready.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub canary_down_since: Option<Timestamp>,
+    /// Whether the canaries were seen healthy at the end of their soak.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub soaked: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub finished_at: Option<Timestamp>,
 }
@@ -150,21 +189,87 @@ impl Trigger {
 }
 
 impl BuiltImage {
+    /// An image of which nothing else is known, as one built elsewhere.
+    pub fn external(image: ImageRef) -> Self {
+        Self {
+            image,
+            rendered_config: String::new(),
+            rendered_image: None,
+            base: None,
+            lower: None,
+            packages_image: None,
+            packages: Vec::new(),
+            sources: Vec::new(),
+            suppliers: BTreeMap::new(),
+            suppliers_image: None,
+            mode: None,
+            secrets: None,
+        }
+    }
+
+    pub fn is_external(&self) -> bool {
+        self.lower.is_none()
+    }
+
     /// Every image that it stands on, and its own.
     pub fn images(&self) -> impl Iterator<Item = &ImageRef> {
-        [
+        let parts = [
             &self.base,
             &self.packages_image,
             &self.lower,
             &self.rendered_image,
-        ]
-        .into_iter()
-        .flatten()
-        .chain([&self.image])
+            &self.suppliers_image,
+        ];
+
+        parts.into_iter().flatten().chain([&self.image])
     }
 }
 
 impl PoolRevision {
+    pub fn parse(object: DynamicObject) -> Result<Self, UnreadableRevision> {
+        let unreadable = |problem: String| {
+            let named = object.data["spec"]["pool"].as_str();
+            let pool = named.or(names::label(&object.metadata, names::POOL));
+
+            UnreadableRevision {
+                pool: pool.unwrap_or_default().to_owned(),
+                problem,
+            }
+        };
+
+        let spec = field(&object, "PoolRevision", "spec").map_err(unreadable)?;
+        let status = field_or_default(&object, "PoolRevision", "status").map_err(unreadable)?;
+
+        Ok(Self {
+            metadata: object.metadata,
+            spec,
+            status,
+        })
+    }
+
+    /// The mode that the image was made for, unless it suits both.
+    pub fn mode(&self) -> Option<ImageMode> {
+        let image = &self.spec.product;
+        if image.mode.is_some() || image.is_external() {
+            return image.mode;
+        }
+
+        // The first release did not record it.
+        if image.sources.is_empty() && self.spec.disruption_reason == MCO_REBOOTS {
+            Some(ImageMode::MachineConfig)
+        } else {
+            Some(ImageMode::DaemonSet)
+        }
+    }
+
+    pub fn suits(&self, mode: ImageMode) -> bool {
+        self.mode().is_none_or(|own| own == mode)
+    }
+
+    pub fn status_or_default(&self) -> RevisionStatus {
+        self.status.clone().unwrap_or_default()
+    }
+
     pub fn name_for(pool: &str, revision: u64) -> String {
         format!("{pool}-{revision}")
     }

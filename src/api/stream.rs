@@ -1,9 +1,15 @@
-//! ImageStream, in the schema of `image.openshift.io/v1`. It is read loosely, since OpenShift sends null for empty lists.
+//! ImageStream, in the schema of `image.openshift.io/v1`: the fields that laminate uses.
+//!
+//! `spec.tags` says where each tag comes from, and `status.tags` what it has pointed at. Fields of
+//! `spec.tags` that laminate does not know are kept, since the list is written as a whole.
 
 use jiff::Timestamp;
-use kube::api::DynamicObject;
-use serde_json::{Value, json};
+use kube::api::{DynamicObject, ObjectMeta};
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
 
+use super::names;
+use super::parsed::{field_or_default, or_empty};
 use super::reference::ImageRef;
 
 pub const LATEST: &str = "latest";
@@ -20,81 +26,287 @@ pub const CUSTOM: &str = "mco-content-custom";
 pub const EXTERNAL: &str = "mco-content-external";
 pub const OF_A_POOL: [&str; 6] = [EXTERNAL_BASE, BASE, RENDERED, CONTENT, CUSTOM, EXTERNAL];
 
-#[derive(Clone, Debug, PartialEq)]
-pub struct Stream(pub DynamicObject);
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Stream {
+    pub metadata: ObjectMeta,
+    pub spec_tags: Vec<SpecTag>,
+    pub status_tags: StatusTags,
+    /// Why `spec.tags` cannot be read. It then looks empty, and must not be taken for that.
+    pub problem: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct SpecTag {
+    pub name: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub from: Option<TagSource>,
+    #[serde(flatten)]
+    other: Map<String, Value>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct TagSource {
+    /// `DockerImage`, which is the default, `ImageStreamTag` or `ImageStreamImage`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub kind: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub name: Option<String>,
+    #[serde(flatten)]
+    other: Map<String, Value>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct StatusTags(Vec<StatusTag>);
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+struct StatusTag {
+    tag: String,
+    /// Newest first.
+    #[serde(deserialize_with = "or_empty")]
+    items: Vec<TagEvent>,
+    #[serde(deserialize_with = "or_empty", skip_serializing_if = "Vec::is_empty")]
+    conditions: Vec<TagCondition>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct TagEvent {
+    created: Option<Timestamp>,
+    docker_image_reference: String,
+    image: String,
+    generation: u64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+struct TagCondition {
+    r#type: String,
+    status: String,
+    reason: String,
+    message: String,
+    generation: u64,
+}
+
+/// A stream's `spec` or `status`.
+#[derive(Default, Deserialize)]
+#[serde(default, bound = "T: Deserialize<'de> + Default")]
+struct Section<T> {
+    #[serde(deserialize_with = "or_empty")]
+    tags: T,
+}
 
 pub fn name(pool: &str, suffix: &str) -> String {
     format!("{pool}-{suffix}")
 }
 
-/// The items of a JSON list that may be null or absent.
-pub fn items(list: &Value) -> impl Iterator<Item = &Value> {
-    list.as_array().into_iter().flatten()
-}
+impl From<DynamicObject> for Stream {
+    fn from(object: DynamicObject) -> Self {
+        let spec = field_or_default::<Section<Vec<SpecTag>>>(&object, "ImageStream", "spec");
+        // A status that cannot be read is written afresh.
+        let status = field_or_default::<Section<StatusTags>>(&object, "ImageStream", "status");
 
-/// The text of a JSON string that may be null or absent.
-pub fn text(value: &Value) -> &str {
-    value.as_str().unwrap_or_default()
+        Self {
+            metadata: object.metadata,
+            problem: spec.as_ref().err().cloned(),
+            spec_tags: spec.unwrap_or_default().tags,
+            status_tags: status.unwrap_or_default().tags,
+        }
+    }
 }
 
 impl Stream {
-    pub fn spec_tags(&self) -> impl Iterator<Item = &Value> {
-        items(&self.0.data["spec"]["tags"])
+    pub fn name(&self) -> &str {
+        self.metadata.name.as_deref().unwrap_or_default()
     }
 
-    pub fn status_tags(&self) -> impl Iterator<Item = &Value> {
-        items(&self.0.data["status"]["tags"])
+    pub fn annotation(&self, key: &str) -> Option<&str> {
+        names::annotation(&self.metadata, key)
     }
 
     /// The entry of `spec.tags` that says where a tag comes from.
-    pub fn spec_tag(&self, tag: &str) -> Option<&Value> {
-        self.spec_tags()
-            .find(|entry| entry["name"] == tag && entry["from"]["name"].is_string())
+    pub fn spec_tag(&self, tag: &str) -> Option<&SpecTag> {
+        self.spec_tags
+            .iter()
+            .find(|entry| entry.name == tag && entry.source().is_some())
     }
 
     /// What a tag has pointed at, newest first.
     pub fn history(&self, tag: &str) -> impl Iterator<Item = ImageRef> {
         let entries = self
-            .status_tags()
-            .filter(move |entry| entry["tag"] == tag)
-            .flat_map(|entry| items(&entry["items"]));
-        entries.filter_map(|item| text(&item["dockerImageReference"]).parse().ok())
+            .status_tags
+            .0
+            .iter()
+            .filter(move |entry| entry.tag == tag);
+
+        entries.flat_map(StatusTag::images)
     }
 
     pub fn newest(&self, tag: &str) -> Option<ImageRef> {
         self.history(tag).next()
     }
 
+    /// An image that any tag has pointed at, by the start of its digest.
     pub fn find(&self, digest: &str) -> Option<ImageRef> {
-        let mut all = self
-            .status_tags()
-            .flat_map(|entry| self.history(text(&entry["tag"])));
-        all.find(|image| image.digest().starts_with(digest))
+        let mut images = self.status_tags.0.iter().flat_map(StatusTag::images);
+
+        images.find(|image| image.digest().starts_with(digest))
+    }
+
+    /// Whether laminate sets this stream's tags, and not its users.
+    pub fn is_output(&self) -> bool {
+        let Some(pool) = names::label(&self.metadata, names::POOL) else {
+            return false;
+        };
+
+        [BASE, RENDERED, CONTENT, CUSTOM]
+            .iter()
+            .any(|suffix| name(pool, suffix) == self.name())
     }
 }
 
-/// Points a tag in `status.tags` at `image`, unless it does already.
-pub fn point(tags: &mut Vec<Value>, tag: &str, image: &ImageRef, now: Timestamp) {
-    let index = tags
-        .iter()
-        .position(|entry| entry["tag"] == tag)
-        .unwrap_or_else(|| {
-            tags.push(Value::Null);
-            tags.len() - 1
-        });
-    let mut history: Vec<Value> = items(&tags[index]["items"]).cloned().collect();
-    if history
-        .first()
-        .is_none_or(|item| item["dockerImageReference"] != image.as_str())
-    {
-        let generation = history
-            .first()
-            .and_then(|item| item["generation"].as_u64())
-            .unwrap_or(0)
-            + 1;
-        let created = format!("{now:.0}");
-        history.insert(0, json!({"created": created, "dockerImageReference": image, "image": image.digest(), "generation": generation}));
-        history.truncate(TAG_HISTORY);
+impl SpecTag {
+    /// A tag that follows an image in a registry.
+    pub fn following(tag: &str, image: &str) -> Self {
+        let from = TagSource {
+            kind: Some("DockerImage".to_owned()),
+            name: Some(image.to_owned()),
+            other: Map::new(),
+        };
+        let policy = ("referencePolicy".to_owned(), json!({"type": "Source"}));
+
+        Self {
+            name: tag.to_owned(),
+            from: Some(from),
+            other: Map::from_iter([policy]),
+        }
     }
-    tags[index] = json!({"tag": tag, "items": history});
+
+    /// The kind and the name of what it follows.
+    pub fn source(&self) -> Option<(&str, &str)> {
+        let from = self.from.as_ref()?;
+
+        Some((
+            from.kind.as_deref().unwrap_or_default(),
+            from.name.as_deref()?,
+        ))
+    }
+}
+
+impl StatusTag {
+    fn images(&self) -> impl Iterator<Item = ImageRef> {
+        self.items
+            .iter()
+            .filter_map(|item| item.docker_image_reference.parse().ok())
+    }
+}
+
+impl StatusTags {
+    /// Points a tag at `image`, unless it does already.
+    pub fn point(&mut self, tag: &str, image: &ImageRef, now: Timestamp) {
+        let entry = self.entry(tag);
+        entry.conditions.clear();
+
+        let newest = entry.items.first();
+        if newest.is_some_and(|item| item.docker_image_reference == image.as_str()) {
+            return;
+        }
+
+        let event = TagEvent {
+            created: Some(super::whole_seconds(now)),
+            docker_image_reference: image.to_string(),
+            image: image.digest().to_owned(),
+            generation: newest.map_or(0, |item| item.generation).saturating_add(1),
+        };
+        entry.items.insert(0, event);
+        entry.items.truncate(TAG_HISTORY);
+    }
+
+    pub fn show_failed_import(&mut self, tag: &str, message: &str) {
+        self.entry(tag).conditions = vec![TagCondition {
+            r#type: "ImportSuccess".to_owned(),
+            status: "False".to_owned(),
+            reason: "ImportFailed".to_owned(),
+            message: message.to_owned(),
+            generation: 0,
+        }];
+    }
+
+    pub fn retain_tags(&mut self, keep: impl Fn(&str) -> bool) {
+        self.0.retain(|entry| keep(&entry.tag));
+    }
+
+    /// Removes these images from every tag's history, and the tags that are left with none.
+    pub fn remove_images(&mut self, images: &[&ImageRef]) {
+        let is_removed = |item: &TagEvent| {
+            images
+                .iter()
+                .any(|image| item.docker_image_reference == image.as_str())
+        };
+
+        for entry in &mut self.0 {
+            entry.items.retain(|item| !is_removed(item));
+        }
+        self.0.retain(|entry| !entry.items.is_empty());
+    }
+
+    fn entry(&mut self, tag: &str) -> &mut StatusTag {
+        let known = self.0.iter().position(|entry| entry.tag == tag);
+        let index = known.unwrap_or(self.0.len());
+
+        if known.is_none() {
+            self.0.push(StatusTag {
+                tag: tag.to_owned(),
+                ..StatusTag::default()
+            });
+        }
+        &mut self.0[index]
+    }
+}
+
+#[cfg(test)]
+pub mod tests {
+    use super::*;
+
+    pub fn stream(object: Value) -> Stream {
+        serde_json::from_value::<DynamicObject>(object)
+            .unwrap()
+            .into()
+    }
+
+    #[test]
+    fn a_tag_is_written_back_with_the_fields_that_laminate_does_not_know() {
+        let from = json!({"kind": "ImageStreamTag", "name": "a:b", "namespace": "other"});
+        let tags = json!([{"name": "latest", "from": from, "annotations": null, "generation": 2}]);
+
+        let read = stream(json!({"metadata": {}, "spec": {"tags": tags}}));
+
+        assert_eq!(json!(read.spec_tags), tags);
+    }
+
+    #[test]
+    fn tags_that_cannot_be_read_are_named_and_not_taken_for_none() {
+        let tags = json!([{"name": "latest", "from": "an image"}]);
+
+        let read = stream(json!({"metadata": {"name": "coreos"}, "spec": {"tags": tags}}));
+
+        let problem = read.problem.unwrap();
+        assert!(
+            problem.starts_with("ImageStream coreos cannot be read: spec.tags[0].from"),
+            "{problem}"
+        );
+    }
+
+    #[test]
+    fn pointing_a_tag_where_it_points_changes_nothing() {
+        let mut tags = StatusTags::default();
+        tags.point(LATEST, &ImageRef::numbered(1), Timestamp::UNIX_EPOCH);
+        let before = tags.clone();
+
+        tags.point(LATEST, &ImageRef::numbered(1), Timestamp::MAX);
+
+        assert_eq!(tags, before);
+    }
 }

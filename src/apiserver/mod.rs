@@ -9,6 +9,7 @@ mod route;
 mod serve;
 mod strategic;
 
+use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -16,6 +17,8 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use axum::body::Body;
 use base64::Engine;
+use futures::FutureExt;
+use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
 use serde_json::json;
@@ -23,13 +26,14 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio_rustls::TlsAcceptor;
 
 use self::front_proxy::{FrontProxy, Identity};
+use crate::api::build::Platform;
 use crate::api::{describe, lock, names};
 use crate::build::catalog::Kinds;
 use crate::cluster::Cluster;
 use crate::cluster::server::Probes;
 use crate::install;
 
-/// How soon a rotated front-proxy CA is trusted, and a deleted APIService is back.
+/// How soon a rotated front-proxy CA is trusted.
 const REFRESH: Duration = Duration::from_secs(30);
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -39,33 +43,44 @@ pub async fn run(cluster: Cluster, address: SocketAddr, probes: Probes) -> Resul
     let listener = TcpListener::bind(address)
         .await
         .with_context(|| format!("--serve {address}"))?;
+
     register(&cluster, &identity, address.port()).await?;
     probes.set_ready(true);
-    let refresh = async {
-        loop {
-            tokio::time::sleep(REFRESH).await;
-            match FrontProxy::read(&cluster, &identity).await {
-                Ok(fresh) => *lock(&proxy) = Arc::new(fresh),
-                Err(error) => tracing::warn!("{}", describe(&error)),
-            }
-        }
-    };
-    let accept = async {
-        loop {
-            let (socket, _) = listener.accept().await.context("accepting a connection")?;
-            tokio::spawn(connection(
-                Kinds {
-                    cluster: cluster.clone(),
-                    is_native: false,
-                },
-                Arc::clone(&lock(&proxy)),
-                socket,
-            ));
-        }
+
+    let kinds = Kinds {
+        cluster: cluster.clone(),
+        platform: Platform::Crd,
     };
     tokio::select! {
-        ended = accept => ended,
-        ended = refresh => ended,
+        ended = accept(&listener, &kinds, &proxy) => ended,
+        ended = refresh(&cluster, &identity, &proxy) => ended,
+    }
+}
+
+async fn accept(
+    listener: &TcpListener,
+    kinds: &Kinds,
+    proxy: &Mutex<Arc<FrontProxy>>,
+) -> Result<()> {
+    loop {
+        let (socket, _) = listener.accept().await.context("accepting a connection")?;
+
+        tokio::spawn(connection(kinds.clone(), Arc::clone(&lock(proxy)), socket));
+    }
+}
+
+async fn refresh(
+    cluster: &Cluster,
+    identity: &Identity,
+    proxy: &Mutex<Arc<FrontProxy>>,
+) -> Result<()> {
+    loop {
+        tokio::time::sleep(REFRESH).await;
+
+        match FrontProxy::read(cluster, identity).await {
+            Ok(fresh) => *lock(proxy) = Arc::new(fresh),
+            Err(error) => tracing::warn!("{}", describe(&error)),
+        }
     }
 }
 
@@ -74,27 +89,24 @@ async fn connection(kinds: Kinds, proxy: Arc<FrontProxy>, socket: TcpStream) {
     let Ok(Ok(stream)) = tokio::time::timeout(HANDSHAKE_TIMEOUT, handshake).await else {
         return;
     };
-    let is_proxy = stream
-        .get_ref()
-        .1
-        .peer_certificates()
-        .and_then(<[_]>::first)
-        .is_some_and(|certificate| proxy.is_allowed(certificate));
+
+    let (_, session) = stream.get_ref();
+    let certificate = session.peer_certificates().and_then(<[_]>::first);
+    let is_proxy = certificate.is_some_and(|certificate| proxy.is_allowed(certificate));
+
     let service = service_fn(|request: http::Request<hyper::body::Incoming>| {
-        let (kinds, user) = (
-            kinds.clone(),
-            proxy.user(request.headers()).filter(|_| is_proxy),
-        );
-        async move {
-            Ok::<_, std::convert::Infallible>(
-                serve::answer(kinds, user, request.map(Body::new)).await,
-            )
-        }
+        // Only kube-apiserver is believed when it says who is asking.
+        let user = if is_proxy {
+            proxy.user(request.headers())
+        } else {
+            None
+        };
+
+        serve::answer(kinds.clone(), user, request.map(Body::new)).map(Ok::<_, Infallible>)
     });
-    if let Err(error) = hyper::server::conn::http1::Builder::new()
-        .serve_connection(TokioIo::new(stream), service)
-        .await
-    {
+
+    let served = http1::Builder::new().serve_connection(TokioIo::new(stream), service);
+    if let Err(error) = served.await {
         tracing::debug!("serving: {error}");
     }
 }
@@ -106,7 +118,13 @@ async fn register(cluster: &Cluster, identity: &Identity, port: u16) -> Result<(
         .get(names::APISERVER)
         .await
         .context("reading its own ClusterRole")?;
-    let owner = json!({"apiVersion": "rbac.authorization.k8s.io/v1", "kind": "ClusterRole", "name": names::APISERVER, "uid": role.metadata.uid});
+    let owner = json!({
+        "apiVersion": "rbac.authorization.k8s.io/v1",
+        "kind": "ClusterRole",
+        "name": names::APISERVER,
+        "uid": role.metadata.uid,
+    });
+
     for name in install::API_SERVICES {
         let service = install::objects::labelled(json!({
             "apiVersion": "apiregistration.k8s.io/v1",
@@ -122,6 +140,7 @@ async fn register(cluster: &Cluster, identity: &Identity, port: u16) -> Result<(
                 "caBundle": base64::engine::general_purpose::STANDARD.encode(&identity.pem),
             },
         }));
+
         let existing = install::find(cluster, &service).await?;
         ensure!(
             existing.is_none_or(|found| names::is_ours(&found.metadata)),

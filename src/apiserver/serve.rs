@@ -1,11 +1,13 @@
 //! Answers one request: who may ask it, and what the CRDs say to it.
+//!
+//! `route` parses the request, and `present` gives the answer OpenShift's form.
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use axum::Json;
 use axum::body::Body;
 use axum::response::{IntoResponse, Response};
 use futures::{AsyncBufReadExt, TryStreamExt};
-use http::{Method, Request, StatusCode, header};
+use http::{HeaderMap, HeaderName, Method, Request, StatusCode, header};
 use k8s_openapi::api::authorization::v1::SubjectAccessReview;
 use kube::api::PostParams;
 use serde_json::{Value, json};
@@ -14,12 +16,12 @@ use super::front_proxy::User;
 use super::present::{self, Form};
 use super::route::{self, Call, Route};
 use super::{discovery, strategic};
-use crate::api::build::{self, Build};
+use crate::api::build::{self, BuildRequest, Phase};
 use crate::api::describe;
-use crate::api::stream::{items, text};
+use crate::build::backend;
 use crate::build::catalog::Kinds;
-use crate::build::logs;
 use crate::cluster::refusal;
+use crate::config::documents;
 
 /// What kube-apiserver itself accepts.
 const BODY_LIMIT: usize = 3 << 20;
@@ -36,175 +38,223 @@ struct Served {
 }
 
 pub async fn answer(kinds: Kinds, user: Option<User>, request: Request<Body>) -> Response {
-    serve(kinds, user, request).await.unwrap_or_else(|error| {
-        let (code, message) = match (error.downcast_ref(), error.downcast_ref()) {
-            (Some(Refused(code, message)), _) => (*code, message.clone()),
-            (_, Some(kube::Error::Api(status))) => (StatusCode::from_u16(status.code).unwrap_or(StatusCode::BAD_GATEWAY), status.message.clone()),
-            _ => (StatusCode::INTERNAL_SERVER_ERROR, describe(&error)),
-        };
-        let reason = match code.as_u16() {
-            409 if message.contains("already exists") => "AlreadyExists".to_owned(),
-            410 => "Expired".to_owned(),
-            422 => "Invalid".to_owned(),
-            _ => code.canonical_reason().unwrap_or_default().replace(' ', ""),
-        };
-        let status = json!({"kind": "Status", "apiVersion": "v1", "metadata": {}, "status": "Failure", "message": message, "reason": reason, "code": code.as_u16()});
-        (code, Json(status)).into_response()
-    })
+    serve(kinds, user, request)
+        .await
+        .unwrap_or_else(|error| failure(&error))
+}
+
+/// The error as a Kubernetes Status.
+fn failure(error: &anyhow::Error) -> Response {
+    let (code, message) = if let Some(Refused(code, message)) = error.downcast_ref() {
+        (*code, message.clone())
+    } else if let Some(kube::Error::Api(status)) = error.downcast_ref() {
+        (
+            StatusCode::from_u16(status.code).unwrap_or(StatusCode::BAD_GATEWAY),
+            status.message.clone(),
+        )
+    } else {
+        (StatusCode::INTERNAL_SERVER_ERROR, describe(error))
+    };
+
+    let reason = match code.as_u16() {
+        409 if message.contains("already exists") => "AlreadyExists".to_owned(),
+        410 => "Expired".to_owned(),
+        422 => "Invalid".to_owned(),
+        _ => code.canonical_reason().unwrap_or_default().replace(' ', ""),
+    };
+
+    let status = json!({
+        "kind": "Status",
+        "apiVersion": "v1",
+        "metadata": {},
+        "status": "Failure",
+        "message": message,
+        "reason": reason,
+        "code": code.as_u16(),
+    });
+    (code, Json(status)).into_response()
+}
+
+fn refused(code: StatusCode, message: impl Into<String>) -> anyhow::Error {
+    Refused(code, message.into()).into()
 }
 
 async fn serve(kinds: Kinds, user: Option<User>, request: Request<Body>) -> Result<Response> {
-    let user = user.ok_or_else(|| {
-        Refused(
+    let Some(user) = user else {
+        return Err(refused(
             StatusCode::UNAUTHORIZED,
-            "this server answers only through kube-apiserver".to_owned(),
-        )
-    })?;
+            "this server answers only through kube-apiserver",
+        ));
+    };
+
     let (head, body) = request.into_parts();
     let call = match route::parse(
         &head.method,
         head.uri.path(),
         head.uri.query().unwrap_or_default(),
     ) {
-        None => bail!(Refused(
-            StatusCode::NOT_FOUND,
-            "the server could not find the requested resource".to_owned()
-        )),
-        Some(Route::Discovery(group)) => return Ok(Json(discovery::list(group)).into_response()),
         Some(Route::Call(call)) => call,
+        Some(Route::Discovery(group)) => return Ok(Json(discovery::list(group)).into_response()),
+        None => {
+            return Err(refused(
+                StatusCode::NOT_FOUND,
+                "the server could not find the requested resource",
+            ));
+        }
     };
+
     authorise(&kinds, &user, &call).await?;
     if !call.resource.verbs.contains(&call.verb) {
-        bail!(Refused(
-            StatusCode::METHOD_NOT_ALLOWED,
-            format!("{} does not support {}", call.resource.name, call.verb)
-        ));
+        let message = format!("{} does not support {}", call.resource.name, call.verb);
+        return Err(refused(StatusCode::METHOD_NOT_ALLOWED, message));
     }
-    let header = |name| {
-        head.headers
-            .get(name)
-            .and_then(|value| value.to_str().ok())
-            .unwrap_or_default()
-    };
-    let mut served = Served {
-        form: Form::accepted(header(header::ACCEPT)),
-        kinds,
-        call,
-    };
+
+    let form = Form::accepted(header_text(&head.headers, &header::ACCEPT));
+    let mut served = Served { kinds, call, form };
     served.confine()?;
-    let bytes = axum::body::to_bytes(body, BODY_LIMIT)
-        .await
-        .map_err(|error| Refused(StatusCode::PAYLOAD_TOO_LARGE, error.to_string()))?;
-    let content_type = header(header::CONTENT_TYPE);
-    let body: Value = match served.call.verb {
-        "create" | "update" | "patch" => serde_json::from_slice(&bytes)
-            .ok()
-            .or_else(|| crate::config::documents::parse(&bytes).ok()?.pop()),
-        _ => Some(serde_json::from_slice(&bytes).unwrap_or_default()),
-    }
-    .ok_or_else(|| {
-        Refused(
-            StatusCode::BAD_REQUEST,
-            "the body is not JSON or YAML".to_owned(),
+
+    let body = read_body(body, served.call.verb).await?;
+    served
+        .respond(
+            head.method,
+            header_text(&head.headers, &header::CONTENT_TYPE),
+            body,
         )
-    })?;
-    let answer = match (served.call.resource.name, served.call.verb) {
-        ("builds/log", _) => return served.log().await,
-        (_, "watch") => return served.watch().await,
-        ("imagestreamtags", _) => served.tags().await?,
-        ("buildconfigs/instantiate" | "builds/clone", _) => served.start_build(&body).await?,
-        (_, "patch") if content_type.starts_with("application/strategic") => {
-            served.patch(&body).await?
-        }
-        (_, "patch") => served.pass_on(Method::PATCH, content_type, body).await?,
-        _ => {
-            served
-                .pass_on(head.method.clone(), "application/json", body)
-                .await?
-        }
-    };
-    let code = if served.call.verb == "create" {
-        StatusCode::CREATED
-    } else {
-        StatusCode::OK
-    };
-    Ok((code, Json(served.form.show(served.call.resource, answer))).into_response())
+        .await
+}
+
+fn header_text<'a>(headers: &'a HeaderMap, name: &HeaderName) -> &'a str {
+    headers
+        .get(name)
+        .and_then(|value| value.to_str().ok())
+        .unwrap_or_default()
+}
+
+async fn read_body(body: Body, verb: &str) -> Result<Value> {
+    let bytes = axum::body::to_bytes(body, BODY_LIMIT).await;
+    let bytes = bytes.map_err(|error| refused(StatusCode::PAYLOAD_TOO_LARGE, error.to_string()))?;
+
+    let json = serde_json::from_slice(&bytes).ok();
+    if !matches!(verb, "create" | "update" | "patch") {
+        return Ok(json.unwrap_or_default());
+    }
+
+    let object = json.or_else(|| documents::parse(&bytes).ok()?.pop());
+    object.ok_or_else(|| refused(StatusCode::BAD_REQUEST, "the body is not JSON or YAML"))
 }
 
 async fn authorise(kinds: &Kinds, user: &User, call: &Call) -> Result<()> {
-    let (resource, subresource) = call
-        .resource
-        .name
-        .split_once('/')
-        .unwrap_or((call.resource.name, ""));
-    // As in kube-apiserver, a list that selects one name counts as being of that name.
-    let selected = call
-        .query
-        .get("fieldSelector")
-        .and_then(|fields| fields.strip_prefix("metadata.name="))
-        .filter(|name| !name.contains(',') && matches!(call.verb, "list" | "watch"));
-    let attributes = json!({"group": call.resource.group, "version": "v1", "resource": resource, "subresource": subresource, "verb": call.verb, "namespace": call.namespace, "name": call.name.as_deref().or(selected)});
-    let review = serde_json::from_value(
-        json!({"spec": {"user": user.name, "groups": user.groups, "extra": user.extra, "resourceAttributes": attributes}}),
-    )?;
-    let verdict = kinds
-        .cluster
-        .all::<SubjectAccessReview>()
+    let spec = json!({
+        "user": user.name,
+        "groups": user.groups,
+        "extra": user.extra,
+        "resourceAttributes": attributes(call),
+    });
+
+    let review = serde_json::from_value(json!({"spec": spec}))?;
+    let reviews = kinds.cluster.all::<SubjectAccessReview>();
+    let verdict = reviews
         .create(&PostParams::default(), &review)
         .await
         .context("authorising")?;
+
     if !verdict.status.is_some_and(|status| status.allowed) {
-        bail!(Refused(
-            StatusCode::FORBIDDEN,
-            format!(
-                "user {:?} may not {} {}.{}",
-                user.name, call.verb, call.resource.name, call.resource.group
-            )
-        ));
+        let message = format!(
+            "user {:?} may not {} {}.{}",
+            user.name, call.verb, call.resource.name, call.resource.group
+        );
+        return Err(refused(StatusCode::FORBIDDEN, message));
     }
     Ok(())
+}
+
+fn attributes(call: &Call) -> Value {
+    let name = call.resource.name;
+    let (resource, subresource) = name.split_once('/').unwrap_or((name, ""));
+
+    // As in kube-apiserver, a list that selects one name counts as being of that name.
+    let mut selected = None;
+    if matches!(call.verb, "list" | "watch") {
+        let fields = call
+            .query
+            .get("fieldSelector")
+            .filter(|fields| !fields.contains(','));
+        selected = fields.and_then(|fields| fields.strip_prefix("metadata.name="));
+    }
+
+    json!({
+        "group": call.resource.group,
+        "version": "v1",
+        "resource": resource,
+        "subresource": subresource,
+        "verb": call.verb,
+        "namespace": call.namespace,
+        "name": call.name.as_deref().or(selected),
+    })
 }
 
 impl Served {
     /// Other namespaces are empty. They must answer all the same, or they could not be deleted.
     fn confine(&mut self) -> Result<()> {
         let own = &self.kinds.cluster.namespace;
-        match self.call.verb {
-            _ if self
-                .call
-                .namespace
-                .as_ref()
-                .is_none_or(|namespace| namespace == own) => {}
-            "list" | "watch" | "deletecollection" => drop(
-                self.call
-                    .query
-                    .insert("labelSelector".to_owned(), "nothing,!nothing".to_owned()),
-            ),
-            _ => bail!(Refused(
-                StatusCode::NOT_FOUND,
-                format!(
-                    "laminate keeps streams and builds in namespace {own} alone; pass -n {own}"
-                )
-            )),
+        if self
+            .call
+            .namespace
+            .as_ref()
+            .is_none_or(|namespace| namespace == own)
+        {
+            return Ok(());
         }
+
+        if !matches!(self.call.verb, "list" | "watch" | "deletecollection") {
+            let message = format!(
+                "laminate keeps streams and builds in namespace {own} alone; pass -n {own}"
+            );
+            return Err(refused(StatusCode::NOT_FOUND, message));
+        }
+
+        self.call
+            .query
+            .insert("labelSelector".to_owned(), "nothing,!nothing".to_owned());
         Ok(())
     }
 
+    async fn respond(self, method: Method, content_type: &str, body: Value) -> Result<Response> {
+        let answer = match (self.call.resource.name, self.call.verb) {
+            ("builds/log", _) => return self.log().await,
+            (_, "watch") => return self.watch().await,
+            ("imagestreamtags", _) => self.tags().await?,
+            ("buildconfigs/instantiate" | "builds/clone", _) => self.start_build(body).await?,
+            (_, "patch") if content_type.starts_with("application/strategic") => {
+                self.patch(&body).await?
+            }
+            (_, "patch") => self.pass_on(Method::PATCH, content_type, body).await?,
+            _ => self.pass_on(method, "application/json", body).await?,
+        };
+
+        let code = match self.call.verb {
+            "create" => StatusCode::CREATED,
+            _ => StatusCode::OK,
+        };
+        Ok((code, Json(self.form.show(self.call.resource, answer))).into_response())
+    }
+
     fn url(&self, kind: &str, name: Option<&str>) -> Result<String> {
-        let query = reqwest::Url::parse_with_params("http://query/", &self.call.query)?;
-        Ok(format!(
-            "{}{}?{}",
-            self.kinds.api(kind).resource_url(),
-            name.map(|name| format!("/{name}")).unwrap_or_default(),
-            query.query().unwrap_or_default()
-        ))
+        let mut url = self.kinds.api(kind).resource_url().to_owned();
+        if let Some(name) = name {
+            url = format!("{url}/{name}");
+        }
+
+        let with_query = reqwest::Url::parse_with_params("http://query/", &self.call.query)?;
+        Ok(format!("{url}?{}", with_query.query().unwrap_or_default()))
     }
 
     async fn pass_on(&self, method: Method, content_type: &str, mut body: Value) -> Result<Value> {
         let kind = self.call.resource.kind;
         if body["kind"] == kind {
-            body["apiVersion"] = json!(self.kinds.resource(kind).api_version);
+            body["apiVersion"] = json!(self.kinds.platform.resource(kind).api_version);
         }
+
         let bytes = if body.is_null() {
             Vec::new()
         } else {
@@ -213,50 +263,52 @@ impl Served {
         let request = Request::builder()
             .method(method)
             .uri(self.url(kind, self.call.name.as_deref())?)
-            .header(header::CONTENT_TYPE, content_type);
-        Ok(self
-            .kinds
-            .cluster
-            .client
-            .request(request.body(bytes)?)
-            .await?)
+            .header(header::CONTENT_TYPE, content_type)
+            .body(bytes)?;
+
+        Ok(self.kinds.cluster.client.request(request).await?)
     }
 
+    /// A CRD takes no strategic patch, so it is applied here, and the object is replaced.
     async fn patch(&self, patch: &Value) -> Result<Value> {
+        let objects = self.kinds.api(self.call.resource.kind);
         let mut tries = 0;
+
         loop {
-            let mut object = serde_json::to_value(
-                self.kinds
-                    .api(self.call.resource.kind)
-                    .get(self.name())
-                    .await?,
-            )?;
+            let mut object = serde_json::to_value(objects.get(self.name()).await?)?;
             strategic::apply(&mut object, patch, "");
+
+            let outcome = self.pass_on(Method::PUT, "application/json", object).await;
             tries += 1;
-            match self.pass_on(Method::PUT, "application/json", object).await {
-                Err(error)
-                    if error.downcast_ref().and_then(refusal) == Some(409)
-                        && tries < CONFLICT_TRIES => {}
-                outcome => return outcome,
+
+            let is_conflict = outcome
+                .as_ref()
+                .is_err_and(|error| error.downcast_ref().and_then(refusal) == Some(409));
+            if !is_conflict || tries == CONFLICT_TRIES {
+                return outcome;
             }
         }
     }
 
     async fn watch(self) -> Result<Response> {
         let request = Request::get(self.url(self.call.resource.kind, None)?).body(Vec::new())?;
-        let (form, resource) = (self.form, self.call.resource);
-        let events = self
+        let lines = self
             .kinds
             .cluster
             .client
             .request_stream(request)
             .await?
-            .lines()
-            .map_ok(move |line| {
-                let mut event: Value = serde_json::from_str(&line).unwrap_or_default();
-                event["object"] = form.show(resource, event["object"].take());
-                format!("{event}\n")
-            });
+            .lines();
+
+        let form = self.form;
+        let resource = self.call.resource;
+        let events = lines.map_ok(move |line| {
+            let mut event: Value = serde_json::from_str(&line).unwrap_or_default();
+            event["object"] = form.show(resource, event["object"].take());
+
+            format!("{event}\n")
+        });
+
         Ok((
             [(header::CONTENT_TYPE, "application/json")],
             Body::from_stream(events),
@@ -265,75 +317,82 @@ impl Served {
     }
 
     async fn tags(&self) -> Result<Value> {
-        let streams: Value = self
-            .kinds
-            .cluster
-            .client
-            .request(Request::get(self.url("ImageStream", None)?).body(Vec::new())?)
-            .await?;
-        let mut tags = items(&streams["items"]).flat_map(present::tags);
+        let request = Request::get(self.url("ImageStream", None)?).body(Vec::new())?;
+        let list: Value = self.kinds.cluster.client.request(request).await?;
+
+        let streams = list["items"].as_array().into_iter().flatten();
+        let mut tags = streams.flat_map(present::tags);
+
         let Some(name) = &self.call.name else {
-            return Ok(json!({"metadata": streams["metadata"], "items": tags.collect::<Vec<_>>()}));
+            return Ok(json!({
+                "kind": "ImageStreamTagList",
+                "metadata": {},
+                "items": tags.collect::<Vec<_>>(),
+            }));
         };
-        Ok(tags
-            .find(|tag| tag["metadata"]["name"] == **name)
-            .ok_or_else(|| {
-                Refused(
-                    StatusCode::NOT_FOUND,
-                    format!("imagestreamtags.image.openshift.io {name:?} not found"),
-                )
-            })?)
+
+        let unknown = || {
+            refused(
+                StatusCode::NOT_FOUND,
+                format!("imagestreamtags.image.openshift.io {name:?} not found"),
+            )
+        };
+        tags.find(|tag| tag["metadata"]["name"] == **name)
+            .ok_or_else(unknown)
     }
 
-    async fn start_build(&self, request: &Value) -> Result<Value> {
-        // Annotations are not passed on: laminate's own say what a Build's image may be used for.
-        let (mut config, mut request) = (
-            self.name().to_owned(),
-            json!({"dockerStrategyOptions": request["dockerStrategyOptions"], "triggeredBy": request["triggeredBy"]}),
-        );
+    async fn start_build(&self, body: Value) -> Result<Value> {
+        let malformed = |error: serde_json::Error| {
+            refused(
+                StatusCode::BAD_REQUEST,
+                format!("the BuildRequest: {error}"),
+            )
+        };
+        let mut request: BuildRequest = serde_json::from_value(body).map_err(malformed)?;
+        let mut config = self.name().to_owned();
+
         if self.call.resource.name == "builds/clone" {
-            let earlier = Build(self.kinds.api("Build").get(self.name()).await?);
+            let earlier = self.kinds.build(self.name()).await?;
+
             config = earlier
                 .annotation(build::CONFIG_NAME)
                 .unwrap_or_default()
                 .to_owned();
-            request["dockerStrategyOptions"] = earlier.spec()["strategy"]["dockerStrategy"].clone();
+            request.docker_strategy_options = earlier.spec.options();
         }
+
+        let started = backend::for_client(&self.kinds)
+            .instantiate(&config, None, request)
+            .await?;
         Ok(serde_json::to_value(
-            self.kinds.instantiate(&config, None, &request).await?.0,
+            self.kinds.api("Build").get(started.name()).await?,
         )?)
     }
 
     /// A follower is kept waiting until there is a log: on an error, oc would ask again without a pause.
     async fn log(self) -> Result<Response> {
-        let (build, query) = (
-            Build(self.kinds.api("Build").get(self.name()).await?),
-            &self.call.query,
-        );
-        if build.phase() == "Cancelled"
-            && text(build.status("outputDockerImageReference")).is_empty()
+        let build = self.kinds.build(self.name()).await?;
+        if build.phase() == Phase::Cancelled
+            && build.status.output_docker_image_reference.is_empty()
         {
-            bail!(Refused(
-                StatusCode::BAD_REQUEST,
-                format!(
-                    "build {} was cancelled before it started, and has no log",
-                    build.name()
-                )
-            ));
+            let message = format!(
+                "build {} was cancelled before it started, and has no log",
+                build.name()
+            );
+            return Err(refused(StatusCode::BAD_REQUEST, message));
         }
+
+        let query = &self.call.query;
+        let follow = query.get("follow").is_some_and(|follow| follow == "true");
         let mut tail: Option<usize> = query.get("tailLines").and_then(|count| count.parse().ok());
-        let pieces = logs::read(
-            self.kinds.clone(),
-            build.name(),
-            query.get("follow").is_some_and(|follow| follow == "true"),
-        )
-        .map_ok(move |piece| {
-            let lines: Vec<&[u8]> = piece.split_inclusive(|byte| *byte == b'\n').collect();
-            lines[tail
-                .take()
-                .map_or(0, |count| lines.len().saturating_sub(count))..]
-                .concat()
+
+        // The first piece is all that there was so far.
+        let pieces = backend::for_client(&self.kinds).log(build.name(), follow);
+        let pieces = pieces.map_ok(move |piece| match tail.take() {
+            Some(count) => last_lines(&piece, count),
+            None => piece,
         });
+
         Ok((
             [(header::CONTENT_TYPE, "text/plain")],
             Body::from_stream(pieces),
@@ -344,4 +403,10 @@ impl Served {
     fn name(&self) -> &str {
         self.call.name.as_deref().unwrap_or_default()
     }
+}
+
+fn last_lines(text: &[u8], count: usize) -> Vec<u8> {
+    let lines: Vec<&[u8]> = text.split_inclusive(|byte| *byte == b'\n').collect();
+
+    lines[lines.len().saturating_sub(count)..].concat()
 }

@@ -1,28 +1,25 @@
-//! ImageStreams, BuildConfigs and Builds: OpenShift's own where it has them, else laminate's CRDs.
+//! Reading ImageStreams, BuildConfigs and Builds: OpenShift's own where it has them, else the CRDs.
+//!
+//! Both have one schema, and so read alike. What differs in writing them is in `backend`.
 
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use jiff::Timestamp;
-use kube::api::{
-    ApiResource, DeleteParams, DynamicObject, GroupVersionKind, ListParams, Patch, PatchParams,
-    PostParams,
-};
-use kube::{Api, ResourceExt};
-use serde_json::{Value, json};
+use kube::Api;
+use kube::api::{DynamicObject, ListParams, ObjectMeta};
+use serde_json::json;
 
-use crate::api::build::{self, Build, BuildConfig};
-use crate::api::reference::ImageRef;
-use crate::api::stream::{self, Stream, items};
+use crate::api::build::{self, Build, BuildConfig, Platform};
+use crate::api::stream::{self, CONTENT, CUSTOM, StatusTags, Stream};
 use crate::api::{names, sha256_hex};
 use crate::cluster::cache::Cache;
-use crate::cluster::{Cluster, Wake, unless};
+use crate::cluster::{Cluster, Wake};
 
 /// The way to the three kinds in laminate's namespace.
 #[derive(Clone)]
 pub struct Kinds {
     pub cluster: Cluster,
-    pub is_native: bool,
+    pub platform: Platform,
 }
 
 /// A watched copy of them.
@@ -37,160 +34,95 @@ impl Kinds {
     /// Goes by the APIService, which also answers while the server behind it is down.
     pub async fn detect(cluster: &Cluster) -> Result<Self> {
         let services = cluster.dynamic("apiregistration.k8s.io/v1", "APIService", None);
-        let service = services
-            .get_opt("v1.build.openshift.io")
-            .await
-            .context("looking for OpenShift's build API")?;
-        let is_native = service.is_some_and(|service| {
-            !names::is_ours(&service.metadata) && service.data["spec"]["service"].is_object()
-        });
+        let service = services.get_opt("v1.build.openshift.io").await;
+        let service = service.context("looking for OpenShift's build API")?;
+
         Ok(Self {
             cluster: cluster.clone(),
-            is_native,
+            platform: platform_behind(service.as_ref()),
         })
     }
 
-    pub fn resource(&self, kind: &str) -> ApiResource {
-        let (group, version) = match kind {
-            _ if !self.is_native => (names::GROUP, "v1alpha1"),
-            "Build" | "BuildConfig" => ("build.openshift.io", "v1"),
-            _ => ("image.openshift.io", "v1"),
-        };
-        ApiResource::from_gvk(&GroupVersionKind::gvk(group, version, kind))
+    pub fn is_openshift(&self) -> bool {
+        self.platform == Platform::OpenShift
     }
 
     pub fn api(&self, kind: &str) -> Api<DynamicObject> {
+        let cluster = &self.cluster;
+
         Api::namespaced_with(
-            self.cluster.client.clone(),
-            &self.cluster.namespace,
-            &self.resource(kind),
+            cluster.client.clone(),
+            &cluster.namespace,
+            &self.platform.resource(kind),
         )
     }
 
     pub async fn list(&self, kind: &str) -> Result<Vec<DynamicObject>> {
-        Ok(self
-            .api(kind)
-            .list(&ListParams::default())
-            .await
-            .with_context(|| format!("listing {kind}s"))?
-            .items)
+        let listed = self.api(kind).list(&ListParams::default()).await;
+
+        Ok(listed.with_context(|| format!("listing {kind}s"))?.items)
     }
 
-    /// Makes the next Build of a BuildConfig from a BuildRequest. `whole` is its Dockerfile, with a `FROM`.
-    pub async fn instantiate(
+    pub async fn build(&self, name: &str) -> Result<Build> {
+        let build = self.api("Build").get(name).await;
+
+        Ok(build
+            .with_context(|| format!("reading Build {name}"))?
+            .into())
+    }
+
+    pub async fn config(&self, name: &str) -> Result<BuildConfig> {
+        let config = self.api("BuildConfig").get(name).await;
+
+        Ok(config
+            .with_context(|| format!("reading BuildConfig {name}"))?
+            .into())
+    }
+
+    async fn watch<T>(
         &self,
-        config: &str,
-        whole: Option<&str>,
-        request: &Value,
-    ) -> Result<Build> {
-        let (configs, context) = (self.api("BuildConfig"), || {
-            format!("starting a build of BuildConfig {config}")
-        });
-        let found = BuildConfig(configs.get(config).await.with_context(context)?);
-        // OpenShift builds a BuildConfig's text as it is, so bare instructions need a Build made here.
-        if let Some(whole) = whole.filter(|whole| self.is_native && *whole != found.dockerfile()) {
-            let mut build = found.instantiate(found.last_version(), request);
-            build["metadata"]["name"] =
-                json!(format!("{config}-{:x}", jiff::Timestamp::now().as_second()));
-            build["spec"]["source"]["dockerfile"] = json!(whole);
-            return self
-                .api("Build")
-                .create(&PostParams::default(), &serde_json::from_value(build)?)
-                .await
-                .map(Build)
-                .with_context(context);
-        } else if self.is_native {
-            let body = native_request(&found, request);
-            return configs
-                .create_subresource("instantiate", config, &PostParams::default(), &body)
-                .await
-                .map(Build)
-                .with_context(context);
-        }
-        // The Build's name is the lock. A crash before the next line only leaves a number to skip.
-        let mut number = found.last_version() + 1;
-        let created = loop {
-            let build = serde_json::from_value(found.instantiate(number, request))?;
-            match unless(
-                409,
-                self.api("Build")
-                    .create(&PostParams::default(), &build)
-                    .await,
-            )
-            .with_context(context)?
-            {
-                Some(created) => break created,
-                None => number += 1,
-            }
+        kind: &str,
+        wake: &Wake,
+        metadata: fn(&T) -> &ObjectMeta,
+    ) -> Result<Arc<Cache<T>>>
+    where
+        T: From<DynamicObject> + PartialEq + Send + Sync + 'static,
+    {
+        let wake = Arc::clone(wake);
+        let changed = move |old: Option<&T>, new: Option<&T>| {
+            let pool = new
+                .or(old)
+                .and_then(|object| names::label(metadata(object), names::POOL));
+            wake(pool.unwrap_or_default());
         };
-        configs
-            .patch(
-                config,
-                &PatchParams::default(),
-                &Patch::Merge(json!({"status": {"lastVersion": number}})),
-            )
-            .await
-            .with_context(context)?;
-        Ok(Build(created))
+
+        Cache::start(self.api(kind), kind, T::from, Box::new(changed)).await
     }
 }
 
-/// With `lastVersion`, OpenShift refuses a request that is sent twice.
-pub fn native_request(config: &BuildConfig, request: &Value) -> Value {
-    let mut body = request.clone();
-    (body["apiVersion"], body["kind"]) = (json!("build.openshift.io/v1"), json!("BuildRequest"));
-    (body["metadata"]["name"], body["lastVersion"]) =
-        (json!(config.0.name_any()), json!(config.last_version()));
-    body
-}
+/// laminate's own aggregated server has an APIService of the same name.
+fn platform_behind(service: Option<&DynamicObject>) -> Platform {
+    let is_theirs = |service: &DynamicObject| {
+        !names::is_ours(&service.metadata) && service.data["spec"]["service"].is_object()
+    };
 
-/// OpenShift leaves a stream empty when its image is pushed to another registry, until it is told.
-pub fn mapping(stream: &str, tag: &str, image: &ImageRef) -> Value {
-    json!({
-        "apiVersion": "image.openshift.io/v1",
-        "kind": "ImageStreamMapping",
-        "metadata": {"name": stream},
-        "tag": tag,
-        "image": {"metadata": {"name": image.digest()}, "dockerImageReference": image},
-    })
+    if service.is_some_and(is_theirs) {
+        Platform::OpenShift
+    } else {
+        Platform::Crd
+    }
 }
 
 impl Catalog {
     /// `wake` is given the pool of what changed, or the empty string for what any pool may follow.
     pub async fn start(kinds: Kinds, wake: Wake) -> Result<Self> {
-        fn waker<T: 'static>(
-            wake: &Wake,
-            object: fn(&T) -> &DynamicObject,
-        ) -> crate::cluster::cache::Changed<T> {
-            let wake = Arc::clone(wake);
-            Box::new(move |old, new| {
-                wake(
-                    new.or(old)
-                        .and_then(|changed| object(changed).labels().get(names::POOL))
-                        .map_or("", String::as_str),
-                )
-            })
-        }
         let (streams, configs, builds) = tokio::try_join!(
-            Cache::start(
-                kinds.api("ImageStream"),
-                "ImageStream",
-                Stream,
-                waker(&wake, |stream: &Stream| &stream.0)
-            ),
-            Cache::start(
-                kinds.api("BuildConfig"),
-                "BuildConfig",
-                BuildConfig,
-                waker(&wake, |config: &BuildConfig| &config.0)
-            ),
-            Cache::start(
-                kinds.api("Build"),
-                "Build",
-                Build,
-                waker(&wake, |build: &Build| &build.0)
-            ),
+            kinds.watch("ImageStream", &wake, |stream: &Stream| &stream.metadata),
+            kinds.watch("BuildConfig", &wake, |config: &BuildConfig| &config
+                .metadata),
+            kinds.watch("Build", &wake, |build: &Build| &build.metadata),
         )?;
+
         Ok(Self {
             kinds,
             streams,
@@ -203,126 +135,67 @@ impl Catalog {
     pub fn builds_of(&self, config: &str) -> Vec<Arc<Build>> {
         let mut builds = self.builds.all();
         builds.retain(|build| build.annotation(build::CONFIG_NAME) == Some(config));
-        builds.sort_by_key(|build| {
-            (
-                build
-                    .0
-                    .creation_timestamp()
-                    .filter(|_| self.kinds.is_native),
-                build.number(),
-            )
-        });
+        builds.sort_by_key(|build| build.number());
+
+        // There, a Build that laminate makes without `instantiate` shares its number.
+        if self.kinds.is_openshift() {
+            builds.sort_by_key(|build| build.metadata.creation_timestamp.clone());
+        }
+
         builds
     }
 
-    /// Changes with all that a user can do to a pool's streams and builds. Not by generation, which
-    /// also moves with the status.
-    pub fn fingerprint(&self, pool: &str) -> String {
-        let streams = [
-            names::DEFAULT_BASE_STREAM.to_owned(),
-            stream::name(pool, stream::EXTERNAL_BASE),
-            stream::name(pool, stream::EXTERNAL),
-        ];
-        let tags = streams.map(|name| {
-            self.streams
-                .get(&name)
-                .and_then(|stream| stream.spec_tag(stream::LATEST).cloned())
-        });
-        let configs =
-            [stream::CONTENT, stream::CUSTOM].map(|suffix| build::config_name(pool, suffix));
-        let newest = configs
-            .each_ref()
-            .map(|config| self.builds_of(config).last().map(|build| build.name()));
-        let custom = self
-            .configs
-            .get(&configs[1])
-            .map(|config| config.0.data["spec"].clone());
-        format!(
-            "{:.16}",
-            sha256_hex(json!([tags, newest, custom]).to_string().as_bytes())
-        )
-    }
-
-    /// Points tags at images, in one write where the kind allows it.
-    pub async fn tag(&self, name: &str, tags: &[(&str, &ImageRef)]) -> Result<()> {
-        if !self.kinds.is_native {
-            return self
-                .edit_status(name, |all| {
-                    tags.iter()
-                        .for_each(|(tag, image)| stream::point(all, tag, image, Timestamp::now()))
-                })
-                .await;
-        }
-        let known = self.streams.get(name);
-        for (tag, image) in tags.iter().filter(|(tag, image)| {
-            known
-                .as_ref()
-                .and_then(|stream| stream.newest(tag))
-                .as_ref()
-                != Some(image)
-        }) {
-            // The answer is a Status, which has none of an object's fields but its metadata.
-            let body: DynamicObject = serde_json::from_value(mapping(name, tag, image))?;
-            let mapped = self
-                .kinds
-                .api("ImageStreamMapping")
-                .create(&PostParams::default(), &body)
-                .await;
-            mapped.with_context(|| format!("tagging {name}:{tag}"))?;
-        }
-        self.streams.refresh(name).await.map(drop)
-    }
-
-    /// Removes a tag, and these images from the history of the others.
-    pub async fn untag(&self, name: &str, tag: Option<&str>, images: &[&ImageRef]) -> Result<()> {
-        if !self.kinds.is_native {
-            let is_gone = |item: &Value| {
-                images
-                    .iter()
-                    .any(|image| item["dockerImageReference"] == image.as_str())
-            };
-            let prune = |all: &mut Vec<Value>| {
-                all.iter_mut().for_each(|entry| {
-                    entry["items"] = items(&entry["items"])
-                        .filter(|item| !is_gone(item))
-                        .cloned()
-                        .collect()
-                });
-                all.retain(|entry| {
-                    entry["tag"].as_str() != tag && items(&entry["items"]).next().is_some()
-                });
-            };
-            return self.edit_status(name, prune).await;
-        }
-        // OpenShift prunes a tag's history itself.
-        let Some(tag) = tag else { return Ok(()) };
-        let deleted = unless(
-            404,
-            self.kinds
-                .api("ImageStreamTag")
-                .delete(&format!("{name}:{tag}"), &DeleteParams::default())
-                .await,
-        );
-        deleted
-            .map(drop)
-            .with_context(|| format!("removing {name}:{tag}"))
-    }
-
     /// Only for the CRD, whose status is laminate's to write.
-    pub async fn edit_status(&self, name: &str, edit: impl Fn(&mut Vec<Value>)) -> Result<()> {
+    pub async fn edit_status(&self, name: &str, edit: impl FnOnce(&mut StatusTags)) -> Result<()> {
         let Some((version, stream)) = self.streams.versioned(name) else {
             return Ok(());
         };
-        let mut tags: Vec<Value> = stream.status_tags().cloned().collect();
+
+        let mut tags = stream.status_tags.clone();
         edit(&mut tags);
-        if tags.iter().ne(stream.status_tags()) {
-            self.streams
-                .patch(
-                    name,
-                    &json!({"metadata": {"resourceVersion": version}, "status": {"tags": tags}}),
-                )
-                .await?;
+        if tags == stream.status_tags {
+            return Ok(());
         }
-        Ok(())
+
+        let patch = json!({"metadata": {"resourceVersion": version}, "status": {"tags": tags}});
+        self.streams.patch(name, &patch).await.map(drop)
+    }
+
+    /// Changes with all that a user can do to a pool's streams and builds, and with each Build of
+    /// laminate's own.
+    pub fn fingerprint(&self, pool: &str) -> String {
+        self.fingerprint_with(pool, |_| true)
+    }
+
+    /// Changes only with what a user does.
+    pub fn users_fingerprint(&self, pool: &str) -> String {
+        self.fingerprint_with(pool, |build| !build.is_automatic())
+    }
+
+    /// Not by generation, which also moves with the status.
+    fn fingerprint_with(&self, pool: &str, counts: fn(&Build) -> bool) -> String {
+        let latest = |name: &str| self.streams.get(name)?.spec_tag(stream::LATEST).cloned();
+        let tags = [
+            latest(names::DEFAULT_BASE_STREAM),
+            latest(&stream::name(pool, stream::EXTERNAL_BASE)),
+            latest(&stream::name(pool, stream::EXTERNAL)),
+        ];
+
+        let newest_builds = [CONTENT, CUSTOM].map(|suffix| {
+            let builds = self.builds_of(&build::config_name(pool, suffix));
+            builds
+                .iter()
+                .rfind(|build| counts(build))
+                .map(|build| build.name().to_owned())
+        });
+
+        let custom = self.configs.get(&build::config_name(pool, CUSTOM));
+        let all = json!([
+            tags,
+            newest_builds,
+            custom.as_ref().map(|config| &config.raw_spec)
+        ]);
+
+        format!("{:.16}", sha256_hex(all.to_string().as_bytes()))
     }
 }

@@ -1,11 +1,15 @@
-//! Everything that makes an image: rendering, the ladder of container builds, and the config layer on top.
+//! Everything that makes an image: rendering, the container builds, and the config layer on top.
+//!
+//! `plan::build` decides, and this acts. `builder` is the way in for the builds, and `append` for
+//! the config layer.
 
 pub mod append;
+pub mod backend;
 pub mod builder;
 pub mod catalog;
-pub mod logs;
 pub mod render;
 mod runner;
 mod snapshot;
+pub mod workspace;
 
 pub use self::runner::contents as volume_contents;

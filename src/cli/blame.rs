@@ -17,6 +17,7 @@ use crate::config::{SSH_KEYS, paths};
 use crate::image::record::{Entry, Record};
 use crate::plan::changes;
 use crate::plan::history::History;
+use crate::plan::publish::Suppliers;
 
 /// Show which MachineConfig supplies a path, and which revision last changed it
 #[derive(clap::Args)]
@@ -54,7 +55,10 @@ pub async fn run(args: Args, cluster: &ClusterArgs) -> Result<ExitCode> {
         );
     };
 
-    let mut overridden = suppliers(target, path, entry).cloned().unwrap_or_default();
+    let by_path = appender.suppliers_of(&target.spec.product).await?;
+    let mut overridden = suppliers(&by_path, path, entry)
+        .cloned()
+        .unwrap_or_default();
     let supplier = overridden.pop();
 
     let change = last_change(&appender, &history, target, &record, path).await?;
@@ -123,9 +127,7 @@ async fn advice_for_unmanaged(
 }
 
 /// The MachineConfigs that declare an entry, in merge order. The last one wins.
-fn suppliers<'a>(revision: &'a PoolRevision, path: &str, entry: &Entry) -> Option<&'a Vec<String>> {
-    let by_path = &revision.spec.product.suppliers;
-
+fn suppliers<'a>(by_path: &'a Suppliers, path: &str, entry: &Entry) -> Option<&'a Vec<String>> {
     let declared = entry.declared.as_deref().unwrap_or(path);
     if let Some(configs) = by_path.get(declared) {
         return Some(configs);

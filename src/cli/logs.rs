@@ -1,17 +1,18 @@
 //! `laminate logs`
+//!
+//! It shows the newest Build of either of the pool's BuildConfigs. `rebuild --follow` prints logs too.
 
 use std::process::ExitCode;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use futures::TryStreamExt;
-use kube::ResourceExt;
 
 use super::output;
 use super::pools::PoolArg;
 use crate::api::build::{self, Build};
 use crate::api::stream::{CONTENT, CUSTOM};
+use crate::build::backend;
 use crate::build::catalog::Kinds;
-use crate::build::logs;
 use crate::cluster::ClusterArgs;
 
 /// Show the log of a pool's newest container build
@@ -30,51 +31,60 @@ pub struct Args {
 
 pub async fn run(args: Args, cluster: &ClusterArgs) -> Result<ExitCode> {
     let pool = args.pool.open(cluster).await?;
-    let (kinds, configs) = (
-        Kinds::detect(&pool.cluster).await?,
-        [CONTENT, CUSTOM].map(|suffix| build::config_name(&pool.name, suffix)),
-    );
+    let kinds = Kinds::detect(&pool.cluster).await?;
+
+    let mut builds: Vec<Build> = kinds
+        .list("Build")
+        .await?
+        .into_iter()
+        .map(Build::from)
+        .collect();
+    if let Some(name) = &args.build {
+        builds.retain(|build| build.name() == name);
+    }
+
+    let name = &pool.name;
+    match newest_of(name, builds) {
+        Some(build) => {
+            output::progress(&format!("Build {} is {}", build.name(), build.phase()));
+            print(&kinds, build.name(), args.follow).await?;
+        }
+        None if args.build.is_some() => {
+            bail!("pool {name} has no Build of that name; `kubectl get builds` lists them")
+        }
+        None => output::progress(&format!(
+            "pool {name} has run no container build: a config layer alone needs none"
+        )),
+    }
+
+    Ok(ExitCode::SUCCESS)
+}
+
+pub async fn print(kinds: &Kinds, build: &str, follow: bool) -> Result<()> {
+    let mut pieces = backend::for_client(kinds).log(build, follow);
+    let context = || format!("reading the log of Build {build}");
+
+    while let Some(piece) = pieces.try_next().await.with_context(context)? {
+        output::print(&String::from_utf8_lossy(&piece))?;
+    }
+    Ok(())
+}
+
+/// Of two that were made in one second, the custom build is the later.
+fn newest_of(pool: &str, builds: Vec<Build>) -> Option<Build> {
+    let configs = [CONTENT, CUSTOM].map(|suffix| build::config_name(pool, suffix));
     let stage = |build: &Build| {
         configs
             .iter()
             .position(|config| build.annotation(build::CONFIG_NAME) == Some(config))
     };
-    let builds = kinds
-        .list("Build")
-        .await?
-        .into_iter()
-        .map(Build)
-        .filter(|build| stage(build).is_some());
-    let newest = builds
-        .filter(|build| args.build.as_ref().is_none_or(|name| *name == build.name()))
-        .max_by_key(|build| (build.0.creation_timestamp(), stage(build), build.number()));
-    match newest {
-        Some(build) => {
-            output::progress(&format!("Build {} is {}", build.name(), build.phase()));
-            print(&kinds, &build.name(), args.follow).await?;
-        }
-        None if args.build.is_some() => {
-            anyhow::bail!(
-                "pool {} has no Build of that name; `kubectl get builds` lists them",
-                pool.name
-            )
-        }
-        None => output::progress(&format!(
-            "pool {} has run no container build: a config layer alone needs none",
-            pool.name
-        )),
-    }
-    Ok(ExitCode::SUCCESS)
-}
 
-pub async fn print(kinds: &Kinds, build: &str, follow: bool) -> Result<()> {
-    let mut pieces = logs::read(kinds.clone(), build.to_owned(), follow);
-    while let Some(piece) = pieces
-        .try_next()
-        .await
-        .with_context(|| format!("reading the log of Build {build}"))?
-    {
-        output::print(&String::from_utf8_lossy(&piece))?;
-    }
-    Ok(())
+    let ours = builds.into_iter().filter(|build| stage(build).is_some());
+    ours.max_by_key(|build| {
+        (
+            build.metadata.creation_timestamp.clone(),
+            stage(build),
+            build.number(),
+        )
+    })
 }

@@ -1,4 +1,7 @@
 //! `laminate plan`
+//!
+//! This lays the user's files over the cluster's objects, as `kubectl apply` would, and prints what
+//! `preview` makes of each pool that they touch.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -8,31 +11,37 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use kube::ResourceExt;
 use kube::api::ListParams;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::input::{self, Objects};
 use super::output::{self, OutputArgs, STRONG, paint};
 use super::pools::{self, ImageArgs, Pool, PoolArg};
-use super::preview::{Preview, Proposal, preview};
+use super::preview::{Preview, Previewer, Proposal};
 use crate::api::layered_pool::{LayeredPool, LayeredPoolSpec};
 use crate::api::pool::{MachineConfigPool, selects};
 use crate::api::{build, count, names, stream};
 use crate::build::builder::Builder;
 use crate::build::catalog::{Catalog, Kinds};
 use crate::build::render::input_of;
+use crate::build::workspace::Workspace;
 use crate::cluster::nodes::{self, SlimNode};
 use crate::cluster::sealing::ClusterKey;
-use crate::cluster::{Cluster, ClusterArgs};
+use crate::cluster::{Cluster, ClusterArgs, mco};
 use crate::config::{Input, documents};
+use crate::install::title;
 use crate::plan::build::recipe;
+use crate::plan::mode;
+use crate::plan::rollout::node::NodeView;
 
 const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
 
 /// Show what a change would do to every pool and node. Writes nothing
 #[derive(clap::Args)]
-#[command(
-    after_help = "Examples:\n  laminate plan worker -f chrony.yaml\n  laminate plan worker --delete 50-motd --detailed-exitcode\n  laminate plan worker --base registry.example.com/os/coreos:next"
-)]
+#[command(after_help = "Examples:\n  laminate plan worker -f chrony.yaml\n  \
+    laminate plan worker --delete 50-motd --detailed-exitcode\n  \
+    laminate plan worker --base registry.example.com/os/coreos:next")]
 pub struct Args {
     #[command(flatten)]
     pool: PoolArg,
@@ -54,131 +63,45 @@ pub struct Args {
     images: ImageArgs,
 }
 
+/// The cluster as it would be, with the user's files applied.
+struct Proposed<'a> {
+    args: &'a Args,
+    cluster: Cluster,
+    given: Objects,
+    configs_before: Vec<Input>,
+    configs: Vec<Input>,
+    /// The one that was asked for comes first.
+    pools: Vec<MachineConfigPool>,
+    nodes: Vec<NodeView>,
+}
+
 pub async fn run(args: Args, cluster: &ClusterArgs) -> Result<ExitCode> {
     let given = input::read(&args.files)?;
+    let has_object = !given.configs.is_empty() || !given.others.is_empty();
     ensure!(
-        args.files.is_empty() || !given.configs.is_empty() || !given.others.is_empty(),
+        args.files.is_empty() || has_object,
         "the files hold no object"
     );
-    let cluster = args.pool.open(cluster).await?.cluster;
-    let (before, after) = configs(&cluster, &given, &args.delete).await?;
-    let (settings, appender, key, mut all, listed) = tokio::try_join!(
-        cluster.settings(),
-        args.images.appender(&cluster),
-        ClusterKey::read(&cluster),
-        pools::all(&cluster),
-        async {
-            cluster
-                .all::<SlimNode>()
-                .list(&ListParams::default())
-                .await
-                .context("listing Nodes")
-        },
-    )?;
-    let (key, nodes): (_, Vec<_>) = (
-        key.map_or_else(ClusterKey::generate, Ok)?,
-        listed.into_iter().map(nodes::view).collect(),
-    );
-    let choice =
-        crate::plan::mode::choose(settings.mode, &crate::cluster::mco::look(&cluster).await);
-    let catalog = Catalog::start(Kinds::detect(&cluster).await?, Arc::new(|_| {})).await?;
-    let builder = Builder::new(
-        catalog,
-        Arc::new(appender),
-        settings,
-        PathBuf::new(),
-        Box::new(|_| {}),
-    );
-    let other = |kind: &str, name: &str| {
-        given
-            .others
-            .iter()
-            .rfind(|object| documents::kind(object) == kind && object["metadata"]["name"] == name)
-    };
-    for pool in &mut all {
-        pool.spec = overlaid(
-            &pool.spec,
-            pool.annotations(),
-            other("MachineConfigPool", &pool.name_any()),
-        )?;
-    }
-    all.sort_by_key(|pool| pool.name_any() != args.pool.pool);
 
-    let (mut previews, mut unlayered) = (Vec::new(), Vec::new());
-    for pool in &all {
-        let (name, inputs) = (pool.name_any(), selected(pool, &after));
-        let dockerfile = other("BuildConfig", &build::config_name(&name, stream::CUSTOM))
-            .and_then(|config| config["spec"]["source"]["dockerfile"].as_str());
-        let is_touched = inputs != selected(pool, &before)
-            || dockerfile.is_some()
-            || other("LayeredPool", &name).is_some();
-        if name != args.pool.pool && !(is_touched && pool.is_layered()) {
-            unlayered.extend(is_touched.then_some(name));
-            continue;
-        }
-        let opened = Pool {
-            cluster: cluster.clone(),
-            name: name.clone(),
-            object: pool.clone(),
-        };
-        let mut layered = opened
-            .settings()
-            .await?
-            .unwrap_or_else(|| LayeredPool::new(&name, LayeredPoolSpec::default()));
-        layered.spec = overlaid(
-            &layered.spec,
-            layered.annotations(),
-            other("LayeredPool", &name),
-        )?;
-        layered.spec.base_image = args
-            .base
-            .clone()
-            .filter(|_| name == args.pool.pool)
-            .or(layered.spec.base_image);
-        let members: Vec<_> = nodes
-            .iter()
-            .filter(|node| node.primary_pool(all.iter()) == Ok(Some(&name)))
-            .collect();
-        let architectures =
-            &recipe::architectures(&layered.spec, members.iter().copied(), nodes.iter());
-        previews.push(
-            preview(
-                &builder,
-                &key,
-                &choice,
-                Proposal {
-                    pool,
-                    layered,
-                    inputs,
-                    dockerfile,
-                    nodes: members,
-                    architectures,
-                    history: opened.history().await?,
-                },
-            )
-            .await?,
-        );
-    }
-    for config in given.configs.iter().filter(|config| {
-        all.iter()
-            .all(|pool| selected(pool, std::slice::from_ref(config)).is_empty())
-    }) {
-        output::warning(&format!(
-            "{}: no pool selects it; label it {}: {}",
-            config.title(),
-            names::ROLE,
-            args.pool.pool
-        ));
-    }
-    unlayered.iter().for_each(|name| {
-        output::warning(&format!(
-            "pool {name} selects these configs too, and is not layered"
-        ))
-    });
-    previews
+    let cluster = args.pool.open(cluster).await?.cluster;
+    let (proposed, previewer) = tokio::try_join!(
+        Proposed::read(&args, &cluster, given),
+        previewer(&args, &cluster)
+    )?;
+
+    let mut previews = Vec::new();
+    for pool in proposed
+        .pools
         .iter()
-        .flat_map(|preview| &preview.warnings)
-        .for_each(|warning| output::warning(warning));
+        .filter(|pool| proposed.is_previewed(pool))
+    {
+        previews.push(proposed.preview(&previewer, pool).await?);
+    }
+
+    let of_previews = previews.iter().flat_map(|preview| &preview.warnings);
+    for warning in proposed.warnings().iter().chain(of_previews) {
+        output::warning(warning);
+    }
     args.output.report(&previews, || {
         previews
             .iter()
@@ -186,82 +109,235 @@ pub async fn run(args: Args, cluster: &ClusterArgs) -> Result<ExitCode> {
             .collect::<Vec<_>>()
             .join("\n")
     })?;
-    Ok(ExitCode::from(
-        if args.detailed_exitcode && previews.iter().any(|preview| preview.changed) {
-            2
-        } else {
-            0
-        },
-    ))
+
+    if args.detailed_exitcode && previews.iter().any(|preview| preview.changed) {
+        return Ok(ExitCode::from(2));
+    }
+    Ok(ExitCode::SUCCESS)
 }
 
-/// The cluster's MachineConfigs as they are, and as they would be.
-async fn configs(
-    cluster: &Cluster,
-    given: &Objects,
-    deleted: &[String],
-) -> Result<(Vec<Input>, Vec<Input>)> {
-    let listed = cluster
-        .dynamic(
-            "machineconfiguration.openshift.io/v1",
-            "MachineConfig",
-            None,
-        )
+async fn previewer(args: &Args, cluster: &Cluster) -> Result<Previewer> {
+    let catalog = async { Catalog::start(Kinds::detect(cluster).await?, Arc::new(|_| {})).await };
+    let (settings, appender, key, catalog) = tokio::try_join!(
+        cluster.settings(),
+        args.images.appender(cluster),
+        ClusterKey::read(cluster),
+        catalog
+    )?;
+
+    Ok(Previewer {
+        key: key.map_or_else(ClusterKey::generate, Ok)?,
+        mode: mode::choose(settings.mode, &mco::look(cluster).await),
+        builder: Builder::previewing(Workspace {
+            catalog,
+            appender,
+            settings,
+        }),
+    })
+}
+
+impl<'a> Proposed<'a> {
+    async fn read(args: &'a Args, cluster: &Cluster, given: Objects) -> Result<Self> {
+        let (configs_before, mut pools, nodes) = tokio::try_join!(
+            list_configs(cluster),
+            pools::all(cluster),
+            list_nodes(cluster)
+        )?;
+
+        for pool in &mut pools {
+            let object = find(&given, "MachineConfigPool", &pool.name_any());
+            pool.spec = overlaid(&pool.spec, pool.annotations(), object)?;
+        }
+        pools.sort_by_key(|pool| pool.name_any() != args.pool.pool);
+
+        let configs = applied(&configs_before, &given.configs, &args.delete)?;
+        Ok(Self {
+            args,
+            cluster: cluster.clone(),
+            given,
+            configs_before,
+            configs,
+            pools,
+            nodes,
+        })
+    }
+
+    fn is_asked_for(&self, pool: &MachineConfigPool) -> bool {
+        pool.name_any() == self.args.pool.pool
+    }
+
+    fn is_touched(&self, pool: &MachineConfigPool) -> bool {
+        let name = pool.name_any();
+
+        selected(pool, &self.configs) != selected(pool, &self.configs_before)
+            || self.dockerfile(&name).is_some()
+            || find(&self.given, "LayeredPool", &name).is_some()
+    }
+
+    fn is_previewed(&self, pool: &MachineConfigPool) -> bool {
+        self.is_asked_for(pool) || (pool.is_layered() && self.is_touched(pool))
+    }
+
+    fn dockerfile(&self, pool: &str) -> Option<&str> {
+        let config = find(
+            &self.given,
+            "BuildConfig",
+            &build::config_name(pool, stream::CUSTOM),
+        )?;
+
+        config["spec"]["source"]["dockerfile"].as_str()
+    }
+
+    async fn preview(&self, previewer: &Previewer, pool: &MachineConfigPool) -> Result<Preview> {
+        let name = pool.name_any();
+        let stored = Pool::new(&self.cluster, pool.clone());
+
+        let layered = stored.settings().await?;
+        let mut layered =
+            layered.unwrap_or_else(|| LayeredPool::new(&name, LayeredPoolSpec::default()));
+        layered.spec = overlaid(
+            &layered.spec,
+            layered.annotations(),
+            find(&self.given, "LayeredPool", &name),
+        )?;
+        if self.is_asked_for(pool) && self.args.base.is_some() {
+            layered.spec.base_image.clone_from(&self.args.base);
+        }
+
+        let is_member = |node: &&NodeView| node.primary_pool(self.pools.iter()) == Ok(Some(&name));
+        let nodes: Vec<&NodeView> = self.nodes.iter().filter(is_member).collect();
+
+        let proposal = Proposal {
+            pool,
+            inputs: selected(pool, &self.configs),
+            dockerfile: self.dockerfile(&name),
+            architectures: &recipe::architectures(
+                &layered.spec,
+                nodes.iter().copied(),
+                self.nodes.iter(),
+            ),
+            history: stored.history().await?,
+            layered,
+            nodes,
+        };
+        previewer.preview(&proposal).await
+    }
+
+    /// Of what the files would not bring about.
+    fn warnings(&self) -> Vec<String> {
+        let mut warnings = Vec::new();
+
+        for config in &self.given.configs {
+            if !self.pools.iter().any(|pool| is_selected(pool, config)) {
+                warnings.push(format!(
+                    "{}: no pool selects it; label it {}: {}",
+                    config.title(),
+                    names::ROLE,
+                    self.args.pool.pool
+                ));
+            }
+        }
+
+        for pool in &self.pools {
+            if !self.is_previewed(pool) && self.is_touched(pool) {
+                warnings.push(format!(
+                    "pool {} selects these configs too, and is not layered",
+                    pool.name_any()
+                ));
+            }
+        }
+
+        warnings
+    }
+}
+
+async fn list_configs(cluster: &Cluster) -> Result<Vec<Input>> {
+    let configs = cluster.dynamic(
+        "machineconfiguration.openshift.io/v1",
+        "MachineConfig",
+        None,
+    );
+    let listed = configs
         .list(&ListParams::default())
-        .await;
-    let before: Vec<Input> = listed
-        .context("listing MachineConfigs")?
+        .await
+        .context("listing MachineConfigs")?;
+
+    let inputs = listed
         .iter()
-        .filter(|config| !config.labels().contains_key(names::GENERATED))
-        .map(input_of)
-        .collect();
-    let mut after = before.clone();
+        .filter(|config| !config.labels().contains_key(names::GENERATED));
+    Ok(inputs.map(input_of).collect())
+}
+
+async fn list_nodes(cluster: &Cluster) -> Result<Vec<NodeView>> {
+    let listed = cluster.all::<SlimNode>().list(&ListParams::default()).await;
+
+    Ok(listed
+        .context("listing Nodes")?
+        .into_iter()
+        .map(nodes::view)
+        .collect())
+}
+
+/// The cluster's MachineConfigs as they would be.
+fn applied(before: &[Input], given: &[Input], deleted: &[String]) -> Result<Vec<Input>> {
+    let mut by_name: BTreeMap<&String, &Input> =
+        before.iter().map(|config| (&config.name, config)).collect();
+
     for name in deleted {
-        let index = after.iter().position(|config| config.name == *name);
-        after.remove(index.with_context(|| {
-            format!("--delete: there is no MachineConfig {name:?}; `kubectl get mc` lists them")
-        })?);
+        let unknown =
+            || format!("--delete: there is no MachineConfig {name:?}; `kubectl get mc` lists them");
+        by_name.remove(name).with_context(unknown)?;
     }
-    for config in &given.configs {
-        after.retain(|other| other.name != config.name);
-        after.push(config.clone());
-    }
-    after.sort_by(|a, b| a.name.cmp(&b.name));
-    Ok((before, after))
+    by_name.extend(given.iter().map(|config| (&config.name, config)));
+
+    Ok(by_name.into_values().cloned().collect())
+}
+
+/// The last such object among the files.
+fn find<'a>(given: &'a Objects, kind: &str, name: &str) -> Option<&'a Value> {
+    given
+        .others
+        .iter()
+        .rfind(|object| documents::kind(object) == kind && object["metadata"]["name"] == name)
+}
+
+fn is_selected(pool: &MachineConfigPool, config: &Input) -> bool {
+    selects(pool.spec.machine_config_selector.as_ref(), &config.labels)
 }
 
 fn selected(pool: &MachineConfigPool, configs: &[Input]) -> Vec<Input> {
     configs
         .iter()
-        .filter(|config| selects(pool.spec.machine_config_selector.as_ref(), &config.labels))
+        .filter(|config| is_selected(pool, config))
         .cloned()
         .collect()
 }
 
 /// As `kubectl apply` would leave it: the fields that `object` gives replace those of `spec`, and
 /// those that it gave last time and no longer does are gone.
-fn overlaid<T: serde::Serialize + serde::de::DeserializeOwned>(
+fn overlaid<T: Clone + Serialize + DeserializeOwned>(
     spec: &T,
     annotations: &BTreeMap<String, String>,
     object: Option<&Value>,
 ) -> Result<T> {
+    let Some(object) = object else {
+        return Ok(spec.clone());
+    };
+    let last: Option<Value> = annotations
+        .get(LAST_APPLIED)
+        .and_then(|last| serde_json::from_str(last).ok());
+
     let mut merged = serde_json::to_value(spec)?;
-    if let Some(object) = object {
-        let last = annotations
-            .get(LAST_APPLIED)
-            .and_then(|last| serde_json::from_str::<Value>(last).ok())
-            .unwrap_or_default();
-        drop_removed(&mut merged, &last["spec"], &object["spec"]);
-        if object["spec"].is_object() {
-            json_patch::merge(&mut merged, &object["spec"]);
-        }
+    drop_removed(
+        &mut merged,
+        &last.unwrap_or_default()["spec"],
+        &object["spec"],
+    );
+    if object["spec"].is_object() {
+        json_patch::merge(&mut merged, &object["spec"]);
     }
-    serde_json::from_value(merged).with_context(|| {
-        format!(
-            "{}: spec",
-            object.map(crate::install::title).unwrap_or_default()
-        )
-    })
+
+    serde_json::from_value(merged).with_context(|| format!("{}: spec", title(object)))
 }
 
 fn drop_removed(live: &mut Value, last: &Value, new: &Value) {
@@ -277,54 +353,58 @@ fn drop_removed(live: &mut Value, last: &Value, new: &Value) {
 }
 
 fn for_people(preview: &Preview) -> String {
-    let mut text = paint(
-        STRONG,
-        &format!(
-            "Pool {}{}",
-            preview.pool,
-            if preview.take_over {
-                " (not yet layered; this is its take-over)"
-            } else {
-                ""
-            }
-        ),
-    );
-    if preview.changed {
-        text += &format!("\n{}\n", preview.changes.for_people());
-        text += &preview.build.as_ref().map_or_else(
-            || "Build:  none, only the config layer\n".to_owned(),
-            |config| format!("Build:  a container build of {config} will run\n"),
-        );
+    let take_over = if preview.take_over {
+        " (not yet layered; this is its take-over)"
     } else {
-        text += "\n\nNo changes.\n";
-    }
-    let nodes = &preview.nodes;
-    let actions = if preview.actions.is_empty() {
-        String::new()
-    } else {
-        format!(" ({})", preview.actions.join(", "))
+        ""
     };
-    let groups = [
-        (nodes.reboot, "will drain and reboot".to_owned()),
-        (
-            nodes.drain,
-            format!("will drain, then apply it live{actions}"),
-        ),
-        (nodes.live, format!("will apply it live{actions}")),
-        (nodes.unchanged, "will not be disturbed".to_owned()),
-    ];
-    for (number, what) in groups.iter().filter(|(number, _)| {
-        *number > 0 && (preview.changed || nodes.reboot + nodes.drain + nodes.live > 0)
-    }) {
-        text += &format!("Nodes:  {} {what}\n", count(*number, "node"));
-    }
+    let heading = paint(STRONG, &format!("Pool {}{take_over}", preview.pool));
+
+    let changes = if preview.changed {
+        preview.changes.for_people()
+    } else {
+        "\nNo changes.".to_owned()
+    };
+
+    let mut lines = Vec::new();
     if preview.changed {
-        text += &format!("Why:    {}\n", preview.reason);
+        lines.push(match &preview.build {
+            Some(config) => format!("Build:  a container build of {config} will run"),
+            None => "Build:  none, only the config layer".to_owned(),
+        });
     }
-    preview
-        .notes
-        .iter()
-        .fold(text, |text, note| format!("{text}Note:   {note}\n"))
+
+    lines.extend(node_lines(preview));
+    if preview.changed {
+        lines.push(format!("Why:    {}", preview.reason));
+    }
+    lines.extend(preview.notes.iter().map(|note| format!("Note:   {note}")));
+
+    format!("{heading}\n{changes}\n{}", output::lines(&lines))
+}
+
+fn node_lines(preview: &Preview) -> Vec<String> {
+    let nodes = &preview.nodes;
+    if !preview.changed && nodes.reboot + nodes.drain + nodes.live == 0 {
+        return Vec::new();
+    }
+
+    let mut live = "apply it live".to_owned();
+    if !preview.actions.is_empty() {
+        live += &format!(" ({})", preview.actions.join(", "));
+    }
+
+    let groups = [
+        (nodes.reboot, "drain and reboot".to_owned()),
+        (nodes.drain, format!("drain, then {live}")),
+        (nodes.live, live),
+        (nodes.unchanged, "not be disturbed".to_owned()),
+    ];
+
+    let groups = groups.into_iter().filter(|(number, _)| *number > 0);
+    groups
+        .map(|(number, what)| format!("Nodes:  {} will {what}", count(number, "node")))
+        .collect()
 }
 
 #[cfg(test)]

@@ -1,8 +1,10 @@
 //! What the controller and the daemons would do with other inputs, from the functions that they call.
+//!
+//! `plan` gathers the inputs and prints the result. Nothing is written to the cluster or the registry.
 
 use std::collections::BTreeMap;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use kube::ResourceExt;
 use serde::Serialize;
 
@@ -11,12 +13,15 @@ use crate::api::disruption::Disruption;
 use crate::api::layered_pool::LayeredPool;
 use crate::api::pool::MachineConfigPool;
 use crate::api::reference::ImageRef;
+use crate::api::revision::{BuiltImage, MCO_REBOOTS};
 use crate::api::some_of;
 use crate::build::append::Recipe;
-use crate::build::builder::{BuildOutcome, Builder, ImageFacts};
-use crate::build::render::Renderer;
+use crate::build::builder::Builder;
+use crate::build::render::{Prepared, Renderer};
 use crate::cluster::sealing::ClusterKey;
 use crate::config::Input;
+use crate::plan::build::facts::ImageFacts;
+use crate::plan::build::report::{BuildOutcome, BuildReport};
 use crate::plan::diff::{self, Snapshot};
 use crate::plan::disruption::{self, Rules, Verdict};
 use crate::plan::history::History;
@@ -63,201 +68,300 @@ pub struct NodeCounts {
     pub reboot: usize,
 }
 
-pub async fn preview(
-    builder: &Builder,
-    key: &ClusterKey,
-    choice: &ModeChoice,
-    proposal: Proposal<'_>,
-) -> Result<Preview> {
-    let Proposal {
-        pool,
-        layered,
-        mut inputs,
-        dockerfile,
-        nodes,
-        architectures,
-        history,
-    } = proposal;
-    let (name, appender, is_mcos) = (
-        pool.name_any(),
-        &builder.appender,
-        choice.updater == NodeUpdater::Mco,
-    );
-    let rules = Rules::new(&layered.spec.disruption)
-        .map_err(|error| error.context(format!("LayeredPool {name}")))?;
-    inputs.retain(|_| !is_mcos);
-    let mut prepared = Renderer::new(builder.settings.remote_sources.clone())
-        .prepare(&name, &layered.spec, &inputs, key)
-        .await?;
-    let built = history
-        .latest_built()
-        .map(|built| &built.spec.product)
-        .filter(|_| pool.is_layered());
-    let (release_base, previous_base) = (
-        choice.release_base.as_deref(),
-        built.and_then(|built| built.base.as_ref()),
-    );
-    let climb = builder
-        .preview(ImageFacts {
-            pool,
-            layered: &layered,
-            rendered: &prepared.rendered,
-            release_base,
-            previous_base,
-            architectures,
-            dockerfile,
-        })
-        .await?;
-    let old = match built {
-        Some(built) => appender.snapshot(built).await?,
-        None => Snapshot::default(),
-    };
-    let (mut build, mut notes) = (None, node_notes(&nodes, &climb.packages));
-    let (image, new) = match &climb.top {
-        BuildOutcome::Lower {
-            image: lower,
-            stream,
-            rendered,
-        } => {
-            let recipe = Recipe {
-                lower,
-                base: climb.base.as_ref(),
-                architectures: &[],
-                rendered,
-                pool: &name,
-                rendered_name: &prepared.name,
-            };
-            let output = builder.output(stream, recipe, &climb, &history).await?;
-            prepared.warnings.extend(output.warnings);
+/// What is the same for every pool.
+pub struct Previewer {
+    pub builder: Builder,
+    pub key: ClusterKey,
+    pub mode: ModeChoice,
+}
 
-            let layer = match output.assembled {
-                Some(assembled) => Some(assembled.layer),
-                None => appender.layer_of(&output.image).await?,
-            };
-            (
-                Some(output.image),
-                appender.snapshot_over(layer, Some(lower)).await?,
-            )
+/// The image that the pool would get.
+struct NextImage {
+    /// `None` until `build` has run.
+    image: Option<ImageRef>,
+    build: Option<String>,
+    snapshot: Snapshot,
+    warnings: Vec<String>,
+}
+
+impl Previewer {
+    pub async fn preview(&self, proposal: &Proposal<'_>) -> Result<Preview> {
+        let name = proposal.pool.name_any();
+        let rules = Rules::new(&proposal.layered.spec.disruption)
+            .with_context(|| format!("LayeredPool {name}"))?;
+
+        let prepared = self.render(proposal).await?;
+        let report = self
+            .builder
+            .build_stages(self.image_facts(proposal, &prepared))
+            .await?;
+        let next = self.next_image(proposal, &prepared, &report).await?;
+
+        let built = proposal.built();
+        let built_image = built.map(|built| &built.image);
+        let old = self.snapshot(built).await?;
+
+        let mut worst = self.verdict(&next, &old, built_image, &rules);
+        let mut counts = NodeCounts::default();
+        for (runs, count) in self.nodes_by_image(proposal) {
+            let mut images = proposal
+                .history
+                .newest_first()
+                .map(|revision| &revision.spec.product);
+            let from = self
+                .snapshot(images.find(|built| Some(&built.image) == runs))
+                .await?;
+
+            let theirs = self.verdict(&next, &from, runs, &rules);
+            counts.add(theirs.disruption, count);
+            if theirs.disruption > worst.disruption {
+                worst = theirs;
+            }
         }
-        BuildOutcome::External(image) => {
+
+        let files = diff::between(&old, &next.snapshot);
+        Ok(Preview {
+            pool: name,
+            changed: next.differs_from(built_image),
+            take_over: !proposal.pool.is_layered(),
+            build: next.build,
+            image: next.image,
+            disruption: worst.disruption,
+            reason: worst.reason,
+            actions: worst.steps.iter().map(ToString::to_string).collect(),
+            nodes: counts,
+            notes: self.notes(proposal, &report),
+            warnings: [prepared.warnings, next.warnings].concat(),
+            changes: Changes::new(built, report.base.as_ref(), &report.packages, files),
+        })
+    }
+
+    fn is_mcos(&self) -> bool {
+        self.mode.updater == NodeUpdater::Mco
+    }
+
+    async fn render(&self, proposal: &Proposal<'_>) -> Result<Prepared> {
+        let inputs = if self.is_mcos() {
+            &[][..]
+        } else {
+            &proposal.inputs
+        };
+        let renderer = Renderer::new(self.builder.workspace.settings.remote_sources.clone());
+
+        renderer
+            .prepare(
+                &proposal.pool.name_any(),
+                &proposal.layered.spec,
+                inputs,
+                &self.key,
+            )
+            .await
+    }
+
+    fn image_facts<'a>(
+        &'a self,
+        proposal: &'a Proposal<'_>,
+        prepared: &'a Prepared,
+    ) -> ImageFacts<'a> {
+        ImageFacts {
+            pool: proposal.pool,
+            layered: &proposal.layered,
+            rendered: &prepared.rendered,
+            release_base: self.mode.release_base.as_deref(),
+            previous: proposal.built(),
+            architectures: proposal.architectures,
+            dockerfile: proposal.dockerfile,
+        }
+    }
+
+    async fn next_image(
+        &self,
+        proposal: &Proposal<'_>,
+        prepared: &Prepared,
+        report: &BuildReport,
+    ) -> Result<NextImage> {
+        let pool = proposal.pool.name_any();
+        let appender = &self.builder.workspace.appender;
+        let recipe = |lower, base, architectures, rendered| Recipe {
+            lower,
+            base,
+            architectures,
+            rendered,
+            pool: &pool,
+            rendered_name: &prepared.name,
+        };
+
+        match &report.outcome {
+            BuildOutcome::Lower {
+                image: lower,
+                stream,
+                rendered,
+            } => {
+                let recipe = recipe(lower, report.base.as_ref(), &[], rendered);
+                let output = self
+                    .builder
+                    .output(stream, recipe, report, &proposal.history)
+                    .await?;
+
+                let layer = match output.assembled {
+                    Some(assembled) => Some(assembled.layer),
+                    None => appender.layer_of(&output.image).await?,
+                };
+                let snapshot = appender.snapshot_over(layer, Some(lower)).await?;
+
+                Ok(NextImage {
+                    image: Some(output.image),
+                    build: None,
+                    snapshot,
+                    warnings: output.warnings,
+                })
+            }
+            BuildOutcome::External(image) => {
+                let snapshot = appender
+                    .snapshot(&BuiltImage::external(image.clone()))
+                    .await?;
+
+                Ok(NextImage {
+                    image: Some(image.clone()),
+                    build: None,
+                    snapshot,
+                    warnings: Vec::new(),
+                })
+            }
+            // The files are shown over the image that is there, since the one to come is not.
+            BuildOutcome::Building { config, .. } => {
+                let built = proposal.built();
+                let lower = built
+                    .and_then(|built| built.lower.as_ref())
+                    .or(report.base.as_ref());
+                let lower = lower.context("the pool has no base")?;
+                let base = built.and_then(|built| built.base.as_ref());
+
+                let assembled = appender
+                    .assemble(recipe(
+                        lower,
+                        base,
+                        proposal.architectures,
+                        &prepared.rendered,
+                    ))
+                    .await?;
+                let snapshot = appender
+                    .snapshot_over(Some(assembled.layer), Some(lower))
+                    .await?;
+
+                Ok(NextImage {
+                    image: None,
+                    build: Some(config.clone()),
+                    snapshot,
+                    warnings: assembled.warnings,
+                })
+            }
+            BuildOutcome::Waiting(why) => bail!("pool {pool} would wait: {why}"),
+            BuildOutcome::Failed => bail!("pool {pool} cannot be built"),
+        }
+    }
+
+    async fn snapshot(&self, built: Option<&BuiltImage>) -> Result<Snapshot> {
+        match built {
+            Some(built) => self.builder.workspace.appender.snapshot(built).await,
+            None => Ok(Snapshot::default()),
+        }
+    }
+
+    /// For a node that runs the image `runs`, whose contents are `from`.
+    fn verdict(
+        &self,
+        next: &NextImage,
+        from: &Snapshot,
+        runs: Option<&ImageRef>,
+        rules: &Rules,
+    ) -> Verdict {
+        if !next.differs_from(runs) {
+            Verdict::nothing()
+        } else if next.build.is_some() {
+            Verdict::reboot("a container build changes the system")
+        } else if self.is_mcos() {
+            Verdict::reboot(MCO_REBOOTS)
+        } else {
+            disruption::between(from, &next.snapshot, rules)
+        }
+    }
+
+    /// Nodes in mid-rollout, or held by a pin, start from another image than the newest.
+    fn nodes_by_image<'a>(
+        &self,
+        proposal: &'a Proposal<'_>,
+    ) -> BTreeMap<Option<&'a ImageRef>, usize> {
+        let newest = proposal.built().map(|built| &built.image);
+        let mut counts = BTreeMap::new();
+
+        for node in &proposal.nodes {
+            let runs = if self.is_mcos() {
+                newest
+            } else {
+                node.annotations.current_image.as_ref()
+            };
+            *counts.entry(runs).or_default() += 1;
+        }
+
+        counts
+    }
+
+    fn notes(&self, proposal: &Proposal<'_>, report: &BuildReport) -> Vec<String> {
+        let pool = proposal.pool.name_any();
+        let mut notes = node_notes(&proposal.nodes, &report.packages);
+
+        if matches!(report.outcome, BuildOutcome::External(_)) {
             notes.push(
                 "the pool follows an image built elsewhere, so its MachineConfigs are not applied"
                     .to_owned(),
             );
-            (
-                Some(image.clone()),
-                appender
-                    .snapshot_over(appender.layer_of(image).await?, None)
-                    .await?,
-            )
         }
-        // The files are shown over the image that is there, since the one to come is not.
-        BuildOutcome::Building(config) => {
-            build = Some(config.clone());
-            let lower = built
-                .and_then(|built| built.lower.as_ref())
-                .or(climb.base.as_ref());
-            let lower = lower.context("the pool has no base")?;
-            let base = built.and_then(|built| built.base.as_ref());
-            let recipe = Recipe {
-                lower,
-                base,
-                architectures,
-                rendered: &prepared.rendered,
-                pool: &name,
-                rendered_name: &prepared.name,
-            };
+        if let Some(pin) = proposal.layered.spec.pinned_revision {
+            notes.push(format!("the pool is pinned to revision {pin}, so nodes move only after `laminate resume {pool}`"));
+        }
+        if proposal.pool.spec.paused {
+            notes.push("the pool is paused".to_owned());
+        }
+        if self.is_mcos() {
+            notes.push("the MCO applies MachineConfigs here; this shows only the base, packages and Dockerfile".to_owned());
+        }
+        if let Some(base) = &report.waiting_base {
+            notes.push(format!(
+                "the base {base} waits for `laminate approve {pool}`"
+            ));
+        }
 
-            let assembled = appender.assemble(recipe).await?;
-            prepared.warnings.extend(assembled.warnings);
-            (
-                None,
-                appender
-                    .snapshot_over(Some(assembled.layer), Some(lower))
-                    .await?,
-            )
-        }
-        BuildOutcome::Waiting(why) => anyhow::bail!("pool {name} would wait: {why}"),
-        BuildOutcome::Stuck => anyhow::bail!("pool {name} cannot be built"),
-    };
-    let is_new = |other: Option<&ImageRef>| {
-        image.is_none() || image.as_ref().map(ImageRef::digest) != other.map(ImageRef::digest)
-    };
-    let verdict = |from: &Snapshot, runs: Option<&ImageRef>| match &build {
-        _ if !is_new(runs) => Verdict::nothing(),
-        Some(_) => Verdict::reboot("a container build changes the system"),
-        None if is_mcos => Verdict::reboot("the MCO reboots for every new image"),
-        None => disruption::between(from, &new, &rules),
-    };
-    // Nodes in mid-rollout, or held by a pin, start from another image than the newest.
-    let mut groups: BTreeMap<Option<&ImageRef>, usize> = BTreeMap::new();
-    for node in nodes {
-        *groups
-            .entry(if is_mcos {
-                built.map(|built| &built.image)
-            } else {
-                node.annotations.current_image.as_ref()
-            })
-            .or_default() += 1;
+        notes
     }
-    let (mut counts, mut worst) = (
-        NodeCounts::default(),
-        verdict(&old, built.map(|built| &built.image)),
-    );
-    for (runs, count) in groups {
-        let from = match history
-            .newest_first()
-            .find(|revision| Some(revision.image()) == runs)
-        {
-            Some(revision) => appender.snapshot(&revision.spec.product).await?,
-            None => Snapshot::default(),
-        };
-        let theirs = verdict(&from, runs);
-        *match theirs.disruption {
-            Disruption::None => &mut counts.unchanged,
-            Disruption::Live => &mut counts.live,
-            Disruption::Drain => &mut counts.drain,
-            Disruption::Reboot => &mut counts.reboot,
-        } += count;
-        if theirs.disruption > worst.disruption {
-            worst = theirs;
-        }
+}
+
+impl Proposal<'_> {
+    /// The last image that was made from the pool's inputs, while it is layered.
+    fn built(&self) -> Option<&BuiltImage> {
+        let built = self.history.latest_built()?;
+
+        self.pool.is_layered().then_some(&built.spec.product)
     }
-    notes.extend(
-        layered.spec.pinned_revision.map(|pin| {
-            format!("the pool is pinned to revision {pin}, so nodes move only after `laminate resume {name}`")
-        }),
-    );
-    notes.extend(pool.spec.paused.then(|| "the pool is paused".to_owned()));
-    notes.extend(is_mcos.then(|| {
-        "the MCO applies MachineConfigs here; this shows only the base, packages and Dockerfile"
-            .to_owned()
-    }));
-    notes.extend(
-        climb
-            .waiting_base
+}
+
+impl NextImage {
+    fn differs_from(&self, other: Option<&ImageRef>) -> bool {
+        self.image
             .as_ref()
-            .map(|base| format!("the base {base} waits for `laminate approve {name}`")),
-    );
-    Ok(Preview {
-        changed: is_new(built.map(|built| &built.image)),
-        take_over: !pool.is_layered(),
-        disruption: worst.disruption,
-        reason: worst.reason,
-        actions: worst.steps.iter().map(ToString::to_string).collect(),
-        changes: Changes::new(
-            built,
-            climb.base.as_ref(),
-            &climb.packages,
-            diff::between(&old, &new),
-        ),
-        pool: name,
-        warnings: prepared.warnings,
-        nodes: counts,
-        build,
-        image,
-        notes,
-    })
+            .is_none_or(|image| Some(image.digest()) != other.map(ImageRef::digest))
+    }
+}
+
+impl NodeCounts {
+    fn add(&mut self, disruption: Disruption, count: usize) {
+        match disruption {
+            Disruption::None => self.unchanged += count,
+            Disruption::Live => self.live += count,
+            Disruption::Drain => self.drain += count,
+            Disruption::Reboot => self.reboot += count,
+        }
+    }
 }
 
 /// Names the packages that nodes have layered, and that neither the image nor `packages` has.

@@ -1,18 +1,23 @@
 //! `laminate rebuild`
+//!
+//! It only creates Builds, as `oc start-build` does. The controller, or OpenShift, runs them.
 
 use std::process::ExitCode;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use serde_json::json;
 
 use super::pools::PoolArg;
 use super::wait::WaitArgs;
 use super::{logs, output};
-use crate::api::build::{self, Build, BuildConfig};
+use crate::api::build::{self, BuildArg, BuildRequest, StrategyOptions, Verdict};
 use crate::api::stream::{CONTENT, CUSTOM};
+use crate::build::backend;
 use crate::build::catalog::Kinds;
 use crate::cluster::ClusterArgs;
 use crate::plan::build::recipe;
+
+const POLL: Duration = Duration::from_secs(1);
 
 /// Run a pool's container builds again, without the layer cache
 #[derive(clap::Args)]
@@ -30,66 +35,96 @@ pub struct Args {
     wait: WaitArgs,
 }
 
+/// A BuildConfig to start.
+struct Stage {
+    config: String,
+    /// Its Dockerfile, with a `FROM`.
+    whole: Option<String>,
+}
+
 pub async fn run(args: Args, cluster: &ClusterArgs) -> Result<ExitCode> {
     let pool = args.pool.open(cluster).await?;
     pool.layered().await?;
-    let argument = |pair: &String| {
-        let (name, value) = pair
-            .split_once('=')
-            .with_context(|| format!("--build-arg {pair:?} has no value; write NAME=VALUE"))?;
-        Ok(json!({"name": name, "value": value}))
-    };
-    let options = json!({"noCache": true, "buildArgs": args.build_arg.iter().map(argument).collect::<Result<Vec<_>>>()?});
-    let request = json!({"dockerStrategyOptions": options, "triggeredBy": [{"message": "Manually triggered"}]});
+
+    let request = request(&args.build_arg)?;
     let kinds = Kinds::detect(&pool.cluster).await?;
-    let mut configs = Vec::new();
-    for name in [CONTENT, CUSTOM].map(|suffix| build::config_name(&pool.name, suffix)) {
-        let config = BuildConfig(
-            kinds
-                .api("BuildConfig")
-                .get(&name)
-                .await
-                .with_context(|| format!("reading BuildConfig {name}"))?,
-        );
-        match recipe::custom_dockerfile(config.dockerfile()) {
-            Ok(None) => {}
-            whole => configs.push((name, whole.unwrap_or_default())),
-        }
-    }
-    if configs.is_empty() {
-        output::progress(
-            "the pool has no packages and no Dockerfile steps, so only its config layer is made again",
-        );
-        configs.push((build::config_name(&pool.name, CONTENT), None));
-    }
+    let backend = backend::for_client(&kinds);
+
     let mut builds: Vec<String> = Vec::new();
-    for (config, whole) in configs {
-        if let Some(below) = builds.last().filter(|_| kinds.is_native)
+    for stage in stages(&kinds, &pool.name).await? {
+        if let Some(below) = builds.last()
+            && kinds.is_openshift()
             && !comes_out_unchanged(&kinds, below).await?
         {
             break;
         }
-        builds.push(
-            kinds
-                .instantiate(&config, whole.as_deref(), &request)
-                .await?
-                .name(),
-        );
-        output::print(&format!("build {} started\n", builds[builds.len() - 1]))?;
+
+        let build = backend
+            .instantiate(&stage.config, stage.whole.as_deref(), request.clone())
+            .await?;
+        output::print(&format!("build {} started\n", build.name()))?;
+        builds.push(build.name().to_owned());
     }
-    for name in builds.iter().filter(|_| args.follow) {
-        logs::print(&kinds, name, true).await?;
-        let build = Build(kinds.api("Build").get(name).await?);
-        ensure!(
-            build.phase() == "Complete" || !build.is_finished(),
-            "{}",
-            build.failure()
-        );
+
+    if args.follow {
+        for name in &builds {
+            logs::print(&kinds, name, true).await?;
+
+            let build = kinds.build(name).await?;
+            ensure!(!build.has_failed(), "{}", build.failure());
+        }
     }
-    args.wait
-        .follow(&pool.cluster, &pool.name)
-        .await
-        .map(|()| ExitCode::SUCCESS)
+
+    args.wait.follow(&pool.cluster, &pool.name).await?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn request(pairs: &[String]) -> Result<BuildRequest> {
+    let mut build_args = Vec::new();
+    for pair in pairs {
+        let no_value = || format!("--build-arg {pair:?} has no value; write NAME=VALUE");
+        let (name, value) = pair.split_once('=').with_context(no_value)?;
+
+        build_args.push(BuildArg {
+            name: name.to_owned(),
+            value: value.to_owned(),
+        });
+    }
+
+    Ok(BuildRequest {
+        docker_strategy_options: StrategyOptions {
+            build_args,
+            no_cache: Some(true),
+        },
+        ..BuildRequest::because("Manually triggered")
+    })
+}
+
+/// Those that have steps. With none, an empty Build still asks for this release's corrections.
+async fn stages(kinds: &Kinds, pool: &str) -> Result<Vec<Stage>> {
+    let mut stages = Vec::new();
+
+    for config in [CONTENT, CUSTOM].map(|suffix| build::config_name(pool, suffix)) {
+        match recipe::custom_dockerfile(kinds.config(&config).await?.spec.dockerfile()) {
+            Ok(None) => {}
+            // The Build will say what is wrong with it.
+            whole => stages.push(Stage {
+                config,
+                whole: whole.unwrap_or_default(),
+            }),
+        }
+    }
+
+    if stages.is_empty() {
+        output::progress(
+            "the pool has no packages and no Dockerfile steps, so only its config layer is made again",
+        );
+        stages.push(Stage {
+            config: build::config_name(pool, CONTENT),
+            whole: None,
+        });
+    }
+    Ok(stages)
 }
 
 /// OpenShift starts a Build at once, on the image that is below it then. Where the packages change,
@@ -98,22 +133,14 @@ async fn comes_out_unchanged(kinds: &Kinds, name: &str) -> Result<bool> {
     output::progress(&format!(
         "waiting for build {name}, which the custom build stands on"
     ));
+
     loop {
-        let build = Build(
-            kinds
-                .api("Build")
-                .get(name)
-                .await
-                .with_context(|| format!("reading Build {name}"))?,
-        );
-        ensure!(
-            build.phase() == "Complete" || !build.is_finished(),
-            "{}",
-            build.failure()
-        );
-        if let Some(verdict) = build.annotation(build::VERDICT) {
-            return Ok(verdict == "unchanged");
+        let build = kinds.build(name).await?;
+        ensure!(!build.has_failed(), "{}", build.failure());
+
+        if let Some(verdict) = build.verdict() {
+            return Ok(verdict == Verdict::Unchanged);
         }
-        tokio::time::sleep(std::time::Duration::from_secs(1)).await;
+        tokio::time::sleep(POLL).await;
     }
 }

@@ -13,7 +13,7 @@ use kube::{Api, Client};
 use tokio::sync::mpsc;
 
 use super::Cluster;
-use crate::api::clip;
+use crate::api::{clip, event};
 
 /// The API server's limit for an event's note.
 const MESSAGE_LIMIT: usize = 1024;
@@ -46,15 +46,13 @@ impl Events {
         Self { queue }
     }
 
-    pub fn normal(&self, about: &ObjectReference, reason: &str, message: &str) {
-        self.record(about, "Normal", reason, message);
-    }
-
-    pub fn warning(&self, about: &ObjectReference, reason: &str, message: &str) {
-        self.record(about, "Warning", reason, message);
-    }
-
-    fn record(&self, about: &ObjectReference, kind: &'static str, reason: &str, message: &str) {
+    pub fn send(&self, about: &ObjectReference, event: &event::Event) {
+        let event::Event {
+            is_warning,
+            reason,
+            message,
+        } = event;
+        let kind = if *is_warning { "Warning" } else { "Normal" };
         tracing::info!(kind = about.kind, name = about.name, reason, "{message}");
 
         let message = clip(message, MESSAGE_LIMIT);

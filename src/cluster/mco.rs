@@ -1,134 +1,131 @@
-//! Whether a Machine Config Operator runs here, and so who changes nodes.
+//! Looking for the signs of a Machine Config Operator. `plan::mode` says what they mean.
+//!
+//! Its CRDs and annotations prove nothing, since laminate has those too. These objects are its own.
 
 use futures::future::join_all;
 use serde_json::Value;
 
+use super::{Cluster, refusal};
 use crate::api::describe;
-use crate::cluster::{Cluster, refusal};
-use crate::plan::mode::Mco;
+use crate::plan::mode::{Answer, Lookup, Mco};
 
-const MCO_NAMESPACE: &str = "openshift-machine-config-operator";
+const MCO_NAMESPACE: Option<&str> = Some("openshift-machine-config-operator");
 const MCO_GROUP: &str = "machineconfiguration.openshift.io";
 
 /// A cluster object, by the parts of its URL.
-struct Marker {
+struct Sign {
     group: &'static str,
     kind: &'static str,
     namespace: Option<&'static str>,
     name: &'static str,
+    /// Finds the release's OS image in it.
+    base: Option<fn(&Value) -> Option<&str>>,
 }
 
-/// Objects that only the MCO makes. Its CRDs and annotations prove nothing: laminate has those too.
-const MARKERS: [Marker; 5] = [
-    CONTROLLER_CONFIG,
-    Marker {
+const SIGNS: [Sign; 5] = [
+    Sign {
+        group: MCO_GROUP,
+        kind: "ControllerConfig",
+        namespace: None,
+        name: "machine-config-controller",
+        base: Some(base_of_controller_config),
+    },
+    Sign {
         group: "apps",
         kind: "DaemonSet",
-        namespace: Some(MCO_NAMESPACE),
+        namespace: MCO_NAMESPACE,
         name: "machine-config-daemon",
+        base: None,
     },
-    Marker {
+    Sign {
         group: "coordination.k8s.io",
         kind: "Lease",
-        namespace: Some(MCO_NAMESPACE),
+        namespace: MCO_NAMESPACE,
         name: "machine-config",
+        base: None,
     },
-    Marker {
+    Sign {
         group: "coordination.k8s.io",
         kind: "Lease",
-        namespace: Some(MCO_NAMESPACE),
+        namespace: MCO_NAMESPACE,
         name: "machine-config-controller",
+        base: None,
     },
-    Marker {
+    Sign {
         group: "config.openshift.io",
         kind: "ClusterOperator",
         namespace: None,
         name: "machine-config",
+        base: None,
     },
 ];
-const CONTROLLER_CONFIG: Marker = Marker {
-    group: MCO_GROUP,
-    kind: "ControllerConfig",
-    namespace: None,
-    name: "machine-config-controller",
-};
-const OS_IMAGE_STREAM: Marker = Marker {
+
+/// Newer releases name their OS image here. It is worth a request only where there is an MCO.
+const OS_IMAGE_STREAM: Sign = Sign {
     group: MCO_GROUP,
     kind: "OSImageStream",
     namespace: None,
     name: "cluster",
+    base: Some(base_of_default_stream),
 };
 
 pub async fn look(cluster: &Cluster) -> Mco {
-    let answers = join_all(MARKERS.iter().map(|marker| marker.get(cluster))).await;
-    let evidence = MARKERS
-        .iter()
-        .zip(&answers)
-        .find_map(|(marker, answer)| match answer {
-            Ok(Some(_)) => Some(format!("{} exists", marker.describe())),
-            Err(error) if refusal(error) == Some(403) => {
-                Some(format!("laminate may not look for {}", marker.describe()))
-            }
-            _ => None,
-        });
-    let controller_config = answers
-        .first()
-        .and_then(|answer| answer.as_ref().ok()?.clone());
-    let failed = |error: &kube::Error| refusal(error) != Some(403);
-    // Half an answer could name the wrong base, and so reboot the pool.
-    if let Some(error) = answers.into_iter().filter_map(Result::err).find(failed) {
-        return Mco::Unknown(describe(&error.into()));
+    let mut lookups = join_all(SIGNS.iter().map(|sign| sign.look_up(cluster))).await;
+
+    if matches!(Mco::from_lookups(&lookups), Mco::Present { .. }) {
+        lookups.insert(0, OS_IMAGE_STREAM.look_up(cluster).await);
     }
-    let Some(evidence) = evidence else {
-        return Mco::Absent;
-    };
-    match OS_IMAGE_STREAM.get(cluster).await {
-        Err(error) if failed(&error) => Mco::Unknown(describe(&error.into())),
-        stream => Mco::Present {
-            evidence,
-            base: release_base(stream.ok().flatten(), controller_config),
-        },
-    }
+
+    Mco::from_lookups(&lookups)
 }
 
-fn release_base(stream: Option<Value>, controller_config: Option<Value>) -> Option<String> {
-    let from_stream = stream.and_then(|stream| {
-        let status = stream.get("status")?;
-        let streams = status.get("availableStreams")?.as_array()?;
-        streams
-            .iter()
-            .find(|entry| entry.get("name") == status.get("defaultStream"))?
-            .get("osImage")
-            .cloned()
-    });
-    let image = from_stream.or_else(|| {
-        controller_config?
-            .pointer("/spec/baseOSContainerImage")
-            .cloned()
-    })?;
-    image
-        .as_str()
-        .filter(|image| !image.is_empty())
-        .map(str::to_owned)
-}
-
-impl Marker {
-    async fn get(&self, cluster: &Cluster) -> kube::Result<Option<Value>> {
+impl Sign {
+    async fn look_up(&self, cluster: &Cluster) -> Lookup {
         let api = cluster.dynamic(&format!("{}/v1", self.group), self.kind, self.namespace);
+
         // Not `get_opt`: a group that is not served answers 404 without the reason that it expects.
-        match api.get(self.name).await {
-            Ok(object) => Ok(Some(object.data)),
-            Err(error) if refusal(&error) == Some(404) => Ok(None),
-            Err(error) => Err(error),
+        let answer = match api.get(self.name).await {
+            Ok(object) => Answer::Exists(self.base_in(&object.data)),
+            Err(error) => match refusal(&error) {
+                Some(404) => Answer::Absent,
+                Some(403) => Answer::Forbidden,
+                _ => Answer::Failed(describe(&error.into())),
+            },
+        };
+
+        Lookup {
+            object: self.title(),
+            answer,
+            names_base: self.base.is_some(),
         }
     }
 
-    fn describe(&self) -> String {
+    fn base_in(&self, object: &Value) -> Option<String> {
+        let image = self.base?(object)?;
+
+        (!image.is_empty()).then(|| image.to_owned())
+    }
+
+    fn title(&self) -> String {
         match self.namespace {
             Some(namespace) => format!("{} {namespace}/{}", self.kind, self.name),
             None => format!("{} {}", self.kind, self.name),
         }
     }
+}
+
+fn base_of_controller_config(config: &Value) -> Option<&str> {
+    config["spec"]["baseOSContainerImage"].as_str()
+}
+
+fn base_of_default_stream(stream: &Value) -> Option<&str> {
+    let status = &stream["status"];
+    let available = status["availableStreams"].as_array()?;
+    let default = available
+        .iter()
+        .find(|entry| entry["name"] == status["defaultStream"])?;
+
+    default["osImage"].as_str()
 }
 
 #[cfg(test)]
@@ -138,19 +135,17 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_default_stream_wins_over_the_controller_config() {
-        let streams =
-            json!([{"name": "rhel-9", "osImage": "nine"}, {"name": "rhel-10", "osImage": "ten"}]);
+    fn the_base_is_that_of_the_default_stream_or_of_the_controller_config() {
+        let streams = json!([
+            {"name": "rhel-9", "osImage": "nine"},
+            {"name": "rhel-10", "osImage": "ten"},
+        ]);
         let stream = json!({"status": {"defaultStream": "rhel-10", "availableStreams": streams}});
-        let config = json!({"spec": {"baseOSContainerImage": "old"}});
-        assert_eq!(
-            release_base(Some(stream), Some(config.clone())).as_deref(),
-            Some("ten")
-        );
-        assert_eq!(
-            release_base(Some(json!({})), Some(config)).as_deref(),
-            Some("old")
-        );
-        assert_eq!(release_base(None, None), None);
+        let config = |image| json!({"spec": {"baseOSContainerImage": image}});
+
+        assert_eq!(OS_IMAGE_STREAM.base_in(&stream).as_deref(), Some("ten"));
+        assert_eq!(OS_IMAGE_STREAM.base_in(&json!({})), None);
+        assert_eq!(SIGNS[0].base_in(&config("old")).as_deref(), Some("old"));
+        assert_eq!(SIGNS[0].base_in(&config("")), None);
     }
 }

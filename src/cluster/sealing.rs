@@ -4,6 +4,9 @@
 //! secrets are encrypted into one ConfigMap, under a key that belongs to that ConfigMap alone.
 //! Each daemon publishes an X25519 public key on its own Node, and the controller grants the
 //! ConfigMap's key to the nodes that are to run the image.
+//!
+//! A grant is that key under HPKE (RFC 9180). The first release wrapped it by hand, and that form is
+//! still read, and still made for a daemon that reads no other.
 
 use std::collections::BTreeMap;
 
@@ -16,12 +19,19 @@ use base64::engine::general_purpose::STANDARD as BASE64;
 use k8s_openapi::ByteString;
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use kube::api::{ObjectMeta, PostParams};
+use rustls::crypto::aws_lc_rs::hpke::DH_KEM_X25519_HKDF_SHA256_AES_256;
+use rustls::crypto::hpke::{EncapsulatedSecret, Hpke, HpkePrivateKey, HpkePublicKey};
 
 use super::{Cluster, refusal};
 use crate::api::names;
-use crate::api::node::Grant;
+use crate::api::node::{Grant, Report};
 use crate::config::rendered::SecretId;
 use crate::config::secrets::Secrets;
+
+/// The newest format of a grant.
+pub const GRANT_VERSION: u32 = 2;
+static HPKE: &dyn Hpke = DH_KEM_X25519_HKDF_SHA256_AES_256;
+const HPKE_INFO: &[u8] = b"laminate grant v2";
 
 const KEY_LEN: usize = 32;
 /// The entry of the cluster key's Secret, and of a sealed ConfigMap. The suffix is the format's version.
@@ -42,22 +52,26 @@ impl ClusterKey {
     pub async fn read(cluster: &Cluster) -> Result<Option<Self>> {
         let name = names::CLUSTER_KEY_SECRET;
         let context = || format!("reading Secret {}/{name}", cluster.namespace);
-        let Some(secret) = cluster
+
+        let secret = cluster
             .own::<Secret>()
             .get_opt(name)
             .await
-            .with_context(context)?
-        else {
-            return Ok(None);
-        };
-        let key = secret
-            .data
+            .with_context(context)?;
+        secret
             .as_ref()
-            .and_then(|data| Key::try_from(data.get(KEY_ENTRY)?.0.as_slice()).ok());
-        let key = key.with_context(|| {
+            .map(Self::from_secret)
+            .transpose()
+            .with_context(context)
+    }
+
+    pub fn from_secret(secret: &Secret) -> Result<Self> {
+        let entry = secret.data.as_ref().and_then(|data| data.get(KEY_ENTRY));
+        let key = entry.and_then(|entry| Key::try_from(entry.0.as_slice()).ok());
+
+        key.map(Self).with_context(|| {
             format!("{KEY_ENTRY} is not {KEY_LEN} bytes; restore the Secret from a backup")
-        });
-        Ok(Some(Self(key.with_context(context)?)))
+        })
     }
 
     pub fn generate() -> Result<Self> {
@@ -150,18 +164,30 @@ impl ClusterKey {
         })
     }
 
-    /// Lets the holder of the `recipient` key open one ConfigMap. No two grants are alike.
-    pub fn grant(&self, config_map: &str, recipient: &str) -> Result<Grant> {
-        let theirs = BASE64
-            .decode(recipient)
+    /// Lets the daemon that sent the report open one ConfigMap. No two grants are alike.
+    pub fn grant(&self, config_map: &str, recipient: &Report) -> Result<Grant> {
+        let public_key = BASE64
+            .decode(&recipient.public_key)
             .context("the node's public key is not base64")?;
-        let ephemeral = NodeKey::generate()?;
-        let wrapping = ephemeral.agree(&theirs, &[&ephemeral.public[..], &theirs].concat())?;
-        let sealed = encrypt(&wrapping, config_map, self.key_of(config_map).to_vec())?;
+        let key = self.key_of(config_map);
+
+        let (version, sealed) = if recipient.grant_version >= Some(GRANT_VERSION) {
+            let (encapsulated, sealed) = HPKE.seal(
+                HPKE_INFO,
+                config_map.as_bytes(),
+                &key,
+                &HpkePublicKey(public_key),
+            )?;
+            (Some(GRANT_VERSION), [encapsulated.0, sealed].concat())
+        } else {
+            (None, wrap_as_first_release(&public_key, config_map, &key)?)
+        };
+
         Ok(Grant {
             config_map: config_map.to_owned(),
-            recipient: recipient.to_owned(),
-            sealed_key: BASE64.encode([ephemeral.public, sealed].concat()),
+            recipient: recipient.public_key.clone(),
+            sealed_key: BASE64.encode(sealed),
+            version,
         })
     }
 
@@ -212,14 +238,10 @@ impl NodeKey {
         )
     }
 
-    fn open(&self, grant: &Grant, config_map: &ConfigMap) -> Result<Secrets> {
-        let sealed_key = BASE64.decode(&grant.sealed_key)?;
-        let (ephemeral, sealed_key) = sealed_key
-            .split_at_checked(KEY_LEN)
-            .context("the grant is cut short")?;
-        let wrapping = self.agree(ephemeral, &[ephemeral, &self.public].concat())?;
-        let key = decrypt(&wrapping, &grant.config_map, sealed_key)
-            .context("the grant is not for this node")?;
+    /// The secrets in the ConfigMap that the grant is for.
+    pub fn open(&self, grant: &Grant, config_map: &ConfigMap) -> Result<Secrets> {
+        let key = self.unwrap_key(grant)?;
+
         let Some(sealed) = config_map
             .binary_data
             .as_ref()
@@ -229,20 +251,59 @@ impl NodeKey {
         };
         let plain = decrypt(&key, &grant.config_map, &sealed.0)
             .context("it was altered, or the cluster key was")?;
+
         // A parser's message could quote the plain text.
         let encoded: BTreeMap<SecretId, String> = serde_json::from_slice(&plain)
             .ok()
             .context("it is malformed")?;
-        encoded
-            .into_iter()
-            .map(|(id, text)| {
-                Ok((
-                    id,
-                    BASE64.decode(text).ok().context("it is malformed")?.into(),
-                ))
-            })
-            .collect()
+
+        let mut secrets = Secrets::new();
+        for (id, text) in encoded {
+            secrets.insert(
+                id,
+                BASE64.decode(text).ok().context("it is malformed")?.into(),
+            );
+        }
+        Ok(secrets)
     }
+
+    /// Both forms start with the sender's one-time public key.
+    fn unwrap_key(&self, grant: &Grant) -> Result<Vec<u8>> {
+        let bytes = BASE64.decode(&grant.sealed_key)?;
+        let (ephemeral, sealed) = bytes
+            .split_at_checked(KEY_LEN)
+            .context("the grant is cut short")?;
+
+        let key = match grant.version {
+            Some(GRANT_VERSION) => {
+                let encapsulated = EncapsulatedSecret(ephemeral.to_vec());
+                let private = HpkePrivateKey::from(self.to_bytes());
+                HPKE.open(
+                    &encapsulated,
+                    HPKE_INFO,
+                    grant.config_map.as_bytes(),
+                    sealed,
+                    &private,
+                )
+                .ok()
+            }
+            None => {
+                let wrapping = self.agree(ephemeral, &[ephemeral, &self.public].concat())?;
+                decrypt(&wrapping, &grant.config_map, sealed)
+            }
+            Some(version) => bail!("the grant has format {version}; upgrade the daemon"),
+        };
+
+        key.context("the grant is not for this node")
+    }
+}
+
+fn wrap_as_first_release(public_key: &[u8], config_map: &str, key: &Key) -> Result<Vec<u8>> {
+    let ephemeral = NodeKey::generate()?;
+    let wrapping = ephemeral.agree(public_key, &[&ephemeral.public, public_key].concat())?;
+    let sealed = encrypt(&wrapping, config_map, key.to_vec())?;
+
+    Ok([ephemeral.public, sealed].concat())
 }
 
 /// The secrets that `grant` gives this node.
@@ -308,46 +369,68 @@ mod tests {
 
     use super::*;
 
+    /// What a daemon of the first release says, and one of this.
+    const VERSIONS: [Option<u32>; 2] = [None, Some(GRANT_VERSION)];
+
     fn secrets() -> Secrets {
         [("id".to_owned(), bytes::Bytes::from_static(b"hunter2"))].into()
     }
 
+    fn report(public_key: String, grant_version: Option<u32>) -> Report {
+        Report {
+            public_key,
+            grant_version,
+            ..Report::default()
+        }
+    }
+
     #[test]
-    fn a_grant_opens_its_config_map_for_its_node() {
-        let (cluster, node) = (ClusterKey::fixed(1), NodeKey::generate().unwrap());
-        let sealed = cluster.seal("worker", &secrets()).unwrap();
-        let grant = cluster.grant(&sealed.name_any(), &node.public()).unwrap();
+    fn a_grant_is_in_the_format_that_its_node_reads_and_opens_for_that_node_alone() {
+        let cluster = ClusterKey::fixed(1);
+        let node = NodeKey::generate().unwrap();
         let restarted = NodeKey::from_bytes(&node.to_bytes()).unwrap();
-        assert_eq!(restarted.open(&grant, &sealed).unwrap(), secrets());
-        assert!(NodeKey::generate().unwrap().open(&grant, &sealed).is_err());
+        let sealed = cluster.seal("worker", &secrets()).unwrap();
+
+        for version in VERSIONS {
+            let grant = cluster
+                .grant(&sealed.name_any(), &report(node.public(), version))
+                .unwrap();
+
+            assert_eq!(grant.version, version);
+            assert_eq!(restarted.open(&grant, &sealed).unwrap(), secrets());
+            assert!(NodeKey::generate().unwrap().open(&grant, &sealed).is_err());
+        }
     }
 
     #[test]
     fn a_grant_does_not_open_another_pools_config_map() {
-        let (cluster, node) = (ClusterKey::fixed(1), NodeKey::generate().unwrap());
+        let cluster = ClusterKey::fixed(1);
+        let node = NodeKey::generate().unwrap();
         let ours = cluster.seal("worker", &secrets()).unwrap();
         let theirs = cluster.seal("infra", &secrets()).unwrap();
-        let grant = cluster.grant(&ours.name_any(), &node.public()).unwrap();
-        assert!(node.open(&grant, &theirs).is_err());
-        assert!(
-            node.open(
-                &Grant {
-                    config_map: theirs.name_any(),
-                    ..grant
-                },
-                &theirs
-            )
-            .is_err()
-        );
+
+        for version in VERSIONS {
+            let grant = cluster
+                .grant(&ours.name_any(), &report(node.public(), version))
+                .unwrap();
+            let renamed = Grant {
+                config_map: theirs.name_any(),
+                ..grant.clone()
+            };
+
+            assert!(node.open(&grant, &theirs).is_err());
+            assert!(node.open(&renamed, &theirs).is_err());
+        }
     }
 
     #[test]
     fn a_malformed_public_key_is_an_error() {
-        for recipient in ["", "!", "AAAA", &BASE64.encode([0; KEY_LEN])] {
-            assert!(
-                ClusterKey::fixed(1).grant("name", recipient).is_err(),
-                "{recipient:?}"
-            );
+        for version in VERSIONS {
+            for key in ["", "!", "AAAA", &BASE64.encode([0; KEY_LEN])] {
+                let grant = ClusterKey::fixed(1).grant("name", &report(key.into(), version));
+
+                assert!(grant.is_err(), "{key:?}");
+            }
         }
     }
 }

@@ -26,7 +26,7 @@ use anyhow::{Context, Result, ensure};
 
 use self::budget::Budget;
 pub use self::input::Input;
-pub use self::rendering::{Rendering, SSH_KEYS, Written};
+pub use self::rendering::{Rendering, SSH_KEYS, UnitSwitches, Written};
 use self::source::{Fetched, Remote};
 
 const MAX_CONFIGS: usize = 20_000;

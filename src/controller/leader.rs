@@ -32,10 +32,16 @@ impl Leadership {
     /// Waits until this process leads.
     pub async fn acquire(cluster: &Cluster, identity: &str) -> Self {
         let leases = cluster.own::<Lease>();
-        let mut seen = None;
+        let mut candidate = Candidate::default();
+
         loop {
             let renewed = Instant::now();
-            match timeout(RENEW_DEADLINE, try_acquire(&leases, identity, &mut seen)).await {
+            match timeout(
+                RENEW_DEADLINE,
+                try_acquire(&leases, identity, &mut candidate),
+            )
+            .await
+            {
                 Ok(Ok(Some(held))) => {
                     return Self {
                         leases,
@@ -104,51 +110,52 @@ impl Leadership {
     }
 }
 
-/// `seen` is the Lease's last known version, and when that was first seen.
+/// What a candidate has seen of the Lease: its last known version, and when that was first seen.
+#[derive(Default)]
+struct Candidate(Option<(String, Instant)>);
+
+impl Candidate {
+    fn may_take(&mut self, found: Option<&Lease>, identity: &str, now: Instant) -> bool {
+        if let Some(version) = found.and_then(|lease| lease.metadata.resource_version.as_ref())
+            && self.0.as_ref().is_none_or(|(last, _)| last != version)
+        {
+            self.0 = Some((version.clone(), now));
+        }
+
+        // A Lease in this process's name was left by its previous life.
+        let holder = found.map(|lease| {
+            lease
+                .spec
+                .as_ref()
+                .and_then(|spec| spec.holder_identity.as_deref())
+        });
+        let is_free = holder.is_some_and(|holder| {
+            holder.is_none_or(|holder| holder.is_empty() || holder == identity)
+        });
+
+        let duration = Duration::from_secs(DURATION_SECONDS.into());
+        is_free
+            || self
+                .0
+                .as_ref()
+                .is_none_or(|(_, since)| now - *since >= duration)
+    }
+}
+
 async fn try_acquire(
     leases: &Api<Lease>,
     identity: &str,
-    seen: &mut Option<(String, Instant)>,
+    candidate: &mut Candidate,
 ) -> Result<Option<Lease>> {
     let found = leases.get_opt(names::LEASE).await?;
-    let version = found
-        .as_ref()
-        .and_then(|lease| lease.metadata.resource_version.clone());
-    if let Some(version) =
-        version.filter(|version| seen.as_ref().is_none_or(|(last, _)| last != version))
-    {
-        *seen = Some((version, Instant::now()));
-    }
-    let old = found
-        .as_ref()
-        .and_then(|lease| lease.spec.clone())
-        .unwrap_or_default();
-    let expired = seen
-        .as_ref()
-        .is_none_or(|(_, since)| since.elapsed().as_secs() >= u64::from(DURATION_SECONDS));
-    // A Lease in this process's name was left by its previous life.
-    let free = found.is_some()
-        && old
-            .holder_identity
-            .as_deref()
-            .is_none_or(|holder| holder.is_empty() || holder == identity);
-    if !free && !expired {
+    if !candidate.may_take(found.as_ref(), identity, Instant::now()) {
         return Ok(None);
     }
-    let now = MicroTime(Timestamp::now());
-    let spec = Some(LeaseSpec {
-        holder_identity: Some(identity.to_owned()),
-        lease_duration_seconds: Some(DURATION_SECONDS.into()),
-        acquire_time: Some(now.clone()),
-        renew_time: Some(now),
-        lease_transitions: Some(
-            old.lease_transitions
-                .map_or(0, |count| count.saturating_add(1)),
-        ),
-        ..LeaseSpec::default()
-    });
+
+    let spec = Some(new_term(found.as_ref(), identity));
     let params = PostParams::default();
-    Ok(Some(match found {
+
+    let held = match found {
         Some(lease) => {
             leases
                 .replace(names::LEASE, &params, &Lease { spec, ..lease })
@@ -161,7 +168,22 @@ async fn try_acquire(
             };
             leases.create(&params, &Lease { metadata, spec }).await?
         }
-    }))
+    };
+    Ok(Some(held))
+}
+
+fn new_term(last: Option<&Lease>, identity: &str) -> LeaseSpec {
+    let now = MicroTime(Timestamp::now());
+    let transitions = last.and_then(|last| last.spec.as_ref()?.lease_transitions);
+
+    LeaseSpec {
+        holder_identity: Some(identity.to_owned()),
+        lease_duration_seconds: Some(DURATION_SECONDS.into()),
+        acquire_time: Some(now.clone()),
+        renew_time: Some(now),
+        lease_transitions: Some(transitions.map_or(0, |count| count.saturating_add(1))),
+        ..LeaseSpec::default()
+    }
 }
 
 fn same_term(a: &Lease, b: &Lease) -> bool {
@@ -171,5 +193,30 @@ fn same_term(a: &Lease, b: &Lease) -> bool {
             .clone()
             .map(|spec| (spec.holder_identity, spec.acquire_time))
     };
+
     term(a) == term(b)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn anothers_lease_is_taken_only_after_it_has_stood_still_for_its_duration() {
+        let start = Instant::now();
+        let mut candidate = Candidate::default();
+        let mut may_take = |holder: &str, version: &str, second: u64| {
+            let lease = json!({"metadata": {"resourceVersion": version}, "spec": {"holderIdentity": holder}});
+            let lease = serde_json::from_value(lease).unwrap();
+            candidate.may_take(Some(&lease), "us", start + Duration::from_secs(second))
+        };
+
+        assert!(!may_take("them", "1", 0));
+        assert!(!may_take("them", "2", 20));
+        assert!(!may_take("them", "2", 34));
+        assert!(may_take("them", "2", 35));
+        assert!(may_take("us", "3", 35));
+    }
 }

@@ -1,4 +1,6 @@
-//! Which nodes are in which pool. It is kept up node by node, so that a pass costs only its own pool's size.
+//! An index of which nodes are in which pool, as `plan::membership` decides.
+//!
+//! It is kept up node by node, so that a pool's pass costs only its own size.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::{Arc, Mutex};
@@ -6,116 +8,163 @@ use std::sync::{Arc, Mutex};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use kube::ResourceExt;
 
-use super::context::Signals;
+use super::wakeups::Wakeups;
 use crate::api::lock;
+use crate::api::parsed::Parsed;
 use crate::api::pool::MachineConfigPool;
 use crate::cluster::cache::Cache;
 use crate::cluster::nodes::SlimNode;
+use crate::plan::membership::{self, Membership};
 use crate::plan::rollout::node::NodeView;
 
-/// The seat of nodes that have laminate's marks, and no layered pool.
-pub const STRAYS: &str = "";
+type Nodes = Cache<NodeView, SlimNode>;
 
 #[derive(Default)]
 pub struct Members(Mutex<Index>);
 
 #[derive(Default)]
 struct Index {
-    selectors: Vec<(String, Option<LabelSelector>)>,
-    active: BTreeSet<String>,
-    seats: HashMap<String, String>,
+    rules: Rules,
+    by_node: HashMap<String, Membership>,
     by_pool: HashMap<String, BTreeSet<String>>,
+    orphans: BTreeSet<String>,
+    /// By pool, and then by node: why the pool does not manage a node that it selects.
+    warnings: HashMap<String, BTreeMap<String, String>>,
     /// Each pool and architecture that have been seen together. A new pair may need a build.
     architectures: BTreeSet<(String, Option<String>)>,
-    /// Nodes that several custom pools select, with those pools.
-    contested: BTreeMap<String, Vec<String>>,
+}
+
+/// All that membership depends on, besides the node. When this changes, every node is looked at again.
+#[derive(Default, PartialEq)]
+struct Rules {
+    /// Each pool's name, node selector and problem.
+    pools: Vec<(String, Option<LabelSelector>, Option<String>)>,
+    active: BTreeSet<String>,
 }
 
 impl Members {
     pub fn update(
         &self,
-        pools: &[Arc<MachineConfigPool>],
+        pools: &[Parsed<MachineConfigPool>],
         active: BTreeSet<String>,
-        nodes: &Cache<NodeView, SlimNode>,
-        signals: &Signals,
+        nodes: &Nodes,
+        wakeups: &Wakeups,
     ) {
-        let mut changed = std::mem::take(&mut *lock(&signals.changed_nodes));
-        let selectors: Vec<_> = pools
-            .iter()
-            .map(|pool| (pool.name_any(), pool.spec.node_selector.clone()))
-            .collect();
+        let mut changed = std::mem::take(&mut *lock(&wakeups.changed_nodes));
         let mut index = lock(&self.0);
-        if (&selectors, &active) != (&index.selectors, &index.active) {
+
+        let rules = Rules::new(pools, active);
+        if rules != index.rules {
             changed.extend(nodes.all().iter().map(|node| node.name.clone()));
-            (index.selectors, index.active) = (selectors, active);
+            index.rules = rules;
         }
-        let mut touched: BTreeSet<String> = BTreeSet::new();
-        let mut with_new_architecture: BTreeSet<String> = BTreeSet::new();
+
         for name in changed {
-            touched.extend(index.contested.remove(&name).into_iter().flatten());
-            if let Some(seat) = index.seats.remove(&name) {
-                index.by_pool.entry(seat.clone()).or_default().remove(&name);
-                touched.insert(seat);
+            if let Some(before) = index.remove(&name) {
+                wake(wakeups, &before);
             }
+
             let Some(node) = nodes.get(&name) else {
                 continue;
             };
-            let primary = node
-                .primary_pool(pools.iter().map(Arc::as_ref))
-                .unwrap_or_else(|rivals| {
-                    let rivals: Vec<String> = rivals.into_iter().map(str::to_owned).collect();
-                    touched.extend(rivals.clone());
-                    index.contested.insert(name.clone(), rivals);
-                    None
-                });
-            if let Some(seat) = primary
-                .filter(|pool| index.active.contains(*pool))
-                .or(crate::cluster::nodes::is_marked(&node).then_some(STRAYS))
-            {
-                index
-                    .by_pool
-                    .entry(seat.to_owned())
-                    .or_default()
-                    .insert(name.clone());
-                index.seats.insert(name, seat.to_owned());
-                if index
+            let now = membership::of(&node, pools, &index.rules.active);
+            wake(wakeups, &now);
+
+            if let Membership::Pool(pool) = &now
+                && index
                     .architectures
-                    .insert((seat.to_owned(), node.architecture().map(str::to_owned)))
-                {
-                    with_new_architecture.insert(seat.to_owned());
-                }
-                touched.insert(seat.to_owned());
+                    .insert((pool.clone(), node.architecture().map(str::to_owned)))
+            {
+                wakeups.of(pool).image.notify_one();
             }
-        }
-        for pool in touched {
-            if pool == STRAYS {
-                signals.strays.notify_one()
-            } else {
-                signals.of(&pool).steward.notify_one()
-            }
-        }
-        for pool in with_new_architecture {
-            signals.of(&pool).pipeline.notify_one();
+            index.insert(name, now);
         }
     }
 
-    pub fn of(&self, pool: &str, nodes: &Cache<NodeView, SlimNode>) -> Vec<Arc<NodeView>> {
+    pub fn of(&self, pool: &str, nodes: &Nodes) -> Vec<Arc<NodeView>> {
         let names = lock(&self.0).by_pool.get(pool).cloned().unwrap_or_default();
+
+        names.iter().filter_map(|name| nodes.get(name)).collect()
+    }
+
+    pub fn orphans(&self, nodes: &Nodes) -> Vec<Arc<NodeView>> {
+        let names = lock(&self.0).orphans.clone();
+
         names.iter().filter_map(|name| nodes.get(name)).collect()
     }
 
     pub fn warnings(&self, pool: &str) -> Vec<String> {
         let index = lock(&self.0);
-        let ours = index
-            .contested
-            .iter()
-            .filter(|(_, pools)| pools.iter().any(|rival| rival == pool));
-        ours.map(|(node, pools)| {
-            format!(
-                "Node {node} matches the pools {}, so none manages it; change its labels",
-                pools.join(" and ")
+
+        index
+            .warnings
+            .get(pool)
+            .into_iter()
+            .flat_map(BTreeMap::values)
+            .cloned()
+            .collect()
+    }
+}
+
+impl Rules {
+    fn new(pools: &[Parsed<MachineConfigPool>], active: BTreeSet<String>) -> Self {
+        let pools = pools.iter().map(|Parsed { object, problem }| {
+            (
+                object.name_any(),
+                object.spec.node_selector.clone(),
+                problem.clone(),
             )
-        })
-        .collect()
+        });
+
+        Self {
+            pools: pools.collect(),
+            active,
+        }
+    }
+}
+
+impl Index {
+    fn insert(&mut self, node: String, membership: Membership) {
+        if let Membership::Pool(pool) = &membership {
+            self.by_pool
+                .entry(pool.clone())
+                .or_default()
+                .insert(node.clone());
+        }
+        if membership == Membership::Orphan {
+            self.orphans.insert(node.clone());
+        }
+        if let Some(warning) = membership.warning(&node) {
+            for pool in membership.pools() {
+                self.warnings
+                    .entry(pool.clone())
+                    .or_default()
+                    .insert(node.clone(), warning.clone());
+            }
+        }
+
+        self.by_node.insert(node, membership);
+    }
+
+    fn remove(&mut self, node: &str) -> Option<Membership> {
+        let membership = self.by_node.remove(node)?;
+
+        self.orphans.remove(node);
+        for pool in membership.pools() {
+            self.by_pool.entry(pool.clone()).or_default().remove(node);
+            self.warnings.entry(pool.clone()).or_default().remove(node);
+        }
+
+        Some(membership)
+    }
+}
+
+fn wake(wakeups: &Wakeups, membership: &Membership) {
+    for pool in membership.pools() {
+        wakeups.of(pool).rollout.notify_one();
+    }
+
+    if *membership == Membership::Orphan {
+        wakeups.orphans.notify_one();
     }
 }

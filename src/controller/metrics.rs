@@ -1,4 +1,6 @@
 //! The controller's Prometheus metrics.
+//!
+//! Their names and labels are a part of the released interface, and the alert rules use them.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,23 +10,18 @@ use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
+use prometheus_client::registry::Registry;
 
 use crate::api::build::Build;
-use crate::api::condition;
 use crate::api::layered_pool::{IN_PROGRESS, LayeredPoolStatus};
-use crate::api::pool::{IMAGE_BUILD_DEGRADED, NODE_DEGRADED, RENDER_DEGRADED, REVISION_DEGRADED};
 use crate::api::revision::{Outcome, Trigger};
 use crate::api::rollout::NodeState;
+use crate::api::wait::DRAIN_BLOCKED;
+use crate::api::{condition, time_between};
 use crate::cluster::server::Probes;
+use crate::plan::pool::status::FAULT_CONDITIONS;
 
 type Labels = Vec<(&'static str, String)>;
-
-const FAULTS: [&str; 4] = [
-    RENDER_DEGRADED,
-    IMAGE_BUILD_DEGRADED,
-    REVISION_DEGRADED,
-    NODE_DEGRADED,
-];
 
 pub struct Metrics {
     builds: Family<Labels, Counter>,
@@ -40,102 +37,34 @@ pub struct Metrics {
     drain_seconds: Histogram,
 }
 
-fn labels(pool: &str, more: Option<(&'static str, &str)>) -> Labels {
-    [("pool", pool)]
-        .into_iter()
-        .chain(more)
-        .map(|(name, value)| (name, value.to_owned()))
-        .collect()
-}
-
 impl Metrics {
     pub async fn register(probes: &Probes) -> Arc<Self> {
-        let from = |first: f64| Histogram::new(exponential_buckets(first, 2.0, 14));
-        let (builds, revisions, rollouts, nodes, degraded, drain_blocked, drifted) =
-            Default::default();
-        let (build_seconds, append_seconds, rollout_seconds, drain_seconds) =
-            (from(1.0), from(0.01), from(1.0), from(0.5));
-        let all = Self {
-            builds,
-            revisions,
-            rollouts,
-            nodes,
-            degraded,
-            drain_blocked,
-            drifted,
-            build_seconds,
-            append_seconds,
-            rollout_seconds,
-            drain_seconds,
+        let starting_at = |seconds: f64| Histogram::new(exponential_buckets(seconds, 2.0, 14));
+
+        let metrics = Self {
+            builds: Family::default(),
+            revisions: Family::default(),
+            rollouts: Family::default(),
+            nodes: Family::default(),
+            degraded: Family::default(),
+            drain_blocked: Family::default(),
+            drifted: Family::default(),
+            build_seconds: starting_at(1.0),
+            append_seconds: starting_at(0.01),
+            rollout_seconds: starting_at(1.0),
+            drain_seconds: starting_at(0.5),
         };
-        probes
-            .register(|registry| {
-                registry.register(
-                    "laminate_builds",
-                    "Container builds that ended",
-                    all.builds.clone(),
-                );
-                registry.register(
-                    "laminate_revisions",
-                    "Revisions made",
-                    all.revisions.clone(),
-                );
-                registry.register(
-                    "laminate_rollouts",
-                    "Rollouts that ended",
-                    all.rollouts.clone(),
-                );
-                registry.register(
-                    "laminate_pool_nodes",
-                    "A pool's nodes in each state",
-                    all.nodes.clone(),
-                );
-                registry.register(
-                    "laminate_pool_degraded",
-                    "Whether a pool has this condition",
-                    all.degraded.clone(),
-                );
-                registry.register(
-                    "laminate_pool_drain_blocked",
-                    "Whether a drain waits for a pod",
-                    all.drain_blocked.clone(),
-                );
-                registry.register(
-                    "laminate_pool_drifted_nodes",
-                    "Nodes whose managed files were changed",
-                    all.drifted.clone(),
-                );
-                registry.register(
-                    "laminate_build_duration_seconds",
-                    "How long container builds took",
-                    all.build_seconds.clone(),
-                );
-                registry.register(
-                    "laminate_append_duration_seconds",
-                    "From a rendered config to a pushed image",
-                    all.append_seconds.clone(),
-                );
-                registry.register(
-                    "laminate_rollout_duration_seconds",
-                    "From a revision to its outcome",
-                    all.rollout_seconds.clone(),
-                );
-                registry.register(
-                    "laminate_drain_duration_seconds",
-                    "How long drains took",
-                    all.drain_seconds.clone(),
-                );
-            })
-            .await;
-        Arc::new(all)
+
+        probes.register(|registry| metrics.add_to(registry)).await;
+        Arc::new(metrics)
     }
 
     pub fn build_finished(&self, build: &Build) {
         self.builds
-            .get_or_create(&vec![("phase", build.phase().to_owned())])
+            .get_or_create(&vec![("phase", build.phase().to_string())])
             .inc();
         self.build_seconds
-            .observe(build.status("duration").as_f64().unwrap_or(0.0) / 1e9);
+            .observe(Duration::from_nanos(build.status.duration).as_secs_f64());
     }
 
     pub fn appended(&self, took: Duration) {
@@ -148,54 +77,115 @@ impl Metrics {
 
     pub fn revision_made(&self, pool: &str, trigger: Trigger) {
         self.revisions
-            .get_or_create(&labels(pool, Some(("trigger", &format!("{trigger:?}")))))
+            .get_or_create(&labels(pool, "trigger", &format!("{trigger:?}")))
             .inc();
     }
 
     pub fn rollout_ended(&self, pool: &str, outcome: Outcome, began: Timestamp) {
         self.rollouts
-            .get_or_create(&labels(pool, Some(("outcome", &format!("{outcome:?}")))))
+            .get_or_create(&labels(pool, "outcome", &format!("{outcome:?}")))
             .inc();
         self.rollout_seconds
-            .observe(Timestamp::now().duration_since(began).as_secs_f64());
+            .observe(time_between(began, Timestamp::now()).as_secs_f64());
     }
 
     pub fn show(&self, pool: &str, status: &LayeredPoolStatus, drifted: usize) {
-        for place in NodeState::ALL {
+        for state in NodeState::ALL {
+            let count = status.nodes.count(state);
             self.nodes
-                .get_or_create(&labels(pool, Some(("state", place.as_str()))))
-                .set(status.nodes.count(place).into());
+                .get_or_create(&labels(pool, "state", state.as_str()))
+                .set(count.into());
         }
-        for kind in FAULTS {
+
+        for kind in FAULT_CONDITIONS {
+            let holds = condition::holding(&status.conditions, kind).is_some();
             self.degraded
-                .get_or_create(&labels(pool, Some(("condition", kind))))
-                .set(
-                    condition::holding(&status.conditions, kind)
-                        .is_some()
-                        .into(),
-                );
+                .get_or_create(&labels(pool, "condition", kind))
+                .set(holds.into());
         }
-        let is_blocked = condition::holding(&status.conditions, IN_PROGRESS)
-            .is_some_and(|progress| progress.reason == "DrainBlocked");
+
+        let progress = condition::holding(&status.conditions, IN_PROGRESS);
+        let is_blocked = progress.is_some_and(|progress| progress.reason == DRAIN_BLOCKED);
         self.drain_blocked
-            .get_or_create(&labels(pool, None))
+            .get_or_create(&pool_label(pool))
             .set(is_blocked.into());
-        self.drifted
-            .get_or_create(&labels(pool, None))
-            .set(drifted.try_into().unwrap_or(i64::MAX));
+
+        let drifted = drifted.try_into().unwrap_or(i64::MAX);
+        self.drifted.get_or_create(&pool_label(pool)).set(drifted);
     }
 
     /// A pool that is gone must not keep an alert firing.
     pub fn forget(&self, pool: &str) {
-        for place in NodeState::ALL {
-            self.nodes
-                .remove(&labels(pool, Some(("state", place.as_str()))));
+        for state in NodeState::ALL {
+            self.nodes.remove(&labels(pool, "state", state.as_str()));
         }
-        for kind in FAULTS {
-            self.degraded
-                .remove(&labels(pool, Some(("condition", kind))));
+        for kind in FAULT_CONDITIONS {
+            self.degraded.remove(&labels(pool, "condition", kind));
         }
-        self.drain_blocked.remove(&labels(pool, None));
-        self.drifted.remove(&labels(pool, None));
+
+        self.drain_blocked.remove(&pool_label(pool));
+        self.drifted.remove(&pool_label(pool));
     }
+
+    fn add_to(&self, registry: &mut Registry) {
+        let registry = registry.sub_registry_with_prefix("laminate");
+
+        for (name, help, counter) in [
+            ("builds", "Container builds that ended", &self.builds),
+            ("revisions", "Revisions made", &self.revisions),
+            ("rollouts", "Rollouts that ended", &self.rollouts),
+        ] {
+            registry.register(name, help, counter.clone());
+        }
+
+        for (name, help, gauge) in [
+            ("pool_nodes", "A pool's nodes in each state", &self.nodes),
+            (
+                "pool_degraded",
+                "Whether a pool has this condition",
+                &self.degraded,
+            ),
+            (
+                "pool_drain_blocked",
+                "Whether a drain waits for a pod",
+                &self.drain_blocked,
+            ),
+            (
+                "pool_drifted_nodes",
+                "Nodes whose managed files were changed",
+                &self.drifted,
+            ),
+        ] {
+            registry.register(name, help, gauge.clone());
+        }
+
+        for (name, help, histogram) in [
+            (
+                "build",
+                "How long container builds took",
+                &self.build_seconds,
+            ),
+            (
+                "append",
+                "From a rendered config to a pushed image",
+                &self.append_seconds,
+            ),
+            (
+                "rollout",
+                "From a revision to its outcome",
+                &self.rollout_seconds,
+            ),
+            ("drain", "How long drains took", &self.drain_seconds),
+        ] {
+            registry.register(format!("{name}_duration_seconds"), help, histogram.clone());
+        }
+    }
+}
+
+fn pool_label(pool: &str) -> Labels {
+    vec![("pool", pool.to_owned())]
+}
+
+fn labels(pool: &str, name: &'static str, value: &str) -> Labels {
+    vec![("pool", pool.to_owned()), (name, value.to_owned())]
 }

@@ -8,7 +8,7 @@ use std::sync::OnceLock;
 
 use anyhow::{Context, Result};
 
-use super::journal::{LockedJournal, Original};
+use super::journal::LockedJournal;
 use crate::api::node::Goal;
 use crate::config::paths::UNIT_DIRECTORY;
 use crate::host::backend::{Backend, Source, Status};
@@ -16,6 +16,7 @@ use crate::host::boot_fallback::EMERGENCY_UNIT;
 use crate::host::files::{self, FileState, Files};
 use crate::host::root::Meta;
 use crate::host::{Host, STATE};
+use crate::plan::daemon::journal::Original;
 
 /// These stage, unlock and reboot by themselves. All are masked, since a later base may bring one.
 const UPDATERS: [&str; 3] = [
@@ -43,9 +44,9 @@ const GUARD_UNITS: [(&str, &str); 3] = [
 ];
 
 /// Records what the node runs, once, and keeps its updaters off.
-pub fn adopt(open: &mut LockedJournal<'_>, status: &Status) -> Result<()> {
-    let host = open.host;
-    let mut original = match open.journal.original.clone() {
+pub fn adopt(locked: &mut LockedJournal<'_>, status: &Status) -> Result<()> {
+    let host = locked.host;
+    let mut original = match locked.journal.original.clone() {
         Some(original) => original,
         None => as_found(host, status)?,
     };
@@ -60,8 +61,8 @@ pub fn adopt(open: &mut LockedJournal<'_>, status: &Status) -> Result<()> {
             original.updaters.push((*unit).to_owned());
         }
     }
-    open.journal.original = Some(original);
-    open.save()?;
+    locked.journal.original = Some(original);
+    locked.save()?;
 
     if !unmasked.is_empty() {
         tracing::info!("turning off {}", unmasked.join(", "));
@@ -102,9 +103,9 @@ pub fn install_guard(host: &Host) -> Result<()> {
 }
 
 /// Leaves the node running what it runs.
-pub fn release(mut open: LockedJournal<'_>, backend: &dyn Backend) -> Result<()> {
-    let host = open.host;
-    let current = open.journal.current.as_ref();
+pub fn release(mut locked: LockedJournal<'_>, backend: &dyn Backend) -> Result<()> {
+    let host = locked.host;
+    let current = locked.journal.current.as_ref();
 
     // A revision that was applied live is staged too, and stays so. So does a person's layering.
     let status = backend.status(host)?;
@@ -116,20 +117,20 @@ pub fn release(mut open: LockedJournal<'_>, backend: &dyn Backend) -> Result<()>
             .is_some_and(|layering| layering.deployment == *staged);
         !is_current && !is_layered
     });
-    if is_unwanted && open.journal.original.is_some() {
+    if is_unwanted && locked.journal.original.is_some() {
         backend.discard(host)?;
     }
 
     if current.is_some_and(|current| current.goal != Goal::Original) {
-        open.journal.staged = None;
-        open.journal.is_released = true;
-        return open.save();
+        locked.journal.staged = None;
+        locked.journal.is_released = true;
+        return locked.save();
     }
 
-    if let Some(original) = &open.journal.original {
+    if let Some(original) = &locked.journal.original {
         remove_traces(host, original)?;
     }
-    open.erase()
+    locked.erase()
 }
 
 fn as_found(host: &Host, status: &Status) -> Result<Original> {

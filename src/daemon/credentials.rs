@@ -1,8 +1,12 @@
-//! What a node needs from the cluster before it may download an image.
+//! What a node needs from the cluster before it may download an image: logins, and the secrets.
+//!
+//! An image's origin and signature are checked here too, so that nothing unchecked is pulled.
 
 use anyhow::{Context, Result, ensure};
 
-use crate::api::node::{Goal, Order};
+use crate::api::node::{Goal, Grant};
+use crate::api::reference::ImageRef;
+use crate::api::settings::Settings;
 use crate::cluster::Cluster;
 use crate::cluster::sealing::{self, NodeKey};
 use crate::config::secrets::Secrets;
@@ -20,38 +24,16 @@ pub async fn access(cluster: &Cluster, host: &Host, goal: &Goal) -> Result<Acces
     let access = cluster
         .access(&settings, &[&settings.registry.pull_secret])
         .await?;
-    let Goal::Image(image) = goal else {
-        return Ok(access);
-    };
-    ensure!(
-        settings.registry.accepts(image.repository()),
-        Refused(format!(
-            "{} is not one of laminate's repositories; add it to the setting registry.trusted",
-            image.repository()
-        ))
-    );
-    if let Some(verifier) = Verifier::new(&settings.signing.public_keys)? {
-        let registry = Registry::new(
-            Access {
-                credentials: host.logins(&access.credentials)?,
-                ..access.clone()
-            },
-            logged_progress(),
-        );
-        let verified = verifier.verify(&registry, image).await;
-        verified.map_err(|error| {
-            if error.is::<Untrusted>() {
-                Refused(error.to_string()).into()
-            } else {
-                error
-            }
-        })?;
+
+    if let Goal::Image(image) = goal {
+        check_origin(&settings, image)?;
+        check_signature(host, &settings, &access, image).await?;
     }
     Ok(access)
 }
 
-pub async fn secrets(cluster: &Cluster, order: &Order, key: &NodeKey) -> Result<Secrets> {
-    match &order.secrets {
+pub async fn secrets(cluster: &Cluster, grant: Option<&Grant>, key: &NodeKey) -> Result<Secrets> {
+    match grant {
         Some(grant) => sealing::fetch(cluster, grant, key).await,
         None => Ok(Secrets::new()),
     }
@@ -64,8 +46,45 @@ pub fn node_key(host: &Host) -> Result<NodeKey> {
         return NodeKey::from_bytes(&bytes)
             .with_context(|| format!("{path}; delete it, and a new one is made"));
     }
+
     let key = NodeKey::generate()?;
     host.make_state_directory()?;
-    host.write(&path, &key.to_bytes()[..], Meta::root(0o600))
-        .map(|()| key)
+    host.write(&path, &key.to_bytes()[..], Meta::root(0o600))?;
+
+    Ok(key)
+}
+
+fn check_origin(settings: &Settings, image: &ImageRef) -> Result<()> {
+    let repository = image.repository();
+    let refusal = format!(
+        "{repository} is not one of laminate's repositories; add it to the setting registry.trusted"
+    );
+
+    ensure!(settings.registry.accepts(repository), Refused(refusal));
+    Ok(())
+}
+
+async fn check_signature(
+    host: &Host,
+    settings: &Settings,
+    access: &Access,
+    image: &ImageRef,
+) -> Result<()> {
+    let Some(verifier) = Verifier::new(&settings.signing.public_keys)? else {
+        return Ok(());
+    };
+
+    let credentials = host.logins(&access.credentials)?;
+    let registry = Registry::new(
+        Access {
+            credentials,
+            ..access.clone()
+        },
+        logged_progress(),
+    );
+
+    match verifier.verify(&registry, image).await {
+        Err(error) if error.is::<Untrusted>() => Err(Refused(error.to_string()).into()),
+        verified => verified,
+    }
 }

@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::journal::{LockedJournal, Revision, Staged};
+use super::journal::LockedJournal;
 use super::{built, refusals};
 use crate::api::describe;
 use crate::api::node::{BootFallback, Goal};
@@ -17,18 +17,19 @@ use crate::host::files::{FileState, Files, PASSWORD};
 use crate::host::root::{Meta, NotADirectory, Root};
 use crate::host::{Host, tree};
 use crate::image::record::{self, Kind, Record};
+use crate::plan::daemon::journal::{Revision, Staged};
 use crate::plan::{changes, kernel_line};
 
 /// Also gives the staged deployment its kernel arguments.
 pub fn staged(
-    open: &LockedJournal<'_>,
+    locked: &LockedJournal<'_>,
     backend: &dyn Backend,
     goal: &Goal,
     secrets: &Secrets,
 ) -> Result<Staged> {
-    let host = open.host;
-    let current = open.journal.current.as_ref();
-    let original = open
+    let host = locked.host;
+    let current = locked.journal.current.as_ref();
+    let original = locked
         .journal
         .original
         .as_ref()
@@ -118,24 +119,24 @@ pub fn staged(
 
 /// Where a directory is needed, a file or link of laminate's own gives way, and nobody else's.
 fn make_room(host: &Host, current: Option<&Revision>, files: &mut Files) -> Result<()> {
-    for (key, node) in files {
-        let FileState::Parent { meta } = *node else {
+    for (key, state) in files {
+        let FileState::Parent { meta } = *state else {
             continue;
         };
-        match host.node(key, false)? {
-            FileState::Absent | FileState::Directory { .. } => {}
-            _ if current.is_some_and(|current| {
-                current
-                    .files
-                    .get(key)
-                    .is_some_and(|own| !matches!(own, FileState::Parent { .. }))
-            }) =>
-            {
-                *node = FileState::Directory { meta }
-            }
-            _ => bail!(Refused(NotADirectory(key.clone()).to_string())),
+        if matches!(
+            host.node(key, false)?,
+            FileState::Absent | FileState::Directory { .. }
+        ) {
+            continue;
         }
+
+        let managed = current.and_then(|current| current.files.get(key));
+        if managed.is_none_or(|own| matches!(own, FileState::Parent { .. })) {
+            bail!(Refused(NotADirectory(key.clone()).to_string()));
+        }
+        *state = FileState::Directory { meta };
     }
+
     Ok(())
 }
 
@@ -146,26 +147,37 @@ pub fn mismatch(host: &Host, booted: &Deployment, current: &Revision) -> Result<
             "the kernel arguments were changed on the host".to_owned(),
         ));
     }
-    let same_system = |booted: &Record, current: &Record| {
-        booted.lower == current.lower
-            && changes::paths(booted, current)
-                .iter()
-                .all(|change| change.is_formal() || record::is_writable(change.path))
-    };
-    let is_right = booted.checksum == current.checksum
-        || record_in(&booted.tree(host)?)?
-            .zip(current.record.as_ref())
-            .is_some_and(|(booted, current)| same_system(&booted, current));
-    Ok((!is_right).then(|| "the host has booted another image than laminate gave it".to_owned()))
+
+    if booted.checksum == current.checksum {
+        return Ok(None);
+    }
+
+    let booted_record = record_in(&booted.tree(host)?)?;
+    match (&booted_record, &current.record) {
+        (Some(booted), Some(current)) if differ_only_live(booted, current) => Ok(None),
+        _ => Ok(Some(
+            "the host has booted another image than laminate gave it".to_owned(),
+        )),
+    }
+}
+
+/// Whether live changes alone lead from one image to the other.
+fn differ_only_live(booted: &Record, current: &Record) -> bool {
+    let changes = changes::paths(booted, current);
+    let is_live = changes
+        .iter()
+        .all(|change| change.is_formal() || record::is_writable(change.path));
+
+    booted.lower == current.lower && is_live
 }
 
 pub fn record_in(tree: &Root) -> Result<Option<Record>> {
-    let bytes = tree.read(record::PATH)?;
-    bytes
-        .map(|bytes| {
-            Record::parse(&bytes).map_err(|error| Refused(crate::api::describe(&error)).into())
-        })
-        .transpose()
+    let Some(bytes) = tree.read(record::PATH)? else {
+        return Ok(None);
+    };
+    let record = Record::parse(&bytes).map_err(|error| Refused(describe(&error)))?;
+
+    Ok(Some(record))
 }
 
 /// Where a deployment's tree holds what belongs at `path`.
@@ -183,6 +195,7 @@ fn managed(host: &Host, tree: &Root, record: &Record, secrets: &Secrets) -> Resu
         record.secret_ids().all(|id| secrets.contains_key(id)),
         "the controller has not granted this node the image's secrets"
     );
+
     let secret = |id: &String| host.keep(secrets.get(id).map_or(&[], |bytes| bytes));
     let mut files = Files::new();
     for (path, entry) in record
@@ -219,6 +232,7 @@ fn managed(host: &Host, tree: &Root, record: &Record, secrets: &Secrets) -> Resu
         };
         files.insert(path.clone(), node);
     }
+
     for (user, id) in &record.passwords {
         files.insert(
             format!("{PASSWORD}{user}"),
@@ -227,43 +241,56 @@ fn managed(host: &Host, tree: &Root, record: &Record, secrets: &Secrets) -> Resu
             },
         );
     }
+
     Ok(files)
 }
 
 /// What `current` answers for and the next revision does not, as the next image has it.
 fn released(host: &Host, tree: &Root, current: Option<&Revision>, next: &Files) -> Result<Files> {
-    let Some(current) = current.filter(|current| current.goal != Goal::Original) else {
-        return Ok(Files::new());
-    };
-    let mut keys: BTreeSet<&str> = current
-        .files
-        .iter()
-        .filter(|(_, node)| !matches!(node, FileState::Parent { .. }))
-        .map(|(key, _)| key.as_str())
-        .collect();
-    // To ostree, a path released live is a local change until a reboot. It follows the image until someone else writes it.
-    for (key, node) in &current.released {
-        if key.starts_with("/etc/") && host.has(key, node)? {
-            keys.insert(key);
-        }
-    }
     let mut released = Files::new();
-    for key in keys.into_iter().filter(|key| !next.contains_key(*key)) {
-        let node = match key.starts_with(PASSWORD) {
-            true => FileState::Password {
+    let Some(current) = current.filter(|current| current.goal != Goal::Original) else {
+        return Ok(released);
+    };
+
+    for key in answered_for(host, current)?
+        .into_iter()
+        .filter(|key| !next.contains_key(*key))
+    {
+        let state = if key.starts_with(PASSWORD) {
+            FileState::Password {
                 sha256: host.keep(Host::NO_PASSWORD.as_bytes())?,
-            },
-            false => host.node_in(tree, &in_tree(key), true)?,
+            }
+        } else {
+            host.node_in(tree, &in_tree(key), true)?
         };
-        released.insert(key.to_owned(), node);
+        released.insert(key.to_owned(), state);
+
         // Directories of /etc that were there only for this path go with it, once they are empty.
-        for above in paths::ancestors(key)
-            .filter(|above| above.starts_with("/etc/") && !next.contains_key(*above))
-        {
+        let may_go = |above: &&str| above.starts_with("/etc/") && !next.contains_key(*above);
+        for above in paths::ancestors(key).filter(may_go) {
             if tree.find(&in_tree(above))?.is_none() {
                 released.insert(above.to_owned(), FileState::Absent);
             }
         }
     }
+
     Ok(released)
+}
+
+fn answered_for<'a>(host: &Host, current: &'a Revision) -> Result<BTreeSet<&'a str>> {
+    let managed = current
+        .files
+        .iter()
+        .filter(|(_, state)| !matches!(state, FileState::Parent { .. }));
+    let mut keys: BTreeSet<&str> = managed.map(|(key, _)| key.as_str()).collect();
+
+    // To ostree, a path released live is a local change until a reboot. It follows the image until
+    // someone else writes it.
+    for (key, state) in &current.released {
+        if key.starts_with("/etc/") && host.has(key, state)? {
+            keys.insert(key);
+        }
+    }
+
+    Ok(keys)
 }

@@ -1,4 +1,7 @@
 //! What the host's own units run, with no network and no kubelet.
+//!
+//! One runs early in each boot, and the other for as long as an attempt is under way.
+//! `plan::daemon::guard` says when that one acts.
 
 use std::time::{Duration, Instant};
 
@@ -6,44 +9,37 @@ use anyhow::Result;
 use jiff::Timestamp;
 
 use super::attempt::{self, Next};
-use super::journal::{Attempt, Journal, LockedJournal, Phase};
+use super::journal::{self, LockedJournal};
 use super::{examine, health};
-use crate::api::node::Goal;
 use crate::api::some_of;
 use crate::host::Host;
 use crate::host::backend::{self, Backend};
-use crate::host::files::{FileState, Files};
+use crate::plan::daemon::guard::{self, GuardStep};
+use crate::plan::daemon::journal::Attempt;
 use crate::plan::health::{Fault, Severity};
+use crate::plan::host::{FileState, Files};
 
 const POLL: Duration = Duration::from_secs(1);
-/// A daemon that is alive gives its own verdict first, and it knows more.
-const GRACE: Duration = Duration::from_secs(5);
-/// However late the node comes back, or however wrong its clock, it gets this long.
-const LEAST_TIME: Duration = Duration::from_secs(120);
 
 /// Before any service starts: finishes or undoes what a reboot interrupted, and puts the files right.
 pub fn boot(host: &Host) -> Result<()> {
-    let (mut open, backend) = (LockedJournal::new(host)?, backend::plain());
-    if attempt::advance(&mut open, &backend)? == Next::Reboot {
+    let backend = backend::plain();
+    let mut locked = LockedJournal::new(host)?;
+    if attempt::advance(&mut locked, &backend)? == Next::Reboot {
         return host.reboot();
     }
-    let journal = &open.journal;
-    let running = journal
-        .attempt
-        .as_ref()
-        .map(|attempt| &attempt.to)
-        .or(journal.current.as_ref());
-    let Some(running) =
-        running.filter(|running| running.goal != Goal::Original && !journal.is_released)
-    else {
+
+    let Some(running) = guard::revision_to_keep(&locked.journal) else {
         return Ok(());
     };
     let mut files = leftovers(host, &backend)?;
     files.extend(running.files.clone());
+
     let changed = host.converge(&files)?;
     if !changed.is_empty() {
         tracing::info!("put right: {}", some_of(&changed, 20));
     }
+
     attempt::refresh_trust_or_warn(host);
     if changed.iter().any(|path| path.starts_with("/etc/systemd/")) {
         host.systemctl(&["daemon-reload"])?;
@@ -51,62 +47,71 @@ pub fn boot(host: &Host) -> Result<()> {
     Ok(())
 }
 
-/// The booted image seeds `/var` at every boot, even with files that a live change has since removed.
-fn leftovers(host: &Host, backend: &dyn Backend) -> Result<Files> {
-    let tree = backend.status(host)?.booted.tree(host)?;
-    let mut files = Files::new();
-    for path in examine::record_in(&tree)?
-        .unwrap_or_default()
-        .entries
-        .into_keys()
-        .filter(|path| path.starts_with("/var/"))
-    {
-        let seeded = host.node_in(&tree, &examine::in_tree(&path), false)?;
-        if matches!(seeded, FileState::File { .. } | FileState::Link { .. })
-            && host.has(&path, &seeded)?
-        {
-            files.insert(path, FileState::Absent);
-        }
-    }
-    Ok(files)
-}
-
 /// Waits until the daemon has confirmed the attempt, and undoes it if that does not happen in time.
 pub fn deadline(host: &Host) -> Result<()> {
-    let (backend, mut watched) = (backend::plain(), None);
-    while let Some(seen) = Journal::read(host)?.attempt {
-        // One attempt may follow another between two looks.
-        let since = watched
-            .filter(|(deadline, _)| *deadline == seen.deadline)
-            .map_or_else(Instant::now, |(_, since)| since);
-        watched = Some((seen.deadline, since));
-        let (waited, timeout) = (
-            since.elapsed().saturating_sub(GRACE),
-            seen.timeout.duration(),
-        );
-        let is_due = waited > timeout || (waited > LEAST_TIME && Timestamp::now() > seen.deadline);
-        let is_hopeless = !waited.is_zero()
-            && seen.phase == Phase::Checking
-            && unit_fault(host, &seen)?.is_some_and(|fault| fault.severity == Severity::Final);
-        if is_due || is_hopeless || matches!(seen.phase, Phase::Undoing(_)) {
-            let mut open = LockedJournal::new(host)?;
-            if open
-                .journal
-                .attempt
-                .as_ref()
-                .is_some_and(|attempt| attempt.deadline == seen.deadline)
-            {
-                if attempt::advance(&mut open, &backend)? == Next::Check {
-                    give_verdict(&mut open, &seen)?;
-                }
-                if attempt::advance(&mut open, &backend)? == Next::Reboot {
-                    return host.reboot();
-                }
+    let mut watched: Option<(Timestamp, Instant)> = None;
+
+    while let Some(attempt) = journal::read(host)?.attempt {
+        // One attempt may follow another between two looks. Each has a deadline of its own.
+        watched.take_if(|(deadline, _)| *deadline != attempt.deadline);
+        let (_, since) = watched.get_or_insert_with(|| (attempt.deadline, Instant::now()));
+
+        let must_act = match guard::next(&attempt, since.elapsed(), Timestamp::now()) {
+            GuardStep::Wait => false,
+            GuardStep::LookAtUnits => {
+                unit_fault(host, &attempt)?.is_some_and(|fault| fault.severity == Severity::Final)
+            }
+            GuardStep::Act => true,
+        };
+
+        if must_act {
+            let mut locked = LockedJournal::new(host)?;
+            if take_over(&mut locked, &attempt)? == Next::Reboot {
+                return host.reboot();
             }
         }
+
         std::thread::sleep(POLL);
     }
+
     Ok(())
+}
+
+/// Ends the attempt, unless the daemon has done so meanwhile.
+fn take_over(locked: &mut LockedJournal<'_>, seen: &Attempt) -> Result<Next> {
+    let is_same = locked
+        .journal
+        .attempt
+        .as_ref()
+        .is_some_and(|attempt| attempt.deadline == seen.deadline);
+    if !is_same {
+        return Ok(Next::Rest);
+    }
+
+    let backend = backend::plain();
+    if let Next::Check(_) = attempt::advance(locked, &backend)? {
+        give_verdict(locked, seen)?;
+    }
+
+    attempt::advance(locked, &backend)
+}
+
+/// With all units well, the fault may be the API server's, and so the verdict is a doubtful one.
+fn give_verdict(locked: &mut LockedJournal<'_>, attempt: &Attempt) -> Result<()> {
+    match unit_fault(locked.host, attempt)? {
+        Some(fault) => locked
+            .journal
+            .fail_check(&health::explain(locked.host, attempt, &fault), None),
+        None => {
+            let silence = format!(
+                "the node did not reach the API server and turn Ready within {}",
+                attempt.timeout
+            );
+            locked.journal.fail_check(&silence, Some(Timestamp::now()));
+        }
+    }
+
+    locked.save()
 }
 
 fn unit_fault(host: &Host, attempt: &Attempt) -> Result<Option<Fault>> {
@@ -115,15 +120,24 @@ fn unit_fault(host: &Host, attempt: &Attempt) -> Result<Option<Fault>> {
     Ok(check.unit_fault(&host.unit_states(&check.units())?))
 }
 
-/// With all units well, the fault may be the API server's, and so the verdict is a doubtful one.
-fn give_verdict(open: &mut LockedJournal<'_>, attempt: &Attempt) -> Result<()> {
-    let Some(fault) = unit_fault(open.host, attempt)? else {
-        let silence = format!(
-            "the node did not reach the API server and turn Ready within {}",
-            attempt.timeout
-        );
-        return attempt::fail(open, &silence, true);
-    };
+/// The booted image seeds `/var` at every boot, even with files that a live change has since removed.
+fn leftovers(host: &Host, backend: &dyn Backend) -> Result<Files> {
+    let tree = backend.status(host)?.booted.tree(host)?;
+    let record = examine::record_in(&tree)?.unwrap_or_default();
 
-    attempt::fail(open, &health::explain(open.host, attempt, &fault), false)
+    let mut files = Files::new();
+    for path in record
+        .entries
+        .into_keys()
+        .filter(|path| path.starts_with("/var/"))
+    {
+        let seeded = host.node_in(&tree, &examine::in_tree(&path), false)?;
+        let is_removable = matches!(seeded, FileState::File { .. } | FileState::Link { .. });
+
+        if is_removable && host.has(&path, &seeded)? {
+            files.insert(path, FileState::Absent);
+        }
+    }
+
+    Ok(files)
 }

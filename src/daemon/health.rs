@@ -1,4 +1,6 @@
 //! Observing a node for `plan::health`, which judges it.
+//!
+//! The guard sees only the units. The daemon also reads the Node, its Lease and its static pods.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -10,13 +12,14 @@ use kube::api::ListParams;
 use kube::{Api, ResourceExt};
 use tokio::task::block_in_place;
 
-use super::journal::{Attempt, Staged};
 use crate::api::clip;
 use crate::api::node::is_control_plane;
 use crate::cluster::Cluster;
 use crate::config::paths;
 use crate::host::{Host, tree};
 use crate::image::record::Kind;
+use crate::plan::daemon::journal::{Attempt, Staged};
+use crate::plan::daemon::turn::HealthyUnits;
 use crate::plan::health::{Baseline, Fault, Observation};
 use crate::plan::kubelet::{self, KUBELET};
 
@@ -26,15 +29,6 @@ const MIRROR_ANNOTATION: &str = "kubernetes.io/config.mirror";
 const QUOTED_BYTES: usize = 600;
 /// Shorter words of a secret file are its syntax.
 const SHORTEST_SECRET: usize = 6;
-
-/// The pool's `healthyUnits`, as this host has them.
-pub struct HealthyUnits {
-    /// `None` on a distribution that laminate does not know. The Node's condition then speaks for it.
-    pub kubelet: Option<&'static str>,
-    pub names: Vec<String>,
-    /// Those that neither the host nor the staged image has.
-    pub unknown: Vec<String>,
-}
 
 pub fn healthy_units(host: &Host, declared: &[String], staged: &Staged) -> Result<HealthyUnits> {
     let others: Vec<&str> = declared

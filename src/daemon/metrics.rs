@@ -1,4 +1,6 @@
 //! A daemon's Prometheus metrics.
+//!
+//! Their names are a part of the released interface.
 
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::gauge::Gauge;

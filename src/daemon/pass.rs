@@ -1,187 +1,254 @@
-//! One look at the Node and the host, and the next step towards what the controller asks.
+//! One pass of the daemon: observe, ask `plan::daemon::next`, execute, and at the end report.
+//!
+//! The longer steps have files of their own: `download`, `turn` and `idle`.
+
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
+use kube::api::{Patch, PatchParams};
+use serde_json::json;
 use tokio::task::block_in_place;
 
-use super::journal::{Journal, LockedJournal};
-use super::{DOWNLOAD_LIMIT, Daemon, Pause, adoption, attempt, credentials, staging};
-use crate::api::node::{Failure, FailureKind, Goal, Leave, NodeAnnotations, Order};
-use crate::api::{describe, names};
-use crate::host::backend::{Backend, Busy, MissingPackages, Refused};
+use super::journal::{self, LockedJournal};
+use super::state::{Daemon, Observed, Pause};
+use super::{adoption, credentials};
+use crate::api::layered_pool::LayeredPool;
+use crate::api::node::{Leave, NodeAnnotations, Order};
+use crate::api::reference::ImageRef;
+use crate::api::{clip, describe};
+use crate::cluster::sealing::GRANT_VERSION;
+use crate::cluster::{is_outage, unless};
+use crate::host::backend::Backend;
+use crate::plan::daemon::journal::Journal;
+use crate::plan::daemon::{self, NodeFacts, NodeStep, report};
 
-const MCO_STATE: &str = "/etc/machine-config-daemon/currentconfig";
+/// Catches what a file watch can miss.
+const RESCAN: Duration = Duration::from_secs(300);
+/// For a step and the pause after it. Each of the host's commands has a limit of its own.
+const STEP_LIMIT: Duration = Duration::from_secs(30 * 60);
+/// How long to wait for a shutdown before asking for it again.
+const REBOOT_PATIENCE: Duration = Duration::from_secs(300);
+const ERROR_LIMIT: usize = 1000;
 
-/// What one pass works from.
-pub(super) struct Seen<'a> {
-    pub node: &'a Node,
-    pub annotations: &'a NodeAnnotations,
-    pub order: &'a Order,
-    pub backend: &'a dyn Backend,
+/// What a pass has done that it need not do again.
+#[derive(Default)]
+struct Done {
+    report: bool,
+    /// The settings that it has looked for.
+    settings: Option<String>,
 }
 
 impl Daemon {
-    pub(super) async fn step(&mut self, seen: &Seen<'_>) -> Result<Pause> {
+    /// Returns how long the next pass can wait.
+    pub(super) async fn pass(&mut self, backend: Option<&dyn Backend>) -> Result<Duration> {
+        let mut done = Done::default();
+
+        loop {
+            self.heartbeat.next_within(STEP_LIMIT);
+            let node = self
+                .cluster
+                .all::<Node>()
+                .get(&self.name)
+                .await
+                .context("reading the Node")?;
+            self.probes.set_ready(true);
+
+            let Some(backend) = backend else {
+                return self.refuse_host(&node).await;
+            };
+
+            match self.step(&node, backend, &mut done).await {
+                Ok(Pause::None) => {}
+                outcome => return self.finish(&node, outcome).await,
+            }
+        }
+    }
+
+    async fn step(&mut self, node: &Node, backend: &dyn Backend, done: &mut Done) -> Result<Pause> {
+        let annotations = NodeAnnotations::read(node.annotations());
+        let journal = journal::read(&self.host)?;
+        let observed = Observed {
+            node,
+            annotations: &annotations,
+            journal: &journal,
+            backend,
+        };
+        self.look_at_host(&annotations)?;
+
+        let named = annotations.order.as_ref().map(|order| &order.settings);
+        let step = daemon::next(&NodeFacts {
+            annotations: &annotations,
+            journal: &journal,
+            boot_id: &self.host.boot_id()?,
+            has_settings: named == Some(&self.settings_token) || named == done.settings.as_ref(),
+            is_restaged: self.is_restaged,
+            has_released: self.findings.released,
+            has_reported: done.report,
+            download_wait: &|goal| {
+                self.download_backoff
+                    .remaining(&observed.download_try(goal))
+            },
+        });
+
+        done.report = step == NodeStep::Report;
+        if step == NodeStep::LoadSettings {
+            done.settings = named.cloned();
+        }
+
         self.findings.prepared = None;
         self.findings.activity = None;
-        if self.findings.released {
-            return Ok(Pause::Idle);
-        }
+        self.execute(&observed, step).await
+    }
 
-        let journal = self.heed(seen)?;
-        if journal.attempt.is_some() {
-            return self.follow_attempt(seen.annotations, seen.backend).await;
-        }
-        if seen.order.leave == Some(Leave::Release) {
-            block_in_place(|| adoption::release(LockedJournal::new(&self.host)?, seen.backend))?;
-            tracing::info!("released");
-            // Its file may have gone with the journal.
-            self.key = None;
-            self.findings.released = true;
-            return Ok(Pause::Idle);
-        }
-
-        self.load_settings(seen.order).await?;
-        let is_open = |goal: &Goal| {
-            let has_arrived = journal.current_goal() == Some(goal)
-                || (*goal == Goal::Original && journal.current.is_none());
-            !has_arrived && journal.failure_of(goal).is_none()
+    async fn execute(&mut self, observed: &Observed<'_>, step: NodeStep<'_>) -> Result<Pause> {
+        let order = || {
+            observed
+                .annotations
+                .order
+                .as_ref()
+                .context("the Node has no order")
         };
-        let boot_id = self.host.boot_id()?;
-        let staged = journal
-            .staged
-            .as_ref()
-            .filter(|staged| staged.boot_id == boot_id);
-        let goal = seen
-            .annotations
-            .goal_to_stage()
-            .or(seen.annotations.desired_goal())
-            .filter(is_open);
-        match (goal, staged) {
-            (Some(goal), Some(staged)) if staged.revision.goal == goal => {
-                self.offer(seen, &journal, staged).await
-            }
-            // It is cordoned for another goal, and is uncordoned once it has reported.
-            (Some(goal), _)
-                if seen.order.drained
-                    && seen.annotations.desired_goal().as_ref() != Some(&goal) =>
-            {
+
+        match step {
+            NodeStep::Idle => Ok(Pause::Idle),
+            NodeStep::AwaitUpgrade => {
+                let activity = "the controller is newer than this daemon; run `laminate install` to upgrade it";
+                self.findings.activity = Some(activity.to_owned());
                 Ok(Pause::Idle)
             }
-            (Some(goal), _) => self.download(seen, goal).await,
-            (None, _) => self.rest(seen, &journal).await,
-        }
-    }
-
-    /// Acts on a new retry token, and clears a revision of blame that an API outage earned it.
-    fn heed(&mut self, seen: &Seen<'_>) -> Result<Journal> {
-        let journal = Journal::read(&self.host)?;
-        let is_doubtful = journal
-            .failures
-            .iter()
-            .any(|setback| setback.doubtful_after.is_some());
-        let is_taken_back = journal.is_released && seen.order.leave != Some(Leave::Release);
-        if journal.retry == seen.order.retry && !is_doubtful && !is_taken_back {
-            return Ok(journal);
-        }
-        let mut open = block_in_place(|| LockedJournal::new(&self.host))?;
-        open.journal.is_released &= !is_taken_back;
-        if open.journal.retry != seen.order.retry {
-            (open.journal.retry, open.journal.interrupted) = (seen.order.retry.clone(), None);
-            open.journal.failures.clear();
-            self.backoff.reset();
-        }
-        for mut setback in std::mem::take(&mut open.journal.failures) {
-            if setback
-                .doubtful_after
-                .take()
-                .is_some_and(|time| time < Timestamp::now())
-            {
-                if attempt::count_interruption(&mut open, &setback.failure.goal) {
-                    continue;
-                }
-                setback.failure.kind = FailureKind::Host;
+            NodeStep::Report => self
+                .report(observed.node, observed.journal)
+                .await
+                .map(|()| Pause::None),
+            NodeStep::TakeOrder => block_in_place(|| self.take_order(order()?)),
+            NodeStep::LoadSettings => self.load_settings(order()?).await,
+            NodeStep::AwaitRetry(wait) => {
+                self.findings.activity.clone_from(&self.download_obstacle);
+                Ok(Pause::For(wait))
             }
-            open.journal.failures.push(setback);
+            NodeStep::Download(goal) => Ok(self.download(observed, goal).await),
+            NodeStep::Offer(staged) => self.offer(observed, staged).await,
+            NodeStep::FollowAttempt => self.follow_attempt(observed).await,
+            NodeStep::Restage => Ok(self.restage(observed).await),
+            NodeStep::WatchFiles => block_in_place(|| self.watch_files(observed)),
+            NodeStep::Release => block_in_place(|| self.release(observed.backend)),
         }
-        open.save()?;
-        Ok(open.journal)
     }
 
-    async fn download(&mut self, seen: &Seen<'_>, goal: Goal) -> Result<Pause> {
-        let asked = (
-            goal.clone(),
-            seen.order.secrets.clone(),
-            seen.node.annotations().contains_key(names::ADOPT),
-        );
-        if let Some(wait) = self.backoff.remaining(&asked) {
-            self.findings.activity = self.waiting_for.clone();
-            return Ok(Pause::For(wait));
+    /// Reports how the last step went, and then waits as it asks.
+    async fn finish(&mut self, node: &Node, outcome: Result<Pause>) -> Result<Duration> {
+        if let Err(error) = &outcome
+            && !is_outage(error)
+        {
+            self.findings.activity = Some(clip(&describe(error), ERROR_LIMIT));
         }
-        tracing::info!("staging {goal}");
-        self.heartbeat.next_within(DOWNLOAD_LIMIT);
-        self.is_settled = false;
-        let Err(error) = self.stage(seen, &goal).await else {
-            (self.findings.obstacle, self.waiting_for) = (None, None);
-            self.backoff.reset();
-            return Ok(Pause::None);
+        let reported = self.report(node, &journal::read(&self.host)?).await;
+
+        match outcome? {
+            // The reboot does not wait for the API server: it may be the way back to it.
+            Pause::Reboot => {
+                block_in_place(|| self.host.reboot())?;
+                tokio::time::sleep(REBOOT_PATIENCE).await;
+                Ok(Duration::ZERO)
+            }
+            Pause::For(wait) => reported.map(|()| wait),
+            Pause::Idle | Pause::None => reported.map(|()| RESCAN),
+        }
+    }
+
+    /// Finds what every report says of a host that laminate manages.
+    fn look_at_host(&mut self, annotations: &NodeAnnotations) -> Result<()> {
+        let Some(order) = &annotations.order else {
+            return Ok(());
         };
-        let message = describe(&error);
-        tracing::warn!("staging {goal}: {message}");
-        // An API outage or a busy tool is no fault of the node or the image.
-        if error.is::<Busy>() || crate::cluster::is_outage(&error) {
-            self.waiting_for = Some(message);
-        } else {
-            let missing = error.downcast_ref::<MissingPackages>();
-            self.findings.missing_packages =
-                missing.map(|missing| missing.0.clone()).unwrap_or_default();
 
-            let is_refusal = error.is::<Refused>() || missing.is_some();
-            let kind = if is_refusal {
-                FailureKind::Refused
-            } else {
-                FailureKind::Pull
-            };
-            (self.findings.obstacle, self.waiting_for) = (
-                Some(Failure {
-                    goal,
-                    kind,
-                    message,
-                }),
-                None,
-            );
-            self.metrics.failed_stagings.inc();
+        let span = tracing::Span::current();
+        span.record("pool", &order.pool);
+        span.record(
+            "revision",
+            annotations.stage_image.as_ref().map(ImageRef::short),
+        );
+
+        if order.leave == Some(Leave::Release) {
+            return Ok(());
         }
-        self.findings.activity = self.waiting_for.clone();
-        Ok(Pause::For(self.backoff.fail(asked)))
+
+        if self.key.is_none() {
+            let key = credentials::node_key(&self.host)?;
+            self.findings.public_key = key.public();
+            self.findings.grant_version = Some(GRANT_VERSION);
+            self.key = Some(key);
+        }
+
+        self.findings.boot_fallback = Some(self.host.boot_fallback()?);
+        self.findings.released = false;
+        Ok(())
     }
 
-    async fn stage(&self, seen: &Seen<'_>, goal: &Goal) -> Result<()> {
-        let is_mcos = Journal::read(&self.host)?.original.is_none()
-            && self.host.root.find(MCO_STATE)?.is_some();
-        anyhow::ensure!(
-            !is_mcos || seen.node.annotations().contains_key(names::ADOPT),
-            Refused(format!(
-                "{MCO_STATE} shows that an MCO has managed this host; if none does now, run `kubectl annotate node {} {}=true`",
-                self.name,
-                names::ADOPT
-            ))
+    fn take_order(&mut self, order: &Order) -> Result<Pause> {
+        let mut locked = LockedJournal::new(&self.host)?;
+        if locked.journal.retry != order.retry {
+            self.download_backoff.reset();
+        }
+
+        locked.journal.take_order(order, Timestamp::now());
+        locked.save().map(|()| Pause::None)
+    }
+
+    async fn load_settings(&mut self, order: &Order) -> Result<Pause> {
+        let layered = unless(
+            404,
+            self.cluster.all::<LayeredPool>().get(&order.pool).await,
         );
-        let key = self.key.as_ref().context("the node has no key")?;
-        let (access, secrets) = tokio::try_join!(
-            credentials::access(&self.cluster, &self.host, goal),
-            credentials::secrets(&self.cluster, seen.order, key)
-        )?;
-        block_in_place(|| {
-            staging::stage(
-                &mut LockedJournal::new(&self.host)?,
-                seen.backend,
-                goal,
-                &access,
-                &secrets,
-            )
-        })
+        let layered = layered.with_context(|| format!("reading LayeredPool {}", order.pool))?;
+
+        if let Some(settings) = daemon::settings_for(order, layered.as_ref()) {
+            self.settings = settings;
+            self.settings_token.clone_from(&order.settings);
+        }
+        Ok(Pause::None)
+    }
+
+    fn release(&mut self, backend: &dyn Backend) -> Result<Pause> {
+        adoption::release(LockedJournal::new(&self.host)?, backend)?;
+        tracing::info!("released");
+
+        // Its file may have gone with the journal.
+        self.key = None;
+        self.findings.released = true;
+        Ok(Pause::Idle)
+    }
+
+    /// Nothing is written to such a host, so its journal takes up the order only for the report.
+    async fn refuse_host(&mut self, node: &Node) -> Result<Duration> {
+        let annotations = NodeAnnotations::read(node.annotations());
+        self.findings.refuse_host(&annotations);
+
+        let retry = annotations.order.and_then(|order| order.retry);
+        let journal = Journal {
+            retry,
+            ..journal::read(&self.host)?
+        };
+
+        self.report(node, &journal).await.map(|()| RESCAN)
+    }
+
+    async fn report(&self, node: &Node, journal: &Journal) -> Result<()> {
+        let changes = report::changes(node.annotations(), journal, &self.findings);
+        if changes.is_empty() {
+            return Ok(());
+        }
+
+        let patch = Patch::Merge(json!({"metadata": {"annotations": changes}}));
+        let patched = self
+            .cluster
+            .all::<Node>()
+            .patch(&self.name, &PatchParams::default(), &patch)
+            .await;
+
+        patched.map(drop).context("writing the Node")
     }
 }

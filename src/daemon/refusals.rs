@@ -1,11 +1,12 @@
 //! What a node will not take. Each check runs before any drain, and its refusal names the cure.
+//!
+//! `staging` asks before a download, and `examine` after it.
 
 use std::collections::BTreeSet;
 
 use anyhow::{Result, ensure};
 
 use super::examine::in_tree;
-use super::journal::{Original, Revision};
 use crate::api::{count, some_of};
 use crate::config::paths;
 use crate::host::backend::{Layering, Refused};
@@ -14,6 +15,7 @@ use crate::host::root::Root;
 use crate::host::{Host, tree};
 use crate::image::bootable::NO_KERNEL;
 use crate::image::record::Record;
+use crate::plan::daemon::journal::{Original, Revision};
 use crate::plan::layering::Requests;
 
 pub fn check_image(

@@ -6,26 +6,27 @@ use std::io::Read;
 
 use anyhow::{Context, Result, ensure};
 
-use super::journal::{Journal, LockedJournal, Original, RecordedFailure, Revision, Staged};
+use super::journal::LockedJournal;
 use super::{adoption, examine, refusals};
 use crate::api::describe;
-use crate::api::disruption::Disruption;
 use crate::api::node::{Failure, FailureKind, Goal};
 use crate::config::secrets::Secrets;
 use crate::host::Host;
 use crate::host::backend::{self, Backend, Busy, Deployment, Refused, Source, Stage};
 use crate::host::files::FileState;
+use crate::plan::daemon::journal::{Journal, Original, RecordedFailure, Revision, Staged};
+use crate::plan::daemon::staging::{self, Restaging};
 use crate::plan::disruption::{self, REGISTRIES_CONF, Rules, Side, Verdict};
 use crate::registry::access::Access;
 
 pub fn stage(
-    open: &mut LockedJournal<'_>,
+    locked: &mut LockedJournal<'_>,
     backend: &dyn Backend,
     goal: &Goal,
     access: &Access,
     secrets: &Secrets,
 ) -> Result<()> {
-    let host = open.host;
+    let host = locked.host;
     let before = backend.status(host)?;
     ensure!(!before.is_busy, Busy(backend.name()));
 
@@ -35,18 +36,18 @@ pub fn stage(
             refusals::check_not_live(&layering.requests)?;
         }
         (Goal::Original, Some(layering)) => {
-            refusals::check_restore(layering, open.journal.original.as_ref())?
+            refusals::check_restore(layering, locked.journal.original.as_ref())?
         }
         (_, None) => {}
     }
 
-    adoption::adopt(open, &before)?;
+    adoption::adopt(locked, &before)?;
     adoption::install_guard(host)?;
-    open.journal.staged = None;
-    open.save()?;
+    locked.journal.staged = None;
+    locked.save()?;
 
     let plain = backend::plain();
-    let original = open
+    let original = locked
         .journal
         .original
         .as_ref()
@@ -72,12 +73,12 @@ pub fn stage(
         }
     };
 
-    let mut staged = match examine::staged(open, stager, goal, secrets) {
+    let mut staged = match examine::staged(locked, stager, goal, secrets) {
         Ok(staged) => staged,
         Err(error) => {
             // What is refused must not stay staged.
             backend.discard(host)?;
-            remember_refusal(open, goal, &error)?;
+            remember_refusal(locked, goal, &error)?;
             return Err(error);
         }
     };
@@ -87,13 +88,13 @@ pub fn stage(
         });
     }
 
-    open.journal.staged = Some(staged);
-    open.save()
+    locked.journal.staged = Some(staged);
+    locked.save()
 }
 
 /// Finding this out took a download, so it is not tried again until someone asks.
 fn remember_refusal(
-    open: &mut LockedJournal<'_>,
+    locked: &mut LockedJournal<'_>,
     goal: &Goal,
     error: &anyhow::Error,
 ) -> Result<()> {
@@ -110,11 +111,11 @@ fn remember_refusal(
         kind: FailureKind::Refused,
         message,
     };
-    open.journal.remember(RecordedFailure {
+    locked.journal.remember(RecordedFailure {
         failure,
         doubtful_after: None,
     });
-    open.save()
+    locked.save()
 }
 
 /// The very commit that the node had, with the origin file that says what it follows and how that
@@ -154,72 +155,80 @@ fn stage_original(
 
 /// Stages again a revision that was applied live, after a crash or another staging took its deployment.
 pub fn restage_current(
-    open: &mut LockedJournal<'_>,
+    locked: &mut LockedJournal<'_>,
     backend: &dyn Backend,
     access: &Access,
 ) -> Result<()> {
+    let host = locked.host;
     let Some(Revision {
         goal: Goal::Image(image),
         checksum,
         ..
-    }) = open.journal.current.clone()
+    }) = locked.journal.current.clone()
     else {
         return Ok(());
     };
-    let status = backend.status(open.host)?;
-    open.journal.staged = None;
-    open.save()?;
 
-    // Packages that a person has layered since are dropped only for an image that has them.
-    if status.layering.is_some() {
-        return Ok(());
-    }
+    let status = backend.status(host)?;
+    locked.journal.staged = None;
+    locked.save()?;
 
-    match status.staged.map(|staged| staged.checksum == checksum) {
-        Some(true) => {}
-        None if status.booted.checksum == checksum => return Ok(()),
-        Some(false) if status.booted.checksum == checksum => return backend.discard(open.host),
-        _ => backend.stage(
-            open.host,
-            &Stage {
-                source: &Source::Image(image),
-                access,
-            },
-        )?,
+    match staging::restaging(&status, &checksum) {
+        Restaging::Nothing => Ok(()),
+        Restaging::Discard => backend.discard(host),
+        Restaging::Unlock => host.unlock_staged(),
+        Restaging::StageAndUnlock => {
+            backend.stage(
+                host,
+                &Stage {
+                    source: &Source::Image(image),
+                    access,
+                },
+            )?;
+            host.unlock_staged()
+        }
     }
-    open.host.unlock_staged()
 }
 
+/// Drops what laminate has staged on a node that runs no revision. A person's layering stays.
+pub fn unstage(locked: &mut LockedJournal<'_>, backend: &dyn Backend) -> Result<()> {
+    locked.journal.staged = None;
+    locked.save()?;
+
+    match backend.status(locked.host)?.layering {
+        Some(_) => Ok(()),
+        None => backend.discard(locked.host),
+    }
+}
+
+/// What applying the staged goal takes, on this host as it is now.
 pub fn verdict(host: &Host, journal: &Journal, staged: &Staged, rules: &Rules) -> Result<Verdict> {
     let wanted = staged.revision.wanted();
-    let running = host.root.read(REGISTRIES_CONF)?.unwrap_or_default();
-    let mut next = Vec::new();
+
+    let running_registries = host.root.read(REGISTRIES_CONF)?.unwrap_or_default();
+    let mut next_registries = Vec::new();
     if let Some(FileState::File { sha256, .. }) = wanted.get(REGISTRIES_CONF) {
-        host.stored(sha256)?.read_to_end(&mut next)?;
+        host.stored(sha256)?.read_to_end(&mut next_registries)?;
     }
-    let differing = host.differing(&wanted)?;
+
     let old = Side {
         record: journal
             .current
             .as_ref()
             .and_then(|current| current.record.as_ref()),
-        registries: &running,
+        registries: &running_registries,
     };
     let new = Side {
         record: staged.revision.record.as_ref(),
-        registries: &next,
+        registries: &next_registries,
     };
-    let verdict = disruption::decide(
+    let differing = host.differing(&wanted)?;
+    let by_rules = disruption::decide(
         old,
         new,
         rules,
         &differing.iter().map(String::as_str).collect(),
     );
-    Ok(match &staged.needs_reboot {
-        _ if staged.revision.goal == Goal::Original => {
-            Verdict::reboot("the node returns to its original image")
-        }
-        Some(reason) if verdict.disruption != Disruption::Reboot => Verdict::reboot(reason),
-        _ => verdict,
-    })
+
+    Ok(staging::verdict(staged, by_rules))
 }

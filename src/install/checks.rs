@@ -33,7 +33,7 @@ pub async fn version(cluster: &Cluster) -> Result<String> {
 
 /// Whether the cluster has OpenShift's own streams and builds.
 pub async fn is_openshift(cluster: &Cluster) -> Result<bool> {
-    Ok(Kinds::detect(cluster).await?.is_native)
+    Ok(Kinds::detect(cluster).await?.is_openshift())
 }
 
 /// Every Secret and ConfigMap that the settings name can be read and understood.

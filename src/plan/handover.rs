@@ -1,22 +1,39 @@
 //! The one MachineConfig through which the MCO is given a pool's image, and how far it has got.
+//!
+//! It is called the pool's override, since its `osImageURL` overrides the release's.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use kube::ResourceExt;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
+use kube::{Resource, ResourceExt};
 use serde_json::{Value, json};
 
-use crate::api::condition;
+use super::inputs;
 use crate::api::machine_config::{self, MachineConfig};
-use crate::api::names;
 use crate::api::pool::{self, MachineConfigPool, selects};
 use crate::api::reference::ImageRef;
-use crate::plan::inputs;
+use crate::api::{condition, names};
 
 /// The value of [`names::GENERATED`] on the override.
 const OVERRIDE: &str = "os-image";
 
 type Labels = BTreeMap<String, String>;
+
+/// Where a config comes in the MCO's merge: worker's first, then by name. The last one wins.
+#[derive(PartialEq, PartialOrd)]
+struct Rank {
+    is_of_custom_role: bool,
+    name: String,
+}
+
+#[derive(Debug)]
+pub enum OverrideEdit {
+    Create(Box<MachineConfig>),
+    /// A merge patch.
+    Patch(Value),
+    Delete,
+}
 
 /// Sorts after the numbered names that MachineConfigs usually have.
 pub fn name(pool: &str) -> String {
@@ -24,17 +41,12 @@ pub fn name(pool: &str) -> String {
 }
 
 pub fn is_override(config: &MachineConfig) -> bool {
-    config
-        .labels()
-        .get(names::GENERATED)
-        .is_some_and(|value| value == OVERRIDE)
+    names::label(&config.metadata, names::GENERATED) == Some(OVERRIDE)
 }
 
 pub fn os_image(config: &MachineConfig) -> Option<&str> {
-    config
-        .data
-        .pointer("/spec/osImageURL")
-        .and_then(Value::as_str)
+    config.data["spec"]["osImageURL"]
+        .as_str()
         .filter(|url| !url.is_empty())
 }
 
@@ -53,119 +65,166 @@ pub fn machine_config(
         .is_some_and(|stream| !stream.name.is_empty())
     {
         return Err(format!(
-            "MachineConfigPool {pool_name} sets spec.osImageStream.name, and the MCO refuses an osImageURL beside it; \
-             remove that field and set spec.baseImage on the LayeredPool"
+            "MachineConfigPool {pool_name} sets spec.osImageStream.name, and the MCO refuses an \
+             osImageURL beside it; remove that field and set spec.baseImage on the LayeredPool"
         ));
     }
-    let labels = labels(pool)?;
-    let ours = rank(&labels, name(&pool_name));
+
+    let mut ours = MachineConfig::new(&name(&pool_name), &machine_config::resource());
+    ours.metadata.labels = Some(labels(pool)?);
+    ours.owner_references_mut().extend(pool.owner_ref(&()));
+    ours.data = json!({"spec": {"osImageURL": image}});
+
     for other in pools.iter().filter(|other| other.name_any() != pool_name) {
-        check_reach(&pool_name, &labels, &ours, other, configs)?;
+        check_reach(&pool_name, &ours, other, configs)?;
     }
+
     let mut rivals = configs
         .iter()
         .filter(|config| inputs::is_input(pool, config) && os_image(config).is_some());
-    if let Some(rival) = rivals.find(|config| rank(config.labels(), config.name_any()) > ours) {
+    if let Some(rival) = rivals.find(|config| rank(config) > rank(&ours)) {
         return Err(format!(
-            "MachineConfig {} sets spec.osImageURL and merges after {}, so it would win; rename or delete it",
+            "MachineConfig {} sets spec.osImageURL and merges after {}, so it would win; rename or \
+             delete it",
             rival.name_any(),
-            ours.1
+            ours.name_any()
         ));
     }
-    let mut config = MachineConfig::new(&ours.1, &machine_config::resource());
-    config.metadata.labels = Some(labels);
-    Ok(config.data(json!({"spec": {"osImageURL": image}})))
+
+    Ok(ours)
+}
+
+/// The write that makes the override as wanted, or why the name is not laminate's to use.
+pub fn edit(
+    wanted: MachineConfig,
+    existing: Option<&MachineConfig>,
+) -> Result<Option<OverrideEdit>, String> {
+    let Some(existing) = existing else {
+        return Ok(Some(OverrideEdit::Create(Box::new(wanted))));
+    };
+    if !is_override(existing) {
+        return Err(format!(
+            "MachineConfig {} is not laminate's; rename it",
+            wanted.name_any()
+        ));
+    }
+
+    let has_labels = wanted
+        .labels()
+        .iter()
+        .all(|(key, value)| existing.labels().get(key) == Some(value));
+    if has_labels && os_image(existing) == os_image(&wanted) {
+        return Ok(None);
+    }
+
+    let patch = json!({"metadata": {"labels": wanted.labels()}, "spec": wanted.data["spec"]});
+    Ok(Some(OverrideEdit::Patch(patch)))
+}
+
+/// Where laminate's daemon changes the nodes, the override is redundant.
+pub fn withdraw(existing: Option<&MachineConfig>) -> Option<OverrideEdit> {
+    let existing = existing?;
+    let is_kept = existing.annotations().contains_key(names::KEEP);
+
+    (is_override(existing) && !is_kept).then_some(OverrideEdit::Delete)
 }
 
 /// Whether the MCO has moved every node of the pool to a config with this image.
-pub fn arrived(
+pub fn has_arrived(
     pool: &MachineConfigPool,
     image: &ImageRef,
-    rendered: Option<&MachineConfig>,
+    configs: &[Arc<MachineConfig>],
 ) -> bool {
-    let updated = pool
-        .status
-        .as_ref()
-        .and_then(|status| condition::holding(&status.conditions, pool::UPDATED));
-    updated.is_some() && rendered.and_then(os_image) == Some(image.as_str())
+    let Some(status) = &pool.status else {
+        return false;
+    };
+    let rendered = configs
+        .iter()
+        .find(|config| config.name_any() == status.configuration.name);
+
+    let is_updated = condition::holding(&status.conditions, pool::UPDATED).is_some();
+    is_updated && rendered.and_then(|config| os_image(config)) == Some(image.as_str())
 }
 
 /// Labels that the pool selects: its own role where that works, else what its selector spells out.
 fn labels(pool: &MachineConfigPool) -> Result<Labels, String> {
+    let name = pool.name_any();
     let selector = pool.spec.machine_config_selector.as_ref();
-    let mut spelt = selector
-        .and_then(|selector| selector.match_labels.clone())
-        .unwrap_or_default();
-    for requirement in selector
-        .iter()
-        .flat_map(|selector| selector.match_expressions.iter().flatten())
-    {
+    let own_role = Labels::from([(names::ROLE.to_owned(), name.clone())]);
+    let spelt = selector.map(|selector| spelt_out(selector, &name));
+
+    for mut labels in [own_role].into_iter().chain(spelt) {
+        labels.insert(names::GENERATED.to_owned(), OVERRIDE.to_owned());
+        labels.insert(names::MANAGED_BY.to_owned(), names::MANAGER.to_owned());
+        labels.insert(names::POOL.to_owned(), name.clone());
+
+        if selects(selector, &labels) {
+            return Ok(labels);
+        }
+    }
+
+    Err(format!(
+        "MachineConfigPool {name}: spec.machineConfigSelector selects no labels that laminate can \
+         give its MachineConfig; make it select {}={name}",
+        names::ROLE
+    ))
+}
+
+/// Where there is a choice, not `worker`, which other pools select too.
+fn spelt_out(selector: &LabelSelector, pool: &str) -> Labels {
+    let mut labels = selector.match_labels.clone().unwrap_or_default();
+
+    for requirement in selector.match_expressions.iter().flatten() {
         let values = requirement.values.as_deref().unwrap_or_default();
-        let own = values
-            .iter()
-            .find(|value| **value != "worker")
-            .or(values.first());
-        match (requirement.operator.as_str(), own) {
-            ("In", Some(value)) => spelt.insert(requirement.key.clone(), value.clone()),
-            ("Exists", _) => spelt.insert(requirement.key.clone(), pool.name_any()),
+        let value = match requirement.operator.as_str() {
+            "In" => values
+                .iter()
+                .find(|value| *value != "worker")
+                .or(values.first())
+                .cloned(),
+            "Exists" => Some(pool.to_owned()),
             _ => None,
         };
+
+        labels.extend(value.map(|value| (requirement.key.clone(), value)));
     }
-    let ours = [
-        (names::GENERATED, OVERRIDE),
-        (names::MANAGED_BY, names::MANAGER),
-        (names::POOL, &pool.name_any()),
-    ]
-    .map(|(key, value)| (key.to_owned(), value.to_owned()));
-    [Labels::from([(names::ROLE.to_owned(), pool.name_any())]), spelt]
-        .into_iter()
-        .map(|labels| labels.into_iter().chain(ours.clone()).collect())
-        .find(|labels| selects(selector, labels))
-        .ok_or_else(|| {
-            format!(
-                "MachineConfigPool {0}: spec.machineConfigSelector selects no labels that laminate can give its \
-                 MachineConfig; make it select {1}={0}",
-                pool.name_any(),
-                names::ROLE
-            )
-        })
+
+    labels
 }
 
 /// Another pool may select our override only if an override of its own merges later.
 fn check_reach(
     pool: &str,
-    labels: &Labels,
-    ours: &(bool, String),
+    ours: &MachineConfig,
     other: &MachineConfigPool,
     configs: &[Arc<MachineConfig>],
 ) -> Result<(), String> {
-    let other_name = other.name_any();
-    if !selects(other.spec.machine_config_selector.as_ref(), labels) {
+    if !selects(other.spec.machine_config_selector.as_ref(), ours.labels()) {
         return Ok(());
     }
-    let shield = configs
+
+    let other_name = other.name_any();
+    let theirs = configs
         .iter()
         .find(|config| is_override(config) && config.name_any() == name(&other_name));
-    let reaches =
-        format!("the osImageURL MachineConfig of pool {pool} would also reach pool {other_name}");
-    match shield {
-        Some(shield) if rank(shield.labels(), shield.name_any()) > *ours => Ok(()),
-        Some(_) => Err(format!(
-            "{reaches}, and win over its own; give the two pools separate roles"
-        )),
-        None if other.is_layered() => Err(format!("{reaches}, which has no image of its own yet")),
-        None => Err(format!(
-            "{reaches}, which is not layered; run `laminate enable {other_name}` too"
-        )),
-    }
+
+    let why = match theirs {
+        Some(theirs) if rank(theirs) > rank(ours) => return Ok(()),
+        Some(_) => "and win over its own; give the two pools separate roles".to_owned(),
+        None if other.is_layered() => "which has no image of its own yet".to_owned(),
+        None => format!("which is not layered; run `laminate enable {other_name}` too"),
+    };
+
+    Err(format!(
+        "the osImageURL MachineConfig of pool {pool} would also reach pool {other_name}, {why}"
+    ))
 }
 
-/// The MCO merges worker's configs first, then by name.
-fn rank(labels: &Labels, name: String) -> (bool, String) {
-    (
-        labels.get(names::ROLE).is_none_or(|role| role != "worker"),
-        name,
-    )
+fn rank(config: &MachineConfig) -> Rank {
+    Rank {
+        is_of_custom_role: names::label(&config.metadata, names::ROLE) != Some("worker"),
+        name: config.name_any(),
+    }
 }
 
 #[cfg(test)]

@@ -1,17 +1,34 @@
-//! Decisions, as pure functions of what was observed.
+//! Every decision, as a synchronous function from values to values.
+//!
+//! The controller, the daemon, the host's guard, `laminate plan` and the simulation all call these.
+//! Nothing here reads the clock, a file or the network: the time is an argument like any other.
 
+// The controller.
 pub mod build;
-pub mod changes;
-pub mod diff;
-pub mod disruption;
+pub mod drain;
 pub mod handover;
-pub mod health;
 pub mod history;
-pub mod host;
+pub mod image_task;
 pub mod inputs;
+pub mod membership;
+pub mod mode;
+pub mod pool;
+pub mod publish;
+pub mod retention;
+pub mod rollout;
+
+// A node.
+pub mod daemon;
+pub mod health;
+pub mod host;
 pub mod kernel_line;
 pub mod kubelet;
 pub mod layering;
-pub mod mode;
-pub mod retention;
-pub mod rollout;
+
+// Two images.
+pub mod changes;
+pub mod diff;
+pub mod disruption;
+
+#[cfg(test)]
+mod simulation;

@@ -1,6 +1,29 @@
-//! Who changes nodes.
+//! The signs of a Machine Config Operator (MCO) → who changes nodes.
+//!
+//! `cluster::mco` looks for the signs. A wrong answer either way reboots a pool, since an image for
+//! the MCO has no configs in it. So a lookup that fails decides nothing.
 
+use crate::api::revision::ImageMode;
 use crate::api::settings::Mode;
+
+/// The API server's answer for one object that only an MCO makes.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Lookup {
+    /// Its kind and name.
+    pub object: String,
+    pub answer: Answer,
+    /// Whether it may name the release's OS image.
+    pub names_base: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Answer {
+    /// With the OS image that it names.
+    Exists(Option<String>),
+    Absent,
+    Forbidden,
+    Failed(String),
+}
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Mco {
@@ -10,6 +33,8 @@ pub enum Mco {
         /// The OS image of the cluster's release.
         base: Option<String>,
     },
+    /// laminate may not read this object.
+    Forbidden(String),
     /// The API server did not say.
     Unknown(String),
 }
@@ -21,7 +46,7 @@ pub enum NodeUpdater {
     Mco,
     /// It is not safe for anyone to.
     Nobody,
-    /// The API server has not said whether there is an MCO.
+    /// It is not known whether there is an MCO.
     Undecided,
 }
 
@@ -30,6 +55,40 @@ pub struct ModeChoice {
     pub updater: NodeUpdater,
     pub why: String,
     pub release_base: Option<String>,
+}
+
+impl Mco {
+    /// Of two lookups that name a base, the first wins.
+    pub fn from_lookups(lookups: &[Lookup]) -> Self {
+        for lookup in lookups {
+            if let Answer::Failed(error) = &lookup.answer {
+                return Self::Unknown(error.clone());
+            }
+        }
+
+        // One sign is proof, but half an answer could name the wrong base.
+        let found = lookups
+            .iter()
+            .find(|lookup| matches!(lookup.answer, Answer::Exists(_)));
+        let is_needed = |lookup: &&Lookup| found.is_none() || lookup.names_base;
+        let mut needed = lookups.iter().filter(is_needed);
+        if let Some(lookup) = needed.find(|lookup| lookup.answer == Answer::Forbidden) {
+            return Self::Forbidden(lookup.object.clone());
+        }
+
+        let Some(found) = found else {
+            return Self::Absent;
+        };
+        let base = lookups.iter().find_map(|lookup| match &lookup.answer {
+            Answer::Exists(base) => base.clone(),
+            _ => None,
+        });
+
+        Self::Present {
+            evidence: format!("{} exists", found.object),
+            base,
+        }
+    }
 }
 
 impl NodeUpdater {
@@ -42,10 +101,40 @@ impl NodeUpdater {
             Self::Undecided => "Undecided",
         }
     }
+
+    /// The kind of image that it takes. `None` if no node is changed.
+    pub fn image_mode(self) -> Option<ImageMode> {
+        match self {
+            Self::Daemon => Some(ImageMode::DaemonSet),
+            Self::Mco => Some(ImageMode::MachineConfig),
+            Self::Nobody | Self::Undecided => None,
+        }
+    }
 }
 
-pub fn choose(mode: Mode, mco: &Mco) -> ModeChoice {
-    let (driver, why) = match (mode, mco) {
+impl ModeChoice {
+    /// An outage leaves the last answer standing: nothing can be written during one anyway.
+    pub fn after(&self, setting: Mode, mco: &Mco) -> Self {
+        if matches!(mco, Mco::Unknown(_)) && self.updater != NodeUpdater::Undecided {
+            return self.clone();
+        }
+
+        choose(setting, mco)
+    }
+}
+
+pub fn choose(setting: Mode, mco: &Mco) -> ModeChoice {
+    const CANNOT_TELL: &str =
+        "laminate cannot tell whether a Machine Config Operator (MCO) runs here";
+
+    let (updater, why) = match (setting, mco) {
+        (_, Mco::Unknown(error)) => (NodeUpdater::Undecided, format!("{CANNOT_TELL}: {error}")),
+        (_, Mco::Forbidden(object)) => (
+            NodeUpdater::Undecided,
+            format!(
+                "{CANNOT_TELL}: it may not get {object}; run `laminate install` to restore its ClusterRole"
+            ),
+        ),
         (Mode::MachineConfig, _) => (
             NodeUpdater::Mco,
             "the settings ask for mode MachineConfig".to_owned(),
@@ -61,7 +150,8 @@ pub fn choose(mode: Mode, mco: &Mco) -> ModeChoice {
         (Mode::DaemonSetFallback, Mco::Present { evidence, .. }) => (
             NodeUpdater::Mco,
             format!(
-                "a live Machine Config Operator (MCO) owns the nodes and pools, so laminate writes to neither: {evidence}"
+                "a live Machine Config Operator (MCO) owns the nodes and pools, so laminate \
+                 writes to neither: {evidence}"
             ),
         ),
         (Mode::DaemonSet, Mco::Present { evidence, .. }) => (
@@ -71,19 +161,15 @@ pub fn choose(mode: Mode, mco: &Mco) -> ModeChoice {
                  run `laminate install --mode MachineConfig`, or remove the MCO"
             ),
         ),
-        (_, Mco::Unknown(error)) => (
-            NodeUpdater::Undecided,
-            format!(
-                "laminate cannot tell yet whether a Machine Config Operator (MCO) runs here: {error}"
-            ),
-        ),
     };
+
     let release_base = match mco {
         Mco::Present { base, .. } => base.clone(),
-        Mco::Absent | Mco::Unknown(_) => None,
+        _ => None,
     };
+
     ModeChoice {
-        updater: driver,
+        updater,
         why,
         release_base,
     }
@@ -91,34 +177,75 @@ pub fn choose(mode: Mode, mco: &Mco) -> ModeChoice {
 
 #[cfg(test)]
 mod tests {
+    use super::NodeUpdater::{Daemon, Nobody, Undecided};
     use super::*;
 
+    fn mco(config: Answer, lease: Answer) -> Mco {
+        let lookup = |object: &str, answer, names_base| Lookup {
+            object: object.into(),
+            answer,
+            names_base,
+        };
+
+        Mco::from_lookups(&[
+            lookup("config", config, true),
+            lookup("lease", lease, false),
+        ])
+    }
+
     #[test]
-    fn the_daemon_drives_only_where_the_mco_is_known_to_be_absent() {
+    fn the_daemon_acts_only_where_the_mco_is_known_to_be_absent() {
+        let answers = [
+            Answer::Absent,
+            Answer::Exists(None),
+            Answer::Forbidden,
+            Answer::Failed("down".into()),
+        ];
+        let updaters = |mode| {
+            answers
+                .clone()
+                .map(|lease| choose(mode, &mco(Answer::Absent, lease)).updater)
+        };
+        let by_mco = NodeUpdater::Mco;
+
+        assert_eq!(
+            updaters(Mode::DaemonSet),
+            [Daemon, Nobody, Undecided, Undecided]
+        );
+        assert_eq!(
+            updaters(Mode::DaemonSetFallback),
+            [Daemon, by_mco, Undecided, Undecided]
+        );
+        assert_eq!(
+            updaters(Mode::MachineConfig),
+            [by_mco, by_mco, Undecided, Undecided]
+        );
+    }
+
+    #[test]
+    fn a_refused_lookup_stops_the_daemon_and_names_the_permission_but_an_outage_does_not() {
+        let setting = Mode::DaemonSetFallback;
+        let before = choose(setting, &Mco::Absent);
+
+        let refused = before.after(setting, &mco(Answer::Absent, Answer::Forbidden));
+        assert_eq!(refused.updater, Undecided);
+        assert!(refused.why.contains("may not get lease"), "{}", refused.why);
+
+        assert_eq!(before.after(setting, &Mco::Unknown("down".into())), before);
+    }
+
+    #[test]
+    fn one_sign_is_proof_unless_the_base_is_hidden() {
+        let named = Answer::Exists(Some("os".into()));
+
         let present = Mco::Present {
-            evidence: String::new(),
-            base: None,
+            evidence: "config exists".into(),
+            base: Some("os".into()),
         };
-        let drivers = |mode| {
-            [&Mco::Absent, &present, &Mco::Unknown(String::new())]
-                .map(|mco| choose(mode, mco).updater)
-        };
+        assert_eq!(mco(named, Answer::Forbidden), present);
         assert_eq!(
-            drivers(Mode::DaemonSet),
-            [
-                NodeUpdater::Daemon,
-                NodeUpdater::Nobody,
-                NodeUpdater::Undecided
-            ]
+            mco(Answer::Forbidden, Answer::Exists(None)),
+            Mco::Forbidden("config".into())
         );
-        assert_eq!(
-            drivers(Mode::DaemonSetFallback),
-            [
-                NodeUpdater::Daemon,
-                NodeUpdater::Mco,
-                NodeUpdater::Undecided
-            ]
-        );
-        assert_eq!(drivers(Mode::MachineConfig), [NodeUpdater::Mco; 3]);
     }
 }

@@ -116,6 +116,7 @@ fn own_images(built: &BuiltImage) -> Vec<&ImageRef> {
     }
 
     images.extend(&built.rendered_image);
+    images.extend(&built.suppliers_image);
     images
 }
 

@@ -1,326 +1,315 @@
-//! The ladder beneath the config layer: the base, the packages build, and the custom build.
+//! Gets a pool from its base to the image that its config layer goes on.
+//!
+//! This observes the catalog and the registry, asks `plan::build`, and carries out the answer. A
+//! previewing builder runs the same loop and drops every write.
 
-mod base;
-mod builds;
-mod objects;
 pub mod output;
+mod results;
 mod stage;
 mod tags;
-#[cfg(test)]
-mod tests;
 
-use std::collections::HashMap;
-use std::path::PathBuf;
-use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::sync::Arc;
 
-use anyhow::{Context, Result, bail};
-use kube::ResourceExt;
+use anyhow::Result;
+use futures::future::try_join_all;
+use serde_json::json;
 
-use self::stage::{Reached, Stage};
-use super::append::Appender;
-use super::catalog::Catalog;
-use super::runner::Runner;
+use self::results::Results;
+use self::tags::Lookups;
+use super::backend::{self, Builds};
+use super::workspace::Workspace;
 use crate::api::build::{self, Build};
-use crate::api::image_name::Name;
-use crate::api::layered_pool::LayeredPool;
 use crate::api::pool::MachineConfigPool;
 use crate::api::reference::ImageRef;
-use crate::api::settings::Settings;
-use crate::api::stream::{self, BUILT, CONTENT, CUSTOM, EXTERNAL, LATEST};
-use crate::api::{lock, names};
-use crate::config::rendered::Rendered;
-use crate::plan::build::recipe;
-
-pub type Finished = Box<dyn Fn(&Build) + Send + Sync>;
+use crate::api::revision::BuiltImage;
+use crate::api::stream::{self, BUILT, CONTENT, CUSTOM, EXTERNAL, LATEST, SpecTag, Stream};
+use crate::plan::build as decide;
+use crate::plan::build::action::Action;
+use crate::plan::build::base::{self, Base, Origin};
+use crate::plan::build::facts::ImageFacts;
+use crate::plan::build::objects::{self, ObjectFacts};
+use crate::plan::build::report::{BuildOutcome, BuildReport};
+use crate::plan::build::stages::{self, Selection, Stage};
 
 pub struct Builder {
-    pub catalog: Catalog,
-    pub appender: Arc<Appender>,
-    pub settings: Settings,
-    runner: Runner,
-    on_finished: Finished,
-    lookups: tags::Lookups,
-    /// By the tag that holds it: what a set of inputs has built.
-    results: Mutex<HashMap<String, ImageRef>>,
-    /// By stream: the inputs that its `from` tag is for.
-    prepared: Mutex<HashMap<String, String>>,
-    /// By Build: how much of its log has been kept.
-    logged: Mutex<HashMap<String, usize>>,
-}
-
-#[derive(Clone, Copy)]
-pub struct ImageFacts<'a> {
-    pub pool: &'a MachineConfigPool,
-    pub layered: &'a LayeredPool,
-    pub rendered: &'a Rendered,
-    /// The OS image of the release, where there is an MCO.
-    pub release_base: Option<&'a str>,
-    pub previous_base: Option<&'a ImageRef>,
-    /// What container builds are for. With none, all that the base has.
-    pub architectures: &'a [String],
-    /// For a preview: a custom Dockerfile to use instead of the BuildConfig's.
-    pub dockerfile: Option<&'a str>,
-}
-
-#[derive(Default)]
-pub struct BuildReport {
-    pub base: Option<ImageRef>,
-    pub waiting_base: Option<ImageRef>,
-    pub packages: Vec<String>,
-    pub packages_image: Option<ImageRef>,
-    /// A build that failed.
-    pub fault: Option<String>,
-    /// Whether the last build was started by hand.
-    pub retriggered: bool,
-    /// Whether a rebuild was asked for under this release, and so its corrections are wanted.
-    pub is_rebuilt: bool,
-    /// The custom build's, if there is one.
-    pub dockerfile: Option<String>,
-    /// When to climb again, even if nothing is seen to change.
-    pub poll: Option<Duration>,
-    pub top: BuildOutcome,
-}
-
-#[derive(Default)]
-pub enum BuildOutcome {
-    /// For the reason in [`BuildReport::fault`].
-    #[default]
-    Stuck,
-    Waiting(String),
-    Building(String),
-    /// `rendered` goes on `image`, and the result into `stream`.
-    Lower {
-        image: ImageRef,
-        stream: String,
-        rendered: Box<Rendered>,
-    },
-    External(ImageRef),
+    pub workspace: Workspace,
+    pub backend: Box<dyn Builds>,
+    is_preview: bool,
+    lookups: Lookups,
+    results: Results,
 }
 
 impl Builder {
-    /// `storage` is for the local runner.
-    pub fn new(
-        catalog: Catalog,
-        appender: Arc<Appender>,
-        settings: Settings,
-        storage: PathBuf,
-        on_finished: Finished,
-    ) -> Self {
-        let runner = Runner::new(settings.builds.runner, storage);
-        let (lookups, results, prepared, logged) = Default::default();
+    pub fn new(workspace: Workspace, backend: Box<dyn Builds>) -> Self {
         Self {
-            catalog,
-            appender,
-            settings,
-            runner,
-            on_finished,
-            lookups,
-            results,
-            prepared,
-            logged,
+            workspace,
+            backend,
+            is_preview: false,
+            lookups: Lookups::default(),
+            results: Results::default(),
         }
     }
 
-    pub fn repository(&self, stream: &str) -> Result<Name> {
-        self.settings
-            .registry
-            .repository_of(stream)
-            .parse()
-            .context("the setting registry.repository; set it with `laminate install --registry`")
+    /// It writes nothing, and stops with [`BuildOutcome::Building`] where a build would run.
+    pub fn previewing(workspace: Workspace) -> Self {
+        let backend = backend::for_client(&workspace.catalog.kinds);
+
+        Self {
+            is_preview: true,
+            ..Self::new(workspace, backend)
+        }
     }
 
     /// Stops believing what the registry was seen to hold.
     pub fn forget(&self) {
-        lock(&self.results).clear();
-        lock(&self.prepared).clear();
-        self.appender.registry.forget();
+        self.results.forget();
+        self.backend.forget();
+        self.workspace.appender.registry.forget();
+    }
+
+    /// Creates the pool's streams and BuildConfigs where they are missing.
+    pub async fn ensure_objects(
+        &self,
+        pool: &MachineConfigPool,
+        previous: Option<&BuiltImage>,
+    ) -> Result<()> {
+        let actions = self.with_objects(|facts| objects::of_pool(facts, pool, previous));
+
+        try_join_all(actions.iter().map(|action| self.execute(action)))
+            .await
+            .map(drop)
     }
 
     /// Starts, follows and cancels the builds that the pool needs.
-    pub async fn climb(&self, ask: ImageFacts<'_>) -> Result<BuildReport> {
-        let pool = ask.pool.name_any();
-        self.feed(
-            &stream::name(&pool, stream::EXTERNAL_BASE),
-            ask.layered.spec.base_image.as_deref(),
-        )
-        .await?;
-        let climb = self.walk(ask, true).await?;
-        match (&climb.top, &climb.fault) {
-            (BuildOutcome::Waiting(why), _) | (BuildOutcome::Stuck, Some(why)) => {
-                self.turn_away(&pool, why).await?
-            }
-            (BuildOutcome::External(_), _) => {
-                self.turn_away(&pool, "the pool follows an image that was built elsewhere")
-                    .await?
-            }
-            _ => {}
+    pub async fn build_stages(&self, facts: ImageFacts<'_>) -> Result<BuildReport> {
+        let pool = facts.name();
+
+        let external_base = stream::name(&pool, stream::EXTERNAL_BASE);
+        self.follow_setting(&external_base, facts.layered.spec.base_image.as_deref())
+            .await?;
+        self.with_objects(|objects| objects::check_none_lost(objects, &pool))?;
+
+        let report = self.walk(&facts).await?;
+
+        if let Some(why) = report.dead_end() {
+            self.fail_unfinished(&pool, why).await?;
         }
-        for suffix in [CONTENT, CUSTOM] {
-            self.prune(&build::config_name(&pool, suffix)).await?;
-        }
-        Ok(climb)
+        let history = self.workspace.settings.builds.history;
+        self.for_each_config(&pool, |builds| decide::stage::prune(builds, history))
+            .await?;
+
+        Ok(report)
     }
 
-    /// As [`Self::climb`], but writes nothing. It stops with [`BuildOutcome::Building`] where a build would run.
-    pub async fn preview(&self, ask: ImageFacts<'_>) -> Result<BuildReport> {
-        self.walk(ask, false).await
+    /// Ends the Builds that wait for a stage which the pool cannot get to.
+    pub async fn fail_unfinished(&self, pool: &str, why: &str) -> Result<()> {
+        self.for_each_config(pool, |builds| decide::stage::fail_unfinished(builds, why))
+            .await
     }
 
-    async fn walk(&self, ask: ImageFacts<'_>, is_real: bool) -> Result<BuildReport> {
-        let (pool, mut climb) = (ask.pool.name_any(), BuildReport::default());
-        let selected = selected_stream(ask.pool)?;
-        if selected.is_none_or(|suffix| suffix == EXTERNAL) {
-            let external = stream::name(&pool, EXTERNAL);
-            match self.follow(&external, LATEST).await? {
-                Some(image) => {
-                    return Ok(BuildReport {
-                        top: BuildOutcome::External(image),
-                        ..climb
-                    });
-                }
-                None if selected.is_some() => {
-                    return Ok(BuildReport {
-                        top: BuildOutcome::Waiting(format!(
-                            "{external}:latest is not set; tag an image into it"
-                        )),
-                        ..climb
-                    });
-                }
-                None => {}
-            }
+    /// Ends the Builds that people have just started, after a fault that may pass.
+    pub async fn fail_requests(&self, pool: &str, why: &str) -> Result<()> {
+        self.for_each_config(pool, |builds| decide::stage::fail_requests(builds, why))
+            .await
+    }
+
+    async fn walk(&self, facts: &ImageFacts<'_>) -> Result<BuildReport> {
+        let pool = facts.name();
+
+        if let Some(outcome) = self.external(facts).await? {
+            return Ok(BuildReport::of(outcome));
         }
-        let Some(base) = self.base(&ask).await? else {
-            let why = format!(
-                "there is no base image; run `laminate install --base IMAGE`, or set spec.baseImage on LayeredPool {pool}"
-            );
-            return Ok(BuildReport {
-                top: BuildOutcome::Waiting(why),
-                ..climb
-            });
+        let Some(base) = self.base(facts).await? else {
+            return Ok(BuildReport::without_base(&pool));
         };
-        if is_real {
-            self.pin_base(&pool, &base).await?;
-        }
-        (climb.base, climb.waiting_base) = (Some(base.image.clone()), base.waiting);
-        let in_pool = || format!("LayeredPool {pool}");
-        climb.packages = recipe::packages(&ask.layered.spec, ask.rendered).with_context(in_pool)?;
-        let custom_name = build::config_name(&pool, CUSTOM);
-        let config = self.catalog.configs.get(&custom_name);
-        let text = ask
-            .dockerfile
-            .or(config.as_ref().map(|config| config.dockerfile()))
-            .filter(|_| selected != Some(CONTENT));
-        let custom = text.map(recipe::custom_dockerfile);
-        let custom = custom
-            .transpose()
-            .with_context(|| format!("BuildConfig {custom_name}: spec.source.dockerfile"))?
-            .flatten();
-        let foreign = config.as_ref().and_then(|config| config.foreign_field());
-        if let Some(field) = foreign.filter(|_| custom.is_some() && !self.catalog.kinds.is_native) {
-            bail!(
-                "BuildConfig {custom_name}: {field} needs OpenShift's builder; use ENV, COPY --from, or dockerStrategy.volumes"
-            );
-        }
-        let packages = recipe::packages_dockerfile(
-            &climb.packages,
-            self.settings.builds.extensions_image.as_deref(),
-        )?;
+        self.execute_all(base::pin(&pool, &|name| self.stream(name), &base))
+            .await?;
 
-        let last = if custom.is_some() || selected == Some(CUSTOM) {
-            CUSTOM
-        } else {
-            CONTENT
-        };
-        let (mut unseen, mut seen) = (
-            recipe::visible(&ask.layered.spec, ask.rendered).with_context(in_pool)?,
-            Rendered::default(),
-        );
-        let mut image = base.image;
-        climb.dockerfile = custom.clone();
-        for (suffix, dockerfile) in [(CONTENT, packages), (CUSTOM, custom)] {
-            let (config, stream) = (
-                build::config_name(&pool, suffix),
-                stream::name(&pool, suffix),
-            );
-            let stage = Stage {
-                pool: &pool,
-                config,
-                stream,
-                dockerfile,
-                below: image,
-                visible: &unseen,
-                architectures: ask.architectures,
-            };
-            let reached = if is_real {
-                self.reach(&stage, &mut climb).await?
-            } else {
-                self.look_ahead(&stage).await?
-            };
-            image = match reached {
-                Reached::Image(image) => image,
-                Reached::Building(what) => {
-                    if is_real && suffix == CONTENT {
-                        self.clear_above(&custom_name).await?;
-                    }
-                    return Ok(BuildReport {
-                        top: BuildOutcome::Building(what),
-                        ..climb
-                    });
-                }
-                Reached::Stuck => return Ok(climb),
-            };
-            climb.is_rebuilt |= self.is_rebuilt(&stage);
-            if suffix == CONTENT && stage.dockerfile.is_some() {
-                climb.packages_image = Some(image.clone());
-            }
-            if is_real && (suffix == CONTENT || last == CUSTOM) {
-                self.catalog.tag(&stage.stream, &[(BUILT, &image)]).await?;
-            }
-            if stage.dockerfile.is_some() && seen.entries.is_empty() {
-                seen = std::mem::take(&mut unseen);
-            }
-        }
-        let rendered = Box::new(recipe::on_top(ask.rendered, &seen));
-        Ok(BuildReport {
-            top: BuildOutcome::Lower {
-                image,
-                stream: stream::name(&pool, last),
-                rendered,
-            },
-            ..climb
-        })
-    }
+        let Workspace {
+            catalog, settings, ..
+        } = &self.workspace;
+        let config = catalog.configs.get(&build::config_name(&pool, CUSTOM));
+        let stages = stages::list(facts, config.as_deref(), settings, catalog.kinds.platform)?;
+        let mut report = BuildReport::starting(&base, &stages);
 
-    async fn look_ahead(&self, stage: &Stage<'_>) -> Result<Reached> {
-        if stage.dockerfile.is_none() {
-            return Ok(Reached::Image(stage.below.clone()));
-        }
-        Ok(self
-            .result(stage, &self.inputs(stage))
+        let Some(with_packages) = self
+            .pass_stage(&stages.of_packages, &base.image, &mut report)
             .await?
-            .map_or_else(|| Reached::Building(stage.config.clone()), Reached::Image))
-    }
-}
+        else {
+            let above = self.builds_of(&stages.custom.config);
+            self.execute_all(report.for_builds_above(&above, catalog.kinds.platform))
+                .await?;
+            return Ok(report);
+        };
+        let Some(lower) = self
+            .pass_stage(&stages.custom, &with_packages, &mut report)
+            .await?
+        else {
+            return Ok(report);
+        };
 
-/// The suffix of the stream that the pool's label names, with or without the pool's name before it.
-fn selected_stream(pool: &MachineConfigPool) -> Result<Option<&'static str>> {
-    let Some(label) = pool
-        .labels()
-        .get(names::SELECTED_IMAGE_STREAM)
-        .filter(|label| !label.is_empty())
-    else {
-        return Ok(None);
-    };
-    let name = pool.name_any();
-    match [CONTENT, CUSTOM, EXTERNAL]
-        .into_iter()
-        .find(|suffix| label == suffix || *label == stream::name(&name, suffix))
-    {
-        None => bail!(
-            "MachineConfigPool {name}: the label {} is {label:?}; use {name}-{CONTENT}, {name}-{CUSTOM} or {name}-{EXTERNAL}",
-            names::SELECTED_IMAGE_STREAM
-        ),
-        found => Ok(found),
+        Ok(report.finished(stages, with_packages, lower))
+    }
+
+    /// The stage's image, once it has one.
+    async fn pass_stage(
+        &self,
+        stage: &Stage,
+        below: &ImageRef,
+        report: &mut BuildReport,
+    ) -> Result<Option<ImageRef>> {
+        let stage_report = self.run_stage(stage, below).await?;
+
+        // A preview too must know of a rebuild, or it would name another image than the pool gets.
+        let is_rebuilt =
+            decide::stage::is_rebuilt(&self.workspace.catalog.builds_of(&stage.config));
+        let image = report.add_stage(stage, stage_report, is_rebuilt);
+
+        if let Some(image) = &image
+            && stage.is_followed
+        {
+            self.execute(&Action::Tag {
+                stream: stage.stream.clone(),
+                tag: BUILT,
+                image: image.clone(),
+            })
+            .await?;
+        }
+        Ok(image)
+    }
+
+    async fn external(&self, facts: &ImageFacts<'_>) -> Result<Option<BuildOutcome>> {
+        let selection = Selection::of(facts.pool)?;
+        let stream = stream::name(&facts.name(), EXTERNAL);
+
+        let mut image = None;
+        if selection.may_be_external() {
+            image = self.follow(&stream, LATEST).await?;
+        }
+
+        Ok(BuildOutcome::of_external(selection, &stream, image))
+    }
+
+    async fn base(&self, facts: &ImageFacts<'_>) -> Result<Option<Base>> {
+        let streams = |name: &str| self.stream(name);
+
+        for source in base::sources(facts, &streams, self.workspace.settings.base.as_deref()) {
+            let newest = match &source.origin {
+                Origin::Stream(stream) => self.follow(stream, LATEST).await?,
+                Origin::Named(named) => Some(self.look_up(named).await?),
+            };
+
+            if let Some(newest) = newest {
+                return Ok(Some(base::choose(
+                    facts,
+                    &streams,
+                    source.chosen_by,
+                    newest,
+                )));
+            }
+        }
+
+        Ok(None)
+    }
+
+    async fn follow_setting(&self, stream: &str, image: Option<&str>) -> Result<()> {
+        self.execute_all(decide::tags::follow_setting(
+            &|name| self.stream(name),
+            stream,
+            image,
+        ))
+        .await
+    }
+
+    async fn for_each_config(
+        &self,
+        pool: &str,
+        decide: impl Fn(&[Arc<Build>]) -> Vec<Action>,
+    ) -> Result<()> {
+        for suffix in [CONTENT, CUSTOM] {
+            let builds = self.builds_of(&build::config_name(pool, suffix));
+            self.execute_all(decide(&builds)).await?;
+        }
+
+        Ok(())
+    }
+
+    async fn execute_all(&self, actions: impl IntoIterator<Item = Action>) -> Result<()> {
+        for action in Vec::from_iter(actions) {
+            self.execute(&action).await?;
+        }
+
+        Ok(())
+    }
+
+    async fn execute(&self, action: &Action) -> Result<()> {
+        if self.is_preview {
+            return Ok(());
+        }
+
+        let workspace = &self.workspace;
+        let catalog = &workspace.catalog;
+
+        match action {
+            Action::Cancel(build, why) => self.backend.cancel(workspace, build, *why).await,
+            Action::Fail(build, why) => self.backend.fail(workspace, build, why).await,
+            Action::Delete(build) => catalog.builds.delete(build.name()).await,
+            Action::Tag { stream, tag, image } => {
+                self.backend.tag(catalog, stream, &[(tag, image)]).await
+            }
+            Action::FollowSetting { stream, image } => {
+                self.set_latest_tag(stream, image.as_deref()).await
+            }
+            Action::PatchStream(name, patch) => catalog.streams.patch(name, patch).await.map(drop),
+            Action::PatchConfig(name, patch) => catalog.configs.patch(name, patch).await.map(drop),
+            Action::CreateStream(stream) => catalog.streams.create(stream).await.map(drop),
+            Action::CreateConfig(config) => catalog.configs.create(config).await.map(drop),
+        }
+    }
+
+    async fn set_latest_tag(&self, name: &str, image: Option<&str>) -> Result<()> {
+        let catalog = &self.workspace.catalog;
+        let Some((version, stream)) = catalog.streams.versioned(name) else {
+            return Ok(());
+        };
+
+        let mut tags = stream.spec_tags.clone();
+        tags.retain(|entry| entry.name != LATEST);
+        tags.extend(image.map(|image| SpecTag::following(LATEST, image)));
+
+        let patch = json!({
+            "metadata": {"resourceVersion": version, "annotations": {decide::tags::SET_FROM: image}},
+            "spec": {"tags": tags},
+        });
+        catalog.streams.patch(name, &patch).await?;
+
+        if image.is_none() {
+            self.backend.untag(catalog, name, Some(LATEST), &[]).await?;
+        }
+        Ok(())
+    }
+
+    /// A preview goes by what the registry holds, as though nothing had been tried.
+    fn builds_of(&self, config: &str) -> Vec<Arc<Build>> {
+        if self.is_preview {
+            return Vec::new();
+        }
+
+        self.workspace.catalog.builds_of(config)
+    }
+
+    fn stream(&self, name: &str) -> Option<Arc<Stream>> {
+        self.workspace.catalog.streams.get(name)
+    }
+
+    fn with_objects<T>(&self, decide: impl FnOnce(&ObjectFacts<'_>) -> T) -> T {
+        let catalog = &self.workspace.catalog;
+
+        decide(&ObjectFacts {
+            streams: &|name| catalog.streams.get(name),
+            configs: &|name| catalog.configs.get(name),
+            settings: &self.workspace.settings,
+            platform: catalog.kinds.platform,
+        })
     }
 }

@@ -1,17 +1,18 @@
-//! The image at the top of the ladder: the config layer on the last build.
+//! A pool's finished image: the config layer on the last build.
 //!
-//! An image stays valid until the user changes an input, whichever release made it. So where this
-//! release would assemble other bytes from the same inputs, the recorded image is kept, and a
-//! warning says that a correction waits. The controller and `laminate plan` both ask here.
+//! `plan::build::output` says when an image on record is kept in its place. The controller and
+//! `laminate plan` both ask here, and nothing is written.
 
 use anyhow::{Result, bail};
 
-use super::{BuildReport, Builder};
+use super::Builder;
 use crate::api::describe;
 use crate::api::reference::ImageRef;
 use crate::build::append::{Assembled, Recipe};
 use crate::image::bootable::NO_KERNEL;
 use crate::image::{Unfit, built};
+use crate::plan::build::output;
+use crate::plan::build::report::BuildReport;
 use crate::plan::history::History;
 
 pub struct Output {
@@ -22,50 +23,44 @@ pub struct Output {
 }
 
 impl Builder {
-    /// Writes nothing.
     pub async fn output(
         &self,
         stream: &str,
         recipe: Recipe<'_>,
-        climb: &BuildReport,
+        report: &BuildReport,
         history: &History,
     ) -> Result<Output> {
-        let repository = self.repository(stream)?;
-        let recorded =
-            history.made_of(&repository.repository(), recipe.lower, recipe.rendered_name);
-        let recorded = recorded
-            .filter(|_| !climb.is_rebuilt)
-            .map(|revision| revision.image());
+        let repository = self.workspace.repository(stream)?.repository();
+        let recorded = history.made_of(&repository, recipe.lower, recipe.rendered_name);
 
-        let fresh = match self.assemble(stream, recipe, climb).await {
+        let fresh = match self.assemble(stream, recipe, report).await {
             Err(error) if !error.is::<Unfit>() => return Err(error),
             fresh => fresh,
         };
-        let Some(recorded) = recorded else {
+
+        let fresh_image = fresh.as_ref().map(|fresh| &fresh.image).map_err(describe);
+        let recorded = recorded.map(|revision| revision.image());
+        let Some((kept, warning)) =
+            output::to_keep(recipe.pool, recorded, fresh_image, report.is_rebuilt)
+        else {
             return fresh;
         };
 
-        let is_same = fresh.as_ref().is_ok_and(|fresh| fresh.image == *recorded);
-        if is_same || !self.appender.registry.exists(&recorded.into()).await? {
+        if !self
+            .workspace
+            .appender
+            .registry
+            .exists(&kept.into())
+            .await?
+        {
             return fresh;
         }
 
-        let warnings = match fresh {
-            Ok(Output { mut warnings, .. }) => {
-                warnings.push(format!(
-                    "an earlier release made this image, and a correction waits; it arrives with the next edit, or with `laminate rebuild {}`",
-                    recipe.pool
-                ));
-                warnings
-            }
-            Err(refusal) => vec![format!(
-                "an earlier release made this image, and the next edit will be refused: {}",
-                describe(&refusal)
-            )],
-        };
+        let mut warnings = fresh.map(|fresh| fresh.warnings).unwrap_or_default();
+        warnings.push(warning);
 
         Ok(Output {
-            image: recorded.clone(),
+            image: kept.clone(),
             assembled: None,
             warnings,
         })
@@ -75,19 +70,20 @@ impl Builder {
         &self,
         stream: &str,
         recipe: Recipe<'_>,
-        climb: &BuildReport,
+        report: &BuildReport,
     ) -> Result<Output> {
-        let assembled = self.appender.assemble(recipe).await?;
+        let assembled = self.workspace.appender.assemble(recipe).await?;
         if !assembled.is_bootable {
             bail!(Unfit(format!("the image {}: {NO_KERNEL}", recipe.lower)));
         }
 
         let mut warnings = assembled.warnings.clone();
-        if let Some(dockerfile) = &climb.dockerfile {
+        if let Some(dockerfile) = &report.dockerfile {
             warnings.extend(self.unwritten_mounts(dockerfile, recipe).await?);
         }
 
         let image = self
+            .workspace
             .repository(stream)?
             .pinned(&assembled.top.blob.digest)?;
         Ok(Output {
@@ -98,19 +94,15 @@ impl Builder {
     }
 
     async fn unwritten_mounts(&self, dockerfile: &str, recipe: Recipe<'_>) -> Result<Vec<String>> {
-        let lower = self.appender.lower(recipe.lower).await?;
-        let base = self.appender.built_on(&lower, recipe).await?;
+        let appender = &self.workspace.appender;
+        let lower = appender.lower(recipe.lower).await?;
+        let base = appender.built_on(&lower, recipe).await?;
 
-        let Some(platform) = lower.platforms.first() else {
-            return Ok(Vec::new());
-        };
-        let Some(base) = base
-            .as_ref()
-            .and_then(|base| base.facts_of(&platform.architecture))
-        else {
-            return Ok(Vec::new());
-        };
+        let warnings = lower.platforms.first().and_then(|platform| {
+            let base = base.as_ref()?.facts_of(&platform.architecture)?;
+            Some(built::unwritten_mounts(dockerfile, base, &platform.facts))
+        });
 
-        Ok(built::unwritten_mounts(dockerfile, base, &platform.facts))
+        Ok(warnings.unwrap_or_default())
     }
 }

@@ -1,8 +1,11 @@
 //! buildah as a child of the controller, for a controller that runs outside a pod.
+//!
+//! Each run has a temporary directory for its files and its log. A restarted controller starts it again.
 
 use std::collections::HashMap;
-use std::fs::{self, File};
-use std::path::PathBuf;
+use std::fs::{self, File, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -13,7 +16,8 @@ use tempfile::TempDir;
 use tokio::process::Command;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Places, Progress, Work, contents, verdict};
+use super::verdict::{self, Progress};
+use super::work::{Places, Ulimits, Work, contents};
 use crate::api::{describe, lock};
 
 pub struct Local {
@@ -52,99 +56,128 @@ impl Local {
     }
 
     async fn start(&self, work: &Work<'_>) -> Result<Run> {
+        // It holds the registry's login, and the build's Secrets.
         let directory = tempfile::Builder::new()
-            .permissions(std::os::unix::fs::PermissionsExt::from_mode(0o700))
+            .permissions(Permissions::from_mode(0o700))
             .tempdir()?;
+        write_inputs(work, directory.path()).await?;
+
         let at = |name: &str| directory.path().join(name).display().to_string();
-        let write = |path: String, bytes: &[u8]| {
-            fs::create_dir_all(crate::config::paths::split(&path).0)
-                .and_then(|()| fs::write(&path, bytes))
-        };
-        work.files()
-            .iter()
-            .try_for_each(|(name, text)| write(at(&format!("context/{name}")), text.as_bytes()))?;
-        write(
-            at("auth.json"),
-            work.access.credentials.to_json().as_bytes(),
-        )?;
-        for (index, volume) in work.build.volumes().iter().enumerate() {
-            fs::create_dir_all(at(&format!("volumes/{index}")))?;
-            contents(work.cluster, volume)
-                .await?
-                .iter()
-                .try_for_each(|(name, bytes)| {
-                    write(at(&format!("volumes/{index}/{name}")), bytes)
-                })?;
-        }
-        let (log_path, digest_file) = (PathBuf::from(at("log")), at("digest"));
         let places = Places {
             context: &at("context"),
             auth_file: Some(&at("auth.json")),
             volumes: &at("volumes"),
-            digest_file: &digest_file,
+            digest_file: &at("digest"),
         };
-        let limits = [Resource::Nofile, Resource::Nproc]
-            .map(|resource| getrlimit(resource).maximum.unwrap_or(1 << 20));
-        let log = File::options().create(true).append(true).open(&log_path)?;
-        let buildah = |args: Vec<String>| {
-            let mut command = Command::new("buildah");
-            command
-                .arg("--root")
-                .arg(self.storage.join("root"))
-                .arg("--runroot")
-                .arg(self.storage.join("run"))
-                .arg("--storage-driver=overlay");
-            command
-                .args(args)
-                .envs(&work.settings.proxy)
-                .env("CONTAINERS_REGISTRIES_CONF", at("context/registries.conf"));
-            command
-                .stdin(Stdio::null())
-                .stdout(log.try_clone()?)
-                .stderr(log.try_clone()?)
-                .kill_on_drop(true);
-            std::io::Result::Ok(command)
+
+        let most = |resource| getrlimit(resource).maximum.unwrap_or(1 << 20);
+        let limits = Ulimits {
+            files: most(Resource::Nofile),
+            processes: most(Resource::Nproc),
         };
-        let [build, push] = work.commands(&places, limits).map(buildah);
-        let (mut build, mut push) = (build?, push?);
-        let run = async move {
-            if !build
-                .status()
-                .await
-                .context("starting buildah; install it, or set builds.runner to Job")?
-                .success()
-            {
-                return Ok(verdict::of_build_step(&read_log(&log_path)));
-            } else if !push.status().await?.success() {
-                return Ok(verdict::refused_push());
-            }
-            Ok(Progress::Pushed(
-                fs::read_to_string(digest_file)?.trim().to_owned(),
-            ))
-        };
-        let own_deadline = work.build.spec()["completionDeadlineSeconds"]
-            .as_u64()
-            .map(Duration::from_secs);
-        let (deadline, progress) = (
-            own_deadline.unwrap_or(work.settings.builds.deadline.duration()),
-            Arc::new(Mutex::new(Progress::Running)),
+        let build = self.buildah(
+            work,
+            directory.path(),
+            work.build_arguments(&places, limits),
+        )?;
+        let push = self.buildah(work, directory.path(), work.push_arguments(&places))?;
+
+        let deadline = Duration::from_secs(work.deadline_seconds());
+        let run = tokio::time::timeout(
+            deadline,
+            build_and_push(build, push, directory.path().to_owned()),
         );
+
+        let progress = Arc::new(Mutex::new(Progress::Running));
         let outcome = Arc::clone(&progress);
         let task = tokio::spawn(async move {
-            let ended: Result<Progress> = tokio::time::timeout(deadline, run)
-                .await
-                .unwrap_or_else(|_| Ok(verdict::out_of_time()));
-            *lock(&outcome) = ended
-                .unwrap_or_else(|error| Progress::Failed("GenericBuildFailed", describe(&error)));
+            let ended = match run.await {
+                Ok(Ok(ended)) => ended,
+                Ok(Err(error)) => Progress::Failed("GenericBuildFailed", describe(&error)),
+                Err(_) => verdict::out_of_time(),
+            };
+            *lock(&outcome) = ended;
         });
+
         Ok(Run {
             _task: AbortOnDropHandle::new(task),
             progress,
             directory,
         })
     }
+
+    fn buildah(&self, work: &Work<'_>, directory: &Path, args: Vec<String>) -> Result<Command> {
+        let log = File::options()
+            .create(true)
+            .append(true)
+            .open(directory.join("log"))?;
+        let mut command = Command::new("buildah");
+
+        command.arg("--root").arg(self.storage.join("root"));
+        command.arg("--runroot").arg(self.storage.join("run"));
+        command.arg("--storage-driver=overlay").args(args);
+
+        command.envs(&work.settings.proxy);
+        command.env(
+            "CONTAINERS_REGISTRIES_CONF",
+            directory.join("context/registries.conf"),
+        );
+
+        command
+            .stdin(Stdio::null())
+            .stdout(log.try_clone()?)
+            .stderr(log);
+        command.kill_on_drop(true);
+
+        Ok(command)
+    }
 }
 
-fn read_log(path: &std::path::Path) -> String {
+async fn write_inputs(work: &Work<'_>, directory: &Path) -> Result<()> {
+    fs::write(
+        directory.join("auth.json"),
+        work.access.credentials.to_json(),
+    )?;
+
+    let context = directory.join("context");
+    fs::create_dir(&context)?;
+    for (name, text) in work.files() {
+        fs::write(context.join(name), text)?;
+    }
+
+    for (index, volume) in work.build.spec.volumes().iter().enumerate() {
+        let mounted = directory.join(format!("volumes/{index}"));
+        fs::create_dir_all(&mounted)?;
+
+        for (name, bytes) in contents(work.cluster, volume).await? {
+            fs::write(mounted.join(name), bytes)?;
+        }
+    }
+
+    Ok(())
+}
+
+async fn build_and_push(
+    mut build: Command,
+    mut push: Command,
+    directory: PathBuf,
+) -> Result<Progress> {
+    let built = build
+        .status()
+        .await
+        .context("starting buildah; install it, or set builds.runner to Job")?;
+    if !built.success() {
+        return Ok(verdict::of_build_step(&read_log(&directory.join("log"))));
+    }
+
+    if !push.status().await?.success() {
+        return Ok(verdict::refused_push());
+    }
+
+    let digest = fs::read_to_string(directory.join("digest"))?;
+    Ok(Progress::Pushed(digest.trim().to_owned()))
+}
+
+fn read_log(path: &Path) -> String {
     String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned()
 }

@@ -1,11 +1,22 @@
 //! A build's Job and pod → how far it has got, or why it failed.
+//!
+//! The reason decides whether the same build is tried again; see `Build::may_pass`.
 
 use jiff::Timestamp;
 use k8s_openapi::api::batch::v1::Job;
-use k8s_openapi::api::core::v1::{ContainerStatus, Pod};
+use k8s_openapi::api::core::v1::{ContainerStatus, Pod, PodStatus};
 
-use super::Progress;
 use crate::api::span::Span;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Progress {
+    Pending(String),
+    Running,
+    /// With the digest.
+    Pushed(String),
+    /// With one of OpenShift's reasons, or one in their style.
+    Failed(&'static str, String),
+}
 
 /// A step of the Containerfile failed, unless buildah never had an image to run it in.
 pub fn of_build_step(log: &str) -> Progress {
@@ -43,21 +54,19 @@ pub fn of_job(
     pending_timeout: Span,
     now: Timestamp,
 ) -> Progress {
-    let conditions = job
+    let mut conditions = job
         .status
         .iter()
         .flat_map(|status| status.conditions.iter().flatten());
-    let ended = conditions.into_iter().find(|condition| {
+    let failure = conditions.find(|condition| {
         matches!(condition.type_.as_str(), "Failed" | "FailureTarget") && condition.status == "True"
     });
-    if ended.is_some_and(|condition| condition.reason.as_deref() == Some("DeadlineExceeded")) {
+    if failure.is_some_and(|failure| failure.reason.as_deref() == Some("DeadlineExceeded")) {
         return out_of_time();
     }
-    let is_late = job
-        .metadata
-        .creation_timestamp
-        .as_ref()
-        .is_some_and(|created| pending_timeout.after(created.0) < now);
+
+    let created = job.metadata.creation_timestamp.as_ref();
+    let is_late = created.is_some_and(|created| pending_timeout.after(created.0) < now);
     let waiting = |reason: &'static str, message: String| {
         if is_late {
             Progress::Failed(reason, message)
@@ -65,95 +74,103 @@ pub fn of_job(
             Progress::Pending(message)
         }
     };
-    let Some(status) = pod.and_then(|pod| pod.status.as_ref()) else {
-        return match ended {
-            Some(_) => {
-                Progress::Failed("BuildPodDeleted", "the build's pod was deleted".to_owned())
-            }
-            None => waiting(
-                "CannotCreateBuildPod",
-                "the Job has no pod; look at its events, and at quotas and Pod Security".to_owned(),
-            ),
+    let deleted = Progress::Failed("BuildPodDeleted", "the build's pod was deleted".to_owned());
+
+    let Some(Pod {
+        metadata,
+        status: Some(status),
+        ..
+    }) = pod
+    else {
+        let no_pod = "the Job has no pod; look at its events, and at quotas and Pod Security";
+        return if failure.is_some() {
+            deleted
+        } else {
+            waiting("CannotCreateBuildPod", no_pod.to_owned())
         };
     };
-    let condition = |kind: &str| {
-        status
-            .conditions
-            .iter()
-            .flatten()
-            .find(|condition| condition.type_ == kind)
-    };
-    let disrupted = condition("DisruptionTarget").filter(|condition| condition.status == "True");
-    if status.reason.as_deref() == Some("Evicted") || disrupted.is_some() {
-        let why = status
-            .message
-            .clone()
-            .or_else(|| disrupted?.message.clone())
-            .unwrap_or_default();
+
+    if let Some(why) = eviction(status) {
         return Progress::Failed(
             "BuildPodEvicted",
             format!("the build's pod was evicted: {why}"),
         );
-    } else if let Some(unscheduled) =
-        condition("PodScheduled").filter(|condition| condition.status == "False")
-    {
+    }
+    if let Some(why) = pod_condition(status, "PodScheduled", "False") {
         return waiting(
             "BuildPodUnschedulable",
-            format!(
-                "the pod cannot be scheduled: {}",
-                unscheduled.message.as_deref().unwrap_or_default()
-            ),
+            format!("the pod cannot be scheduled: {why}"),
         );
-    } else if pod.is_some_and(|pod| pod.metadata.deletion_timestamp.is_some()) {
-        return Progress::Failed("BuildPodDeleted", "the build's pod was deleted".to_owned());
     }
+    if metadata.deletion_timestamp.is_some() {
+        return deleted;
+    }
+
     let mut containers = status
         .init_container_statuses
         .iter()
         .chain(&status.container_statuses)
         .flatten();
-    containers
-        .find_map(|container| of_container(container, log))
+    let progress = containers.find_map(|container| of_container(container, log));
+
+    progress
         .unwrap_or_else(|| waiting("CannotCreateBuildPod", "the pod has not started".to_owned()))
+}
+
+/// Why the pod was evicted, if it was.
+fn eviction(status: &PodStatus) -> Option<&str> {
+    let disruption = pod_condition(status, "DisruptionTarget", "True");
+    if status.reason.as_deref() != Some("Evicted") && disruption.is_none() {
+        return None;
+    }
+
+    Some(status.message.as_deref().or(disruption).unwrap_or_default())
+}
+
+/// The condition's message, if it has this status.
+fn pod_condition<'a>(status: &'a PodStatus, kind: &str, wanted: &str) -> Option<&'a str> {
+    let mut conditions = status.conditions.iter().flatten();
+    let condition =
+        conditions.find(|condition| condition.type_ == kind && condition.status == wanted)?;
+
+    Some(condition.message.as_deref().unwrap_or_default())
 }
 
 /// `None` if it has not started yet, or has handed over to the next.
 fn of_container(container: &ContainerStatus, log: &str) -> Option<Progress> {
+    const PULL_FAILURES: [&str; 3] = ["ErrImagePull", "ImagePullBackOff", "InvalidImageName"];
+
     let state = container.state.as_ref()?;
+    let is_push = container.name == "push";
+
     if let Some(waiting) = &state.waiting {
-        let said = waiting.message.as_deref().unwrap_or_default();
-        return matches!(
-            waiting.reason.as_deref(),
-            Some("ErrImagePull" | "ImagePullBackOff" | "InvalidImageName")
-        )
-        .then(|| {
-            Progress::Failed(
-                "PullBuilderImageFailed",
-                format!("the setting builds.image cannot be pulled: {said}"),
-            )
-        })
-        .or((container.name == "push" && !log.is_empty()).then_some(Progress::Running));
+        if PULL_FAILURES.contains(&waiting.reason.as_deref().unwrap_or_default()) {
+            let said = waiting.message.as_deref().unwrap_or_default();
+            let message = format!("the setting builds.image cannot be pulled: {said}");
+            return Some(Progress::Failed("PullBuilderImageFailed", message));
+        }
+
+        return (is_push && !log.is_empty()).then_some(Progress::Running);
     }
+
     let Some(ended) = &state.terminated else {
         return state.running.as_ref().map(|_| Progress::Running);
     };
-    match (container.name.as_str(), ended.exit_code) {
-        ("push", 0) => Some(Progress::Pushed(
-            ended
-                .message
-                .as_deref()
-                .unwrap_or_default()
-                .trim()
-                .to_owned(),
-        )),
-        (_, 0) => None,
-        _ if ended.reason.as_deref() == Some("OOMKilled") => Some(Progress::Failed(
-            "OutOfMemoryKilled",
-            "the build ran out of memory; raise the setting builds.resources".to_owned(),
-        )),
-        ("push", _) => Some(refused_push()),
-        _ => Some(of_build_step(log)),
+    if ended.exit_code == 0 {
+        let digest = ended.message.as_deref().unwrap_or_default().trim();
+        return is_push.then(|| Progress::Pushed(digest.to_owned()));
     }
+
+    if ended.reason.as_deref() == Some("OOMKilled") {
+        let message = "the build ran out of memory; raise the setting builds.resources";
+        return Some(Progress::Failed("OutOfMemoryKilled", message.to_owned()));
+    }
+
+    Some(if is_push {
+        refused_push()
+    } else {
+        of_build_step(log)
+    })
 }
 
 #[cfg(test)]

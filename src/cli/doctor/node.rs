@@ -155,7 +155,7 @@ mod tests {
         let without_fallback = changed(|report| report.boot_fallback = Some(BootFallback::None));
         let unable = changed(|report| report.failure = Some(failure));
         let sick = finding(&NodeView {
-            health: Health::Bad,
+            health: Health::NotReady,
             ..staged()
         });
 

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use crate::api::build::{BuildConfig, Volume};
 use crate::api::reference::ImageRef;
-use crate::api::{sha256_hex, stream};
+use crate::api::sha256_hex;
 use crate::config::rendered::Rendered;
 
 pub struct Inputs<'a> {
@@ -37,10 +37,12 @@ impl Inputs<'_> {
         format!("{:.32}", sha256_hex(all.to_string().as_bytes()))
     }
 
-    fn option(&self, field: &str) -> Vec<&Value> {
-        self.config
-            .iter()
-            .flat_map(|config| stream::items(&config.strategy()[field]))
-            .collect()
+    /// The items of a list in `dockerStrategy`, as they are stored.
+    fn option(&self, field: &str) -> &[Value] {
+        let list = self
+            .config
+            .and_then(|config| config.raw_strategy()[field].as_array());
+
+        list.map(Vec::as_slice).unwrap_or_default()
     }
 }

@@ -1,9 +1,11 @@
 //! What a pool asks for → the Containerfiles of its builds, and the files that they may see.
+//!
+//! These texts go into the hash of a build's inputs, so a change to one builds every pool again.
 
 use std::collections::BTreeSet;
 
-use anyhow::{Context, Result, bail, ensure};
-use parse_dockerfile::Instruction;
+use anyhow::{Context, Result, ensure};
+use parse_dockerfile::{Dockerfile, Instruction};
 use serde_json::json;
 
 use crate::api::image_name::Name;
@@ -15,6 +17,9 @@ use crate::config::trust;
 use crate::plan::rollout::node::NodeView;
 
 pub const EMPTY_DOCKERFILE: &str = include_str!("../../../templates/build/custom.Containerfile");
+/// What laminate's own BuildConfig says while there are no packages.
+pub const NO_PACKAGES: &str = "FROM configs\n";
+const EXTENSIONS_MOUNT: &str = "source=/usr/share/rpm-ostree/extensions,target=/run/extensions";
 const INSTALL: &str = include_str!("../../../templates/build/install-packages.sh");
 const RUN_IF_INSTALLED: &str = r#"if command -v "$0" >/dev/null; then "$0"; fi"#;
 /// The name under which a Dockerfile finds the image below.
@@ -60,28 +65,29 @@ const KERNELS: [(&str, &[&str]); 2] = [
 
 /// In order. One with a dash before it is to be removed.
 pub fn packages(spec: &LayeredPoolSpec, rendered: &Rendered) -> Result<Vec<String>> {
-    spec.packages
-        .iter()
-        .try_for_each(|name| check_package(name))
-        .context("spec.packages")?;
-    let mut all: BTreeSet<String> = spec.packages.iter().cloned().collect();
+    let mut all = BTreeSet::new();
+
+    for name in &spec.packages {
+        check_package(name).context("spec.packages")?;
+        all.insert(name.clone());
+    }
+
     for extension in &rendered.extensions {
-        match EXTENSIONS.iter().find(|(name, _)| name == extension) {
-            Some((_, packages)) => all.extend(packages.iter().map(|name| (*name).to_owned())),
-            None => drop(all.insert(extension.clone())),
-        }
+        let known = EXTENSIONS.iter().find(|(name, _)| name == extension);
+        let itself = [extension.as_str()];
+        let packages = known.map_or(&itself[..], |(_, packages)| packages);
+
+        all.extend(packages.iter().map(|name| (*name).to_owned()));
     }
-    if let Some((_, packages)) = KERNELS
+
+    let kernel = KERNELS
         .iter()
-        .find(|(name, _)| Some(*name) == rendered.kernel_type.as_deref())
-    {
-        all.extend(
-            packages
-                .iter()
-                .map(|name| (*name).to_owned())
-                .chain(DEFAULT_KERNEL.map(|name| format!("-{name}"))),
-        );
+        .find(|(name, _)| Some(*name) == rendered.kernel_type.as_deref());
+    if let Some((_, packages)) = kernel {
+        all.extend(packages.iter().map(|name| (*name).to_owned()));
+        all.extend(DEFAULT_KERNEL.map(|name| format!("-{name}")));
     }
+
     Ok(all.into_iter().collect())
 }
 
@@ -90,24 +96,22 @@ pub fn packages_dockerfile(
     packages: &[String],
     extensions_image: Option<&str>,
 ) -> Result<Option<String>> {
-    let image = extensions_image
-        .map(str::parse::<Name>)
-        .transpose()
-        .context("the setting builds.extensionsImage")?;
-    let mount = image.map(|image| {
-        format!("--mount=type=bind,from={image},source=/usr/share/rpm-ostree/extensions,target=/run/extensions ")
-    });
-    let argv: Vec<&str> = ["/bin/sh", "-c", INSTALL, "install-packages"]
-        .into_iter()
-        .chain(packages.iter().map(String::as_str))
-        .collect();
-    Ok((!packages.is_empty()).then(|| {
-        format!(
-            "FROM {BELOW}\nRUN {}{}\n",
-            mount.unwrap_or_default(),
-            json!(argv)
-        )
-    }))
+    let mut mount = String::new();
+    if let Some(image) = extensions_image {
+        let image: Name = image
+            .parse()
+            .context("the setting builds.extensionsImage")?;
+        mount = format!("--mount=type=bind,from={image},{EXTENSIONS_MOUNT} ");
+    }
+
+    if packages.is_empty() {
+        return Ok(None);
+    }
+
+    let mut argv = vec!["/bin/sh", "-c", INSTALL, "install-packages"];
+    argv.extend(packages.iter().map(String::as_str));
+
+    Ok(Some(format!("FROM {BELOW}\nRUN {mount}{}\n", json!(argv))))
 }
 
 /// The user's text as a whole file, or `None` if it has no instruction.
@@ -117,50 +121,64 @@ pub fn custom_dockerfile(text: &str) -> Result<Option<String>> {
         "it has {} bytes, and the limit is {MAX_DOCKERFILE_BYTES}; shorten it",
         text.len()
     );
-    let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
-    // The parser takes no file without a FROM, and a FROM inside a heredoc is none.
-    let prefixed = format!("FROM {BELOW}\n{text}");
-    let has_from = match parse_dockerfile::parse(&prefixed) {
-        Ok(parsed) => parsed.stages().len() > 1,
-        // buildah will say what is wrong with it, in the Build's log.
-        Err(_) => text
-            .lines()
-            .any(|line| line.trim_start().to_uppercase().starts_with("FROM ")),
-    };
-    let whole = if has_from { text } else { prefixed };
+
+    let whole = with_from(text.trim_start_matches('\u{feff}').replace("\r\n", "\n"));
+
+    // buildah will say what is wrong with it, in the Build's log.
     let Ok(parsed) = parse_dockerfile::parse(&whole) else {
         return Ok(Some(whole));
     };
-    let mut ours: BTreeSet<String> = [BELOW.to_owned()].into();
+    ensure!(
+        ends_on_below(&parsed),
+        "its last stage does not start from {BELOW}, so the pool's base would be lost; write \
+         `FROM {BELOW}` there"
+    );
+
+    let is_work = |instruction: &Instruction<'_>| {
+        !matches!(instruction, Instruction::From(_) | Instruction::Arg(_))
+    };
+    let does_work = parsed.instructions.iter().any(is_work);
+
+    Ok(does_work.then(|| whole.clone()))
+}
+
+/// Bare instructions get a `FROM`. The parser takes no file without, and one inside a heredoc is none.
+fn with_from(text: String) -> String {
+    let prefixed = format!("FROM {BELOW}\n{text}");
+    let has_own = match parse_dockerfile::parse(&prefixed) {
+        Ok(parsed) => parsed.stages().len() > 1,
+        Err(_) => text.lines().any(is_from),
+    };
+
+    if has_own { text } else { prefixed }
+}
+
+/// Whether the last stage stands on [`BELOW`], or on an image that only the build can name.
+fn ends_on_below(dockerfile: &Dockerfile<'_>) -> bool {
+    let mut ours = BTreeSet::from([BELOW.to_owned()]);
     let mut is_on_ours = false;
-    for stage in parsed.stages() {
+
+    for stage in dockerfile.stages() {
         let image = &stage.from.image.value;
         is_on_ours = ours.contains(&image.to_lowercase()) || image.contains('$');
-        ours.extend(
-            stage
-                .from
-                .as_
-                .as_ref()
-                .filter(|_| is_on_ours)
-                .map(|(_, name)| name.value.to_lowercase()),
-        );
+
+        if let Some((_, name)) = &stage.from.as_
+            && is_on_ours
+        {
+            ours.insert(name.value.to_lowercase());
+        }
     }
-    if !is_on_ours {
-        bail!(
-            "its last stage does not start from {BELOW}, so the pool's base would be lost; write `FROM {BELOW}` there"
-        );
-    }
-    let does_work = parsed
-        .instructions
-        .iter()
-        .any(|instruction| !matches!(instruction, Instruction::From(_) | Instruction::Arg(_)));
-    Ok(does_work.then(|| whole.clone()))
+
+    is_on_ours
+}
+
+fn is_from(line: &str) -> bool {
+    line.trim_start().to_uppercase().starts_with("FROM ")
 }
 
 /// Adds the stage that gives [`BELOW`] its meaning, after any directives and global arguments.
 /// That stage trusts the CA anchors in `visible`, which a package repository may need.
 pub fn pinned(dockerfile: &str, below: &ImageRef, visible: &Rendered) -> String {
-    let is_from = |line: &&str| line.trim_start().to_uppercase().starts_with("FROM ");
     let start: usize = dockerfile
         .split_inclusive('\n')
         .take_while(|line| !is_from(line))

@@ -1,9 +1,12 @@
-//! Two products → why the second one exists.
+//! Two images of a pool → why the second one exists.
+//!
+//! The answer is a revision's trigger and cause, which `laminate history` shows.
 
 use std::collections::BTreeMap;
 
 use super::Newest;
 use crate::api::revision::{BuiltImage, Trigger};
+use crate::api::some_of;
 
 /// Beyond this many, MachineConfigs are counted instead of named.
 const NAMED: usize = 3;
@@ -13,108 +16,110 @@ pub fn of(previous: Option<&BuiltImage>, newest: Newest<'_>) -> (Trigger, String
     let Some(old) = previous else {
         return (Trigger::TakeOver, "pool taken over".to_owned());
     };
-    if new.lower.is_none() {
+
+    if new.is_external() {
         return (
             Trigger::External,
             format!("external image {}", new.image.short()),
         );
     }
-    if old.lower.is_none() {
+    if old.is_external() {
         return (Trigger::Config, "external image removed".to_owned());
     }
-    let mut causes: Vec<(Trigger, String)> = Vec::new();
+
+    let (triggers, words): (Vec<Trigger>, Vec<String>) =
+        changed_inputs(old, new).into_iter().unzip();
+    if let Some(trigger) = triggers.first() {
+        return (*trigger, words.join("; "));
+    }
+
+    let (trigger, words) = other_cause(old, newest);
+    (trigger, words.to_owned())
+}
+
+fn changed_inputs(old: &BuiltImage, new: &BuiltImage) -> Vec<(Trigger, String)> {
+    let mut causes = Vec::new();
+
     if old.rendered_config != new.rendered_config {
         causes.push((Trigger::Config, edits(old, new)));
     }
-    if let Some(base) = new
-        .base
-        .as_ref()
-        .filter(|base| Some(*base) != old.base.as_ref())
+    if let Some(base) = &new.base
+        && new.base != old.base
     {
         causes.push((Trigger::Base, format!("base updated to {}", base.short())));
     }
     if old.packages != new.packages {
         causes.push((Trigger::Build, "packages changed".to_owned()));
     }
-    if causes.is_empty()
-        && old.lower == new.lower
-        && old.image.repository() == new.image.repository()
-    {
-        causes.push((
+
+    causes
+}
+
+/// With the same configs, base and packages.
+fn other_cause(old: &BuiltImage, newest: Newest<'_>) -> (Trigger, &'static str) {
+    let new = newest.product;
+    let is_custom = |built: &BuiltImage| built.image.repository().ends_with("-custom");
+
+    if old.image.repository() != new.image.repository() {
+        let words = match (is_custom(old), is_custom(new)) {
+            (_, true) => "custom Dockerfile added",
+            (true, false) => "custom Dockerfile no longer used",
+            (false, false) => "image repository changed",
+        };
+        return (Trigger::Build, words);
+    }
+
+    if old.lower == new.lower {
+        (
             Trigger::Retrigger,
-            "made again with this release's corrections".to_owned(),
-        ));
+            "made again with this release's corrections",
+        )
+    } else if newest.retriggered {
+        (Trigger::Retrigger, "build retriggered")
+    } else {
+        (Trigger::Build, "Dockerfile or build inputs changed")
     }
-    if causes.is_empty() {
-        causes.push(
-            match (
-                old.image.repository() == new.image.repository(),
-                newest.retriggered,
-            ) {
-                (true, true) => (Trigger::Retrigger, "build retriggered".to_owned()),
-                (true, false) => (
-                    Trigger::Build,
-                    "Dockerfile or build inputs changed".to_owned(),
-                ),
-                (false, _) if new.image.repository().ends_with("-custom") => {
-                    (Trigger::Build, "custom Dockerfile added".to_owned())
-                }
-                (false, _) if old.image.repository().ends_with("-custom") => (
-                    Trigger::Build,
-                    "custom Dockerfile no longer used".to_owned(),
-                ),
-                (false, _) => (Trigger::Build, "image repository changed".to_owned()),
-            },
-        );
-    }
-    let words: Vec<&str> = causes.iter().map(|(_, words)| words.as_str()).collect();
-    (
-        causes
-            .first()
-            .map_or(Trigger::Build, |(trigger, _)| *trigger),
-        words.join("; "),
-    )
 }
 
 fn edits(old: &BuiltImage, new: &BuiltImage) -> String {
-    fn by_name(product: &BuiltImage) -> BTreeMap<&str, &str> {
-        product
-            .sources
-            .iter()
-            .map(|source| (source.name.as_str(), source.fingerprint.as_str()))
-            .collect()
-    }
-    let (old, new) = (by_name(old), by_name(new));
-    let edited = new
-        .iter()
-        .filter(|(name, print)| old.get(*name).is_some_and(|before| before != *print));
-    let groups: [(&str, Vec<&str>); 3] = [
-        ("edited", edited.map(|(name, _)| *name).collect()),
+    let old = fingerprints(old);
+    let new = fingerprints(new);
+
+    let kept = new.keys().filter(|name| old.contains_key(*name));
+    let groups: [(&str, Vec<&&str>); 3] = [
+        (
+            "edited",
+            kept.filter(|name| old.get(*name) != new.get(*name))
+                .collect(),
+        ),
         (
             "added",
-            new.keys()
-                .copied()
-                .filter(|name| !old.contains_key(name))
-                .collect(),
+            new.keys().filter(|name| !old.contains_key(*name)).collect(),
         ),
         (
             "deleted",
-            old.keys()
-                .copied()
-                .filter(|name| !new.contains_key(name))
-                .collect(),
+            old.keys().filter(|name| !new.contains_key(*name)).collect(),
         ),
     ];
+
+    let groups = groups.iter().filter(|(_, names)| !names.is_empty());
     let words: Vec<String> = groups
-        .iter()
-        .filter(|(_, names)| !names.is_empty())
-        .map(|(verb, names)| format!("{verb} {}", crate::api::some_of(names, NAMED)))
+        .map(|(verb, names)| format!("{verb} {}", some_of(names, NAMED)))
         .collect();
     if words.is_empty() {
-        "secret paths, merge order or remote contents changed".to_owned()
-    } else {
-        words.join("; ")
+        return "secret paths, merge order or remote contents changed".to_owned();
     }
+
+    words.join("; ")
+}
+
+/// By the name of the MachineConfig.
+fn fingerprints(built: &BuiltImage) -> BTreeMap<&str, &str> {
+    built
+        .sources
+        .iter()
+        .map(|source| (source.name.as_str(), source.fingerprint.as_str()))
+        .collect()
 }
 
 #[cfg(test)]

@@ -5,11 +5,19 @@
 //! finds it without building anything.
 
 pub mod cause;
+pub mod entry;
+pub mod outcome;
 #[cfg(test)]
 pub mod tests;
 
 use std::sync::Arc;
 
+use kube::ResourceExt;
+
+use self::entry::Entry;
+use crate::api::fault::{Fault, FaultReason};
+use crate::api::layered_pool::LayeredPool;
+use crate::api::names;
 use crate::api::reference::ImageRef;
 use crate::api::revision::{BuiltImage, Outcome, PoolRevision, Trigger};
 use crate::api::rollout::OnFailure;
@@ -34,23 +42,6 @@ pub struct Newest<'a> {
     pub retriggered: bool,
 }
 
-/// An entry to add.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Entry {
-    pub trigger: Trigger,
-    pub cause: String,
-    pub restores: Option<u64>,
-    pub held: bool,
-    pub product: BuiltImage,
-}
-
-/// Why the pool is not following its inputs or its pin.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Trouble {
-    pub reason: &'static str,
-    pub message: String,
-}
-
 #[derive(Debug, thiserror::Error)]
 #[error(
     "pool {pool} has no revision {number}{known}; `laminate history {pool}` lists those that it has"
@@ -61,9 +52,20 @@ pub struct UnknownRevision {
     known: &'static str,
 }
 
+impl<'a> Steering<'a> {
+    pub fn of(layered: &'a LayeredPool) -> Self {
+        Self {
+            pin: layered.spec.pinned_revision,
+            resume: layered.annotations().get(names::RESUME).map(String::as_str),
+            on_failure: layered.spec.rollout.on_failure,
+        }
+    }
+}
+
 impl History {
     pub fn new(mut revisions: Vec<Arc<PoolRevision>>) -> Self {
         revisions.sort_by_key(|revision| revision.number());
+
         Self(revisions)
     }
 
@@ -76,17 +78,17 @@ impl History {
     }
 
     pub fn get(&self, pool: &str, number: u64) -> Result<&PoolRevision, UnknownRevision> {
-        self.find(number).ok_or_else(|| {
-            let known = if (1..self.last_number()).contains(&number) {
-                " any more: it was collected"
-            } else {
-                ""
-            };
-            UnknownRevision {
-                pool: pool.to_owned(),
-                number,
-                known,
-            }
+        let was_collected = (1..self.last_number()).contains(&number);
+        let known = if was_collected {
+            " any more: it was collected"
+        } else {
+            ""
+        };
+
+        self.find(number).ok_or_else(|| UnknownRevision {
+            pool: pool.to_owned(),
+            number,
+            known,
         })
     }
 
@@ -128,140 +130,107 @@ impl History {
     /// The last time that the latest built image was rolled out.
     pub fn latest_attempt(&self) -> Option<&PoolRevision> {
         let built = self.latest_built()?;
-        self.newest_first()
-            .take_while(|revision| revision.number() >= built.number())
-            .find(|revision| !revision.spec.held && revision.image() == built.image())
+        let mut since = self
+            .newest_first()
+            .take_while(|revision| revision.number() >= built.number());
+
+        since.find(|revision| !revision.spec.held && revision.image() == built.image())
     }
 
     /// Where a rollback from `from` leads: the good revision before it with another image.
     /// From an entry that is itself a move, that is counted from the revision it moved to, so
     /// repeated rollbacks go ever further back.
     pub fn previous_good(&self, from: &PoolRevision) -> Option<&PoolRevision> {
-        let moved_to = from.spec.restores.filter(|_| from.spec.trigger.is_move());
-        self.good_before(moved_to.unwrap_or(from.number()), from)
+        let start = match from.spec.restores {
+            Some(moved_to) if from.spec.trigger.is_move() => moved_to,
+            _ => from.number(),
+        };
+
+        self.good_before(start, from)
     }
 
     /// Where the pool returns to if its target fails: what it last ran well.
     pub fn last_good(&self) -> Option<&PoolRevision> {
         let target = self.target()?;
+
         self.good_before(target.number(), target)
     }
 
     /// Whether the pool has run this image well, and is on it or was sent back to it.
     pub fn is_return(&self, revision: &PoolRevision) -> bool {
-        let is_proven =
-            |revision: &PoolRevision| revision.status.as_ref().is_some_and(|status| status.proven);
-        let ran_well = || {
-            self.newest_first().any(|other| {
-                other.image() == revision.image() && is_good(other) && is_proven(other)
-            })
-        };
+        if revision.outcome() == Outcome::Succeeded {
+            return is_proven(revision);
+        }
+
         match revision.spec.trigger {
-            _ if revision.outcome() == Outcome::Succeeded => is_proven(revision),
             Trigger::AutomaticRollback => true,
-            Trigger::Rollback => ran_well(),
+            Trigger::Rollback => self
+                .with_image(revision.image())
+                .any(|other| is_good(other) && is_proven(other)),
             _ => false,
         }
     }
 
     /// The entry that the history lacks, if any. Add it and ask again.
     pub fn next(&self, newest: Option<Newest<'_>>, steering: Steering<'_>) -> Option<Entry> {
+        let latest_image = self.latest_built().map(PoolRevision::image);
         if let Some(newest) = newest
-            && self
-                .latest_built()
-                .is_none_or(|built| *built.image() != newest.product.image)
+            && latest_image != Some(&newest.product.image)
         {
-            return Some(self.built(newest, steering.pin.is_some()));
+            return Some(self.entry_for(newest, steering.pin.is_some()));
         }
-        let target = self.target();
-        let on_target = |revision: &PoolRevision| {
-            target.is_some_and(|target| {
-                target.image() == revision.image() && !may_retry(target, steering)
-            })
-        };
+
         if let Some(pin) = steering.pin {
-            let pinned = self.find(pin).filter(|pinned| !on_target(pinned))?;
-            return Some(move_to(
-                pinned,
-                Trigger::Rollback,
-                format!("rollback to revision {pin}"),
-            ));
+            let cause = format!("rollback to revision {pin}");
+            return self.move_to(self.find(pin)?, Trigger::Rollback, cause, steering);
         }
-        if self.condemned(steering).is_none() {
-            let built = self.latest_built().filter(|built| !on_target(built))?;
-            return Some(move_to(
-                built,
-                Trigger::Resume,
-                format!("resumed with revision {}", built.number()),
-            ));
+
+        if self.barring_failure(steering).is_none() {
+            let built = self.latest_built()?;
+            let cause = format!("resumed with revision {}", built.number());
+            return self.move_to(built, Trigger::Resume, cause, steering);
         }
-        // When the way back fails too, the fault is unlikely to be in the images.
-        let failed = target.filter(|target| {
-            target.outcome() == Outcome::Failed && target.spec.trigger != Trigger::AutomaticRollback
-        })?;
-        let good = self
-            .last_good()
-            .filter(|_| steering.on_failure == OnFailure::Rollback)?;
-        let cause = format!(
-            "automatic rollback to revision {}: revision {} failed",
-            good.number(),
-            failed.number()
-        );
-        Some(move_to(good, Trigger::AutomaticRollback, cause))
+
+        self.automatic_rollback(steering)
     }
 
     /// What a person has to put right, once [`Self::next`] has nothing to add.
-    pub fn trouble(&self, pool: &str, steering: Steering<'_>) -> Option<Trouble> {
+    pub fn fault(&self, pool: &str, steering: Steering<'_>) -> Option<Fault> {
         if let Some(Err(unknown)) = steering.pin.map(|pin| self.get(pool, pin)) {
             let message = format!("LayeredPool {pool}: spec.pinnedRevision: {unknown}");
-            return Some(Trouble {
-                reason: "UnknownRevision",
-                message,
-            });
+            return Some(FaultReason::UnknownRevision.because(message));
         }
+
         let target = self.target()?;
-        let (reason, failed, then) = if target.outcome() == Outcome::Failed {
-            ("Halted", target, "The rollout is halted".to_owned())
-        } else {
-            let failed = self
-                .condemned(steering)
-                .filter(|_| steering.pin.is_none())?;
-            let back = target.spec.restores.unwrap_or(target.number());
-            (
-                "RolledBack",
-                failed,
-                format!("The pool went back to the image of revision {back}"),
-            )
-        };
-        let why = failed
-            .status
-            .as_ref()
-            .map_or("", |status| status.message.trim_end_matches('.'));
-        let message = format!(
-            "revision {} failed: {why}. {then}; correct the config, or try again with `laminate resume {pool}`",
-            failed.number()
-        );
-        Some(Trouble { reason, message })
+        if target.outcome() == Outcome::Failed {
+            return Some(FaultReason::Halted.because(failure(target, "The rollout is halted")));
+        }
+        if steering.pin.is_some() {
+            return None;
+        }
+
+        let failed = self.barring_failure(steering)?;
+        let back = target.spec.restores.unwrap_or(target.number());
+        let then = format!("The pool went back to the image of revision {back}");
+
+        Some(FaultReason::RolledBack.because(failure(failed, &then)))
     }
 
     /// Changes whenever nodes should try again an image that failed on them: on a resume, and
     /// when the pool is sent to an image that it had given up on.
     pub fn retry_token(&self, steering: Steering<'_>) -> Option<String> {
-        let second_try = self.newest_first().find(|revision| {
-            !revision.spec.held
-                && self.newest_first().any(|earlier| {
-                    earlier.number() < revision.number()
-                        && earlier.image() == revision.image()
-                        && earlier.outcome() == Outcome::Failed
-                })
-        });
-        match (steering.resume, second_try) {
-            (resume, Some(revision)) => Some(format!(
+        let failed_before = |revision: &&PoolRevision| {
+            let mut failures = self.failures_of(revision.image());
+            !revision.spec.held && failures.any(|number| number < revision.number())
+        };
+
+        match self.newest_first().find(failed_before) {
+            Some(second_try) => Some(format!(
                 "{}#{}",
-                resume.unwrap_or_default(),
-                revision.number()
+                steering.resume.unwrap_or_default(),
+                second_try.number()
             )),
-            (resume, None) => resume.map(str::to_owned),
+            None => steering.resume.map(str::to_owned),
         }
     }
 
@@ -270,38 +239,111 @@ impl History {
             .find(|revision| revision.number() == number)
     }
 
-    fn good_before(&self, number: u64, other_than: &PoolRevision) -> Option<&PoolRevision> {
-        let failed_since = |good: &PoolRevision| {
-            self.newest_first()
-                .take_while(|later| later.number() > good.number())
-                .any(|later| later.image() == good.image() && later.outcome() == Outcome::Failed)
-        };
+    fn with_image<'a>(&'a self, image: &ImageRef) -> impl Iterator<Item = &'a PoolRevision> {
         self.newest_first()
-            .filter(|revision| revision.number() < number && revision.image() != other_than.image())
-            .find(|revision| is_good(revision) && !failed_since(revision))
+            .filter(move |revision| revision.image() == image)
+    }
+
+    /// The numbers of the revisions in which this image failed.
+    fn failures_of(&self, image: &ImageRef) -> impl Iterator<Item = u64> {
+        let failed = self
+            .with_image(image)
+            .filter(|revision| revision.outcome() == Outcome::Failed);
+
+        failed.map(PoolRevision::number)
+    }
+
+    /// An image of another mode is no way back: one for the MCO has no configs in it.
+    fn good_before(&self, number: u64, from: &PoolRevision) -> Option<&PoolRevision> {
+        let mut earlier = self
+            .newest_first()
+            .filter(|revision| revision.number() < number);
+
+        earlier.find(|revision| {
+            let has_failed_since = self
+                .failures_of(revision.image())
+                .any(|failed| failed > revision.number());
+            let suits = from.mode().is_none_or(|mode| revision.suits(mode));
+
+            revision.image() != from.image() && is_good(revision) && suits && !has_failed_since
+        })
     }
 
     /// The failed attempt at the latest built image, while it bars another.
-    fn condemned(&self, steering: Steering<'_>) -> Option<&PoolRevision> {
-        self.latest_attempt()
-            .filter(|attempt| attempt.outcome() == Outcome::Failed && !may_retry(attempt, steering))
+    fn barring_failure(&self, steering: Steering<'_>) -> Option<&PoolRevision> {
+        let attempt = self.latest_attempt()?;
+        let bars = attempt.outcome() == Outcome::Failed && !may_retry(attempt, steering);
+
+        bars.then_some(attempt)
     }
 
-    fn built(&self, newest: Newest<'_>, held: bool) -> Entry {
-        let (trigger, cause) =
-            cause::of(self.latest_built().map(|built| &built.spec.product), newest);
-        let same = self
-            .newest_first()
-            .filter(|earlier| *earlier.image() == newest.product.image)
-            .last();
+    fn entry_for(&self, newest: Newest<'_>, held: bool) -> Entry {
+        let previous = self.latest_built().map(|built| &built.spec.product);
+        let (trigger, cause) = cause::of(previous, newest);
+        let first_with_image = self.with_image(&newest.product.image).last();
+
         Entry {
             trigger,
             cause,
-            restores: same.map(PoolRevision::number),
+            restores: first_with_image.map(PoolRevision::number),
             held,
             product: newest.product.clone(),
         }
     }
+
+    /// `None` if the pool is on that image already.
+    fn move_to(
+        &self,
+        revision: &PoolRevision,
+        trigger: Trigger,
+        cause: String,
+        steering: Steering<'_>,
+    ) -> Option<Entry> {
+        if let Some(target) = self.target()
+            && target.image() == revision.image()
+            && !may_retry(target, steering)
+        {
+            return None;
+        }
+
+        Some(Entry::move_to(revision, trigger, cause))
+    }
+
+    fn automatic_rollback(&self, steering: Steering<'_>) -> Option<Entry> {
+        let failed = self.target()?;
+        if failed.outcome() != Outcome::Failed || steering.on_failure != OnFailure::Rollback {
+            return None;
+        }
+
+        // When the way back fails too, the fault is unlikely to be in the images.
+        if failed.spec.trigger == Trigger::AutomaticRollback {
+            return None;
+        }
+
+        let good = self.last_good()?;
+        let cause = format!(
+            "automatic rollback to revision {}: revision {} failed",
+            good.number(),
+            failed.number()
+        );
+
+        Some(Entry::move_to(good, Trigger::AutomaticRollback, cause))
+    }
+}
+
+fn failure(revision: &PoolRevision, then: &str) -> String {
+    let why = revision.status_or_default().message;
+
+    format!(
+        "revision {} failed: {}. {then}; correct the config, or try again with `laminate resume {}`",
+        revision.number(),
+        why.trim_end_matches('.'),
+        revision.spec.pool
+    )
+}
+
+fn is_proven(revision: &PoolRevision) -> bool {
+    revision.status.as_ref().is_some_and(|status| status.proven)
 }
 
 /// A pool with one dead machine never finishes a rollout, yet needs somewhere to return to.
@@ -318,21 +360,10 @@ fn is_good(revision: &PoolRevision) -> bool {
 
 /// Whether the revision failed, and the pool has been resumed since.
 fn may_retry(revision: &PoolRevision, steering: Steering<'_>) -> bool {
-    let status = revision
-        .status
-        .as_ref()
-        .filter(|status| status.outcome == Outcome::Failed);
-    status.is_some_and(|status| {
-        steering.resume.is_some() && status.failed_under.as_deref() != steering.resume
-    })
-}
+    let Some(status) = &revision.status else {
+        return false;
+    };
+    let is_resumed = steering.resume.is_some() && status.failed_under.as_deref() != steering.resume;
 
-fn move_to(revision: &PoolRevision, trigger: Trigger, cause: String) -> Entry {
-    Entry {
-        trigger,
-        cause,
-        restores: Some(revision.number()),
-        held: false,
-        product: revision.spec.product.clone(),
-    }
+    status.outcome == Outcome::Failed && is_resumed
 }

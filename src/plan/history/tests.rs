@@ -1,22 +1,18 @@
+//! Histories as the controller would keep them, and what is decided from each.
+
 use jiff::Timestamp;
 
 use super::*;
 use crate::api::disruption::Disruption;
 use crate::api::reference::ImageRef;
-use crate::api::revision::{RevisionSpec, RevisionStatus};
+use crate::api::revision::{ImageMode, MCO_REBOOTS, RevisionSpec, RevisionStatus};
 
 pub fn product(image: u64) -> BuiltImage {
     BuiltImage {
-        image: ImageRef::numbered(image),
         rendered_config: format!("rendered-worker-{image}"),
         rendered_image: Some(ImageRef::numbered(1000 + image)),
         base: Some(ImageRef::numbered(0)),
-        packages_image: None,
-        lower: Some(ImageRef::numbered(0)),
-        packages: Vec::new(),
-        sources: Vec::new(),
-        suppliers: Default::default(),
-        secrets: None,
+        ..BuiltImage::external(ImageRef::numbered(image))
     }
 }
 
@@ -116,10 +112,10 @@ impl Pool {
         assert_eq!(*target.image(), ImageRef::numbered(image));
     }
 
-    fn trouble(&self) -> Option<&'static str> {
-        self.history
-            .trouble("worker", self.steering)
-            .map(|trouble| trouble.reason)
+    fn fault(&self) -> Option<FaultReason> {
+        let fault = self.history.fault("worker", self.steering)?;
+
+        Some(fault.reason)
     }
 
     fn roll_back(&mut self) -> Option<u64> {
@@ -183,7 +179,7 @@ fn an_unknown_pin_holds_the_pool_and_says_so() {
     pool.pin(Some(9))
         .build(3)
         .assert_target(2, 2, Trigger::Config);
-    assert_eq!(pool.trouble(), Some("UnknownRevision"));
+    assert_eq!(pool.fault(), Some(FaultReason::UnknownRevision));
     pool.history.0.remove(0);
     assert!(
         pool.history
@@ -202,15 +198,15 @@ fn a_failed_revision_is_left_until_it_is_resumed_or_replaced() {
         .finish(Outcome::Succeeded);
     pool.assert_target(3, 1, Trigger::AutomaticRollback);
     assert_eq!(
-        (pool.trouble(), pool.history.retry_token(pool.steering)),
-        (Some("RolledBack"), None)
+        (pool.fault(), pool.history.retry_token(pool.steering)),
+        (Some(FaultReason::RolledBack), None)
     );
 
     pool.resume("a").assert_target(4, 2, Trigger::Resume);
     pool.finish(Outcome::Failed)
         .assert_target(5, 1, Trigger::AutomaticRollback);
     pool.build(3).assert_target(6, 3, Trigger::Config);
-    assert_eq!(pool.trouble(), None);
+    assert_eq!(pool.fault(), None);
 }
 
 #[test]
@@ -232,13 +228,13 @@ fn the_pool_halts_when_told_to_or_with_nowhere_to_go() {
     told.build(2)
         .finish(Outcome::Failed)
         .assert_target(2, 2, Trigger::Config);
-    assert_eq!(told.trouble(), Some("Halted"));
+    assert_eq!(told.fault(), Some(FaultReason::Halted));
     told.resume("a").assert_target(3, 2, Trigger::Resume);
 
     let mut first = Pool::that_ran([]);
     assert_eq!(
-        first.build(1).finish(Outcome::Failed).trouble(),
-        Some("Halted")
+        first.build(1).finish(Outcome::Failed).fault(),
+        Some(FaultReason::Halted)
     );
 }
 
@@ -249,7 +245,7 @@ fn a_failed_way_back_does_not_walk_through_the_history() {
         .finish(Outcome::Failed)
         .finish(Outcome::Failed)
         .assert_target(4, 2, Trigger::AutomaticRollback);
-    assert_eq!(pool.trouble(), Some("Halted"));
+    assert_eq!(pool.fault(), Some(FaultReason::Halted));
 }
 
 #[test]
@@ -273,4 +269,30 @@ fn an_image_that_has_failed_since_is_not_good() {
         .finish(Outcome::Failed)
         .finish(Outcome::Succeeded);
     assert_eq!(pool.roll_back(), Some(1));
+}
+
+#[test]
+fn no_rollback_leads_to_an_image_that_was_made_for_the_mco() {
+    let mut pool = Pool::that_ran([1]);
+    pool.newest = Some(BuiltImage {
+        mode: Some(ImageMode::MachineConfig),
+        ..product(2)
+    });
+    pool.settle().finish(Outcome::Succeeded);
+
+    pool.build(3).finish(Outcome::Failed);
+
+    pool.assert_target(4, 1, Trigger::AutomaticRollback);
+}
+
+#[test]
+fn the_mode_of_a_revision_that_does_not_say_is_told_from_its_reason() {
+    let mut revision = Pool::that_ran([1]).history.target().unwrap().clone();
+    assert_eq!(revision.mode(), Some(ImageMode::DaemonSet));
+
+    revision.spec.disruption_reason = MCO_REBOOTS.into();
+    assert_eq!(revision.mode(), Some(ImageMode::MachineConfig));
+
+    let moved = Entry::move_to(&revision, Trigger::Rollback, String::new());
+    assert_eq!(moved.product.mode, Some(ImageMode::MachineConfig));
 }

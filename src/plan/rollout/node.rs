@@ -1,10 +1,13 @@
 //! What a rollout needs to know of a Node, and the part of it that the controller writes.
+//!
+//! `cluster::nodes` makes a [`NodeView`] of each Node, and keeps nothing else of it.
 
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 
-use crate::api::node::{Goal, Leave, NodeAnnotations, Order, is_control_plane};
+use crate::api::names;
+use crate::api::node::{Goal, Leave, NodeAnnotations, is_control_plane};
 use crate::api::pool::{MachineConfigPool, selects};
 
 const ZONE: &str = "topology.kubernetes.io/zone";
@@ -16,19 +19,24 @@ pub struct NodeView {
     pub created: Timestamp,
     pub health: Health,
     pub is_unschedulable: bool,
-    pub turn: Option<CordonOwner>,
+    /// Set while the node is in a turn that drains it.
+    pub cordon: Option<CordonOwner>,
+    /// Whether it has just joined, and takes no pods until it runs the pool's image.
     pub is_unconfigured: bool,
     /// Whether it still has the MCO's `desiredConfig` or `currentConfig`.
     pub names_a_config: bool,
     pub annotations: NodeAnnotations,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+/// From best to worst.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Health {
     #[default]
     Good,
-    /// Not Ready, or short of disk or network, by its kubelet's own word.
-    Bad,
+    /// It is Ready and runs pods, but is short of disk or network.
+    Impaired,
+    /// By its kubelet's own word.
+    NotReady,
     /// Its kubelet has gone quiet.
     Silent,
 }
@@ -44,14 +52,35 @@ pub enum CordonOwner {
 /// What the controller wants on a Node that is under its management.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Wanted {
+    /// What it is to download.
     pub stage: Option<Goal>,
+    /// What it may run.
     pub desired: Option<Goal>,
     pub is_drained: bool,
     /// Whether no node had passed on `desired` when it was permitted.
     pub is_trial: bool,
+    /// When it was last asked for something that it has not finished.
     pub since: Option<Timestamp>,
-    pub turn: Option<CordonOwner>,
+    pub cordon: Option<CordonOwner>,
     pub release: bool,
+}
+
+impl CordonOwner {
+    /// From the value of [`names::CORDONED`].
+    pub fn parse(value: &str) -> Self {
+        if value == Self::Theirs.as_str() {
+            Self::Theirs
+        } else {
+            Self::Ours
+        }
+    }
+
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Ours => "true",
+            Self::Theirs => "kept",
+        }
+    }
 }
 
 impl NodeView {
@@ -67,6 +96,10 @@ impl NodeView {
         is_control_plane(&self.labels)
     }
 
+    pub fn is_ready(&self) -> bool {
+        self.health <= Health::Impaired
+    }
+
     /// Whether workloads cannot count on it.
     pub fn is_down(&self) -> bool {
         self.health != Health::Good || self.is_unschedulable
@@ -76,33 +109,61 @@ impl NodeView {
     pub fn trouble(&self) -> Option<&'static str> {
         match self.health {
             Health::Good => None,
-            Health::Bad => Some("it is not Ready, or is short of disk or network"),
+            Health::Impaired => Some("it is short of disk or network"),
+            Health::NotReady => Some("it is not Ready"),
             Health::Silent => Some("it is not Ready, and its kubelet does not report"),
         }
     }
 
-    /// Whether it has a turn, or a permission that it may be using.
+    /// Whether the last revision that it tried failed on it.
+    pub fn has_failed(&self) -> bool {
+        self.annotations
+            .report
+            .as_ref()
+            .is_some_and(|report| report.has_failed)
+    }
+
+    /// Whether it is cordoned for a turn, or has a permission that it may be using.
     pub fn is_moving(&self) -> bool {
         let desired = self.annotations.desired_goal();
 
-        self.turn.is_some() || (desired.is_some() && desired != self.annotations.current_goal())
+        self.cordon.is_some() || (desired.is_some() && desired != self.annotations.current_goal())
+    }
+
+    /// Whether laminate has left anything on the node. The MCO's annotations alone do not say so.
+    pub fn is_marked(&self) -> bool {
+        self.annotations.order.is_some()
+            || self.annotations.report.is_some()
+            || self.cordon.is_some()
+            || self.labels.contains_key(names::POOL)
+    }
+
+    /// Whose the cordon is, if the node is drained now.
+    pub fn cordon_for_turn(&self) -> CordonOwner {
+        if !self.is_unschedulable {
+            return CordonOwner::Ours;
+        }
+
+        self.cordon.unwrap_or(CordonOwner::Theirs)
     }
 
     /// What the controller has written so far.
     pub fn written(&self) -> Wanted {
         let order = self.annotations.order.as_ref();
+
         Wanted {
             stage: self.annotations.goal_to_stage(),
             desired: self.annotations.desired_goal(),
             is_drained: order.is_some_and(|order| order.drained),
             is_trial: order.is_some_and(|order| order.trial),
             since: order.and_then(|order| order.since),
-            turn: self.turn,
+            cordon: self.cordon,
             release: order.is_some_and(|order| order.leave == Some(Leave::Release)),
         }
     }
 
-    /// The pool that the node counts in, by the MCO's rules. `Err` lists custom pools that compete for it.
+    /// The pool that the node counts in, by the MCO's rules. `Err` lists the custom pools that
+    /// compete for it.
     pub fn primary_pool<'a>(
         &self,
         pools: impl Iterator<Item = &'a MachineConfigPool>,
@@ -114,50 +175,34 @@ impl NodeView {
         {
             return Ok(None);
         }
+
         let matching = pools.filter(|pool| selects(pool.spec.node_selector.as_ref(), &self.labels));
-        let (standard, custom): (Vec<&str>, Vec<&str>) = matching
-            .filter_map(|pool| pool.metadata.name.as_deref())
-            .partition(|name| matches!(*name, "master" | "worker"));
-        match custom[..] {
-            [_, _, ..] => Err(custom),
-            _ if standard.contains(&"master") => Ok(Some("master")),
-            _ => Ok(custom.first().or(standard.first()).copied()),
+        let names = matching.filter_map(|pool| pool.metadata.name.as_deref());
+        let (standard, custom): (Vec<&str>, Vec<&str>) =
+            names.partition(|name| matches!(*name, "master" | "worker"));
+
+        if custom.len() > 1 {
+            return Err(custom);
         }
+        if standard.contains(&"master") {
+            return Ok(Some("master"));
+        }
+
+        Ok(custom.first().or(standard.first()).copied())
     }
 }
 
 impl Wanted {
-    /// `template` has the parts of the order that are the same for the whole pool.
-    pub fn exchange(&self, old: &NodeAnnotations, template: &Order) -> NodeAnnotations {
-        let image = |goal: &Option<Goal>| match goal {
-            Some(Goal::Image(image)) => Some(image.clone()),
-            _ => None,
-        };
-        let leave = match (&self.stage, &self.desired) {
-            _ if self.release => Some(Leave::Release),
-            (_, Some(Goal::Original)) if self.stage == Some(Goal::Original) => {
-                Some(Leave::ApplyOriginal)
-            }
-            (Some(Goal::Original), _) => Some(Leave::StageOriginal),
-            _ => None,
-        };
-        let order = Order {
-            drained: self.is_drained,
-            trial: self.is_trial,
-            since: self.since,
-            leave,
-            ..template.clone()
-        };
-        let desired_image = if self.release {
-            old.desired_image.clone()
-        } else {
-            image(&self.desired)
-        };
-        NodeAnnotations {
-            order: Some(order),
-            stage_image: image(&self.stage),
-            desired_image,
-            ..old.clone()
+    /// No cordon, and no permission beyond what the node runs.
+    pub fn idle(node: &NodeView, stage: Option<Goal>) -> Self {
+        Self {
+            stage,
+            desired: node.annotations.current_goal(),
+            is_drained: false,
+            is_trial: false,
+            since: None,
+            cordon: None,
+            release: false,
         }
     }
 }
@@ -168,12 +213,15 @@ mod tests {
 
     use super::*;
 
+    fn pool(name: &str) -> MachineConfigPool {
+        let spec = json!({"nodeSelector": {"matchLabels": {name: ""}}});
+
+        serde_json::from_value(json!({"metadata": {"name": name}, "spec": spec})).unwrap()
+    }
+
     #[test]
     fn master_beats_one_custom_pool_which_beats_worker_and_two_are_reported() {
-        let pool = |name: &str| json!({"metadata": {"name": name}, "spec": {"nodeSelector": {"matchLabels": {name: ""}}}});
-        let pools: Vec<MachineConfigPool> = ["a", "b", "master", "worker"]
-            .map(|name| serde_json::from_value(pool(name)).unwrap())
-            .into();
+        let pools = ["a", "b", "master", "worker"].map(pool);
         let of = |roles: &[&str]| {
             let labels = roles
                 .iter()
@@ -185,6 +233,7 @@ mod tests {
             }
             .primary_pool(pools.iter())
         };
+
         assert_eq!(of(&["worker", "a"]), Ok(Some("a")));
         assert_eq!(of(&["worker", "a", "master"]), Ok(Some("master")));
         assert_eq!(of(&["a", "b", "master"]), Err(vec!["a", "b"]));

@@ -1,286 +1,255 @@
-//! Which staged nodes may go next, and why the others wait.
+//! Whether a node that has staged the target may go now, and if not, what it waits for.
+//!
+//! This is where a node's turn is decided. Nodes ask one after another, in the rollout's order, and
+//! each turn that is given uses up a share of the pool's `limits`.
 
 use std::sync::Arc;
 
-use anyhow::{Result, bail};
-use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
-
+use super::facts::RolloutFacts;
+use super::limits::Limits;
 use super::node::{Health, NodeView};
-use super::progress::{self, NodeProgress};
-use super::windows::Opening;
-use super::{RolloutFacts, Target};
+use super::progress::{self, Member, NodeProgress};
 use crate::api::disruption::Disruption;
+use crate::api::node::FailureKind;
+use crate::api::some_of;
+use crate::api::wait::Wait;
 
-/// A reason for the `InProgress` condition, and the words for it.
-pub type Hold = (&'static str, String);
-
-/// Hands out turns, one node after another in the rollout's order.
 pub struct Turns<'a> {
-    /// Whether no node has passed on the target yet.
-    pub is_trial: bool,
-    situation: &'a RolloutFacts<'a>,
-    /// Stops every node.
-    stop: Option<Hold>,
-    /// Stops all but nodes that are joining.
-    closed: Option<Hold>,
-    budget: usize,
+    facts: &'a RolloutFacts<'a>,
+    limits: &'a Limits,
+    /// The nodes that count against `maxUnavailable`.
     unavailable: Vec<&'a str>,
+    /// A node that is being drained or is rebooting, and has not been given up for lost.
+    draining: Option<&'a str>,
     live_left: usize,
-    live_failure: Option<&'a str>,
+    /// A node whose host could not make the change. The next may be no better off.
+    host_failure: Option<&'a str>,
     canaries_left: Option<usize>,
-    /// Control-plane nodes that have a turn, and those that are unhealthy.
+    /// Of all pools, since they share the quorum.
+    control_plane: Vec<&'a NodeView>,
     control_plane_moving: Vec<&'a str>,
-    control_plane_unwell: Vec<&'a str>,
+    /// The zone whose turn it is, if any node is still to go.
     zone: Option<Option<&'a str>>,
-    others_pending: bool,
-}
-
-/// A number, or a percentage of `total`. Never less than one, or nothing would ever move.
-pub fn share(field: &str, value: &IntOrString, total: usize) -> Result<usize> {
-    let count = match value {
-        IntOrString::Int(count) => usize::try_from(*count).ok(),
-        IntOrString::String(text) => match text.strip_suffix('%') {
-            Some(percent) => percent
-                .parse::<u16>()
-                .ok()
-                .map(|percent| total * usize::from(percent) / 100),
-            None => text.parse().ok(),
-        },
-    };
-    match count {
-        Some(count) => Ok(count.max(1)),
-        None => bail!(
-            "{field} is {}; write a number such as 2, or a percentage such as 10%",
-            serde_json::json!(value)
-        ),
-    }
+    /// Whether any node but the controller's own is still to go.
+    are_others_pending: bool,
 }
 
 impl<'a> Turns<'a> {
-    pub fn new(
-        situation: &'a RolloutFacts<'a>,
-        target: &Target,
-        nodes: &[(&'a NodeView, NodeProgress<'a>)],
-        gates: &Gates,
-    ) -> Self {
-        let is_active = |node: &NodeView, standing: &NodeProgress<'_>| {
-            *standing == NodeProgress::Applying
-                || (node.turn.is_some() && matches!(standing, NodeProgress::Ready(_)))
-        };
-        let active = || {
-            nodes
-                .iter()
-                .filter(|(node, standing)| is_active(node, standing))
-                .map(|(node, _)| *node)
-        };
-        // A cordon that this pass lifts still counts, so that the next is placed only after it is gone.
-        let unavailable = nodes.iter().filter(|(node, standing)| {
-            !node.is_unconfigured
-                && (node.is_down() || node.turn.is_some() || standing.is_setback())
-        });
-        let pending = || {
-            let waiting = nodes.iter().filter(|(_, standing)| {
-                !matches!(standing, NodeProgress::Done | NodeProgress::Failed(_))
-            });
-            waiting.filter(|(node, standing)| {
-                matches!(standing, NodeProgress::Ready(_)) && node.health != Health::Silent
-                    || !progress::is_absent(node, situation)
-            })
-        };
-        let done = nodes
+    pub fn new(facts: &'a RolloutFacts<'a>, members: &[Member<'a>], limits: &'a Limits) -> Self {
+        let in_turn = nodes_where(members, Member::is_in_turn);
+        let (drained, live): (Vec<&NodeView>, Vec<&NodeView>) =
+            in_turn.iter().partition(|node| node.cordon.is_some());
+        let draining = drained
             .iter()
-            .filter(|(_, standing)| *standing == NodeProgress::Done)
-            .count();
-        let control_plane = || nodes.iter().filter(|(node, _)| node.is_control_plane());
-        let live_limit = if target.is_proven || done > 0 {
-            gates.live
-        } else {
-            1
-        };
-        let present = |node: &&NodeView| {
-            !progress::is_absent(node, situation)
-                || node
-                    .annotations
-                    .order
-                    .as_ref()
-                    .is_none_or(|order| !order.drained)
-        };
-        let others = || situation.other_control_plane.iter().map(Arc::as_ref);
+            .find(|node| !progress::is_overdue(node, facts));
+
+        let mut pending = nodes_where(members, |member| is_pending(member, facts));
+        pending.retain(|node| facts.own_node != Some(&node.name));
+        let is_present =
+            |node: &&&NodeView| !node.written().is_drained || !progress::is_absent(node, facts);
+        let leader = drained.iter().find(is_present).or(pending.first());
+
+        let host_failures = nodes_where(members, |member| {
+            member.failure(FailureKind::Host).is_some()
+        });
+
+        let others = facts.other_control_plane.iter().map(Arc::as_ref);
+        let mut control_plane = nodes_where(members, |member| member.node.is_control_plane());
+        control_plane.extend(others.clone());
+
+        let mut moving = nodes_where(members, |member| {
+            member.is_in_turn() || member.node.cordon.is_some()
+        });
+        moving.retain(|node| node.is_control_plane());
+        moving.extend(others.filter(|node| node.is_moving()));
+
         Self {
-            is_trial: !target.is_proven && !target.is_return && done == 0,
-            situation,
-            stop: gates.stop.clone(),
-            closed: match gates.opening {
-                Opening::ClosedUntil(time) => Some((
-                    "OutsideWindow",
-                    format!("waiting for the maintenance window at {time}"),
-                )),
-                _ => None,
-            },
-            budget: gates.budget,
-            unavailable: unavailable.map(|(node, _)| node.name.as_str()).collect(),
-            live_left: live_limit
-                .saturating_sub(active().filter(|node| node.turn.is_none()).count()),
-            live_failure: nodes
-                .iter()
-                .find(|(_, standing)| standing.is_setback())
-                .map(|(node, _)| node.name.as_str()),
-            canaries_left: gates
-                .canaries
-                .map(|canaries| canaries.saturating_sub(done + active().count())),
-            control_plane_moving: control_plane()
-                .filter(|(node, standing)| is_active(node, standing) || node.turn.is_some())
-                .map(|(node, _)| *node)
-                .chain(others().filter(|node| node.is_moving()))
-                .map(|node| node.name.as_str())
-                .collect(),
-            control_plane_unwell: control_plane()
-                .map(|(node, _)| *node)
-                .chain(others())
-                .filter(|node| node.health != Health::Good)
-                .map(|node| node.name.as_str())
-                .collect(),
-            zone: active()
-                .filter(|node| node.turn.is_some())
-                .find(present)
-                .or_else(|| {
-                    pending()
-                        .map(|(node, _)| *node)
-                        .find(|node| Some(node.name.as_str()) != situation.own_node)
-                })
-                .map(NodeView::zone),
-            others_pending: pending()
-                .any(|(node, _)| Some(node.name.as_str()) != situation.own_node),
+            facts,
+            limits,
+            unavailable: names(&nodes_where(members, uses_budget)),
+            draining: draining.map(|node| node.name.as_str()),
+            live_left: limits.max_live.saturating_sub(live.len()),
+            host_failure: names(&host_failures).first().copied(),
+            canaries_left: limits.canary.as_ref().map(|(left, _)| *left),
+            control_plane,
+            control_plane_moving: names(&moving),
+            zone: leader.map(|node| node.zone()),
+            are_others_pending: !pending.is_empty(),
         }
     }
 
     /// Whether a node that is already being drained may carry on.
-    pub fn keep(&self, node: &NodeView) -> Result<(), Hold> {
-        if let Some(hold) = &self.stop {
-            return Err(hold.clone());
-        }
+    pub fn keep(&self, node: &NodeView) -> Result<(), Wait> {
+        unless(&self.limits.stop)?;
         if node.is_unconfigured {
             return Ok(());
         }
-        if let Some(hold) = &self.closed {
-            return Err(hold.clone());
-        }
+
+        unless(&self.limits.closed)?;
 
         // Asked at every pass, since another member may go down during a long drain.
-        match self.control_plane_obstacle(node) {
-            Some(other) => Err((
-                "RollingOut",
-                format!("waiting for control-plane node {other}"),
-            )),
+        self.check_quorum(node)
+    }
+
+    /// Gives the node its turn, if it may have one.
+    pub fn take(&mut self, node: &'a NodeView, disruption: Disruption) -> Result<(), Wait> {
+        if node.health == Health::Silent {
+            return Err(Wait::Kubelet);
+        }
+        if disruption == Disruption::None || node.is_unconfigured {
+            return unless(&self.limits.stop);
+        }
+
+        self.keep(node)?;
+        self.check_canary(node)?;
+        self.check_own_node(node)?;
+
+        if disruption.needs_drain() {
+            self.take_budget(node)?;
+        } else {
+            self.take_live()?;
+        }
+
+        if node.is_ready() {
+            self.canaries_left = self.canaries_left.map(|left| left.saturating_sub(1));
+        }
+        if node.is_control_plane() {
+            self.control_plane_moving.push(&node.name);
+        }
+        Ok(())
+    }
+
+    /// A node that is not Ready serves nothing, and may be waiting for just this fix.
+    fn check_canary(&self, node: &NodeView) -> Result<(), Wait> {
+        match &self.limits.canary {
+            Some((_, wait)) if self.canaries_left == Some(0) && node.is_ready() => {
+                Err(wait.clone())
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn check_own_node(&self, node: &NodeView) -> Result<(), Wait> {
+        let is_own = self.facts.own_node == Some(&node.name);
+        if is_own && self.are_others_pending && !node.is_down() {
+            return Err(Wait::ControllerGoesLast);
+        }
+
+        Ok(())
+    }
+
+    /// An unhealthy member may still hold a vote in etcd, so even it goes alone. The worst off go first.
+    fn check_quorum(&self, node: &NodeView) -> Result<(), Wait> {
+        if !node.is_control_plane() {
+            return Ok(());
+        }
+
+        let is_worse_off = |other: &&&NodeView| node.is_ready() && other.health > node.health;
+        let worse_off = self
+            .control_plane
+            .iter()
+            .filter(is_worse_off)
+            .map(|other| other.name.as_str());
+        let mut obstacles = self.control_plane_moving.iter().copied().chain(worse_off);
+
+        match obstacles.find(|other| *other != node.name) {
+            Some(other) => Err(Wait::ControlPlane {
+                node: other.to_owned(),
+            }),
             None => Ok(()),
         }
     }
 
-    pub fn take(&mut self, node: &'a NodeView, disruption: Disruption) -> Result<(), Hold> {
-        if node.health == Health::Silent {
-            return Err((
-                "NodeNotReady",
-                "waiting for its kubelet to report".to_owned(),
-            ));
-        } else if disruption == Disruption::None || node.is_unconfigured {
-            return self.stop.clone().map_or(Ok(()), Err);
-        }
-        self.keep(node)?;
-        // A node that is down already has nothing to lose, and may be waiting for just this fix.
-        let is_broken = node.health == Health::Bad;
-        if self.canaries_left == Some(0) && !is_broken {
-            return Err((
-                "Soaking",
-                "waiting for the canary to pass and soak".to_owned(),
-            ));
-        } else if self.situation.own_node == Some(&node.name)
-            && self.others_pending
-            && !is_broken
-            && !node.is_down()
-        {
-            return Err((
-                "RollingOut",
-                "waiting to go last, as the controller runs here".to_owned(),
-            ));
-        }
-        if disruption.needs_drain() {
-            self.take_budget(node)
-        } else {
-            self.take_live()
-        }?;
-        self.canaries_left = self.canaries_left.map(|left| left.saturating_sub(1));
-        self.control_plane_moving
-            .extend(node.is_control_plane().then_some(node.name.as_str()));
-        Ok(())
-    }
-
-    /// An unhealthy one may still hold a vote in etcd, so even it goes alone.
-    fn control_plane_obstacle(&self, node: &NodeView) -> Option<&'a str> {
-        let unwell = self
-            .control_plane_unwell
-            .iter()
-            .filter(|_| node.health != Health::Bad);
-        self.control_plane_moving
-            .iter()
-            .chain(unwell)
-            .copied()
-            .find(|other| node.is_control_plane() && *other != node.name)
-    }
-
-    fn take_budget(&mut self, node: &'a NodeView) -> Result<(), Hold> {
+    fn take_budget(&mut self, node: &'a NodeView) -> Result<(), Wait> {
         if self.unavailable.contains(&node.name.as_str()) {
-            return Ok(());
-        } else if self.unavailable.len() >= self.budget {
-            let users = crate::api::some_of(&self.unavailable, 3);
-            return Err((
-                "WaitingForBudget",
-                format!(
-                    "waiting for its turn: maxUnavailable is {}, used by {users}",
-                    self.budget
-                ),
-            ));
-        } else if let Some(zone) = self
-            .zone
-            .filter(|zone| *zone != node.zone() && !has_failed(node))
-        {
-            return Err((
-                "RollingOut",
-                format!("waiting for zone {}", zone.unwrap_or("(none)")),
-            ));
+            self.check_node_that_is_down(node)?;
+        } else {
+            self.check_node_that_is_up(node)?;
+            self.unavailable.push(&node.name);
+            self.zone = Some(node.zone());
         }
-        self.unavailable.push(&node.name);
-        self.zone = Some(node.zone());
+
+        self.draining = Some(&node.name);
         Ok(())
     }
 
-    fn take_live(&mut self) -> Result<(), Hold> {
-        if let Some(failed) = self.live_failure {
-            return Err((
-                "NodeFailed",
-                format!("waiting, since the change failed on {failed}"),
-            ));
+    /// It counts against the budget already. But a cordoned or impaired node still runs pods, and a
+    /// whole pool may be so at once.
+    fn check_node_that_is_down(&self, node: &NodeView) -> Result<(), Wait> {
+        let is_within_budget = self.unavailable.len() <= self.limits.max_unavailable;
+        let has_nothing_to_lose = !node.is_ready() && self.limits.is_proven;
+
+        match self.draining {
+            Some(other) if !is_within_budget && !has_nothing_to_lose => Err(Wait::OneAtATime {
+                node: other.to_owned(),
+            }),
+            _ => Ok(()),
         }
-        self.live_left = self
-            .live_left
-            .checked_sub(1)
-            .ok_or(("RollingOut", "waiting for its turn".to_owned()))?;
+    }
+
+    fn check_node_that_is_up(&self, node: &NodeView) -> Result<(), Wait> {
+        let limit = self.limits.max_unavailable;
+        if self.unavailable.len() >= limit {
+            return Err(Wait::Budget {
+                limit,
+                used_by: some_of(&self.unavailable, 3),
+            });
+        }
+
+        match self.zone {
+            Some(zone) if zone != node.zone() && !node.has_failed() => {
+                Err(Wait::Zone(zone.map(str::to_owned)))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn take_live(&mut self) -> Result<(), Wait> {
+        if let Some(node) = self.host_failure {
+            return Err(Wait::LiveFailure {
+                node: node.to_owned(),
+            });
+        }
+
+        self.live_left = self.live_left.checked_sub(1).ok_or(Wait::LiveLimit)?;
         Ok(())
     }
 }
 
-/// The limits that hold for the whole pool in this pass.
-pub struct Gates {
-    pub stop: Option<Hold>,
-    pub opening: Opening,
-    pub budget: usize,
-    pub live: usize,
-    /// While the canary has not soaked: how many nodes may take the revision.
-    pub canaries: Option<usize>,
+/// A cordon that this pass lifts still counts, so that the next is placed only after it is gone. A
+/// node that failed its check and came back well does not, or no second node could ever be tried.
+fn uses_budget(member: &Member<'_>) -> bool {
+    let node = member.node;
+    let is_out =
+        node.is_down() || node.cordon.is_some() || member.failure(FailureKind::Host).is_some();
+
+    is_out && !node.is_unconfigured
 }
 
-pub fn has_failed(node: &NodeView) -> bool {
-    node.annotations
-        .report
-        .as_ref()
-        .is_some_and(|report| report.has_failed)
+/// Whether it is still to go, and can be expected to.
+fn is_pending(member: &Member<'_>, facts: &RolloutFacts<'_>) -> bool {
+    match member.progress {
+        NodeProgress::Done | NodeProgress::Failed(_) | NodeProgress::Unreadable => false,
+        NodeProgress::Staged(_) => member.node.health != Health::Silent,
+        _ => !progress::is_absent(member.node, facts),
+    }
+}
+
+fn nodes_where<'a>(
+    members: &[Member<'a>],
+    is_wanted: impl Fn(&Member<'a>) -> bool,
+) -> Vec<&'a NodeView> {
+    members
+        .iter()
+        .filter(|member| is_wanted(member))
+        .map(|member| member.node)
+        .collect()
+}
+
+fn names<'a>(nodes: &[&'a NodeView]) -> Vec<&'a str> {
+    nodes.iter().map(|node| node.name.as_str()).collect()
+}
+
+fn unless(wait: &Option<Wait>) -> Result<(), Wait> {
+    wait.clone().map_or(Ok(()), Err)
 }

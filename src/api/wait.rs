@@ -1,0 +1,227 @@
+//! What a pool or one of its nodes is waiting for.
+//!
+//! A pool's wait becomes its `InProgress` condition, and a node's becomes its message in the
+//! LayeredPool's status. A wait ends by itself, or when something outside changes. What only a
+//! person can mend is a [`Fault`](super::fault::Fault).
+//!
+//! To add one, add a variant, follow the compiler through the `match`es below, and return it from
+//! the decision that waits. Reasons are read by scripts, so a released one never changes.
+
+use std::fmt;
+
+use jiff::Timestamp;
+
+use super::count;
+use super::reference::ImageRef;
+
+/// The reason that the metric `laminate_pool_drain_blocked` follows.
+pub const DRAIN_BLOCKED: &str = "DrainBlocked";
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Wait {
+    // The pool's image.
+    Settling,
+    FirstImage,
+    /// With what is missing, and how to supply it.
+    Base(String),
+    /// With what the Build is doing.
+    Building(String),
+    Publishing,
+
+    // The pool as a whole.
+    /// With why it is not known who changes nodes.
+    Undecided(String),
+    /// With the error of the last pass.
+    Retrying(String),
+    Mco {
+        machine_config: String,
+    },
+    /// With why this mode cannot return the nodes to their original image.
+    Restore(String),
+    Progress {
+        done: usize,
+        total: usize,
+    },
+    Finishing {
+        node: String,
+    },
+    NodeFailed {
+        node: String,
+        message: String,
+    },
+
+    // What stops every node.
+    Paused,
+    InvalidSettings(String),
+    RevisionFailed,
+    ImageMissing(ImageRef),
+    OriginalImage {
+        node: String,
+    },
+
+    // One node's turn.
+    Window {
+        opens: Timestamp,
+    },
+    Canary,
+    UnwellCanary {
+        node: String,
+    },
+    Budget {
+        limit: usize,
+        used_by: String,
+    },
+    /// The node is down already, and so is outside the budget.
+    OneAtATime {
+        node: String,
+    },
+    Zone(Option<String>),
+    ControlPlane {
+        node: String,
+    },
+    ControllerGoesLast,
+    LiveLimit,
+    LiveFailure {
+        node: String,
+    },
+    Kubelet,
+    NewerDaemon {
+        node: String,
+    },
+    Drain {
+        node: String,
+        obstacle: String,
+    },
+}
+
+/// Which of several waits the pool shows: the greatest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Priority {
+    /// A node waits in line, as most do.
+    Queue,
+    NodeFailed,
+    /// No further node will go.
+    Stopped,
+    /// Some node is in its turn.
+    Moving,
+    /// A node is in its turn, and cannot get on.
+    Blocked,
+}
+
+impl Wait {
+    /// The reason of the `InProgress` condition.
+    pub fn reason(&self) -> &'static str {
+        match self {
+            Self::Settling => "Settling",
+            Self::FirstImage | Self::Building(_) => "Building",
+            Self::Base(_) => "WaitingForBase",
+            Self::Publishing => "Publishing",
+            Self::Undecided(_) => "Undecided",
+            Self::Retrying(_) => "Retrying",
+            Self::Mco { .. } => "WaitingForMco",
+            Self::Restore(_) => "WaitingToRestore",
+            Self::NodeFailed { .. } | Self::LiveFailure { .. } => "NodeFailed",
+            Self::Paused => "Paused",
+            Self::InvalidSettings(_) => "InvalidSettings",
+            Self::RevisionFailed => "Halted",
+            Self::ImageMissing(_) => "ImageMissing",
+            Self::Window { .. } => "OutsideWindow",
+            Self::Canary | Self::UnwellCanary { .. } => "Soaking",
+            Self::Budget { .. } | Self::OneAtATime { .. } => "WaitingForBudget",
+            Self::Kubelet => "NodeNotReady",
+            Self::NewerDaemon { .. } => "NewerDaemon",
+            Self::Drain { .. } => DRAIN_BLOCKED,
+            Self::Progress { .. }
+            | Self::Finishing { .. }
+            | Self::OriginalImage { .. }
+            | Self::Zone(_)
+            | Self::ControlPlane { .. }
+            | Self::ControllerGoesLast
+            | Self::LiveLimit => "RollingOut",
+        }
+    }
+
+    pub fn priority(&self) -> Priority {
+        match self {
+            Self::Drain { .. } => Priority::Blocked,
+            Self::Progress { .. } => Priority::Moving,
+            Self::RevisionFailed | Self::ImageMissing(_) => Priority::Stopped,
+            Self::NodeFailed { .. } => Priority::NodeFailed,
+            _ => Priority::Queue,
+        }
+    }
+
+    /// Whether its beginning is worth an event. The steps of every rollout are not.
+    pub fn is_news(&self) -> bool {
+        let is_routine = matches!(
+            self,
+            Self::Settling
+                | Self::Publishing
+                | Self::Retrying(_)
+                | Self::Budget { .. }
+                | Self::OneAtATime { .. }
+        );
+
+        !is_routine && self.reason() != "RollingOut"
+    }
+}
+
+impl fmt::Display for Wait {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Base(why)
+            | Self::Building(why)
+            | Self::Undecided(why)
+            | Self::Retrying(why)
+            | Self::Restore(why)
+            | Self::InvalidSettings(why) => f.write_str(why),
+            Self::Settling => f.write_str("waiting for further edits"),
+            Self::FirstImage => f.write_str("making the pool's first image"),
+            Self::Publishing => f.write_str("making and pushing the image"),
+            Self::Mco { machine_config } => write!(
+                f,
+                "the MCO rolls the image out, through MachineConfig {machine_config}"
+            ),
+            Self::Progress { done, total } => write!(f, "{done} of {} done", count(*total, "node")),
+            Self::Finishing { node } => write!(f, "finishing {node}"),
+            Self::NodeFailed { node, message } => write!(f, "{node}: {message}"),
+            Self::Paused => f.write_str("waiting, since the pool is paused"),
+            Self::RevisionFailed => f.write_str("waiting, since the revision failed"),
+            Self::ImageMissing(image) => write!(f, "waiting, since the registry has lost {image}"),
+            Self::OriginalImage { node } => {
+                write!(f, "waiting until {node} has its original image")
+            }
+            Self::Window { opens } => write!(f, "waiting for the maintenance window at {opens}"),
+            Self::Canary => f.write_str("waiting for the canary to pass and soak"),
+            Self::UnwellCanary { node } => write!(
+                f,
+                "waiting for the canary {node} to be healthy, and then to soak"
+            ),
+            Self::Budget { limit, used_by } => write!(
+                f,
+                "waiting for its turn: maxUnavailable is {limit}, used by {used_by}"
+            ),
+            Self::OneAtATime { node } => write!(
+                f,
+                "waiting for {node}: nodes that are down go one at a time"
+            ),
+            Self::Zone(zone) => write!(
+                f,
+                "waiting for zone {}",
+                zone.as_deref().unwrap_or("(none)")
+            ),
+            Self::ControlPlane { node } => write!(f, "waiting for control-plane node {node}"),
+            Self::ControllerGoesLast => {
+                f.write_str("waiting to go last, as the controller runs here")
+            }
+            Self::LiveLimit => f.write_str("waiting for its turn"),
+            Self::LiveFailure { node } => write!(f, "waiting, since the change failed on {node}"),
+            Self::Kubelet => f.write_str("waiting for its kubelet to report"),
+            Self::NewerDaemon { node } => write!(
+                f,
+                "the daemon on {node} is newer than the controller; run `laminate install` to upgrade"
+            ),
+            Self::Drain { node, obstacle } => write!(f, "draining {node}: {obstacle}"),
+        }
+    }
+}

@@ -1,0 +1,409 @@
+//! A pool's image task: it turns the pool's inputs into its newest image.
+//!
+//! ```text
+//! settle ─► render ─► build::builder ─► publish ─► restore ─► collect
+//! ```
+//!
+//! `plan::image_task` decides. The task writes no status: it sends an [`ImageState`] to the rollout
+//! task, with its errors in it.
+
+mod collect;
+mod publish;
+mod render;
+mod restore;
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use anyhow::Context as _;
+use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
+use tracing::Instrument;
+
+use self::collect::Collector;
+use self::publish::Publisher;
+use self::render::Renders;
+use self::restore::{Restorer, TargetState};
+use super::context::Context;
+use super::errors::{self, classify};
+use super::wakeups::PoolWakeups;
+use crate::api::build::{self, Phase};
+use crate::api::error::StepError;
+use crate::api::layered_pool::LayeredPool;
+use crate::api::pool::MachineConfigPool;
+use crate::api::revision::{BuiltImage, ImageMode};
+use crate::api::stream;
+use crate::api::wait::Wait;
+use crate::build::render::Prepared;
+use crate::cluster::backoff::Backoff;
+use crate::plan::build::facts::ImageFacts;
+use crate::plan::build::recipe;
+use crate::plan::build::report::BuildReport;
+use crate::plan::history::History;
+use crate::plan::image_task::{self, Edits, ImageState, ImageStep, Retry, SettleFacts};
+use crate::plan::inputs::{self, ObservedInputs};
+
+/// Puts back what was deleted unseen, and lets retention by age act.
+const RESYNC: Duration = Duration::from_secs(60);
+const FIRST_RETRY: Duration = Duration::from_millis(500);
+const LONGEST_RETRY: Duration = Duration::from_secs(30);
+/// Most images are made in less, and then the status need not say that one is being made.
+const WORTH_TELLING: Duration = Duration::from_millis(500);
+/// For a pass and the pause after it. A pass may read a base for the first time.
+const PASS_LIMIT: Duration = Duration::from_secs(3 * 3600);
+
+struct ImageTask {
+    context: Arc<Context>,
+    name: String,
+    state: ImageState,
+    outbox: Outbox,
+    started: Instant,
+    /// The inputs that `state.configs` was worked out for.
+    hashed: Option<ObservedInputs>,
+    edits: Edits,
+    renders: Renders,
+    publisher: Publisher,
+    restorer: Restorer,
+    collector: Collector,
+    /// By what the user has said. The task's own writes wake it, and must not cut the wait short.
+    backoff: Backoff<ObservedInputs>,
+}
+
+/// The way to the rollout task.
+#[derive(Clone)]
+struct Outbox {
+    sender: watch::Sender<Arc<ImageState>>,
+    wakeups: Arc<PoolWakeups>,
+}
+
+/// What one pass makes an image of.
+struct Job<'a> {
+    pool: &'a MachineConfigPool,
+    layered: &'a LayeredPool,
+    history: &'a History,
+    mode: ImageMode,
+    inputs: &'a ObservedInputs,
+}
+
+pub async fn run(context: Arc<Context>, name: String, sender: watch::Sender<Arc<ImageState>>) {
+    let wakeups = context.wakeups.of(&name);
+    let heartbeat = context
+        .probes
+        .heartbeat(&format!("the image of pool {name}"));
+
+    let mut task = ImageTask {
+        state: ImageState::default(),
+        outbox: Outbox {
+            sender,
+            wakeups: Arc::clone(&wakeups),
+        },
+        started: Instant::now(),
+        hashed: None,
+        edits: Edits::default(),
+        renders: Renders::new(context.settings()),
+        publisher: Publisher::default(),
+        restorer: Restorer::default(),
+        collector: Collector::default(),
+        backoff: Backoff::new(FIRST_RETRY, LONGEST_RETRY),
+        context,
+        name,
+    };
+
+    loop {
+        heartbeat.next_within(PASS_LIMIT);
+        if wakeups.lost_image.swap(false, Ordering::SeqCst) {
+            task.restorer.check_at_once();
+            task.backoff.reset();
+        }
+
+        let span = tracing::info_span!("image", pool = task.name);
+        let pause = task.pass().instrument(span).await;
+        task.outbox.send(&task.state);
+
+        let _ = timeout(pause, wakeups.image.notified()).await;
+    }
+}
+
+impl Job<'_> {
+    fn previous(&self) -> Option<&BuiltImage> {
+        self.history.latest_built().map(|built| &built.spec.product)
+    }
+}
+
+impl Outbox {
+    fn send(&self, state: &ImageState) {
+        if **self.sender.borrow() != *state {
+            self.sender.send_replace(Arc::new(state.clone()));
+            self.wakeups.rollout.notify_one();
+        }
+    }
+}
+
+impl ImageTask {
+    /// Returns how long the next pass can wait.
+    async fn pass(&mut self) -> Duration {
+        let Some(objects) = self.context.objects_of(&self.name) else {
+            return RESYNC;
+        };
+        let pool = objects.pool.object.as_ref();
+        let layered = objects
+            .settings
+            .as_ref()
+            .map(|settings| settings.object.as_ref());
+
+        let inputs = layered.map(|layered| self.context.inputs_of(pool, layered));
+        let updater = inputs
+            .as_ref()
+            .map_or_else(|| self.context.mode().updater, |inputs| inputs.mode.updater);
+        self.hash_configs(pool, inputs.as_ref());
+
+        match (image_task::next(&objects, updater), layered, &inputs) {
+            (ImageStep::Make(mode), Some(layered), Some(inputs)) => {
+                self.make(&Job {
+                    pool,
+                    layered,
+                    history: &objects.history,
+                    mode,
+                    inputs,
+                })
+                .await
+            }
+            (ImageStep::Idle, ..) => {
+                Context::warn(
+                    self.context
+                        .builder
+                        .fail_unfinished(&self.name, "the pool is not layered")
+                        .await,
+                );
+                RESYNC
+            }
+            _ => {
+                self.state = ImageState::holding(inputs, self.state.configs.clone());
+                RESYNC
+            }
+        }
+    }
+
+    fn hash_configs(&mut self, pool: &MachineConfigPool, inputs: Option<&ObservedInputs>) {
+        if inputs.is_some() && self.hashed.as_ref() != inputs {
+            self.state.configs = inputs::of_configs(pool, &self.context.caches.configs.all());
+            self.state.observed = None;
+            self.hashed = inputs.cloned();
+        }
+    }
+
+    async fn make(&mut self, job: &Job<'_>) -> Duration {
+        let builds = self.context.catalog().users_fingerprint(&self.name);
+        let attempt = ObservedInputs {
+            builds,
+            ..job.inputs.clone()
+        };
+        if let Some(left) = self.backoff.remaining(&attempt) {
+            self.state.come_to_rest(job.inputs.clone());
+            return left;
+        }
+
+        let ensured = self
+            .context
+            .builder
+            .ensure_objects(job.pool, job.previous())
+            .await;
+        let made = match ensured {
+            Err(error) => Err(classify(&error)),
+            Ok(()) => {
+                if let Some(left) = self.settle(job) {
+                    self.state.wait_for(Wait::Settling);
+                    return left;
+                }
+                self.make_in_turn(job).await
+            }
+        };
+
+        let retry = match &made {
+            Ok(_) => None,
+            Err(error) => Some(self.handle(error).await),
+        };
+        self.state.come_to_rest(job.inputs.clone());
+        self.outbox.send(&self.state);
+
+        let tended = self.tend(job).await.map_err(|error| classify(&error));
+        if let Err(error) = &tended {
+            errors::log(error);
+        }
+
+        match (retry, tended) {
+            (_, Ok(TargetState::JustLost)) => Duration::ZERO,
+            (Some(Retry::Later | Retry::Quietly), _) | (_, Err(_)) => self.backoff.fail(attempt),
+            (None | Some(Retry::AfterEdit), Ok(_)) => {
+                self.backoff.reset();
+                made.ok().flatten().unwrap_or(RESYNC)
+            }
+        }
+    }
+
+    /// How much longer to wait for further edits, if at all.
+    fn settle(&mut self, job: &Job<'_>) -> Option<Duration> {
+        let catalog = self.context.catalog();
+        let custom = build::config_name(&self.name, stream::CUSTOM);
+        let config = catalog.configs.get(&custom);
+
+        self.edits.settle(&SettleFacts {
+            configs: &self.state.configs,
+            spec: &job.layered.spec,
+            dockerfile: config.as_ref().map(|config| config.spec.dockerfile()),
+            has_revision: job.history.target().is_some(),
+            is_asked_for: catalog
+                .builds_of(&custom)
+                .iter()
+                .any(|build| build.phase() == Phase::New),
+            now: self.started.elapsed(),
+        })
+    }
+
+    /// Waits for a slot, and says so if the user's edit is kept waiting. Returns when to poll a build.
+    async fn make_in_turn(&mut self, job: &Job<'_>) -> Result<Option<Duration>, StepError> {
+        let context = Arc::clone(&self.context);
+        let outbox = self.outbox.clone();
+        let meanwhile = self.state.while_making(job.pool, job.layered, job.inputs);
+
+        let tell_if_slow = async move {
+            if let Some(state) = meanwhile {
+                sleep(WORTH_TELLING).await;
+                outbox.send(&state);
+            }
+            std::future::pending().await
+        };
+        let work = async {
+            let _slot = context.image_slots.acquire().await;
+            self.make_image(job).await
+        };
+
+        let made = tokio::select! {
+            made = work => made,
+            never = tell_if_slow => never,
+        };
+
+        let (prepared, report) = made?;
+        if report.has_image() {
+            self.tag_image(job, &prepared).await?;
+        }
+        Ok(report.poll)
+    }
+
+    /// Goes as far as the stages allow, and returns what it was working with.
+    async fn make_image(
+        &mut self,
+        job: &Job<'_>,
+    ) -> Result<(Arc<Prepared>, BuildReport), StepError> {
+        let context = &self.context;
+        let prepared = self
+            .renders
+            .of(
+                context,
+                job.pool,
+                job.layered,
+                job.mode,
+                &self.state.configs,
+            )
+            .await?;
+
+        let facts = ImageFacts {
+            pool: job.pool,
+            layered: job.layered,
+            rendered: &prepared.rendered,
+            release_base: job.inputs.mode.release_base.as_deref(),
+            previous: job.previous(),
+            architectures: &self.architectures(job.layered),
+            dockerfile: None,
+        };
+        let report = context
+            .builder
+            .build_stages(facts)
+            .await
+            .map_err(|error| classify(&error))?;
+        self.state.record_stages(&report, &prepared.warnings);
+
+        let published = self
+            .publisher
+            .push(context, job.pool, job.history, job.mode, &prepared, &report)
+            .await;
+        if let Some((image, warnings)) = published.map_err(|error| classify(&error))? {
+            self.state.record_image(image, warnings, report.retriggered);
+        }
+
+        Ok((prepared, report))
+    }
+
+    /// The rollout task starts on the nodes while the streams are brought up to date.
+    async fn tag_image(&mut self, job: &Job<'_>, prepared: &Prepared) -> Result<(), StepError> {
+        if let Some(state) = self.state.while_tagging(job.history) {
+            self.outbox.send(&state);
+        }
+
+        let tagged = self.publisher.tag(&self.context, job.pool, prepared).await;
+        self.state
+            .warnings
+            .extend(tagged.map_err(|error| classify(&error))?);
+
+        Ok(())
+    }
+
+    async fn handle(&mut self, error: &StepError) -> Retry {
+        let builder = &self.context.builder;
+        let retry = self.state.record_error(error);
+
+        match retry {
+            Retry::AfterEdit => {
+                Context::warn(builder.fail_unfinished(&self.name, &error.message).await)
+            }
+            Retry::Later => {
+                errors::log(error);
+                builder.forget();
+                Context::warn(builder.fail_requests(&self.name, &error.message).await);
+            }
+            Retry::Quietly => errors::log(error),
+        }
+
+        retry
+    }
+
+    /// Looks after the images that were made earlier, however this pass has gone.
+    async fn tend(&mut self, job: &Job<'_>) -> anyhow::Result<TargetState> {
+        let context = &self.context;
+        let objects = context.objects_of(&self.name).context("the pool is gone")?;
+        let history = &objects.history;
+
+        let target = self.restorer.check(context, job.pool, history).await?;
+        self.state.lost = self.restorer.lost();
+        if target == TargetState::JustLost {
+            // The next pass makes again what the pool's inputs can.
+            context.builder.forget();
+            self.publisher = Publisher::default();
+            return Ok(target);
+        }
+
+        if objects.obstacle().is_none() {
+            self.collector
+                .collect(context, job.layered, history, self.state.newest.as_ref())
+                .await?;
+        }
+        Ok(target)
+    }
+
+    fn architectures(&self, layered: &LayeredPool) -> Vec<String> {
+        let nodes = &self.context.caches.nodes;
+        let members = self.context.members.of(&self.name, nodes);
+        let all = if members.is_empty() {
+            nodes.all()
+        } else {
+            Vec::new()
+        };
+
+        recipe::architectures(
+            &layered.spec,
+            members.iter().map(Arc::as_ref),
+            all.iter().map(Arc::as_ref),
+        )
+    }
+}

@@ -1,3 +1,0 @@
-//! Living beside a Machine Config Operator.
-
-pub(super) mod steer;

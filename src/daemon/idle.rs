@@ -1,0 +1,141 @@
+//! The steps of a node with nothing to apply: it keeps its deployment in step with its files, and
+//! watches those for drift.
+//!
+//! `plan::daemon::drift` decides whether a changed file is put back.
+
+use std::time::Instant;
+
+use anyhow::Result;
+use tokio::task::block_in_place;
+
+use super::drift::FORCE_FILE;
+use super::journal::LockedJournal;
+use super::state::{DOWNLOAD_LIMIT, Daemon, Observed, Pause};
+use super::{adoption, attempt, credentials, examine, staging};
+use crate::api::node::Goal;
+use crate::api::{describe, some_of};
+use crate::plan::daemon::drift::{self, DriftFacts, DriftStep};
+use crate::plan::daemon::journal::Revision;
+use crate::plan::disruption::{self, Rules, Step};
+use crate::plan::kubelet::{self, KUBELET};
+
+impl Daemon {
+    /// The files are right without it, so a failure only waits for the next revision.
+    pub(super) async fn restage(&mut self, observed: &Observed<'_>) -> Pause {
+        self.is_restaged = true;
+
+        let restaged = match &observed.journal.current {
+            Some(current) => self.restage_current(observed, current).await,
+            None => block_in_place(|| {
+                staging::unstage(&mut LockedJournal::new(&self.host)?, observed.backend)
+            }),
+        };
+        if let Err(error) = restaged {
+            tracing::warn!("staging the current revision again: {}", describe(&error));
+        }
+
+        Pause::None
+    }
+
+    pub(super) fn watch_files(&mut self, observed: &Observed<'_>) -> Result<Pause> {
+        let journal = observed.journal;
+        let files = journal
+            .managed()
+            .map(|current| current.files.clone())
+            .unwrap_or_default();
+        self.watcher.follow(&self.host, &files);
+
+        let step = drift::next(DriftFacts {
+            journal,
+            setting: self.settings.drift,
+            differing: self.host.differing(&files)?,
+            mismatch: self.mismatch.as_deref(),
+            requested: observed.annotations.repair.as_deref(),
+            is_forced: self.host.root.find(FORCE_FILE)?.is_some(),
+            since_last_repair: self.repaired.map(|at| at.elapsed()),
+        });
+
+        match step {
+            DriftStep::Repair { is_asked } => self.repair(observed, is_asked).map(|()| Pause::None),
+            DriftStep::Report { drifted, again_in } => {
+                self.metrics
+                    .drifted
+                    .set(drifted.len().try_into().unwrap_or(i64::MAX));
+                self.findings.drifted = drifted;
+                Ok(again_in.map_or(Pause::Idle, Pause::For))
+            }
+        }
+    }
+
+    /// A host that someone has moved to another image is reported, and not moved back.
+    async fn restage_current(&mut self, observed: &Observed<'_>, current: &Revision) -> Result<()> {
+        let booted = block_in_place(|| observed.backend.status(&self.host))?.booted;
+        self.mismatch = block_in_place(|| examine::mismatch(&self.host, &booted, current))?;
+        if self.mismatch.is_some() {
+            return Ok(());
+        }
+
+        self.heartbeat.next_within(DOWNLOAD_LIMIT);
+        let access = credentials::access(&self.cluster, &self.host, &Goal::Original).await?;
+
+        block_in_place(|| {
+            let mut locked = LockedJournal::new(&self.host)?;
+            adoption::install_guard(&self.host)?;
+            staging::restage_current(&mut locked, observed.backend, &access)
+        })
+    }
+
+    fn repair(&mut self, observed: &Observed<'_>, is_asked: bool) -> Result<()> {
+        self.repaired = Some(Instant::now());
+        let mut locked = LockedJournal::new(&self.host)?;
+
+        if let Some(current) = locked.journal.managed() {
+            self.put_back(observed, current)?;
+        }
+
+        if is_asked {
+            let has_mismatch = self.mismatch.take().is_some();
+            locked
+                .journal
+                .take_repair(observed.annotations.repair.clone(), has_mismatch);
+            self.download_backoff.reset();
+            self.host.root.remove(FORCE_FILE)?;
+        }
+
+        locked.save()
+    }
+
+    fn put_back(&self, observed: &Observed<'_>, current: &Revision) -> Result<()> {
+        let changed = attempt::set_files(&self.host, &current.files)?;
+        if changed.is_empty() {
+            return Ok(());
+        }
+
+        if let Some(record) = &current.record {
+            let rules = Rules::or_defaults(&self.settings.disruption);
+            self.take_repair_steps(disruption::repair_steps(record, &changed, &rules))?;
+        }
+
+        self.metrics.repairs.inc();
+        self.warn(
+            observed.node,
+            "DriftRepaired",
+            format!("put back {}", some_of(&changed, 10)),
+        );
+        Ok(())
+    }
+
+    fn take_repair_steps(&self, steps: Vec<Step>) -> Result<()> {
+        if steps.is_empty() {
+            return Ok(());
+        }
+
+        let kubelet = kubelet::unit(&self.host.unit_states(&kubelet::UNITS)?).unwrap_or(KUBELET);
+        for step in steps {
+            if let Err(error) = self.host.take_step(&step.renamed(KUBELET, kubelet)) {
+                tracing::warn!("repairing: {}", describe(&error));
+            }
+        }
+        Ok(())
+    }
+}

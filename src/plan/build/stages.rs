@@ -1,0 +1,279 @@
+//! What a pool asks for → the container builds between its base and its config layer.
+//!
+//! There are always two stages, so that each BuildConfig's Builds are answered. One with no
+//! Dockerfile passes on the image below it.
+
+use anyhow::{Context, Result, bail};
+
+use super::facts::ImageFacts;
+use super::recipe;
+use crate::api::build::{self, BuildConfig, Platform};
+use crate::api::names;
+use crate::api::pool::MachineConfigPool;
+use crate::api::settings::Settings;
+use crate::api::stream::{self, CONTENT, CUSTOM, EXTERNAL};
+use crate::config::rendered::Rendered;
+
+/// The stream that a pool's label names.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Selection {
+    /// External if that is set, else custom if it has a Dockerfile, else content.
+    Automatic,
+    Content,
+    Custom,
+    External,
+}
+
+pub struct Stages {
+    pub packages: Vec<String>,
+    pub of_packages: Stage,
+    pub custom: Stage,
+    /// The stream of the finished image.
+    pub stream: String,
+    /// The config to append on top.
+    pub rendered: Rendered,
+}
+
+#[derive(Debug, Default)]
+pub struct Stage {
+    pub pool: String,
+    pub config: String,
+    pub stream: String,
+    /// A whole file that starts from `configs`. `None` if there is nothing to do.
+    pub dockerfile: Option<String>,
+    /// The config files to add to the image below first.
+    pub visible: Rendered,
+    pub architectures: Vec<String>,
+    /// Whether the BuildConfig's Dockerfile is laminate's to write.
+    pub is_ours: bool,
+    /// Whether its image is a part of the pool's, and so is tagged `built`.
+    pub is_followed: bool,
+}
+
+impl Selection {
+    /// The label may leave out the pool's name.
+    pub fn of(pool: &MachineConfigPool) -> Result<Self> {
+        let name = pool.metadata.name.as_deref().unwrap_or_default();
+        let label = names::label(&pool.metadata, names::SELECTED_IMAGE_STREAM).unwrap_or_default();
+        if label.is_empty() {
+            return Ok(Self::Automatic);
+        }
+
+        for (suffix, selection) in [
+            (CONTENT, Self::Content),
+            (CUSTOM, Self::Custom),
+            (EXTERNAL, Self::External),
+        ] {
+            if label == suffix || label == stream::name(name, suffix) {
+                return Ok(selection);
+            }
+        }
+
+        bail!(
+            "MachineConfigPool {name}: the label {} is {label:?}; use {name}-{CONTENT}, \
+             {name}-{CUSTOM} or {name}-{EXTERNAL}",
+            names::SELECTED_IMAGE_STREAM
+        )
+    }
+
+    pub fn may_be_external(self) -> bool {
+        matches!(self, Self::Automatic | Self::External)
+    }
+}
+
+/// `config` is the pool's custom BuildConfig.
+pub fn list(
+    facts: &ImageFacts<'_>,
+    config: Option<&BuildConfig>,
+    settings: &Settings,
+    platform: Platform,
+) -> Result<Stages> {
+    let pool = facts.name();
+    let spec = &facts.layered.spec;
+    let in_pool = || format!("LayeredPool {pool}");
+
+    let packages = recipe::packages(spec, facts.rendered).with_context(in_pool)?;
+    let visible = recipe::visible(spec, facts.rendered).with_context(in_pool)?;
+    let extensions_image = settings.builds.extensions_image.as_deref();
+
+    let stage = |suffix: &str, dockerfile: Option<String>| Stage {
+        pool: pool.clone(),
+        config: build::config_name(&pool, suffix),
+        stream: stream::name(&pool, suffix),
+        dockerfile,
+        architectures: facts.architectures.to_vec(),
+        ..Stage::default()
+    };
+
+    let mut of_packages = stage(
+        CONTENT,
+        recipe::packages_dockerfile(&packages, extensions_image)?,
+    );
+    of_packages.is_ours = true;
+    of_packages.is_followed = true;
+
+    let selection = Selection::of(facts.pool)?;
+    let mut custom = stage(CUSTOM, None);
+    if selection != Selection::Content {
+        custom.dockerfile = custom_dockerfile(facts, &custom.config, config, platform)?;
+    }
+    custom.is_followed = custom.dockerfile.is_some() || selection == Selection::Custom;
+
+    let has_build = of_packages.dockerfile.is_some() || custom.dockerfile.is_some();
+    let rendered = if has_build {
+        recipe::on_top(facts.rendered, &visible)
+    } else {
+        facts.rendered.clone()
+    };
+
+    // The files go in beneath the first build.
+    if of_packages.dockerfile.is_none() {
+        custom.visible = visible.clone();
+    }
+    of_packages.visible = visible;
+
+    let last = if custom.is_followed {
+        &custom
+    } else {
+        &of_packages
+    };
+    Ok(Stages {
+        stream: last.stream.clone(),
+        packages,
+        of_packages,
+        custom,
+        rendered,
+    })
+}
+
+fn custom_dockerfile(
+    facts: &ImageFacts<'_>,
+    name: &str,
+    config: Option<&BuildConfig>,
+    platform: Platform,
+) -> Result<Option<String>> {
+    if let Some(problem) = config.and_then(|config| config.problem.as_ref()) {
+        bail!("{problem}");
+    }
+
+    let own = config.map(|config| config.spec.dockerfile());
+    let text = facts.dockerfile.or(own).unwrap_or_default();
+    let dockerfile = recipe::custom_dockerfile(text)
+        .with_context(|| format!("BuildConfig {name}: spec.source.dockerfile"))?;
+
+    if let Some(field) = config.and_then(|config| config.spec.foreign_field())
+        && dockerfile.is_some()
+        && platform == Platform::Crd
+    {
+        bail!(
+            "BuildConfig {name}: {field} needs OpenShift's builder; use ENV, COPY --from, or dockerStrategy.volumes"
+        );
+    }
+
+    Ok(dockerfile)
+}
+
+#[cfg(test)]
+pub mod tests {
+    use kube::ResourceExt;
+    use serde_json::json;
+
+    use super::*;
+    use crate::api::build::tests::read;
+    use crate::api::layered_pool::LayeredPool;
+    use crate::config::tests::{file, files, render};
+
+    /// What [`ImageFacts`] borrows.
+    pub struct Inputs {
+        pub pool: MachineConfigPool,
+        pub layered: LayeredPool,
+        pub rendered: Rendered,
+    }
+
+    impl Default for Inputs {
+        fn default() -> Self {
+            let config = files("a", json!([file("/etc/yum.repos.d/a.repo", "[a]")]));
+
+            Self {
+                pool: MachineConfigPool::new("worker", Default::default()),
+                layered: LayeredPool::new("worker", Default::default()),
+                rendered: render(&[config]).unwrap().rendered,
+            }
+        }
+    }
+
+    impl Inputs {
+        pub fn facts(&self) -> ImageFacts<'_> {
+            ImageFacts {
+                pool: &self.pool,
+                layered: &self.layered,
+                rendered: &self.rendered,
+                release_base: None,
+                previous: None,
+                architectures: &[],
+                dockerfile: None,
+            }
+        }
+
+        fn stages(&self, source: serde_json::Value) -> Result<Stages> {
+            let config = read(json!({"metadata": {}, "spec": {"source": source}}));
+
+            list(
+                &self.facts(),
+                Some(&config),
+                &Settings::default(),
+                Platform::Crd,
+            )
+        }
+    }
+
+    #[test]
+    fn only_the_first_build_is_given_the_config_files() {
+        let mut inputs = Inputs::default();
+        let source = json!({"dockerfile": "RUN a"});
+
+        assert!(
+            !inputs
+                .stages(source.clone())
+                .unwrap()
+                .custom
+                .visible
+                .entries
+                .is_empty()
+        );
+
+        inputs.layered.spec.packages = vec!["tcpdump".into()];
+        let stages = inputs.stages(source).unwrap();
+        assert!(!stages.of_packages.visible.entries.is_empty());
+        assert!(stages.custom.visible.entries.is_empty());
+    }
+
+    #[test]
+    fn the_pool_follows_the_custom_stream_unless_its_label_says_otherwise() {
+        let mut inputs = Inputs::default();
+        let source = json!({"dockerfile": "RUN a"});
+
+        assert_eq!(
+            inputs.stages(json!({})).unwrap().stream,
+            "worker-mco-content"
+        );
+        assert_eq!(
+            inputs.stages(source.clone()).unwrap().stream,
+            "worker-mco-content-custom"
+        );
+
+        inputs
+            .pool
+            .labels_mut()
+            .insert(names::SELECTED_IMAGE_STREAM.into(), CONTENT.into());
+        assert_eq!(inputs.stages(source).unwrap().stream, "worker-mco-content");
+    }
+
+    #[test]
+    fn a_build_config_that_cannot_be_honoured_is_refused_and_not_left_out() {
+        let refusal = |source| Inputs::default().stages(source).err().unwrap().to_string();
+
+        assert!(refusal(json!({"dockerfile": 1})).contains("spec.source.dockerfile"));
+        assert!(refusal(json!({"dockerfile": "RUN a", "git": {}})).contains("spec.source.git"));
+    }
+}

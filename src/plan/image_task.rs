@@ -1,0 +1,304 @@
+//! The decisions of a pool's image task, and what that task tells the rollout task.
+//!
+//! ```text
+//! edit ─► settle ─► render ─► build stages ─► append and push ─► ImageState.newest
+//! ```
+//!
+//! `plan::build` decides the stages, and `plan::publish` what is pushed.
+
+use std::time::Duration;
+
+use serde_json::json;
+
+use super::build::report::{BuildOutcome, BuildReport};
+use super::history::History;
+use super::inputs::{self, ObservedInputs};
+use super::mode::NodeUpdater;
+use super::pool::objects::PoolObjects;
+use crate::api::error::{ErrorKind, StepError};
+use crate::api::layered_pool::{LayeredPool, LayeredPoolSpec};
+use crate::api::pool::MachineConfigPool;
+use crate::api::reference::ImageRef;
+use crate::api::revision::{BuiltImage, ImageMode};
+use crate::api::wait::Wait;
+
+/// A stream of edits holds up an image for at most this many times `settle`.
+const LONGEST_SETTLE: u32 = 10;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct ImageState {
+    /// What the task was working from, if it has come to rest.
+    pub observed: Option<ObservedInputs>,
+    /// The fingerprint of the pool's MachineConfigs at that time.
+    pub configs: String,
+    pub newest: Option<BuiltImage>,
+    pub retriggered: bool,
+    pub wait: Option<Wait>,
+    pub render_fault: Option<String>,
+    pub build_fault: Option<String>,
+    /// An image that the registry has lost, and why it cannot be made again.
+    pub lost: Option<(ImageRef, String)>,
+    pub warnings: Vec<String>,
+    pub base: Option<ImageRef>,
+    pub waiting_base: Option<ImageRef>,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum ImageStep {
+    /// The pool is not layered, so Builds that people start are ended.
+    Idle,
+    /// It is not known what to make. The rollout task says why.
+    Hold,
+    Make(ImageMode),
+}
+
+/// What follows an error.
+#[derive(Debug, PartialEq)]
+pub enum Retry {
+    /// The Builds under way are of no use, and nothing is tried until an edit.
+    AfterEdit,
+    /// Builds that people have just started are ended, so that nobody waits for them.
+    Later,
+    /// No Build is ended.
+    Quietly,
+}
+
+/// When the inputs of the image last changed. Times are on a clock that only goes forward.
+#[derive(Default)]
+pub struct Edits {
+    /// `None` until the first look.
+    inputs: Option<String>,
+    /// The first and the last edit that are not in an image yet.
+    unsettled: Option<(Duration, Duration)>,
+}
+
+pub struct SettleFacts<'a> {
+    /// The fingerprint of the pool's MachineConfigs.
+    pub configs: &'a str,
+    pub spec: &'a LayeredPoolSpec,
+    pub dockerfile: Option<&'a str>,
+    pub has_revision: bool,
+    /// Whether someone has started a build, and so is waiting.
+    pub is_asked_for: bool,
+    pub now: Duration,
+}
+
+pub fn next(objects: &PoolObjects, updater: NodeUpdater) -> ImageStep {
+    if !objects.pool.object.is_layered() {
+        return ImageStep::Idle;
+    }
+
+    match updater.image_mode() {
+        Some(mode) if objects.obstacle().is_none() && objects.settings.is_some() => {
+            ImageStep::Make(mode)
+        }
+        _ => ImageStep::Hold,
+    }
+}
+
+impl Edits {
+    /// How much longer to wait for further edits, if at all.
+    pub fn settle(&mut self, facts: &SettleFacts<'_>) -> Option<Duration> {
+        let spec = facts.spec;
+        let inputs = json!([
+            facts.configs,
+            spec.base_image,
+            spec.packages,
+            spec.build_inputs,
+            spec.secret_paths,
+            facts.dockerfile
+        ]);
+        let before = self.inputs.replace(inputs.to_string());
+
+        // After a restart there has been no edit to wait out.
+        let is_restart = before.is_none() && facts.has_revision;
+        if before != self.inputs && !is_restart {
+            let first = self.unsettled.map_or(facts.now, |(first, _)| first);
+            self.unsettled = Some((first, facts.now));
+        }
+
+        let (first, last) = self.unsettled?;
+        let settle = spec.settle.duration();
+        let quiet_at = last.saturating_add(settle);
+        let latest = first.saturating_add(settle.saturating_mul(LONGEST_SETTLE));
+
+        let left = quiet_at.min(latest).saturating_sub(facts.now);
+        if left.is_zero() || facts.is_asked_for {
+            self.unsettled = None;
+            return None;
+        }
+
+        Some(left)
+    }
+}
+
+impl ImageState {
+    /// With nothing made, and nothing wrong with the inputs.
+    pub fn holding(observed: Option<ObservedInputs>, configs: String) -> Self {
+        Self {
+            observed,
+            configs,
+            ..Self::default()
+        }
+    }
+
+    pub fn wait_for(&mut self, wait: Wait) {
+        self.observed = None;
+        self.wait = Some(wait);
+    }
+
+    /// The configs have rendered, and the stages have got this far.
+    pub fn record_stages(&mut self, report: &BuildReport, warnings: &[String]) {
+        self.render_fault = None;
+        self.build_fault.clone_from(&report.fault);
+        self.base.clone_from(&report.base);
+        self.waiting_base.clone_from(&report.waiting_base);
+        self.warnings = warnings.to_vec();
+
+        self.wait = match &report.outcome {
+            BuildOutcome::Waiting(why) => Some(Wait::Base(why.clone())),
+            BuildOutcome::Building { doing, .. } => Some(Wait::Building(doing.clone())),
+            BuildOutcome::Failed | BuildOutcome::Lower { .. } | BuildOutcome::External(_) => None,
+        };
+    }
+
+    pub fn record_image(&mut self, image: BuiltImage, warnings: Vec<String>, retriggered: bool) {
+        self.newest = Some(image);
+        self.warnings.extend(warnings);
+        self.retriggered = retriggered;
+    }
+
+    /// What to say if making the image takes long. `None` if the status has these inputs already, or
+    /// says more than that.
+    pub fn while_making(
+        &self,
+        pool: &MachineConfigPool,
+        layered: &LayeredPool,
+        now: &ObservedInputs,
+    ) -> Option<Self> {
+        let status = layered.status.as_ref()?;
+        let is_shown = status.observed_inputs == inputs::fingerprint(pool, layered, &self.configs)
+            && status.observed_build_inputs == now.builds;
+        let is_retry = self.build_fault.is_some() && self.observed.as_ref() == Some(now);
+
+        if is_shown || is_retry || matches!(self.wait, Some(Wait::Building(_))) {
+            return None;
+        }
+        Some(self.publishing())
+    }
+
+    /// What to say while the newest image is tagged, so that its rollout can start. `None` if the
+    /// history has it already.
+    pub fn while_tagging(&self, history: &History) -> Option<Self> {
+        let newest = &self.newest.as_ref()?.image;
+        let is_known = history
+            .latest_built()
+            .is_some_and(|built| built.image() == newest);
+
+        (!is_known).then(|| self.publishing())
+    }
+
+    fn publishing(&self) -> Self {
+        let mut state = self.clone();
+        state.wait_for(Wait::Publishing);
+
+        state
+    }
+
+    /// The last good image stays the newest, whatever the error.
+    pub fn record_error(&mut self, error: &StepError) -> Retry {
+        if error.kind.is_passing() {
+            self.wait_for(Wait::Retrying(error.message.clone()));
+            return Retry::Quietly;
+        }
+
+        let message = Some(error.message.clone());
+        self.wait = None;
+
+        if matches!(
+            error.kind,
+            ErrorKind::Config | ErrorKind::RemoteSource | ErrorKind::Unfit
+        ) {
+            self.render_fault.clone_from(&message);
+        }
+        if matches!(error.kind, ErrorKind::Unfit | ErrorKind::Refused) {
+            self.build_fault = message;
+        }
+
+        match error.kind {
+            ErrorKind::Config => Retry::AfterEdit,
+            ErrorKind::RemoteSource => Retry::Quietly,
+            _ => Retry::Later,
+        }
+    }
+
+    /// The state is now that of these inputs, unless work on them goes on.
+    pub fn come_to_rest(&mut self, observed: ObservedInputs) {
+        self.observed = self.wait.is_none().then_some(observed);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// What is left to wait at each of these looks, with the default `settle` of two seconds.
+    fn waits(has_revision: bool, looks: &[(u64, &str)]) -> Vec<Option<u64>> {
+        let mut edits = Edits::default();
+        let spec = LayeredPoolSpec::default();
+
+        let look = |&(second, configs): &(u64, &str)| {
+            let now = Duration::from_secs(second);
+            let facts = SettleFacts {
+                configs,
+                spec: &spec,
+                dockerfile: None,
+                has_revision,
+                is_asked_for: false,
+                now,
+            };
+            edits.settle(&facts).map(|left| left.as_secs())
+        };
+        looks.iter().map(look).collect()
+    }
+
+    #[test]
+    fn each_edit_starts_the_wait_again() {
+        let looks = [(0, "a"), (1, "b"), (2, "b"), (3, "b"), (4, "b")];
+
+        assert_eq!(
+            waits(false, &looks),
+            [Some(2), Some(2), Some(1), None, None]
+        );
+    }
+
+    #[test]
+    fn a_restart_waits_for_nothing_and_steady_edits_do_not_starve_the_pool() {
+        let looks = [(0, "a"), (10, "b"), (29, "c"), (30, "d")];
+
+        assert_eq!(waits(true, &looks), [None, Some(2), Some(1), None]);
+    }
+
+    #[test]
+    fn the_kind_of_an_error_chooses_its_condition_and_its_retry() {
+        for (kind, is_render, is_build, retry) in [
+            (ErrorKind::Config, true, false, Retry::AfterEdit),
+            (ErrorKind::RemoteSource, true, false, Retry::Quietly),
+            (ErrorKind::Unfit, true, true, Retry::Later),
+            (ErrorKind::Refused, false, true, Retry::Later),
+            (ErrorKind::Outage, false, false, Retry::Quietly),
+            (ErrorKind::Conflict, false, false, Retry::Quietly),
+        ] {
+            let newest = Some(BuiltImage::external(ImageRef::numbered(1)));
+            let mut state = ImageState {
+                newest: newest.clone(),
+                ..ImageState::default()
+            };
+
+            assert_eq!(state.record_error(&kind.error("why")), retry, "{kind:?}");
+            assert_eq!(state.render_fault.is_some(), is_render, "{kind:?}");
+            assert_eq!(state.build_fault.is_some(), is_build, "{kind:?}");
+            assert_eq!(state.newest, newest);
+        }
+    }
+}

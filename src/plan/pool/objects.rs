@@ -1,0 +1,86 @@
+//! The objects that say what a pool should run, and whether they can all be believed.
+//!
+//! With one of them missing or unreadable, defaults would publish secrets or move nodes. So both of
+//! the pool's tasks hold, and the status asks for the object.
+
+use std::sync::Arc;
+
+use kube::ResourceExt;
+
+use crate::api::fault::{Fault, FaultReason};
+use crate::api::layered_pool::LayeredPool;
+use crate::api::names;
+use crate::api::parsed::Parsed;
+use crate::api::pool::MachineConfigPool;
+use crate::api::revision::PoolRevision;
+use crate::plan::history::History;
+
+#[derive(Clone)]
+pub struct PoolObjects {
+    pub pool: Parsed<MachineConfigPool>,
+    pub settings: Option<Parsed<LayeredPool>>,
+    pub history: History,
+    /// Why one of the pool's revisions is not in `history`.
+    pub unreadable_revision: Option<String>,
+    pub has_cluster_key: bool,
+}
+
+impl PoolObjects {
+    /// Why the pool must hold, if it must.
+    pub fn obstacle(&self) -> Option<Fault> {
+        let settings_problem = self
+            .settings
+            .as_ref()
+            .and_then(|settings| settings.problem.as_ref());
+        if let Some(problem) = self.pool.problem.as_ref().or(settings_problem) {
+            return Some(FaultReason::InvalidSettings.because(problem));
+        }
+
+        // A pool that is leaving needs no image.
+        if !self.pool.object.is_layered() {
+            return None;
+        }
+
+        if let Some(problem) = &self.unreadable_revision {
+            let message = format!("{problem}, or upgrade laminate if a later release wrote it");
+            return Some(FaultReason::UnreadableRevision.because(message));
+        }
+        if self.settings.is_none() && self.has_past() {
+            return Some(settings_missing(&self.pool.object.name_any()));
+        }
+        if !self.has_cluster_key {
+            return Some(cluster_key_missing());
+        }
+
+        None
+    }
+
+    /// Whether the pool has had settings, which may have been other than the defaults.
+    pub fn has_past(&self) -> bool {
+        let has_revision = self.history.last_number() > 0 || self.unreadable_revision.is_some();
+
+        has_revision || self.pool.object.has_finalizer()
+    }
+}
+
+/// Whether a new cluster key would change no image. With secrets in a revision, it would.
+pub fn may_make_key(revisions: &[Arc<PoolRevision>]) -> bool {
+    revisions
+        .iter()
+        .all(|revision| revision.spec.product.secrets.is_none())
+}
+
+fn settings_missing(pool: &str) -> Fault {
+    FaultReason::SettingsMissing.because(format!(
+        "LayeredPool {pool} is missing, and with it the pool's secretPaths, base and pin; apply it \
+         again, with an empty spec if the defaults are right"
+    ))
+}
+
+fn cluster_key_missing() -> Fault {
+    FaultReason::ClusterKeyMissing.because(format!(
+        "Secret {} is missing, and images name their secrets by it; restore it from a backup, or \
+         create it with 32 random bytes in key.v1, which gives each pool with secrets a new revision",
+        names::CLUSTER_KEY_SECRET
+    ))
+}

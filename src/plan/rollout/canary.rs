@@ -1,0 +1,113 @@
+//! The nodes that go first, and the soak that the others wait for.
+//!
+//! A node becomes a canary by being seen Ready on its way to the revision, or on it. So a machine
+//! that was dead already says nothing about the revision, and one that dies afterwards does.
+
+use jiff::Timestamp;
+
+use super::facts::{RolloutFacts, Soak, Target};
+use super::node::Health;
+use super::progress::Member;
+use crate::api::wait::Wait;
+
+#[derive(Default)]
+pub struct Canary {
+    pub soak: Soak,
+    /// Until the soak is over: how many more nodes may take the revision.
+    pub places_left: Option<usize>,
+    /// Until the soak is over: what the others wait for.
+    pub wait: Option<Wait>,
+    pub failure: Option<String>,
+    pub wake_at: Option<Timestamp>,
+}
+
+pub fn follow(facts: &RolloutFacts<'_>, target: &Target, members: &[Member<'_>]) -> Canary {
+    let over = |soak: Soak| Canary {
+        soak,
+        ..Canary::default()
+    };
+
+    let Some(settings) = &facts.spec.canary else {
+        return over(target.soak.clone());
+    };
+    let wanted = members.len().min(settings.nodes as usize);
+    if wanted == 0 || target.is_return || target.soak.is_over {
+        return over(target.soak.clone());
+    }
+
+    let canaries = choose(&target.soak.canaries, members, wanted);
+    let passed: Vec<&Member<'_>> = canaries
+        .iter()
+        .copied()
+        .filter(|member| member.is_done())
+        .collect();
+    let unwell = passed
+        .iter()
+        .find(|member| member.node.health != Health::Good);
+    let down = passed.iter().find(|member| !member.node.is_ready());
+
+    let mut soak = Soak {
+        canaries: canaries
+            .iter()
+            .map(|member| member.node.name.clone())
+            .collect(),
+        ..Soak::default()
+    };
+    if passed.len() == wanted && unwell.is_none() {
+        soak.since = target.soak.since.or(Some(facts.now));
+    }
+    if down.is_some() {
+        soak.down_since = target.soak.down_since.or(Some(facts.now));
+    }
+
+    let soaked_at = soak.since.map(|since| settings.soak.after(since));
+    if soaked_at.is_some_and(|time| time <= facts.now) {
+        return over(Soak {
+            is_over: true,
+            ..soak
+        });
+    }
+
+    let timeout = facts.spec.node_timeout;
+    let fails_at = soak.down_since.map(|since| timeout.after(since));
+    let failure = match (down, fails_at) {
+        (Some(member), Some(time)) if time <= facts.now => Some(format!(
+            "{}: the canary passed its check, and was then not Ready for {timeout}",
+            member.node.name
+        )),
+        _ => None,
+    };
+
+    Canary {
+        soak,
+        places_left: Some(wanted - canaries.len()),
+        wait: Some(unwell.map_or(Wait::Canary, |member| Wait::UnwellCanary {
+            node: member.node.name.clone(),
+        })),
+        failure,
+        wake_at: soaked_at.or(fails_at),
+    }
+}
+
+/// Those that were named and are still on their way, and then any that have set out since.
+fn choose<'m, 'a>(
+    named: &[String],
+    members: &'m [Member<'a>],
+    wanted: usize,
+) -> Vec<&'m Member<'a>> {
+    let under_way = members
+        .iter()
+        .filter(|member| member.is_done() || member.is_in_turn());
+    let (mut canaries, mut others): (Vec<_>, Vec<_>) =
+        under_way.partition(|member| named.contains(&member.node.name));
+
+    // One that is rebooting is quiet, and may have set out while the controller was away.
+    others.retain(|member| {
+        member.node.is_ready() || (member.is_in_turn() && member.node.health == Health::Silent)
+    });
+    canaries.extend(others);
+    canaries.truncate(wanted);
+    canaries.sort_by_key(|member| &member.node.name);
+
+    canaries
+}

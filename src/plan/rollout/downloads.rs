@@ -1,0 +1,96 @@
+//! Which nodes may download, so that no more than `maxStaging` pull at once.
+//!
+//! A node whose download has failed keeps trying, and so keeps its slot. After `nodeTimeout` it
+//! gives that up to a node that is waiting, and joins the end of the queue.
+
+use std::collections::BTreeSet;
+
+use jiff::Timestamp;
+
+use super::facts::{RolloutFacts, Target};
+use super::node::{Health, NodeView};
+use super::progress::{self, Member, NodeProgress};
+use crate::api::node::FailureKind;
+
+#[derive(Default)]
+pub struct Downloads<'a> {
+    /// Nodes that are asked to stage in this pass.
+    pub starting: BTreeSet<&'a str>,
+    /// Nodes whose order to stage is taken back.
+    pub requeued: BTreeSet<&'a str>,
+}
+
+pub fn share_out<'a>(
+    facts: &RolloutFacts<'_>,
+    target: &Target,
+    members: &[Member<'a>],
+    max_staging: usize,
+) -> Downloads<'a> {
+    let mut downloads = Downloads::default();
+    if target.barred.is_some() {
+        return downloads;
+    }
+
+    let unasked = members
+        .iter()
+        .filter(|member| member.progress == NodeProgress::Unasked);
+    let mut queue: Vec<&NodeView> = unasked.map(|member| member.node).collect();
+    queue.retain(|node| !lacks_key(node, target));
+    queue.sort_by_key(|node| queued_since(node));
+
+    let in_use = members
+        .iter()
+        .filter(|member| holds_slot(member, facts))
+        .count();
+    let mut slots = max_staging.saturating_sub(in_use);
+    let mut left_waiting = 0;
+
+    for node in queue {
+        // A broken node may be waiting for just this fix, and a quiet one downloads nothing.
+        let skips_queue = node.is_unconfigured || !node.is_ready();
+        if slots == 0 && !skips_queue {
+            left_waiting += 1;
+            continue;
+        }
+
+        downloads.starting.insert(&node.name);
+        if node.health != Health::Silent {
+            slots = slots.saturating_sub(1);
+        }
+    }
+
+    // Their slots are free in the next pass, once that is written.
+    let retrying = members
+        .iter()
+        .filter(|member| member.failure(FailureKind::Pull).is_some());
+    let late = retrying.filter(|member| progress::is_late(member.node, facts));
+    downloads.requeued.extend(
+        late.take(left_waiting)
+            .map(|member| member.node.name.as_str()),
+    );
+
+    downloads
+}
+
+/// Whether the target has secrets, and the node's daemon has not yet said whom to grant them to.
+pub fn lacks_key(node: &NodeView, target: &Target) -> bool {
+    target.has_secrets && node.annotations.report.is_none()
+}
+
+/// When the node was sent to the end of the queue, if it was.
+pub fn queued_since(node: &NodeView) -> Option<Timestamp> {
+    let written = node.written();
+    if written.stage != node.annotations.current_goal() {
+        return None;
+    }
+
+    written.since
+}
+
+fn holds_slot(member: &Member<'_>, facts: &RolloutFacts<'_>) -> bool {
+    if member.failure(FailureKind::Pull).is_some() {
+        return member.node.health != Health::Silent;
+    }
+
+    member.progress == NodeProgress::Staging && !progress::is_absent(member.node, facts)
+}

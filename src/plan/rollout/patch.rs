@@ -1,0 +1,203 @@
+//! A node's plan → the write that brings its Node there, and the events that tell of it.
+//!
+//! A Node that is as planned gets no write. `controller::rollout::nodes` sends the others.
+
+use std::collections::BTreeMap;
+
+use super::node::{CordonOwner, NodeView, Wanted};
+use super::node_plan::NodePlan;
+use crate::api::event::Event;
+use crate::api::names;
+use crate::api::node::{Goal, Grant, Leave, Order, Report};
+use crate::api::reference::ImageRef;
+use crate::api::revision::BuiltImage;
+
+/// By name. `None` removes one.
+pub type Changes = BTreeMap<&'static str, Option<String>>;
+
+/// Makes a grant of the named ConfigMap for the daemon that sent the report.
+pub type Granter<'a> = &'a (dyn Fn(&str, &Report) -> Option<Grant> + Sync);
+
+#[derive(Debug, Default, PartialEq)]
+pub struct NodePatch {
+    pub annotations: Changes,
+    pub labels: Changes,
+    pub unschedulable: Option<bool>,
+    pub removes_taint: bool,
+    /// A cordon or a permission is given only to the Node as it was seen: an administrator may have
+    /// cordoned it since.
+    pub needs_same_version: bool,
+}
+
+/// What goes into every order of a pool.
+#[derive(Clone, Copy)]
+pub struct Orders<'a> {
+    /// `None` keeps each node's own, and leaves alone a node that has none.
+    pub template: Option<&'a Order>,
+    /// The image whose secrets are granted to the nodes that stage it.
+    pub image: Option<&'a BuiltImage>,
+    pub grant: Granter<'a>,
+}
+
+pub fn of(node: &NodeView, plan: &NodePlan, orders: Orders<'_>) -> Option<NodePatch> {
+    let mut patch = match &plan.wanted {
+        Some(wanted) => mark(node, plan, wanted, orders)?,
+        None => unmark(node),
+    };
+
+    let cordon = plan.cordon();
+    if cordon != node.cordon {
+        patch.annotations.insert(
+            names::CORDONED,
+            cordon.map(|owner| owner.as_str().to_owned()),
+        );
+        patch.needs_same_version = true;
+    }
+
+    let has_their_cordon = node.is_unschedulable && node.cordon != Some(CordonOwner::Ours);
+    let is_unschedulable = cordon.is_some() || has_their_cordon;
+    if is_unschedulable != node.is_unschedulable {
+        patch.unschedulable = Some(is_unschedulable);
+    }
+
+    patch
+        .labels
+        .retain(|name, value| node.labels.get(*name) != value.as_ref());
+
+    let is_empty =
+        patch.annotations.is_empty() && patch.labels.is_empty() && patch.unschedulable.is_none();
+    (!is_empty || patch.removes_taint).then_some(patch)
+}
+
+/// A live change gets no event of its own for each node, which in a large pool would double the writes.
+pub fn events(node: &NodeView, plan: &NodePlan) -> Vec<Event> {
+    let mut events = Vec::new();
+
+    let shown = node.labels.get(names::STATE_LABEL).map(String::as_str);
+    if plan.state.is_failed() && shown != Some(plan.state.as_str()) {
+        events.push(Event::warning("UpdateFailed", &plan.message));
+    }
+
+    let is_drained = plan.wanted.as_ref().is_some_and(|wanted| wanted.is_drained);
+    events.extend(match (node.cordon, plan.cordon()) {
+        (None, Some(_)) => Some(Event::normal(
+            "Draining",
+            "the image is staged, and the node's turn has come",
+        )),
+        (Some(_), Some(_)) if is_drained && !node.written().is_drained => Some(Event::normal(
+            "Drained",
+            "the node is drained, and may apply the image",
+        )),
+        (Some(_), None) if plan.is_done => {
+            Some(Event::normal("Updated", "the node has passed its check"))
+        }
+        (Some(_), None) => Some(Event::normal("TurnEnded", &plan.message)),
+        _ => None,
+    });
+
+    events
+}
+
+fn mark(
+    node: &NodeView,
+    plan: &NodePlan,
+    wanted: &Wanted,
+    orders: Orders<'_>,
+) -> Option<NodePatch> {
+    let old = &node.annotations;
+    let template = orders.template.or(old.order.as_ref())?;
+    let order = Order {
+        drained: wanted.is_drained,
+        trial: wanted.is_trial,
+        since: wanted.since,
+        leave: leave(wanted),
+        secrets: grant(node, wanted, orders),
+        ..template.clone()
+    };
+
+    let mut annotations = Changes::new();
+    if old.order.as_ref() != Some(&order) {
+        annotations.insert(names::ORDER, serde_json::to_string(&order).ok());
+    }
+
+    let stage = image(&wanted.stage);
+    if stage != old.stage_image.as_ref() {
+        annotations.insert(names::STAGE_IMAGE, stage.map(ImageRef::to_string));
+    }
+
+    let desired = image(&wanted.desired);
+    if desired != old.desired_image.as_ref() && !wanted.release {
+        annotations.insert(names::DESIRED_IMAGE, desired.map(ImageRef::to_string));
+    }
+
+    if plan.is_done && node.names_a_config {
+        annotations.extend([(names::DESIRED_CONFIG, None), (names::CURRENT_CONFIG, None)]);
+    }
+
+    let labels = [
+        (names::POOL, Some(order.pool)),
+        (names::STATE_LABEL, Some(plan.state.as_str().to_owned())),
+    ];
+
+    Some(NodePatch {
+        annotations,
+        labels: labels.into(),
+        unschedulable: None,
+        removes_taint: node.is_unconfigured && plan.is_done,
+        needs_same_version: wanted.desired != old.desired_goal(),
+    })
+}
+
+fn unmark(node: &NodeView) -> NodePatch {
+    if !node.is_marked() {
+        return NodePatch::default();
+    }
+
+    NodePatch {
+        annotations: names::NODE_ANNOTATIONS.map(|name| (name, None)).into(),
+        labels: [(names::POOL, None), (names::STATE_LABEL, None)].into(),
+        ..NodePatch::default()
+    }
+}
+
+fn leave(wanted: &Wanted) -> Option<Leave> {
+    match (&wanted.stage, &wanted.desired) {
+        _ if wanted.release => Some(Leave::Release),
+        (Some(Goal::Original), Some(Goal::Original)) => Some(Leave::ApplyOriginal),
+        (Some(Goal::Original), _) => Some(Leave::StageOriginal),
+        _ => None,
+    }
+}
+
+/// No two grants are alike, so one that still serves is kept.
+fn grant(node: &NodeView, wanted: &Wanted, orders: Orders<'_>) -> Option<Grant> {
+    let held = node
+        .annotations
+        .order
+        .as_ref()
+        .and_then(|order| order.secrets.clone());
+
+    let staged = orders
+        .image
+        .filter(|built| image(&wanted.stage) == Some(&built.image));
+    let (Some(staged), Some(report)) = (staged, &node.annotations.report) else {
+        return held;
+    };
+
+    let config_map = staged.secrets.as_ref()?;
+    let still_serves = |grant: &Grant| {
+        grant.config_map == *config_map
+            && grant.recipient == report.public_key
+            && grant.version <= report.grant_version
+    };
+
+    held.filter(still_serves)
+        .or_else(|| (orders.grant)(config_map, report))
+}
+
+fn image(goal: &Option<Goal>) -> Option<&ImageRef> {
+    match goal {
+        Some(Goal::Image(image)) => Some(image),
+        _ => None,
+    }
+}
