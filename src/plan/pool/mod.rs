@@ -13,7 +13,7 @@ pub mod objects;
 pub mod status;
 pub mod step;
 #[cfg(test)]
-pub mod tests;
+mod tests;
 
 use self::facts::{PoolFacts, StepKind};
 use self::step::{Next, PoolPlan, PoolStep};

@@ -1,1 +1,252 @@
-//! x
+//! What the controller does when one of its objects is missing, unreadable or refused.
+//!
+//! The pools are those of `plan::simulation`, at rest on image 10. Image 20 takes a reboot.
+
+use kube::ResourceExt;
+
+use super::*;
+use crate::api::error::ErrorKind;
+use crate::api::layered_pool::{IN_PROGRESS, READY};
+use crate::api::revision::{ImageMode, Trigger};
+use crate::api::{condition, names};
+use crate::plan::mode::Mco;
+use crate::plan::simulation::Cluster;
+
+fn finish(facts: &PoolFacts) -> PoolPlan {
+    match next(facts) {
+        Next::Finish(plan) => *plan,
+        Next::Step(step) => panic!("{step:?}"),
+    }
+}
+
+#[track_caller]
+fn assert_holds(cluster: &mut Cluster, said: &str) {
+    let revisions = cluster.revisions.len();
+    let images = cluster.images();
+    cluster.settle();
+
+    assert_eq!(cluster.images(), images);
+    assert_eq!(cluster.revisions.len(), revisions);
+
+    let status = format!("{} {}", cluster.fault(), cluster.waits_for());
+    assert!(status.contains(said), "{status}");
+}
+
+#[test]
+fn a_restart_of_everything_writes_nothing() {
+    let mut cluster = Cluster::running(3);
+    let writes = cluster.writes;
+
+    cluster.restart_controller().wait(100_000);
+    cluster
+        .machines
+        .iter_mut()
+        .for_each(|machine| machine.restart_daemon());
+
+    assert_eq!(cluster.settle().writes, writes);
+}
+
+#[test]
+fn a_new_pool_gets_default_settings_and_no_node_is_marked_without_the_finalizer() {
+    let mut cluster = Cluster::new(1);
+    cluster.layered = None;
+    let facts = cluster.edit(10).observe(Vec::new());
+    assert!(matches!(
+        next(&facts),
+        Next::Step(PoolStep::CreateSettings(_))
+    ));
+
+    cluster.pass();
+    assert_eq!(cluster.revisions.len(), 1);
+
+    cluster.pool.finalizers_mut().clear();
+    let refused = (
+        StepKind::EditPool,
+        Some(ErrorKind::Refused.error("forbidden")),
+    );
+    assert!(finish(&cluster.observe(vec![refused])).is_on_hold);
+}
+
+#[test]
+fn a_refused_look_for_the_mco_changes_nothing() {
+    let mut cluster = Cluster::running(2);
+    cluster.mco = Mco::Forbidden("ControllerConfig".into());
+
+    assert_holds(cluster.edit(20), "Undecided");
+
+    cluster.mco = Mco::Absent;
+    assert_eq!(cluster.settle().images(), [20; 2]);
+}
+
+#[test]
+fn deleted_settings_are_put_back_by_a_controller_that_saw_them() {
+    let mut cluster = Cluster::running(1);
+    cluster.spec().secret_paths = vec!["/etc/key".into()];
+    cluster.settle().layered = None;
+
+    assert_eq!(cluster.settle().spec().secret_paths, ["/etc/key"]);
+}
+
+#[test]
+fn settings_that_were_deleted_before_a_restart_are_asked_for_and_not_guessed() {
+    let mut cluster = Cluster::running(1);
+    cluster.layered = None;
+
+    assert_holds(cluster.restart_controller().edit(20), "SettingsMissing");
+    assert!(cluster.layered.is_none());
+}
+
+#[test]
+fn a_missing_cluster_key_holds_the_pool() {
+    let mut cluster = Cluster::running(1);
+    cluster.has_cluster_key = false;
+
+    assert_holds(cluster.edit(20), "ClusterKeyMissing");
+}
+
+#[test]
+fn a_deleted_target_is_made_again_under_a_new_number_and_moves_no_node() {
+    let mut cluster = Cluster::running(2);
+    cluster.edit(20).settle().revisions.pop();
+    cluster.restart_controller().settle();
+
+    assert_eq!(cluster.history().target().unwrap().number(), 3);
+    assert!(cluster.machines.iter().all(|machine| machine.boots == 2));
+}
+
+#[test]
+fn a_deleted_target_that_cannot_be_made_again_does_not_send_nodes_back() {
+    let mut cluster = Cluster::running(2);
+    cluster.edit(20).settle().revisions.pop();
+    cluster.newest = None;
+
+    assert_holds(cluster.restart_controller(), "RevisionMissing");
+}
+
+#[test]
+fn an_unreadable_object_holds_the_pool_and_is_named() {
+    let spoilers: [fn(&mut PoolFacts, Option<String>); 3] = [
+        |facts, problem| facts.objects.pool.problem = problem,
+        |facts, problem| facts.objects.settings.as_mut().unwrap().problem = problem,
+        |facts, problem| facts.objects.unreadable_revision = problem,
+    ];
+
+    for spoil in spoilers {
+        let mut facts = Cluster::running(1).edit(20).observe(Vec::new());
+        spoil(&mut facts, Some("spec.field".into()));
+
+        let plan = finish(&facts);
+        assert!(plan.is_on_hold);
+        assert!(plan.fault.unwrap().message.contains("spec.field"));
+    }
+}
+
+#[test]
+fn a_revision_that_cannot_be_stored_is_a_fault_unless_the_cause_will_pass() {
+    for (kind, reason) in [
+        (ErrorKind::Refused, Some(FaultReason::RevisionNotRecorded)),
+        (ErrorKind::Outage, None),
+    ] {
+        let mut cluster = Cluster::running(1);
+        let Next::Step(step) = next(&cluster.edit(20).observe(Vec::new())) else {
+            panic!("the edit makes no revision");
+        };
+
+        let facts = cluster.observe(vec![(step.kind(), Some(kind.error("too large")))]);
+        let plan = finish(&facts);
+
+        assert!(plan.is_on_hold);
+        assert_eq!(plan.fault.map(|fault| fault.reason), reason);
+    }
+}
+
+#[test]
+fn a_pass_that_failed_never_reports_ready() {
+    let mut cluster = Cluster::running(1);
+    let facts = cluster.observe(vec![(
+        StepKind::Finish,
+        Some(ErrorKind::Refused.error("forbidden")),
+    )]);
+
+    let conditions = status::of(&facts, &finish(&facts), None).layered.conditions;
+
+    assert!(condition::holding(&conditions, READY).is_none());
+    assert_eq!(
+        condition::holding(&conditions, IN_PROGRESS)
+            .unwrap()
+            .message,
+        "forbidden"
+    );
+}
+
+#[test]
+fn no_node_is_cordoned_for_an_image_that_the_registry_has_lost() {
+    let mut cluster = Cluster::running(2);
+    cluster.pool.spec.paused = true;
+    cluster.edit(20).settle();
+
+    cluster.is_registry_wiped = true;
+    cluster.pool.spec.paused = false;
+
+    assert_holds(&mut cluster, "ImageMissing");
+}
+
+#[test]
+fn an_image_that_was_made_for_the_mco_is_not_given_to_a_daemon() {
+    let mut cluster = Cluster::running(1);
+    cluster.revisions[0].spec.product.mode = Some(ImageMode::MachineConfig);
+    cluster.newest = None;
+
+    assert_holds(&mut cluster, "WrongMode");
+}
+
+#[test]
+fn a_failed_revision_stays_failed_until_the_pool_is_resumed() {
+    let mut cluster = Cluster::running(1);
+    cluster.machines[0].fails_checks = true;
+    cluster.edit(20).settle().machines[0].fails_checks = false;
+    assert_holds(cluster.restart_controller(), "RolledBack");
+
+    let layered = cluster.layered.as_mut().unwrap();
+    layered
+        .annotations_mut()
+        .insert(names::RESUME.into(), "1".into());
+
+    assert_eq!(cluster.settle().images(), [20]);
+    assert_eq!(
+        cluster.revisions.last().unwrap().spec.trigger,
+        Trigger::Resume
+    );
+}
+
+#[test]
+fn a_pool_that_loses_its_label_lets_its_nodes_go_as_they_are() {
+    let mut cluster = Cluster::running(2);
+    cluster.pool.labels_mut().clear();
+
+    assert_eq!(cluster.settle().images(), [10; 2]);
+    assert!(!cluster.pool.has_finalizer());
+    assert!(
+        cluster
+            .machines
+            .iter()
+            .all(|machine| !machine.view().is_marked())
+    );
+}
+
+#[test]
+fn a_restore_is_not_called_done_while_nobody_can_do_it() {
+    let mut cluster = Cluster::running(1);
+    cluster.pool.labels_mut().clear();
+    cluster
+        .pool
+        .annotations_mut()
+        .insert(names::RESTORE.into(), String::new());
+    cluster.mco = Mco::Present {
+        evidence: "its Lease exists".into(),
+        base: None,
+    };
+
+    assert_holds(&mut cluster, "WaitingToRestore");
+    assert!(cluster.pool.wants_restore());
+}

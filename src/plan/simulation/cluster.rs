@@ -1,0 +1,441 @@
+//! One pool's objects, and a controller whose every choice is made by `plan::pool`.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use jiff::{SignedDuration, Timestamp};
+use kube::ResourceExt;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use super::{Machine, invariants};
+use crate::api::condition::{self, Condition};
+use crate::api::error::{ErrorKind, StepError};
+use crate::api::layered_pool::{IN_PROGRESS, LayeredPool, LayeredPoolSpec, READY};
+use crate::api::names;
+use crate::api::parsed::Parsed;
+use crate::api::pool::{DEGRADED, MachineConfigPool, PoolSpec};
+use crate::api::reference::ImageRef;
+use crate::api::revision::{BuiltImage, ImageMode, PoolRevision};
+use crate::api::rollout::RolloutSpec;
+use crate::api::settings::Mode;
+use crate::plan::daemon::journal::Journal;
+use crate::plan::drain::Drain;
+use crate::plan::history::History;
+use crate::plan::history::entry::{Entry, EntryFacts};
+use crate::plan::history::outcome::StatusEdit;
+use crate::plan::history::tests::product;
+use crate::plan::image_task::ImageState;
+use crate::plan::inputs::ObservedInputs;
+use crate::plan::mode::{self, Mco};
+use crate::plan::pool::facts::{ImageLookup, McoFacts, PoolFacts, StepKind};
+use crate::plan::pool::objects::PoolObjects;
+use crate::plan::pool::step::{Next, PoolPlan, PoolStep};
+use crate::plan::pool::{self, status};
+use crate::plan::rollout::node::NodeView;
+use crate::plan::rollout::patch;
+
+/// A rollout of the largest pool here takes about a third of these.
+const MOST_ROUNDS: usize = 400;
+/// A reboot changes nothing that others can see for this many rounds.
+const QUIET_ROUNDS: usize = 3;
+
+pub struct Cluster {
+    // What the API server has.
+    pub pool: MachineConfigPool,
+    pub layered: Option<LayeredPool>,
+    pub revisions: Vec<PoolRevision>,
+    pub machines: Vec<Machine>,
+    pub other_control_plane: Vec<Arc<NodeView>>,
+    pub has_cluster_key: bool,
+    pub mco: Mco,
+
+    /// What the pool's inputs make. `None` if they do not render.
+    pub newest: Option<BuiltImage>,
+    pub is_registry_wiped: bool,
+    /// The nodes on which a disruption budget keeps a pod.
+    pub undrainable: BTreeSet<String>,
+    /// The share of the controller's writes that get a 403.
+    pub refusals: f32,
+
+    pub own_node: Option<String>,
+    pub now: Timestamp,
+    pub random: fastrand::Rng,
+    /// How many writes the controller has made.
+    pub writes: usize,
+    memory: Memory,
+}
+
+/// What the controller loses when it restarts.
+#[derive(Default)]
+struct Memory {
+    last_settings: Option<Arc<LayeredPool>>,
+    last_number: u64,
+    image_lookup: Option<ImageLookup>,
+    drains: BTreeMap<String, Drain>,
+}
+
+impl Cluster {
+    /// A pool that has just been labelled, with nodes `node-0` and so on.
+    pub fn new(nodes: usize) -> Self {
+        let mut pool = MachineConfigPool::new("worker", PoolSpec::default());
+        pool.labels_mut()
+            .insert(names::LAYERED.to_owned(), String::new());
+
+        Self {
+            pool,
+            layered: Some(LayeredPool::new("worker", LayeredPoolSpec::default())),
+            revisions: Vec::new(),
+            machines: (0..nodes)
+                .map(|index| Machine::new(&format!("node-{index}")))
+                .collect(),
+            other_control_plane: Vec::new(),
+            has_cluster_key: true,
+            mco: Mco::Absent,
+            newest: None,
+            is_registry_wiped: false,
+            undrainable: BTreeSet::new(),
+            refusals: 0.0,
+            own_node: None,
+            now: Timestamp::UNIX_EPOCH,
+            random: fastrand::Rng::with_seed(0),
+            writes: 0,
+            memory: Memory::default(),
+        }
+    }
+
+    /// A pool at rest on image 10, which is its first revision.
+    pub fn running(nodes: usize) -> Self {
+        let mut cluster = Self::new(nodes);
+        cluster.edit(10).settle();
+        assert!(cluster.is_ready(), "{:#?}", cluster.layered);
+
+        cluster
+    }
+
+    /// Changes the configs, so that they make this image.
+    pub fn edit(&mut self, image: u64) -> &mut Self {
+        self.newest = Some(BuiltImage {
+            mode: Some(ImageMode::DaemonSet),
+            ..product(image)
+        });
+        self
+    }
+
+    pub fn spec(&mut self) -> &mut LayeredPoolSpec {
+        &mut self.layered.as_mut().unwrap().spec
+    }
+
+    pub fn rollout(&mut self) -> &mut RolloutSpec {
+        &mut self.spec().rollout
+    }
+
+    pub fn restart_controller(&mut self) -> &mut Self {
+        self.memory = Memory::default();
+        self
+    }
+
+    pub fn wait(&mut self, seconds: i64) -> &mut Self {
+        self.now += SignedDuration::from_secs(seconds);
+        self
+    }
+
+    /// The controller and every daemon get one pass. No time goes by.
+    pub fn round(&mut self) {
+        self.pass();
+
+        for machine in &mut self.machines {
+            machine.pass(self.now);
+        }
+    }
+
+    #[track_caller]
+    pub fn run_until(&mut self, has_happened: impl Fn(&Self) -> bool) {
+        for _ in 0..MOST_ROUNDS {
+            if has_happened(self) {
+                return;
+            }
+            self.round();
+        }
+        panic!("it did not happen: {:#?}", self.layered);
+    }
+
+    /// Runs until nobody has anything left to write.
+    #[track_caller]
+    pub fn settle(&mut self) -> &mut Self {
+        let mut quiet = 0;
+
+        for _ in 0..MOST_ROUNDS {
+            let before = (self.writes, self.journals());
+            self.round();
+
+            quiet = if before == (self.writes, self.journals()) {
+                quiet + 1
+            } else {
+                0
+            };
+            if quiet == QUIET_ROUNDS {
+                return self;
+            }
+        }
+        panic!("the pool never comes to rest: {:#?}", self.layered);
+    }
+
+    /// One pass of the controller's rollout task.
+    pub fn pass(&mut self) {
+        let mut facts = self.observe(Vec::new());
+
+        let plan = loop {
+            match pool::next(&facts) {
+                Next::Finish(plan) => break plan,
+                Next::Step(step) => {
+                    let outcome = (step.kind(), self.execute(&facts, step).err());
+                    facts.tried.push(outcome);
+                    facts = self.observe(facts.tried);
+                }
+            }
+        };
+
+        let finished = self.finish(&facts, &plan);
+        facts.tried.push((StepKind::Finish, finished.err()));
+        invariants::check_pass(&facts, &self.machines);
+
+        self.drain(&facts, &plan);
+        self.report(&facts, &plan);
+    }
+
+    pub fn observe(&mut self, tried: Vec<(StepKind, Option<StepError>)>) -> PoolFacts {
+        let settings = self.layered.clone().map(Parsed::whole);
+        let layered = match &settings {
+            Some(settings) => Arc::clone(
+                self.memory
+                    .last_settings
+                    .insert(Arc::clone(&settings.object)),
+            ),
+            None => Arc::new(LayeredPool::new("worker", LayeredPoolSpec::default())),
+        };
+
+        let inputs = ObservedInputs {
+            config_epoch: 0,
+            settings: String::new(),
+            builds: String::new(),
+            mode: mode::choose(Mode::DaemonSetFallback, &self.mco),
+        };
+        let image = ImageState {
+            observed: Some(inputs.clone()),
+            newest: self.newest.clone(),
+            ..ImageState::default()
+        };
+
+        let facts = PoolFacts {
+            objects: PoolObjects {
+                pool: Parsed::whole(self.pool.clone()),
+                settings,
+                history: self.history(),
+                unreadable_revision: None,
+                has_cluster_key: self.has_cluster_key,
+            },
+            layered,
+            last_settings: self.memory.last_settings.clone(),
+            last_number: self.memory.last_number,
+            mode: inputs.mode.clone(),
+            image: Arc::new(image),
+            inputs,
+            nodes: self
+                .machines
+                .iter()
+                .map(Machine::view)
+                .map(Arc::new)
+                .collect(),
+            other_control_plane: self.other_control_plane.clone(),
+            own_node: self.own_node.clone(),
+            drains: self.memory.drains.clone(),
+            membership_warnings: Vec::new(),
+            image_lookup: self.memory.image_lookup.clone(),
+            mco: McoFacts::default(),
+            tried,
+            now: self.now,
+        };
+
+        self.memory.last_number = facts.highest_number();
+        facts
+    }
+
+    pub fn history(&self) -> History {
+        History::new(self.revisions.iter().cloned().map(Arc::new).collect())
+    }
+
+    /// The image that each node runs.
+    pub fn images(&self) -> Vec<u64> {
+        self.machines
+            .iter()
+            .map(|machine| machine.runs().unwrap_or(0))
+            .collect()
+    }
+
+    /// The indices of the nodes that laminate has cordoned.
+    pub fn cordoned(&self) -> Vec<usize> {
+        let indices = 0..self.machines.len();
+
+        indices
+            .filter(|index| self.machines[*index].cordon().is_some())
+            .collect()
+    }
+
+    pub fn is_ready(&self) -> bool {
+        self.condition(READY).is_some()
+    }
+
+    /// `InProgress`, as `Reason: message`. Empty if that is false.
+    pub fn waits_for(&self) -> String {
+        self.condition(IN_PROGRESS).map(line).unwrap_or_default()
+    }
+
+    /// The same for `Degraded`.
+    pub fn fault(&self) -> String {
+        self.condition(DEGRADED).map(line).unwrap_or_default()
+    }
+
+    fn condition(&self, kind: &str) -> Option<&Condition> {
+        let conditions = match &self.layered {
+            Some(layered) => &layered.status.as_ref()?.conditions,
+            None => &self.pool.status.as_ref()?.conditions,
+        };
+
+        condition::holding(conditions, kind)
+    }
+
+    fn journals(&self) -> Vec<Journal> {
+        self.machines
+            .iter()
+            .map(|machine| machine.journal.clone())
+            .collect()
+    }
+
+    fn execute(&mut self, facts: &PoolFacts, step: PoolStep) -> Result<(), StepError> {
+        if !matches!(step, PoolStep::LookForImage(_)) {
+            self.admit()?;
+        }
+
+        match step {
+            PoolStep::CreateSettings(layered) => self.layered = Some(*layered),
+            PoolStep::AddRevision(entry) => self.add_revision(facts, *entry),
+            PoolStep::UpdateSources { revision, patch } => merge(self.revision(revision), &patch),
+            PoolStep::FailRevision(edit) => self.set_outcome(&edit),
+            PoolStep::EditPool(patch) | PoolStep::ClearConditions(patch) => {
+                merge(&mut self.pool, &patch)
+            }
+            PoolStep::LookForImage(image) => self.look_for(image),
+            PoolStep::EditOverride(_) => unreachable!("no MCO runs here"),
+        }
+        Ok(())
+    }
+
+    /// The API server's answer to one write.
+    fn admit(&mut self) -> Result<(), StepError> {
+        if self.random.f32() < self.refusals {
+            return Err(ErrorKind::Refused.error("forbidden"));
+        }
+
+        self.writes += 1;
+        Ok(())
+    }
+
+    fn add_revision(&mut self, facts: &PoolFacts, entry: Entry) {
+        self.revisions.push(entry.into_revision(&EntryFacts {
+            pool: facts.pool(),
+            layered: &facts.layered,
+            number: facts.highest_number() + 1,
+            mode: facts.mode.updater.image_mode(),
+            images: Err("an image here is only a number".to_owned()),
+            now: self.now,
+        }));
+    }
+
+    fn revision(&mut self, number: u64) -> &mut PoolRevision {
+        self.revisions
+            .iter_mut()
+            .find(|revision| revision.number() == number)
+            .unwrap()
+    }
+
+    fn set_outcome(&mut self, edit: &StatusEdit) {
+        self.revision(edit.revision).status = Some(edit.status.clone());
+    }
+
+    fn look_for(&mut self, image: ImageRef) {
+        self.memory.image_lookup = Some(ImageLookup {
+            image,
+            is_lost: self.is_registry_wiped,
+            at: self.now,
+        });
+    }
+
+    /// The writes are independent, so any of them may fail while the others are made.
+    fn finish(&mut self, facts: &PoolFacts, plan: &PoolPlan) -> Result<(), StepError> {
+        let orders = plan.orders(facts, &|_, _| None);
+        let mut outcomes = Vec::new();
+
+        for (index, node_plan) in plan.nodes.iter().flatten().enumerate() {
+            if let Some(patch) = patch::of(&facts.nodes[index], node_plan, orders) {
+                outcomes.push(self.admit().map(|()| self.machines[index].patch(patch)));
+            }
+        }
+        for edit in &plan.outcomes {
+            outcomes.push(self.admit().map(|()| self.set_outcome(edit)));
+        }
+
+        outcomes.into_iter().collect()
+    }
+
+    /// A drain takes one pass, unless a disruption budget is in its way.
+    fn drain(&mut self, facts: &PoolFacts, plan: &PoolPlan) {
+        let is_cordoned = |name: &str| {
+            let machine = self
+                .machines
+                .iter()
+                .find(|machine| machine.name == name)
+                .unwrap();
+            machine.cordon().is_some() && machine.is_unschedulable
+        };
+        let wanted = pool::drains(facts, plan, is_cordoned);
+
+        self.memory.drains.clear();
+        for machine in &mut self.machines {
+            if !wanted.contains(&machine.name.as_str()) {
+                continue;
+            }
+
+            machine.has_pods &= self.undrainable.contains(&machine.name);
+            let drain = if machine.has_pods {
+                Drain::Evicting(Some("a disruption budget keeps a pod".to_owned()))
+            } else {
+                Drain::Finished
+            };
+            self.memory.drains.insert(machine.name.clone(), drain);
+        }
+    }
+
+    fn report(&mut self, facts: &PoolFacts, plan: &PoolPlan) {
+        let statuses = status::of(facts, plan, None);
+
+        if statuses.pool.is_some() && self.admit().is_ok() {
+            self.pool.status = statuses.pool;
+        }
+        if statuses.writes_layered && self.admit().is_ok() {
+            self.layered.as_mut().unwrap().status = Some(statuses.layered);
+        }
+    }
+}
+
+fn line(condition: &Condition) -> String {
+    format!("{}: {}", condition.reason, condition.message)
+}
+
+fn merge<T: Serialize + DeserializeOwned>(object: &mut T, patch: &Value) {
+    let mut json = serde_json::to_value(&*object).unwrap();
+    json_patch::merge(&mut json, patch);
+
+    *object = serde_json::from_value(json).unwrap();
+}

@@ -1,0 +1,96 @@
+//! What must hold after every pass of the controller, whatever has gone wrong around it.
+//!
+//! `machine` has one more: no node reboots under its pods.
+
+use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
+
+use super::Machine;
+use crate::api::revision::Outcome;
+use crate::plan::mode::NodeUpdater;
+use crate::plan::pool::facts::PoolFacts;
+use crate::plan::rollout::node::NodeView;
+
+/// `facts` are what the pass saw, and `machines` what it has left.
+pub fn check_pass(facts: &PoolFacts, machines: &[Machine]) {
+    let nodes: Vec<NodeView> = machines.iter().map(Machine::view).collect();
+
+    for (before, after) in facts.nodes.iter().zip(&nodes) {
+        if before.is_unschedulable && before.cordon.is_none() {
+            assert!(
+                after.is_unschedulable,
+                "{} lost an administrator's cordon",
+                after.name
+            );
+        }
+
+        let is_cordoned = before.cordon.is_none() && after.cordon.is_some();
+        if is_cordoned {
+            check_cordon(facts, before, &nodes);
+        }
+
+        let desired = after.annotations.desired_goal();
+        let is_permitted = desired.is_some()
+            && desired != before.annotations.desired_goal()
+            && desired != after.annotations.current_goal();
+        if is_cordoned || is_permitted {
+            check_turn(facts, after, &nodes);
+        }
+    }
+}
+
+fn check_cordon(facts: &PoolFacts, node: &NodeView, nodes: &[NodeView]) {
+    let report = node.annotations.report.as_ref();
+    let prepared = report.and_then(|report| report.prepared.as_ref());
+    assert_eq!(
+        prepared.map(|prepared| prepared.goal.clone()),
+        node.annotations.goal_to_stage(),
+        "{} was cordoned before it had staged",
+        node.name
+    );
+
+    let budget = match facts.pool().spec.max_unavailable {
+        Some(IntOrString::Int(budget)) => budget as usize,
+        _ => 1,
+    };
+    let down = nodes.iter().filter(|node| node.is_down()).count();
+    assert!(
+        node.is_down() || down <= budget,
+        "{} was cordoned over the budget",
+        node.name
+    );
+}
+
+fn check_turn(facts: &PoolFacts, node: &NodeView, nodes: &[NodeView]) {
+    let name = &node.name;
+    let objects = &facts.objects;
+
+    assert_eq!(
+        facts.mode.updater,
+        NodeUpdater::Daemon,
+        "{name} goes, and there may be an MCO"
+    );
+    assert!(!facts.pool().spec.paused, "{name} goes in a paused pool");
+
+    if facts.pool().is_layered() {
+        assert!(
+            objects.settings.is_some() && objects.has_cluster_key,
+            "{name} goes on defaults"
+        );
+
+        let target = facts.history().target().unwrap();
+        assert_eq!(node.annotations.stage_image.as_ref(), Some(target.image()));
+        assert_ne!(
+            target.outcome(),
+            Outcome::Failed,
+            "{name} is given a failed revision"
+        );
+    }
+
+    let in_turn = nodes
+        .iter()
+        .filter(|node| node.is_control_plane() && node.is_moving());
+    assert!(
+        !node.is_control_plane() || in_turn.count() == 1,
+        "{name} endangers the quorum"
+    );
+}

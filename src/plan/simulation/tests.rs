@@ -1,0 +1,220 @@
+//! Seeded runs. Faults strike a pool at random while it is edited; then they stop, or one stays.
+//!
+//! A run that fails prints its seed.
+
+use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
+use kube::ResourceExt;
+
+use super::{Cluster, Machine, is_bad};
+use crate::api::names;
+use crate::api::reference::ImageRef;
+use crate::api::revision::Outcome;
+use crate::api::rollout::{Canary, OnFailure};
+use crate::api::span::Span;
+use crate::plan::mode::Mco;
+use crate::plan::rollout::node::Health;
+
+const SEEDS: u64 = 150;
+const STRIKES: usize = 60;
+
+/// A pool of random size and settings, after a random run of edits and faults.
+fn struck(seed: u64) -> Cluster {
+    println!("seed {seed}");
+    let mut random = fastrand::Rng::with_seed(seed);
+
+    let mut cluster = Cluster::new(random.usize(1..=5));
+    cluster.random = random.fork();
+    configure(&mut cluster, &mut random);
+    cluster.edit(10);
+
+    for _ in 0..STRIKES {
+        strike(&mut cluster, &mut random);
+        cluster.wait(random.i64(0..60));
+
+        // Each side goes at its own pace.
+        for _ in 0..random.usize(0..3) {
+            cluster.pass();
+            for machine in &mut cluster.machines {
+                (0..random.usize(0..3)).for_each(|_| machine.pass(cluster.now));
+            }
+        }
+    }
+
+    cluster
+}
+
+fn configure(cluster: &mut Cluster, random: &mut fastrand::Rng) {
+    cluster.pool.spec.max_unavailable = Some(IntOrString::Int(random.i32(1..=2)));
+    cluster.own_node = random.bool().then(|| "node-0".to_owned());
+
+    let rollout = cluster.rollout();
+    rollout.max_staging = IntOrString::Int(random.i32(1..=3));
+    rollout.max_live = IntOrString::Int(random.i32(1..=3));
+    rollout.on_failure = random
+        .choice([OnFailure::Rollback, OnFailure::Halt])
+        .unwrap();
+    rollout.canary = random.bool().then(|| Canary {
+        nodes: random.u32(1..=2),
+        soak: Span::seconds(random.u64(0..100)),
+    });
+
+    let is_control_plane = random.u8(0..4) == 0;
+    for machine in &mut cluster.machines {
+        machine.label(
+            "topology.kubernetes.io/zone",
+            random.choice(["a", "b"]).unwrap(),
+        );
+        if is_control_plane {
+            machine.label(names::CONTROL_PLANE_ROLES[0], "");
+        }
+    }
+}
+
+fn strike(cluster: &mut Cluster, random: &mut fastrand::Rng) {
+    let index = random.usize(..cluster.machines.len());
+
+    match random.u8(0..30) {
+        0..=2 => drop(cluster.edit(random.choice([10, 11, 12, 19, 20, 21, 29]).unwrap())),
+        3 => drop(cluster.restart_controller()),
+        4 => cluster.refusals = 0.5,
+        5 => cluster.mco = Mco::Forbidden("ControllerConfig".to_owned()),
+        6 => cluster.is_registry_wiped = true,
+        7 => cluster.has_cluster_key = false,
+        8 => cluster.pool.spec.paused = true,
+        9 => drop(cluster.undrainable.insert(format!("node-{index}"))),
+        10 => drop(cluster.wait(1000)),
+        11 => cluster
+            .revisions
+            .truncate(cluster.revisions.len().saturating_sub(1)),
+        12 if cluster.machines.len() < 7 => {
+            let name = format!("node-{}", cluster.machines.len());
+            cluster.machines.push(Machine::new(&name));
+        }
+        13..=19 => strike_machine(&mut cluster.machines[index], random),
+        _ => mend(cluster),
+    }
+}
+
+fn strike_machine(machine: &mut Machine, random: &mut fastrand::Rng) {
+    match random.u8(0..7) {
+        0 => machine.restart_daemon(),
+        1 => machine.cut_power(),
+        2 => machine.is_off = true,
+        3 => machine.cannot_pull = true,
+        4 => machine.health = Health::Impaired,
+        5 => machine.health = Health::NotReady,
+        _ => machine.is_unschedulable = true,
+    }
+}
+
+fn mend(cluster: &mut Cluster) {
+    cluster.refusals = 0.0;
+    cluster.mco = Mco::Absent;
+    cluster.is_registry_wiped = false;
+    cluster.has_cluster_key = true;
+    cluster.pool.spec.paused = false;
+    cluster.undrainable.clear();
+
+    for machine in &mut cluster.machines {
+        machine.is_off = false;
+        machine.cannot_pull = false;
+        machine.health = Health::Good;
+        machine.is_unschedulable &= machine.cordon().is_some();
+    }
+}
+
+/// Lets turns end, soaks pass and deadlines expire. Cordons that outlast their turn are lifted.
+fn calm_down(cluster: &mut Cluster) {
+    for _ in 0..3 {
+        cluster.settle().wait(2000);
+        for machine in &mut cluster.machines {
+            machine.is_unschedulable &= machine.cordon().is_some();
+        }
+    }
+    cluster.settle();
+}
+
+#[test]
+fn once_faults_stop_every_node_runs_the_target_or_the_status_says_why_not() {
+    for seed in 0..SEEDS {
+        let mut cluster = struck(seed);
+        mend(&mut cluster);
+        calm_down(&mut cluster);
+
+        let history = cluster.history();
+        let target = history.target().unwrap();
+        let is_on_target = |image: &u64| ImageRef::numbered(*image) == *target.image();
+
+        assert_eq!(cluster.cordoned(), [0; 0]);
+        assert!(!cluster.images().into_iter().any(is_bad));
+
+        if target.outcome() == Outcome::Failed {
+            assert!(
+                cluster.fault().starts_with("Halted"),
+                "{:#?}",
+                cluster.layered
+            );
+        } else if !cluster.images().iter().all(is_on_target) {
+            assert!(cluster.fault().contains("node-"), "{:#?}", cluster.layered);
+        }
+
+        // Whatever has gone before, a good edit is all that it takes.
+        calm_down(cluster.edit(30));
+        assert!(cluster.is_ready(), "{:#?}", cluster.layered);
+        assert!(cluster.images().iter().all(|image| *image == 30));
+    }
+}
+
+#[test]
+fn a_pool_that_cannot_finish_names_what_it_waits_for() {
+    for seed in SEEDS..2 * SEEDS {
+        let mut cluster = struck(seed);
+        mend(&mut cluster);
+
+        let index = seed as usize % cluster.machines.len();
+        let mut cause = cluster.machines[index].name.clone();
+        match seed % 5 {
+            0 => cluster.machines[index].is_off = true,
+            1 => cluster.machines[index].cannot_pull = true,
+            2 => {
+                cluster.undrainable.insert(cause.clone());
+                calm_down(&mut cluster);
+                cluster.machines[index].has_pods = true;
+            }
+            3 => {
+                cluster.pool.spec.paused = true;
+                cause = "paused".to_owned();
+            }
+            _ => {
+                cluster.is_registry_wiped = true;
+                cause = "the registry has lost".to_owned();
+            }
+        }
+        calm_down(cluster.edit(30));
+
+        let said = cluster.waits_for() + &cluster.fault();
+        assert!(!cluster.is_ready());
+        assert!(said.contains(&cause), "{cause}: {:#?}", cluster.layered);
+    }
+}
+
+#[test]
+fn a_pool_can_be_restored_from_any_state_and_no_mark_is_left() {
+    for seed in 2 * SEEDS..3 * SEEDS {
+        let mut cluster = struck(seed);
+        mend(&mut cluster);
+
+        cluster.pool.labels_mut().clear();
+        cluster
+            .pool
+            .annotations_mut()
+            .insert(names::RESTORE.to_owned(), String::new());
+        calm_down(&mut cluster);
+
+        assert!(!cluster.pool.has_finalizer(), "{:#?}", cluster.layered);
+        for machine in &cluster.machines {
+            assert_eq!(machine.runs(), None, "{}", machine.name);
+            assert!(machine.annotations.is_empty(), "{:#?}", machine.annotations);
+        }
+    }
+}
