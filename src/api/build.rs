@@ -425,7 +425,11 @@ impl BuildConfig {
             },
             "status": {
                 "phase": Phase::New,
-                "config": {"kind": "BuildConfig", "namespace": self.metadata.namespace, "name": name},
+                "config": {
+                    "kind": "BuildConfig",
+                    "namespace": self.metadata.namespace,
+                    "name": name,
+                },
             },
         })
     }

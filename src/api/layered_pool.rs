@@ -128,7 +128,8 @@ impl Default for Retention {
 #[serde(default, rename_all = "camelCase")]
 pub struct LayeredPoolStatus {
     pub observed_generation: i64,
-    /// A fingerprint of the inputs that this status reflects, so that a client can tell it is current.
+    /// A fingerprint of the inputs that this status reflects, so that a client can tell it is
+    /// current.
     pub observed_inputs: String,
     /// The same for the pool's BuildConfigs, streams and Builds.
     pub observed_build_inputs: String,

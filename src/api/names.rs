@@ -49,7 +49,8 @@ pub const RECREATED: &str = "laminate.dev/recreated";
 pub const DESIRED_IMAGE: &str = "machineconfiguration.openshift.io/desiredImage";
 pub const STAGE_IMAGE: &str = "laminate.dev/stageImage";
 pub const ORDER: &str = "laminate.dev/order";
-/// Annotation on a node whose turn it is: `true` if laminate cordoned it, `kept` if someone else had.
+/// Annotation on a node whose turn it is: `true` if laminate cordoned it, `kept` if someone else
+/// had.
 pub const CORDONED: &str = "laminate.dev/cordoned";
 /// Label with the node's place in the rollout.
 pub const STATE_LABEL: &str = "laminate.dev/state";

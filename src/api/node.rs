@@ -70,7 +70,8 @@ pub enum Leave {
     StageOriginal,
     /// As `desiredImage`, for [`Goal::Original`].
     ApplyOriginal,
-    /// Finish what is under way, discard what is only staged, report `released`, then write no more.
+    /// Finish what is under way, discard what is only staged, report `released`, then write no
+    /// more.
     Release,
 }
 

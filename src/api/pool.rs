@@ -92,7 +92,8 @@ impl PoolSpec {
         for (field, selector) in selectors {
             if let Some(Err(error)) = selector.clone().map(Selector::try_from) {
                 return Err(format!(
-                    "MachineConfigPool {pool} cannot be read: spec.{field}: {error}; correct that field"
+                    "MachineConfigPool {pool} cannot be read: spec.{field}: {error}; correct that \
+                     field"
                 ));
             }
         }
@@ -165,7 +166,8 @@ impl MachineConfigPool {
     }
 }
 
-/// Whether a pool's selector picks these labels. As in the MCO, an absent or empty one picks nothing.
+/// Whether a pool's selector picks these labels. As in the MCO, an absent or empty one picks
+/// nothing.
 pub fn selects(selector: Option<&LabelSelector>, labels: &BTreeMap<String, String>) -> bool {
     selector
         .and_then(|selector| Selector::try_from(selector.clone()).ok())
@@ -175,6 +177,7 @@ pub fn selects(selector: Option<&LabelSelector>, labels: &BTreeMap<String, Strin
 /// Few distributions give workers a role label, so this is a common first mistake.
 pub fn no_nodes(pool: &str) -> String {
     format!(
-        "pool {pool} selects no node; compare its spec.nodeSelector with `kubectl get nodes --show-labels`"
+        "pool {pool} selects no node; compare its spec.nodeSelector with `kubectl get nodes \
+         --show-labels`"
     )
 }

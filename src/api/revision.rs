@@ -148,7 +148,8 @@ pub struct RevisionStatus {
     pub proven: bool,
     /// Whether more than half of the pool has run it.
     pub widespread: bool,
-    /// The LayeredPool's resume annotation when the revision failed. Another value allows a new try.
+    /// The LayeredPool's resume annotation when the revision failed. Another value allows a new
+    /// try.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub failed_under: Option<String>,
     /// When the canaries had all passed, and the soak began.

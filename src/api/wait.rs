@@ -1,11 +1,13 @@
 //! What a pool or one of its nodes is waiting for.
 //!
 //! A pool's wait becomes its `InProgress` condition, and a node's becomes its message in the
-//! LayeredPool's status. A wait ends by itself, or when something outside changes. What only a
-//! person can mend is a [`Fault`](super::fault::Fault).
+//! LayeredPool's status. A wait says why nothing moves. What is wrong, and sets `Degraded`, is a
+//! [`Fault`](super::fault::Fault); a pool may have both.
 //!
-//! To add one, add a variant, follow the compiler through the `match`es below, and return it from
-//! the decision that waits. Reasons are read by scripts, so a released one never changes.
+//! To add one, add a variant, give it a `reason` and its words below, and return it from the
+//! decision that waits. `priority` and `is_news` have defaults that suit a node's wait for its
+//! turn. Reasons are read by scripts, so a released one never changes. `docs/troubleshoot.md` lists
+//! them.
 
 use std::fmt;
 
@@ -84,7 +86,14 @@ pub enum Wait {
     LiveFailure {
         node: String,
     },
-    Kubelet,
+    Kubelet {
+        node: String,
+    },
+    /// The node has not staged the target within `nodeTimeout`.
+    Staging {
+        node: String,
+        message: String,
+    },
     NewerDaemon {
         node: String,
     },
@@ -128,12 +137,13 @@ impl Wait {
             Self::Window { .. } => "OutsideWindow",
             Self::Canary | Self::UnwellCanary { .. } => "Soaking",
             Self::Budget { .. } | Self::OneAtATime { .. } => "WaitingForBudget",
-            Self::Kubelet => "NodeNotReady",
+            Self::Kubelet { .. } => "NodeNotReady",
             Self::NewerDaemon { .. } => "NewerDaemon",
             Self::Drain { .. } => DRAIN_BLOCKED,
             Self::Progress { .. }
             | Self::Finishing { .. }
             | Self::OriginalImage { .. }
+            | Self::Staging { .. }
             | Self::Zone(_)
             | Self::ControlPlane { .. }
             | Self::ControllerGoesLast
@@ -184,7 +194,9 @@ impl fmt::Display for Wait {
             ),
             Self::Progress { done, total } => write!(f, "{done} of {} done", count(*total, "node")),
             Self::Finishing { node } => write!(f, "finishing {node}"),
-            Self::NodeFailed { node, message } => write!(f, "{node}: {message}"),
+            Self::NodeFailed { node, message } | Self::Staging { node, message } => {
+                write!(f, "{node}: {message}")
+            }
             Self::Paused => f.write_str("waiting, since the pool is paused"),
             Self::RevisionFailed => f.write_str("waiting, since the revision failed"),
             Self::ImageMissing(image) => write!(f, "waiting, since the registry has lost {image}"),
@@ -216,10 +228,11 @@ impl fmt::Display for Wait {
             }
             Self::LiveLimit => f.write_str("waiting for its turn"),
             Self::LiveFailure { node } => write!(f, "waiting, since the change failed on {node}"),
-            Self::Kubelet => f.write_str("waiting for its kubelet to report"),
+            Self::Kubelet { node } => write!(f, "waiting for the kubelet of {node} to report"),
             Self::NewerDaemon { node } => write!(
                 f,
-                "the daemon on {node} is newer than the controller; run `laminate install` to upgrade"
+                "the daemon on {node} is newer than the controller; run `laminate install` to \
+                 upgrade"
             ),
             Self::Drain { node, obstacle } => write!(f, "draining {node}: {obstacle}"),
         }

@@ -1,4 +1,5 @@
-//! The optional role that offers laminate's streams and builds to `oc`, under OpenShift's API groups.
+//! The optional role that offers laminate's streams and builds to `oc`, under OpenShift's API
+//! groups.
 //!
 //! It stores nothing: each request is authorised, and then put to the CRD of the same name.
 

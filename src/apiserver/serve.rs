@@ -369,7 +369,8 @@ impl Served {
         )?)
     }
 
-    /// A follower is kept waiting until there is a log: on an error, oc would ask again without a pause.
+    /// A follower is kept waiting until there is a log: on an error, oc would ask again without a
+    /// pause.
     async fn log(self) -> Result<Response> {
         let build = self.kinds.build(self.name()).await?;
         if build.phase() == Phase::Cancelled

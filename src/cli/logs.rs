@@ -1,6 +1,7 @@
 //! `laminate logs`
 //!
-//! It shows the newest Build of either of the pool's BuildConfigs. `rebuild --follow` prints logs too.
+//! It shows the newest Build of either of the pool's BuildConfigs. `rebuild --follow` prints logs
+//! too.
 
 use std::process::ExitCode;
 

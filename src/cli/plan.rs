@@ -45,7 +45,8 @@ const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
 pub struct Args {
     #[command(flatten)]
     pool: PoolArg,
-    /// MachineConfigs to add or replace. A LayeredPool, pool or custom BuildConfig among them counts too
+    /// MachineConfigs to add or replace. A LayeredPool, pool or custom BuildConfig among them
+    /// counts too
     #[arg(short, long = "filename", value_name = "FILE", num_args = 1..)]
     files: Vec<PathBuf>,
     /// A MachineConfig to delete
@@ -415,7 +416,11 @@ mod tests {
 
     #[test]
     fn a_field_that_the_file_has_lost_goes_and_one_set_otherwise_stays() {
-        let live = json!({"packages": ["a"], "pinnedRevision": 2, "rollout": {"canary": {}, "maxLive": 1}});
+        let live = json!({
+            "packages": ["a"],
+            "pinnedRevision": 2,
+            "rollout": {"canary": {}, "maxLive": 1},
+        });
         let last = json!({"spec": {"packages": ["a"], "rollout": {"canary": {}}}}).to_string();
         let file = json!({"spec": {"rollout": {}, "settle": "1s"}});
         let merged = overlaid(

@@ -1,6 +1,8 @@
-//! What the controller and the daemons would do with other inputs, from the functions that they call.
+//! What the controller and the daemons would do with other inputs, from the functions that they
+//! call.
 //!
-//! `plan` gathers the inputs and prints the result. Nothing is written to the cluster or the registry.
+//! `plan` gathers the inputs and prints the result. Nothing is written to the cluster or the
+//! registry.
 
 use std::collections::BTreeMap;
 
@@ -318,13 +320,20 @@ impl Previewer {
             );
         }
         if let Some(pin) = proposal.layered.spec.pinned_revision {
-            notes.push(format!("the pool is pinned to revision {pin}, so nodes move only after `laminate resume {pool}`"));
+            notes.push(format!(
+                "the pool is pinned to revision {pin}, so nodes move only after \
+                `laminate resume {pool}`"
+            ));
         }
         if proposal.pool.spec.paused {
             notes.push("the pool is paused".to_owned());
         }
         if self.is_mcos() {
-            notes.push("the MCO applies MachineConfigs here; this shows only the base, packages and Dockerfile".to_owned());
+            notes.push(
+                "the MCO applies MachineConfigs here; this shows only the base, packages \
+                and Dockerfile"
+                    .to_owned(),
+            );
         }
         if let Some(base) = &report.waiting_base {
             notes.push(format!(

@@ -117,7 +117,8 @@ async fn stages(kinds: &Kinds, pool: &str) -> Result<Vec<Stage>> {
 
     if stages.is_empty() {
         output::progress(
-            "the pool has no packages and no Dockerfile steps, so only its config layer is made again",
+            "the pool has no packages and no Dockerfile steps, so only its config layer is made \
+             again",
         );
         stages.push(Stage {
             config: build::config_name(pool, CONTENT),

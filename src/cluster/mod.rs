@@ -42,7 +42,8 @@ pub struct ClusterArgs {
     #[arg(long, global = true, value_name = "NAME")]
     pub context: Option<String>,
     /// The namespace that laminate is installed in
-    #[arg(short, long, global = true, value_name = "NAME", default_value = names::DEFAULT_NAMESPACE)]
+    #[arg(short, long, global = true, value_name = "NAME")]
+    #[arg(default_value = names::DEFAULT_NAMESPACE)]
     pub namespace: String,
 }
 
@@ -145,7 +146,8 @@ impl Cluster {
             found.with_context(|| format!("reading ConfigMap {namespace}/{name}"))?
         else {
             bail!(
-                "ConfigMap {namespace}/{name} does not exist; run `laminate install`, or pass the right -n"
+                "ConfigMap {namespace}/{name} does not exist; run `laminate install`, or pass the \
+                 right -n"
             );
         };
         parse_settings(&config_map)

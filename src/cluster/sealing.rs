@@ -5,8 +5,8 @@
 //! Each daemon publishes an X25519 public key on its own Node, and the controller grants the
 //! ConfigMap's key to the nodes that are to run the image.
 //!
-//! A grant is that key under HPKE (RFC 9180). The first release wrapped it by hand, and that form is
-//! still read, and still made for a daemon that reads no other.
+//! A grant is that key under HPKE (RFC 9180). The first release wrapped it by hand, and that form
+//! is still read, and still made for a daemon that reads no other.
 
 use std::collections::BTreeMap;
 
@@ -34,7 +34,8 @@ static HPKE: &dyn Hpke = DH_KEM_X25519_HKDF_SHA256_AES_256;
 const HPKE_INFO: &[u8] = b"laminate grant v2";
 
 const KEY_LEN: usize = 32;
-/// The entry of the cluster key's Secret, and of a sealed ConfigMap. The suffix is the format's version.
+/// The entry of the cluster key's Secret, and of a sealed ConfigMap. The suffix is the format's
+/// version.
 const KEY_ENTRY: &str = "key.v1";
 const SEALED_ENTRY: &str = "sealed.v1";
 /// What a ConfigMap holds, less room for its metadata.
@@ -45,7 +46,7 @@ pub const SEALED_LABEL: &str = "laminate.dev/sealed";
 type Key = [u8; KEY_LEN];
 
 /// The installation's one random key. Every other key and keyed name derives from it.
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub struct ClusterKey(Key);
 
 impl ClusterKey {
@@ -140,7 +141,8 @@ impl ClusterKey {
         let sealed = encrypt(&self.key_of(&name), &name, serde_json::to_vec(&encoded)?)?;
         ensure!(
             sealed.len() <= SEALED_LIMIT,
-            "the pool's secret files come to {} bytes when encoded, and the limit is {SEALED_LIMIT}; narrow spec.secretPaths",
+            "the pool's secret files come to {} bytes when encoded, and the limit is \
+             {SEALED_LIMIT}; narrow spec.secretPaths",
             sealed.len()
         );
         let labels = [

@@ -28,10 +28,11 @@ use crate::cluster::events::Events;
 use crate::cluster::sealing::ClusterKey;
 use crate::cluster::server::Probes;
 use crate::cluster::{Cluster, mco};
+use crate::plan::cluster_key::{self, KeyStep};
 use crate::plan::history::History;
 use crate::plan::inputs::{self, ObservedInputs};
 use crate::plan::mode::{self, ModeChoice};
-use crate::plan::pool::objects::{self, PoolObjects};
+use crate::plan::pool::objects::PoolObjects;
 use crate::registry::{Registry, logged_progress};
 
 /// How many pools make an image at once. Each has several connections open while it does.
@@ -195,20 +196,18 @@ impl Context {
         Ok(())
     }
 
-    /// Puts back a cluster key that was deleted, and takes up one that was restored.
-    pub async fn refresh_key(&self) -> Result<()> {
+    /// Keeps the key and its Secret alike. Says whether the controller must start again for that.
+    pub async fn refresh_key(&self) -> Result<bool> {
         let stored = ClusterKey::read(&self.cluster).await?;
 
-        match (self.key(), stored) {
-            (Some(_), Some(_)) => {}
-            (Some(known), None) => known.store(&self.cluster).await?,
-            (None, Some(stored)) => self.set_key(stored),
-            (None, None) if objects::may_make_key(&self.all_revisions()) => {
-                self.set_key(ClusterKey::read_or_create(&self.cluster).await?);
-            }
-            (None, None) => {}
+        match cluster_key::next(self.key(), stored, &self.all_revisions()) {
+            KeyStep::Nothing => {}
+            KeyStep::PutBack(known) => known.store(&self.cluster).await?,
+            KeyStep::TakeUp(stored) => self.set_key(stored),
+            KeyStep::Create => self.set_key(ClusterKey::read_or_create(&self.cluster).await?),
+            KeyStep::Restart => return Ok(true),
         }
-        Ok(())
+        Ok(false)
     }
 
     /// For the loops that nobody waits for.

@@ -208,7 +208,10 @@ mod tests {
         let start = Instant::now();
         let mut candidate = Candidate::default();
         let mut may_take = |holder: &str, version: &str, second: u64| {
-            let lease = json!({"metadata": {"resourceVersion": version}, "spec": {"holderIdentity": holder}});
+            let lease = json!({
+                "metadata": {"resourceVersion": version},
+                "spec": {"holderIdentity": holder},
+            });
             let lease = serde_json::from_value(lease).unwrap();
             candidate.may_take(Some(&lease), "us", start + Duration::from_secs(second))
         };

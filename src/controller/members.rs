@@ -34,7 +34,8 @@ struct Index {
     architectures: BTreeSet<(String, Option<String>)>,
 }
 
-/// All that membership depends on, besides the node. When this changes, every node is looked at again.
+/// All that membership depends on, besides the node. When this changes, every node is looked at
+/// again.
 #[derive(Default, PartialEq)]
 struct Rules {
     /// Each pool's name, node selector and problem.

@@ -5,8 +5,8 @@
 //!                    (renders, builds, pushes)         (keeps the history, gives turns)
 //! ```
 //!
-//! Each layered pool has those two tasks, and neither waits for the other. Both observe, ask `plan`,
-//! carry out the answer and report. Nothing in this module chooses.
+//! Each layered pool has those two tasks, and neither waits for the other. Both observe, ask
+//! `plan`, carry out the answer and report. Nothing in this module chooses.
 
 mod context;
 mod errors;

@@ -21,7 +21,8 @@ const INTERVAL: Duration = Duration::from_secs(3);
 const ROUND_LIMIT: Duration = Duration::from_secs(10 * 60);
 const SHORTEST_IMPORT_INTERVAL: Duration = Duration::from_secs(1);
 
-/// Ends when the settings have changed, so that the next process starts from them.
+/// Ends when the settings or the cluster key have changed, so that the next process starts from
+/// them.
 pub async fn unwatched(context: Arc<Context>) -> Result<()> {
     let heartbeat = context.probes.heartbeat("the poll of settings and Secrets");
 
@@ -30,16 +31,19 @@ pub async fn unwatched(context: Arc<Context>) -> Result<()> {
         sleep(INTERVAL).await;
 
         context.look_for_mco().await;
-        Context::warn(context.refresh_key().await);
         Context::warn(context.refresh_logins().await);
 
+        match context.refresh_key().await {
+            Ok(true) => break,
+            outcome => Context::warn(outcome.map(drop)),
+        }
         match have_settings_changed(&context).await {
             Ok(true) => break,
             outcome => Context::warn(outcome.map(drop)),
         }
     }
 
-    tracing::info!("the settings have changed; restarting");
+    tracing::info!("the settings have changed, or the cluster key; restarting");
     Ok(())
 }
 

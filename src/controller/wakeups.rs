@@ -1,6 +1,7 @@
 //! How the controller's tasks are woken.
 //!
-//! A wake-up carries nothing: the task looks at the caches again. `watch` says which change sends which.
+//! A wake-up carries nothing: the task looks at the caches again. `watch` says which change sends
+//! which.
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::atomic::{AtomicBool, AtomicU64};

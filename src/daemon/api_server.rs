@@ -1,8 +1,8 @@
 //! How the daemon's pod finds the API server on a node with no pod network.
 //!
-//! A pod is given the address of the Service `kubernetes`, which only kube-proxy or a network plugin
-//! makes work. The kubelet's own address needs neither, so that is tried first. Either way the
-//! daemon uses its own token, and trusts only the cluster's CA.
+//! A pod is given the address of the Service `kubernetes`, which only kube-proxy or a network
+//! plugin makes work. The kubelet's own address needs neither, so that is tried first. Either way
+//! the daemon uses its own token, and trusts only the cluster's CA.
 
 use std::time::Duration;
 

@@ -20,7 +20,7 @@ use crate::plan::daemon::attempt::{self, AttemptStep, Boot, BootFacts};
 use crate::plan::daemon::journal::{Attempt, Journal, Phase, RecordedFailure, Staged};
 use crate::plan::daemon::turn::{self, Start, Terms};
 use crate::plan::disruption::Step;
-use crate::plan::health::{Fault, Severity};
+use crate::plan::health::{Severity, Symptom};
 use crate::plan::host::{Deployment, FileState, Files};
 
 /// What the caller is to do.
@@ -100,7 +100,8 @@ pub fn set_files(host: &Host, files: &Files) -> Result<Vec<String>> {
     Ok(changed)
 }
 
-/// Compiling the CA bundle is tried again at the next boot or change, so it never bars the way back.
+/// Compiling the CA bundle is tried again at the next boot or change, so it never bars the way
+/// back.
 pub fn refresh_trust_or_warn(host: &Host) {
     if let Err(error) = host.refresh_trust() {
         tracing::warn!("{}", describe(&error));
@@ -146,8 +147,11 @@ fn apply_live(locked: &mut LockedJournal<'_>, attempt: &Attempt, steps: &[Step])
 
     let taken = match take_steps(host, steps) {
         Ok(taken) => taken,
-        Err(fault) => {
-            return attempt.undoing(FailureKind::Check, &health::explain(host, attempt, &fault));
+        Err(symptom) => {
+            return attempt.undoing(
+                FailureKind::Check,
+                &health::explain(host, attempt, &symptom),
+            );
         }
     };
 
@@ -170,11 +174,11 @@ fn apply_live(locked: &mut LockedJournal<'_>, attempt: &Attempt, steps: &[Step])
 }
 
 /// Returns those that restarted or reloaded a unit.
-fn take_steps(host: &Host, steps: &[Step]) -> Result<Vec<Step>, Fault> {
+fn take_steps(host: &Host, steps: &[Step]) -> Result<Vec<Step>, Symptom> {
     let mut taken = Vec::new();
 
     for step in steps {
-        let has_touched_unit = host.take_step(step).map_err(|error| Fault {
+        let has_touched_unit = host.take_step(step).map_err(|error| Symptom {
             severity: Severity::Final,
             message: describe(&error),
             unit: step.unit().map(str::to_owned),
@@ -189,8 +193,8 @@ fn take_steps(host: &Host, steps: &[Step]) -> Result<Vec<Step>, Fault> {
 }
 
 /// ostree carries local changes in `/etc` over to the new image. So where the local copy is wrong,
-/// it is reset to the booted image's, and the new image's wins. The rest of this deployment's `/etc`
-/// stays as it is, for the way back.
+/// it is reset to the booted image's, and the new image's wins. The rest of this deployment's
+/// `/etc` stays as it is, for the way back.
 fn prepare_reboot(host: &Host, attempt: &Attempt) -> Result<()> {
     let booted = attempt.from.tree(host)?;
     let mut wanted = attempt.to.wanted();

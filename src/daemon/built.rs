@@ -86,7 +86,8 @@ pub fn changes(host: &Host, tree: &Root, sides: Sides<'_>) -> Result<Changes> {
 
     if !kept.is_empty() {
         changes.warnings.push(format!(
-            "it keeps its own {} in place of the build's; declare in a MachineConfig what must be the same everywhere",
+            "it keeps its own {} in place of the build's; declare in a MachineConfig what must be \
+             the same everywhere",
             some_of(&kept, 3)
         ));
     }
@@ -151,14 +152,15 @@ fn stored(host: &Host, tree: &Root, path: &str, wanted: FileState) -> Result<Fil
 
     // Before ostree 2024.3, rpm-ostree and bootc move an image's /var to the second.
     for place in [path.to_owned(), format!("/usr/share/factory{path}")] {
-        if matches!(host.node_in(tree, &place, true)?, FileState::File { sha256: found, .. } if found == *sha256)
-        {
+        let state = host.node_in(tree, &place, true)?;
+        if matches!(state, FileState::File { sha256: found, .. } if found == *sha256) {
             return Ok(wanted);
         }
     }
 
     bail!(Refused(format!(
-        "the build made {path}, and the host's import of the image left it out; install it under /usr"
+        "the build made {path}, and the host's import of the image left it out; install it under \
+         /usr"
     )))
 }
 

@@ -23,7 +23,8 @@ const SETTLE: Duration = Duration::from_millis(200);
 
 pub struct Watcher {
     watches: Watches,
-    /// The last names of the managed paths and their directories. Events on other names are not worth a look.
+    /// The last names of the managed paths and their directories. Events on other names are not
+    /// worth a look.
     names: Arc<Mutex<BTreeSet<String>>>,
 }
 
@@ -54,7 +55,8 @@ impl Watcher {
         Ok(watcher)
     }
 
-    /// Watches every directory above these paths, since a file is usually replaced and not rewritten.
+    /// Watches every directory above these paths, since a file is usually replaced and not
+    /// rewritten.
     pub fn follow(&mut self, host: &Host, files: &Files) {
         let paths: BTreeSet<&str> = files
             .keys()

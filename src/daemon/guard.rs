@@ -16,12 +16,13 @@ use crate::host::Host;
 use crate::host::backend::{self, Backend};
 use crate::plan::daemon::guard::{self, GuardStep};
 use crate::plan::daemon::journal::Attempt;
-use crate::plan::health::{Fault, Severity};
+use crate::plan::health::{Severity, Symptom};
 use crate::plan::host::{FileState, Files};
 
 const POLL: Duration = Duration::from_secs(1);
 
-/// Before any service starts: finishes or undoes what a reboot interrupted, and puts the files right.
+/// Before any service starts: finishes or undoes what a reboot interrupted, and puts the files
+/// right.
 pub fn boot(host: &Host) -> Result<()> {
     let backend = backend::plain();
     let mut locked = LockedJournal::new(host)?;
@@ -58,9 +59,8 @@ pub fn deadline(host: &Host) -> Result<()> {
 
         let must_act = match guard::next(&attempt, since.elapsed(), Timestamp::now()) {
             GuardStep::Wait => false,
-            GuardStep::LookAtUnits => {
-                unit_fault(host, &attempt)?.is_some_and(|fault| fault.severity == Severity::Final)
-            }
+            GuardStep::LookAtUnits => unit_symptom(host, &attempt)?
+                .is_some_and(|symptom| symptom.severity == Severity::Final),
             GuardStep::Act => true,
         };
 
@@ -98,10 +98,10 @@ fn take_over(locked: &mut LockedJournal<'_>, seen: &Attempt) -> Result<Next> {
 
 /// With all units well, the fault may be the API server's, and so the verdict is a doubtful one.
 fn give_verdict(locked: &mut LockedJournal<'_>, attempt: &Attempt) -> Result<()> {
-    match unit_fault(locked.host, attempt)? {
-        Some(fault) => locked
+    match unit_symptom(locked.host, attempt)? {
+        Some(symptom) => locked
             .journal
-            .fail_check(&health::explain(locked.host, attempt, &fault), None),
+            .fail_check(&health::explain(locked.host, attempt, &symptom), None),
         None => {
             let silence = format!(
                 "the node did not reach the API server and turn Ready within {}",
@@ -114,13 +114,14 @@ fn give_verdict(locked: &mut LockedJournal<'_>, attempt: &Attempt) -> Result<()>
     locked.save()
 }
 
-fn unit_fault(host: &Host, attempt: &Attempt) -> Result<Option<Fault>> {
+fn unit_symptom(host: &Host, attempt: &Attempt) -> Result<Option<Symptom>> {
     let check = attempt.check();
 
-    Ok(check.unit_fault(&host.unit_states(&check.units())?))
+    Ok(check.unit_symptom(&host.unit_states(&check.units())?))
 }
 
-/// The booted image seeds `/var` at every boot, even with files that a live change has since removed.
+/// The booted image seeds `/var` at every boot, even with files that a live change has since
+/// removed.
 fn leftovers(host: &Host, backend: &dyn Backend) -> Result<Files> {
     let tree = backend.status(host)?.booted.tree(host)?;
     let record = examine::record_in(&tree)?.unwrap_or_default();

@@ -20,7 +20,7 @@ use crate::host::{Host, tree};
 use crate::image::record::Kind;
 use crate::plan::daemon::journal::{Attempt, Staged};
 use crate::plan::daemon::turn::HealthyUnits;
-use crate::plan::health::{Baseline, Fault, Observation};
+use crate::plan::health::{Baseline, Observation, Symptom};
 use crate::plan::kubelet::{self, KUBELET};
 
 /// Where kubeadm and RKE2 run the control plane. The daemon may list no other pods.
@@ -152,19 +152,20 @@ pub async fn observe(
     Ok(seen)
 }
 
-/// The fault, and what its unit logged.
-pub fn explain(host: &Host, attempt: &Attempt, fault: &Fault) -> String {
-    match fault.unit.as_ref().and_then(|unit| host.last_error(unit)) {
+/// The symptom, and what its unit logged.
+pub fn explain(host: &Host, attempt: &Attempt, symptom: &Symptom) -> String {
+    match symptom.unit.as_ref().and_then(|unit| host.last_error(unit)) {
         Some(logged) => format!(
             "{}: {}",
-            fault.message,
+            symptom.message,
             clip(&without_secrets(host, attempt, logged), QUOTED_BYTES)
         ),
-        None => fault.message.clone(),
+        None => symptom.message.clone(),
     }
 }
 
-/// A program may quote the line of a secret file that it cannot read, and this text goes into status.
+/// A program may quote the line of a secret file that it cannot read, and this text goes into
+/// status.
 fn without_secrets(host: &Host, attempt: &Attempt, logged: String) -> String {
     let entries = attempt.to.record.iter().flat_map(|record| &record.entries);
     let secret_files = entries.filter(|(_, entry)| matches!(entry.kind, Kind::Secret { .. }));

@@ -74,7 +74,8 @@ impl<'a> LockedJournal<'a> {
         Ok(())
     }
 
-    /// Sets aside room for the journal of an undo, so that a disk that fills up cannot block the way back.
+    /// Sets aside room for the journal of an undo, so that a disk that fills up cannot block the
+    /// way back.
     pub fn reserve(&self) -> Result<()> {
         let size = 4 * serde_json::to_vec(&self.journal)?.len() as u64 + (64 << 10);
 

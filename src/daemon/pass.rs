@@ -115,7 +115,8 @@ impl Daemon {
         match step {
             NodeStep::Idle => Ok(Pause::Idle),
             NodeStep::AwaitUpgrade => {
-                let activity = "the controller is newer than this daemon; run `laminate install` to upgrade it";
+                let activity = "the controller is newer than this daemon; run `laminate install` \
+                    to upgrade it";
                 self.findings.activity = Some(activity.to_owned());
                 Ok(Pause::Idle)
             }

@@ -35,7 +35,8 @@ pub fn check_image(
         ensure!(
             !tree::has_transient_etc(tree)?,
             Refused(format!(
-                "{what} has a transient /etc, so nothing could bring the node back from a bad image; turn off etc.transient in ostree's prepare-root.conf"
+                "{what} has a transient /etc, so nothing could bring the node back from a bad \
+                 image; turn off etc.transient in ostree's prepare-root.conf"
             ))
         );
     }
@@ -44,7 +45,8 @@ pub fn check_image(
         ensure!(
             host.is_fips()?,
             Refused(
-                "spec.fips is true, and this host was not installed in FIPS mode; reinstall it, or remove that field"
+                "spec.fips is true, and this host was not installed in FIPS mode; reinstall it, \
+                 or remove that field"
                     .to_owned()
             )
         );
@@ -57,7 +59,8 @@ pub fn check_image(
         ensure!(
             added.is_empty(),
             Refused(format!(
-                "the image binds {} in {}, and {backend} does not pull bound images; let their units pull them",
+                "the image binds {} in {}, and {backend} does not pull bound images; let their \
+                 units pull them",
                 some_of(&added, 3),
                 tree::BOUND_IMAGES
             ))
@@ -67,7 +70,8 @@ pub fn check_image(
     Ok(())
 }
 
-/// An append starts from the image's copy of a file, so its first arrival would replace the node's own.
+/// An append starts from the image's copy of a file, so its first arrival would replace the node's
+/// own.
 pub fn check_appends(
     host: &Host,
     booted: &Root,
@@ -92,7 +96,8 @@ pub fn check_appends(
         ensure!(
             lost.is_empty(),
             Refused(format!(
-                "a config appends to {path}, which would drop {} that only this node has; use a drop-in, sysusers.d or a mount unit, or declare the whole file",
+                "a config appends to {path}, which would drop {} that only this node has; use a \
+                 drop-in, sysusers.d or a mount unit, or declare the whole file",
                 count(lost.len(), "line")
             ))
         );
@@ -107,7 +112,11 @@ pub fn check_restore(layering: &Layering, original: Option<&Original>) -> Result
 
     ensure!(
         recorded == Some(&layering.deployment.checksum),
-        Refused("packages were layered on this host after laminate took it, and a restore would drop them; disable the pool without --restore".to_owned())
+        Refused(
+            "packages were layered on this host after laminate took it, and a restore would \
+            drop them; disable the pool without --restore"
+                .to_owned()
+        )
     );
     Ok(())
 }

@@ -153,7 +153,8 @@ fn stage_original(
     backend::stage_commit(host, &commit, Some(origin), None)
 }
 
-/// Stages again a revision that was applied live, after a crash or another staging took its deployment.
+/// Stages again a revision that was applied live, after a crash or another staging took its
+/// deployment.
 pub fn restage_current(
     locked: &mut LockedJournal<'_>,
     backend: &dyn Backend,

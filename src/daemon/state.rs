@@ -44,7 +44,8 @@ pub struct Daemon {
     events: Events,
 
     pub settings: NodeSettings,
-    /// The order's name for those. It is echoed, so that two releases need not agree on how it is made.
+    /// The order's name for those. It is echoed, so that two releases need not agree on how it is
+    /// made.
     pub settings_token: String,
     pub findings: Findings,
 

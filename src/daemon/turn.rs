@@ -19,7 +19,7 @@ use crate::host::tree;
 use crate::plan::daemon::journal::{Attempt, Staged};
 use crate::plan::daemon::turn::{self, CheckFacts, CheckOutcome, HealthyUnits, Terms};
 use crate::plan::disruption::{Rules, Verdict};
-use crate::plan::health::{Fault, Watch};
+use crate::plan::health::{Symptom, Watch};
 
 /// Nothing tells the daemon that room has been made.
 const REFUSAL_POLL: Duration = Duration::from_secs(5);
@@ -176,25 +176,27 @@ impl Daemon {
 
         match turn::check(&facts, self.watch.judge(&attempt.check(), &seen)) {
             CheckOutcome::Passed => block_in_place(|| self.conclude(attempt, None)),
-            CheckOutcome::Failed(fault) => block_in_place(|| self.conclude(attempt, Some(fault))),
-            CheckOutcome::Waiting(fault) => {
-                self.findings.activity = Some(format!("checking: {}", fault.message));
+            CheckOutcome::Failed(symptom) => {
+                block_in_place(|| self.conclude(attempt, Some(symptom)))
+            }
+            CheckOutcome::Waiting(symptom) => {
+                self.findings.activity = Some(format!("checking: {}", symptom.message));
                 Ok(Pause::For(HEALTH_POLL))
             }
         }
     }
 
-    fn conclude(&mut self, attempt: &Attempt, fault: Option<Fault>) -> Result<Pause> {
+    fn conclude(&mut self, attempt: &Attempt, symptom: Option<Symptom>) -> Result<Pause> {
         let mut locked = LockedJournal::new(&self.host)?;
         if locked.journal.attempt.as_ref() != Some(attempt) {
             // The guard has turned it round meanwhile.
             return Ok(Pause::None);
         }
 
-        if let Some(fault) = fault {
+        if let Some(symptom) = symptom {
             locked
                 .journal
-                .fail_check(&health::explain(&self.host, attempt, &fault), None);
+                .fail_check(&health::explain(&self.host, attempt, &symptom), None);
             return locked.save().map(|()| Pause::None);
         }
 

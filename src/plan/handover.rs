@@ -235,7 +235,10 @@ mod tests {
         let selector =
             json!({"matchExpressions": [{"key": names::ROLE, "operator": "In", "values": roles}]});
         let labels = json!({names::LAYERED: layered.to_string()});
-        let pool = json!({"metadata": {"name": name, "labels": labels}, "spec": {"machineConfigSelector": selector}});
+        let pool = json!({
+            "metadata": {"name": name, "labels": labels},
+            "spec": {"machineConfigSelector": selector},
+        });
         Arc::new(serde_json::from_value(pool).unwrap())
     }
 
@@ -279,7 +282,10 @@ mod tests {
 
     #[test]
     fn a_later_os_image_is_named() {
-        let rival = json!({"metadata": {"name": "zzz", "labels": {names::ROLE: "worker"}}, "spec": {"osImageURL": "x"}});
+        let rival = json!({
+            "metadata": {"name": "zzz", "labels": {names::ROLE: "worker"}},
+            "spec": {"osImageURL": "x"},
+        });
         let configs = [Arc::new(serde_json::from_value(rival).unwrap())];
         let refusal = machine_config(
             &pool("worker", &["worker"], true),

@@ -1,4 +1,5 @@
-//! A host's files and deployments, as values. `host` reads and writes them, and `plan::daemon` decides from them.
+//! A host's files and deployments, as values. `host` reads and writes them, and `plan::daemon`
+//! decides from them.
 //!
 //! Those that can be serialised are a part of the node's journal.
 

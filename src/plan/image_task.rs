@@ -63,6 +63,21 @@ pub enum Retry {
     Quietly,
 }
 
+/// What a look at the pool's target in the registry has found.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum TargetState {
+    AsBefore,
+    JustLost,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum NextPass {
+    AtOnce,
+    AfterBackoff,
+    /// At an edit, or when a build is to be polled.
+    AsUsual,
+}
+
 /// When the inputs of the image last changed. Times are on a clock that only goes forward.
 #[derive(Default)]
 pub struct Edits {
@@ -93,6 +108,15 @@ pub fn next(objects: &PoolObjects, updater: NodeUpdater) -> ImageStep {
             ImageStep::Make(mode)
         }
         _ => ImageStep::Hold,
+    }
+}
+
+/// `retry` is `None` if the pass had no error, and `target` if the registry could not be asked.
+pub fn next_pass(retry: Option<Retry>, target: Option<TargetState>) -> NextPass {
+    match (retry, target) {
+        (_, Some(TargetState::JustLost)) => NextPass::AtOnce,
+        (Some(Retry::Later | Retry::Quietly), _) | (_, None) => NextPass::AfterBackoff,
+        (None | Some(Retry::AfterEdit), Some(TargetState::AsBefore)) => NextPass::AsUsual,
     }
 }
 
@@ -168,8 +192,8 @@ impl ImageState {
         self.retriggered = retriggered;
     }
 
-    /// What to say if making the image takes long. `None` if the status has these inputs already, or
-    /// says more than that.
+    /// What to say if making the image takes long. `None` if the status has these inputs already,
+    /// or says more than that.
     pub fn while_making(
         &self,
         pool: &MachineConfigPool,
@@ -277,6 +301,19 @@ mod tests {
         let looks = [(0, "a"), (10, "b"), (29, "c"), (30, "d")];
 
         assert_eq!(waits(true, &looks), [None, Some(2), Some(1), None]);
+    }
+
+    #[test]
+    fn only_what_can_come_right_by_itself_is_tried_again() {
+        let there = Some(TargetState::AsBefore);
+
+        assert_eq!(next_pass(Some(Retry::AfterEdit), there), NextPass::AsUsual);
+        assert_eq!(next_pass(Some(Retry::Later), there), NextPass::AfterBackoff);
+        assert_eq!(next_pass(None, None), NextPass::AfterBackoff);
+        assert_eq!(
+            next_pass(Some(Retry::Later), Some(TargetState::JustLost)),
+            NextPass::AtOnce
+        );
     }
 
     #[test]

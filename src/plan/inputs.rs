@@ -78,7 +78,8 @@ pub fn of_configs(pool: &MachineConfigPool, configs: &[impl Borrow<MachineConfig
     short_hash(&lines.join("\n"))
 }
 
-/// The configs that go into the pool's image. Beside an MCO, files, extensions and kernels stay its own.
+/// The configs that go into the pool's image. Beside an MCO, files, extensions and kernels stay its
+/// own.
 pub fn for_image(
     pool: &MachineConfigPool,
     mode: ImageMode,

@@ -5,6 +5,7 @@
 
 // The controller.
 pub mod build;
+pub mod cluster_key;
 pub mod drain;
 pub mod handover;
 pub mod history;

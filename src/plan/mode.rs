@@ -132,7 +132,8 @@ pub fn choose(setting: Mode, mco: &Mco) -> ModeChoice {
         (_, Mco::Forbidden(object)) => (
             NodeUpdater::Undecided,
             format!(
-                "{CANNOT_TELL}: it may not get {object}; run `laminate install` to restore its ClusterRole"
+                "{CANNOT_TELL}: it may not get {object}; run `laminate install` to restore its \
+                 ClusterRole"
             ),
         ),
         (Mode::MachineConfig, _) => (

@@ -78,8 +78,7 @@ pub fn garbage<'a>(
     in_use: &BTreeSet<ImageRef>,
 ) -> Garbage<'a> {
     let mut garbage = Garbage::default();
-    let is_external = gone.lower.is_none();
-    if is_external {
+    if gone.is_external() {
         return garbage;
     }
 

@@ -37,7 +37,11 @@ fn configs() -> Vec<Input> {
         },
         "systemd": {"units": [
             {"name": "a.service", "contents": unit, "enabled": true},
-            {"name": "old.service", "enabled": false, "dropins": [{"name": "a.conf", "contents": "#"}]},
+            {
+                "name": "old.service",
+                "enabled": false,
+                "dropins": [{"name": "a.conf", "contents": "#"}],
+            },
             {"name": "masked.service", "mask": true},
         ]},
         "passwd": {"users": [{"name": "core", "sshAuthorizedKeys": ["ssh-ed25519 AAAA"]}]},
@@ -106,7 +110,9 @@ fn build_inputs_hash_as_released() {
         }],
     };
 
-    let strategy = json!({"dockerStrategy": {"buildArgs": [{"name": "A", "value": "1"}], "volumes": [{"name": "v"}]}});
+    let strategy = json!({
+        "dockerStrategy": {"buildArgs": [{"name": "A", "value": "1"}], "volumes": [{"name": "v"}]},
+    });
     let config: BuildConfig = read(json!({"metadata": {}, "spec": {"strategy": strategy}}));
     let custom = recipe::custom_dockerfile("RUN echo a >/usr/share/a").unwrap();
     let custom = Inputs {

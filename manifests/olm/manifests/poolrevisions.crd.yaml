@@ -51,9 +51,9 @@ spec:
         description: One entry of a layered pool's history.
         properties:
           spec:
-            description: >-
-              What the revision is. Only `sources` and `suppliers` change, when other configs
-              come to make the same image.
+            description: |-
+              What the revision is. Only the sources, suppliers and mode change, when other configs come to
+              make the same image.
             properties:
               base:
                 nullable: true
@@ -87,6 +87,14 @@ spec:
                 description: "The image beneath the config layer: the base, or the last container build."
                 nullable: true
                 pattern: ^[^@ ]+@sha256:[0-9a-f]{64}$
+                type: string
+              mode:
+                description: The mode that the image was made for. An image built elsewhere suits both.
+                enum:
+                - DaemonSet
+                - MachineConfig
+                - null
+                nullable: true
                 type: string
               packages:
                 description: The packages that were asked for.
@@ -150,6 +158,11 @@ spec:
                   type: array
                 description: For each declared path, the MachineConfigs that name it, in merge order.
                 type: object
+              suppliersImage:
+                description: Where the suppliers are stored instead, when they are too many for this object.
+                nullable: true
+                pattern: ^[^@ ]+@sha256:[0-9a-f]{64}$
+                type: string
               trigger:
                 description: What kind of event made the revision.
                 enum:
@@ -176,6 +189,16 @@ spec:
           status:
             nullable: true
             properties:
+              canaries:
+                description: The nodes that went first.
+                items:
+                  type: string
+                type: array
+              canaryDownSince:
+                description: Since when a canary that had passed has not been Ready.
+                format: date-time
+                nullable: true
+                type: string
               failedUnder:
                 description: >-
                   The LayeredPool's resume annotation when the revision failed. Another value
@@ -202,6 +225,9 @@ spec:
               proven:
                 default: false
                 description: Whether any node has passed its check on this revision.
+                type: boolean
+              soaked:
+                description: Whether the canaries were seen healthy at the end of their soak.
                 type: boolean
               soakingSince:
                 description: When the canaries had all passed, and the soak began.

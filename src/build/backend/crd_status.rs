@@ -1,6 +1,7 @@
 //! What is written into a Build of laminate's CRD as it starts, runs and ends.
 //!
-//! These are the decisions of `crd`. The fields are those that OpenShift sets, so that `oc` shows them.
+//! These are the decisions of `crd`. The fields are those that OpenShift sets, so that `oc` shows
+//! them.
 
 use jiff::Timestamp;
 use serde_json::{Value, json};
@@ -52,7 +53,8 @@ impl Ending {
     }
 
     pub fn skipped() -> Self {
-        let log = "Nothing to build: this step has no packages or instructions, or the pool follows another stream.\n";
+        let log = "Nothing to build: this step has no packages or instructions, or the pool \
+            follows another stream.\n";
 
         Self {
             phase: Phase::Complete,

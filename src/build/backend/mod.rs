@@ -1,7 +1,8 @@
-//! All that is done differently on OpenShift, behind one trait.
+//! Every request that differs on OpenShift, behind one trait.
 //!
 //! There, OpenShift's own controllers run each Build and fill each stream, and laminate only asks.
-//! Elsewhere the kinds are CRDs, and laminate does that work too.
+//! Elsewhere the kinds are CRDs, and laminate does that work too. The few decisions that differ are
+//! in `plan::build`, which is given the `Platform` as a value.
 
 mod crd;
 mod crd_status;

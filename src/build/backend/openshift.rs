@@ -240,7 +240,8 @@ fn patch_build<'a>(workspace: &'a Workspace, build: &'a Build, patch: Option<Val
 }
 
 fn check_architectures(run: StageRun<'_>, architectures: &[String]) -> Result<()> {
-    const SEVERAL: &str = "OpenShift builds one architecture, and the pool has several; name one in spec.architectures";
+    const SEVERAL: &str = "OpenShift builds one architecture, and the pool has several; name one \
+        in spec.architectures";
 
     ensure!(
         architectures.len() == 1 || run.stage.dockerfile.is_none(),

@@ -278,7 +278,10 @@ impl Builder {
         tags.extend(image.map(|image| SpecTag::following(LATEST, image)));
 
         let patch = json!({
-            "metadata": {"resourceVersion": version, "annotations": {decide::tags::SET_FROM: image}},
+            "metadata": {
+                "resourceVersion": version,
+                "annotations": {decide::tags::SET_FROM: image},
+            },
             "spec": {"tags": tags},
         });
         catalog.streams.patch(name, &patch).await?;

@@ -72,7 +72,8 @@ impl Builder {
         let workspace = &self.workspace;
         match action {
             StageAction::ShowDockerfile(text) => {
-                // A merge patch: a whole-object write would erase OpenShift's record of its triggers.
+                // A merge patch: a whole-object write would erase OpenShift's record of its
+                // triggers.
                 let patch = json!({"spec": {"source": {"dockerfile": text}}});
                 workspace
                     .catalog

@@ -1,6 +1,7 @@
 //! buildah as a child of the controller, for a controller that runs outside a pod.
 //!
-//! Each run has a temporary directory for its files and its log. A restarted controller starts it again.
+//! Each run has a temporary directory for its files and its log. A restarted controller starts it
+//! again.
 
 use std::collections::HashMap;
 use std::fs::{self, File, Permissions};

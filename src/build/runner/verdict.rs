@@ -180,7 +180,10 @@ mod tests {
     use super::*;
 
     fn reason(job_status: Value, pod_status: Value, log: &str, seconds: i64) -> String {
-        let job = json!({"metadata": {"creationTimestamp": "1970-01-01T00:00:00Z"}, "status": job_status});
+        let job = json!({
+            "metadata": {"creationTimestamp": "1970-01-01T00:00:00Z"},
+            "status": job_status,
+        });
         let pod: Option<Pod> = pod_status
             .is_object()
             .then(|| serde_json::from_value(json!({"status": pod_status})).unwrap());
@@ -199,10 +202,23 @@ mod tests {
 
     #[test]
     fn each_way_to_fail_has_its_reason() {
-        let container = |name, state: Value| json!([{"name": name, "state": state, "image": "", "imageID": "", "ready": false, "restartCount": 0}]);
+        let container = |name, state: Value| {
+            json!([{
+                "name": name,
+                "state": state,
+                "image": "",
+                "imageID": "",
+                "ready": false,
+                "restartCount": 0,
+            }])
+        };
         let build = |state| json!({"initContainerStatuses": container("build", state)});
         let unschedulable = json!({"conditions": [{"type": "PodScheduled", "status": "False"}]});
-        let failed = |reason| json!({"conditions": [{"type": "Failed", "status": "True", "reason": reason}]});
+        let failed = |reason| {
+            json!({
+                "conditions": [{"type": "Failed", "status": "True", "reason": reason}],
+            })
+        };
         let exit = |code| json!({"terminated": {"exitCode": code}});
         for (job, pod, log, seconds, expected) in [
             (

@@ -1,7 +1,7 @@
 //! Deleting what retention has let go of.
 //!
-//! `plan::retention` says which revisions and parts those are. A revision's own object goes last, so
-//! that a crash leaves the rest to be found again.
+//! `plan::retention` says which revisions and parts those are. A revision's own object goes last,
+//! so that a crash leaves the rest to be found again.
 
 use std::collections::BTreeSet;
 
@@ -220,7 +220,8 @@ async fn delete_objects(context: &Context, pool: &str, garbage: &Garbage<'_>) ->
     Ok(())
 }
 
-/// What any node of any pool runs, has staged or would return to, and what the MCO could still boot.
+/// What any node of any pool runs, has staged or would return to, and what the MCO could still
+/// boot.
 fn in_use(context: &Context, pool: &str) -> BTreeSet<ImageRef> {
     let caches = &context.caches;
     let mut images = BTreeSet::new();

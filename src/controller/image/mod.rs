@@ -24,7 +24,7 @@ use tracing::Instrument;
 use self::collect::Collector;
 use self::publish::Publisher;
 use self::render::Renders;
-use self::restore::{Restorer, TargetState};
+use self::restore::Restorer;
 use super::context::Context;
 use super::errors::{self, classify};
 use super::wakeups::PoolWakeups;
@@ -41,7 +41,9 @@ use crate::plan::build::facts::ImageFacts;
 use crate::plan::build::recipe;
 use crate::plan::build::report::BuildReport;
 use crate::plan::history::History;
-use crate::plan::image_task::{self, Edits, ImageState, ImageStep, Retry, SettleFacts};
+use crate::plan::image_task::{
+    self, Edits, ImageState, ImageStep, NextPass, Retry, SettleFacts, TargetState,
+};
 use crate::plan::inputs::{self, ObservedInputs};
 
 /// Puts back what was deleted unseen, and lets retention by age act.
@@ -232,10 +234,10 @@ impl ImageTask {
             errors::log(error);
         }
 
-        match (retry, tended) {
-            (_, Ok(TargetState::JustLost)) => Duration::ZERO,
-            (Some(Retry::Later | Retry::Quietly), _) | (_, Err(_)) => self.backoff.fail(attempt),
-            (None | Some(Retry::AfterEdit), Ok(_)) => {
+        match image_task::next_pass(retry, tended.ok()) {
+            NextPass::AtOnce => Duration::ZERO,
+            NextPass::AfterBackoff => self.backoff.fail(attempt),
+            NextPass::AsUsual => {
                 self.backoff.reset();
                 made.ok().flatten().unwrap_or(RESYNC)
             }
@@ -261,7 +263,8 @@ impl ImageTask {
         })
     }
 
-    /// Waits for a slot, and says so if the user's edit is kept waiting. Returns when to poll a build.
+    /// Waits for a slot, and says so if the user's edit is kept waiting. Returns when to poll a
+    /// build.
     async fn make_in_turn(&mut self, job: &Job<'_>) -> Result<Option<Duration>, StepError> {
         let context = Arc::clone(&self.context);
         let outbox = self.outbox.clone();

@@ -57,7 +57,8 @@ struct Parts<'a> {
 }
 
 impl Publisher {
-    /// When this returns an image, a node can pull, verify and complete it. With it come its warnings.
+    /// When this returns an image, a node can pull, verify and complete it. With it come its
+    /// warnings.
     pub async fn push(
         &mut self,
         context: &Context,
@@ -82,7 +83,8 @@ impl Publisher {
             let started = Instant::now();
             let (image, warnings) = match parts.push(context).await {
                 Ok(pushed) => pushed,
-                // A login may have been rotated since it was read, or its Secret be missing, which says more.
+                // A login may have been rotated since it was read, or its Secret be missing, which
+                // says more.
                 Err(error) => return Err(context.refresh_logins().await.err().unwrap_or(error)),
             };
 
@@ -103,8 +105,8 @@ impl Publisher {
             .map(|last| (last.image.clone(), last.warnings.clone())))
     }
 
-    /// Shows the last image in the registry's tags, the pool's streams and a rendered MachineConfig.
-    /// Returns warnings.
+    /// Shows the last image in the registry's tags, the pool's streams and a rendered
+    /// MachineConfig. Returns warnings.
     pub async fn tag(
         &mut self,
         context: &Context,

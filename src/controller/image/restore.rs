@@ -1,8 +1,8 @@
 //! Keeps a pool's target in the registry, and signed by the current keys.
 //!
 //! When the target is first seen to be lost, the image task makes its image afresh, which brings
-//! back whatever the pool's inputs still make. Only a target that is still missing after that is put
-//! together here, from the parts that its revision names.
+//! back whatever the pool's inputs still make. Only a target that is still missing after that is
+//! put together here, from the parts that its revision names.
 
 use std::time::{Duration, Instant};
 
@@ -19,6 +19,7 @@ use crate::api::revision::BuiltImage;
 use crate::build::append::Recipe;
 use crate::controller::context::Context;
 use crate::plan::history::History;
+use crate::plan::image_task::TargetState;
 
 /// How soon a rotated signing key or a lost image is noticed in a pool at rest.
 const CHECK_EVERY: Duration = Duration::from_secs(20);
@@ -27,14 +28,9 @@ const CHECK_EVERY: Duration = Duration::from_secs(20);
 pub struct Restorer {
     /// The target that was last seen whole, and when.
     checked: Option<(ImageRef, Instant)>,
-    /// The target that was last seen missing, and why it could not be put together, once that was tried.
+    /// The target that was last seen missing, and why it could not be put together, once that was
+    /// tried.
     missing: Option<(ImageRef, Option<String>)>,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum TargetState {
-    AsBefore,
-    JustLost,
 }
 
 impl Restorer {
@@ -100,7 +96,8 @@ impl Restorer {
     }
 }
 
-/// From the manifest in the controller's cache, or else from the lower image and the rendered config.
+/// From the manifest in the controller's cache, or else from the lower image and the rendered
+/// config.
 async fn put_together(context: &Context, pool: &str, target: &BuiltImage) -> Result<()> {
     let appender = context.appender();
     let name = Name::from(&target.image);
@@ -133,7 +130,8 @@ async fn put_together(context: &Context, pool: &str, target: &BuiltImage) -> Res
 
 fn cannot_be_made(image: &ImageRef, error: &anyhow::Error) -> String {
     format!(
-        "the registry has lost {image}, and it cannot be made again; roll back, or edit a config: {}",
+        "the registry has lost {image}, and it cannot be made again; roll back, or edit a config: \
+         {}",
         describe(error)
     )
 }

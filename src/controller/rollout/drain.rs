@@ -1,6 +1,7 @@
 //! Emptying nodes through the Eviction API, each in a task of its own.
 //!
-//! `plan::drain` says what is done with each pod. A drain's progress is a fact of the pool's next pass.
+//! `plan::drain` says what is done with each pod. A drain's progress is a fact of the pool's next
+//! pass.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
@@ -145,7 +146,12 @@ impl Drainer {
         let pods = Api::<Pod>::namespaced(self.context.cluster.client.clone(), &namespace);
 
         match pods.evict(&pod.name_any(), &options).await {
-            Ok(_) => dry_run.then(|| format!("{title} has no controller to make it again; delete it, or set spec.rollout.drain.force")),
+            Ok(_) => dry_run.then(|| {
+                format!(
+                    "{title} has no controller to make it again; delete \
+                it, or set spec.rollout.drain.force"
+                )
+            }),
             Err(error) => refused_eviction(&title, &error),
         }
     }

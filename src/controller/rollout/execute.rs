@@ -23,7 +23,8 @@ use crate::plan::history::outcome::StatusEdit;
 use crate::plan::pool::facts::{ImageLookup, PoolFacts};
 use crate::plan::pool::step::PoolStep;
 
-/// A registry that is slow to say whether it has the image does not hold up nodes that have staged it.
+/// A registry that is slow to say whether it has the image does not hold up nodes that have staged
+/// it.
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub async fn step(
@@ -42,7 +43,7 @@ pub async fn step(
             let name = PoolRevision::name_for(&pool, revision);
             caches.revisions.patch(&name, &patch).await.map(drop)
         }
-        PoolStep::FailRevision(edit) => outcomes(context, facts, &[edit]).await,
+        PoolStep::FailRevision(edit) => outcomes(context, facts, &[*edit]).await,
         PoolStep::EditOverride(edit) => edit_override(context, &pool, edit).await,
         PoolStep::EditPool(patch) => caches.pools.patch(&pool, &patch).await.map(drop),
         PoolStep::ClearConditions(patch) => {

@@ -38,7 +38,8 @@ const LONGEST_RETRY: Duration = Duration::from_secs(10);
 const GAP_PER_NODE: Duration = Duration::from_micros(400);
 /// So that a deadline has passed by the time that the task wakes for it.
 const MARGIN: Duration = Duration::from_millis(20);
-/// For a pass and the pause after it. Describing a revision may mean reading a base for the first time.
+/// For a pass and the pause after it. Describing a revision may mean reading a base for the first
+/// time.
 const PASS_LIMIT: Duration = Duration::from_secs(3 * 3600);
 
 struct RolloutTask {

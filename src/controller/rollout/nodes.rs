@@ -1,6 +1,7 @@
 //! Sends the patches of `plan::rollout::patch` to the Nodes.
 //!
-//! Nodes with laminate's marks and no layered pool have no rollout task, so a loop here lets them go.
+//! Nodes with laminate's marks and no layered pool have no rollout task, so a loop here lets them
+//! go.
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -1,7 +1,7 @@
 //! Which base a pool builds on.
 //!
-//! [`sources`] lists where it may come from. The builder asks each in turn, and [`choose`] then says
-//! whether the pool takes the answer now, or waits for `laminate approve`.
+//! [`sources`] lists where it may come from. The builder asks each in turn, and [`choose`] then
+//! says whether the pool takes the answer now, or waits for `laminate approve`.
 
 use kube::ResourceExt;
 use serde_json::json;

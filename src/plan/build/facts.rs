@@ -1,6 +1,7 @@
 //! What a pool asks of its image, and the streams and BuildConfig that have a say in it.
 //!
-//! The controller fills this in from the cluster, and `laminate plan` from the files that it is given.
+//! The controller fills this in from the cluster, and `laminate plan` from the files that it is
+//! given.
 
 use std::sync::Arc;
 

@@ -142,7 +142,8 @@ pub fn custom_dockerfile(text: &str) -> Result<Option<String>> {
     Ok(does_work.then(|| whole.clone()))
 }
 
-/// Bare instructions get a `FROM`. The parser takes no file without, and one inside a heredoc is none.
+/// Bare instructions get a `FROM`. The parser takes no file without, and one inside a heredoc is
+/// none.
 fn with_from(text: String) -> String {
     let prefixed = format!("FROM {BELOW}\n{text}");
     let has_own = match parse_dockerfile::parse(&prefixed) {
@@ -234,7 +235,8 @@ pub fn visible(spec: &LayeredPoolSpec, rendered: &Rendered) -> Result<Rendered> 
     })
 }
 
-/// The config to append to a build that has seen `visible`. What was appended there is not appended twice.
+/// The config to append to a build that has seen `visible`. What was appended there is not appended
+/// twice.
 pub fn on_top(rendered: &Rendered, visible: &Rendered) -> Rendered {
     let mut top = rendered.clone();
     for (_, entry) in top
@@ -256,7 +258,8 @@ mod tests {
 
     #[test]
     fn a_dockerfile_may_be_bare_whole_or_empty() {
-        let staged = "ARG V=1\nFROM golang AS tool\nRUN make\nFROM configs AS final\nCOPY --from=tool /a /a\n";
+        let staged = "ARG V=1\nFROM golang AS tool\nRUN make\nFROM configs AS final\nCOPY \
+            --from=tool /a /a\n";
         for (text, expected) in [
             (EMPTY_DOCKERFILE, None),
             ("", None),

@@ -20,7 +20,8 @@ pub struct BuildReport {
     pub waiting_base: Option<ImageRef>,
     pub packages: Vec<String>,
     pub packages_image: Option<ImageRef>,
-    /// A build that failed. If an earlier one of the same inputs did not, the pool goes on with that.
+    /// A build that failed. If an earlier one of the same inputs did not, the pool goes on with
+    /// that.
     pub fault: Option<String>,
     /// Whether the last build was started by hand.
     pub retriggered: bool,

@@ -98,8 +98,8 @@ pub fn is_rebuilt(builds: &[Arc<Build>]) -> bool {
     })
 }
 
-/// A result stands when a kind of node leaves, and is built again when a new kind joins, if the image
-/// below is on offer for that.
+/// A result stands when a kind of node leaves, and is built again when a new kind joins, if the
+/// image below is on offer for that.
 pub fn serves(built: &BTreeSet<String>, wanted: &[String], offered: &BTreeSet<String>) -> bool {
     let can_be_added = |wanted: &String| !built.contains(wanted) && offered.contains(wanted);
 

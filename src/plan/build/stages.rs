@@ -166,7 +166,8 @@ fn custom_dockerfile(
         && platform == Platform::Crd
     {
         bail!(
-            "BuildConfig {name}: {field} needs OpenShift's builder; use ENV, COPY --from, or dockerStrategy.volumes"
+            "BuildConfig {name}: {field} needs OpenShift's builder; use ENV, COPY --from, or \
+             dockerStrategy.volumes"
         );
     }
 

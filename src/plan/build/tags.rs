@@ -89,7 +89,8 @@ pub fn resolve(
     bail!("ImageStream {name}: the tag {tag} leads round in a circle; point it at an image")
 }
 
-/// A tag that only the status has. In laminate's CRD that is a leftover, unless laminate put it there.
+/// A tag that only the status has. In laminate's CRD that is a leftover, unless laminate put it
+/// there.
 fn pushed(stream: &Stream, tag: &str, platform: Platform) -> TagTarget {
     match stream.newest(tag) {
         Some(image) if platform == Platform::OpenShift || stream.is_output() => {
@@ -149,8 +150,8 @@ pub fn show_import(
     }
 }
 
-/// The image that stands in while a registry does not answer, so that an outage upstream holds up no
-/// edit. A name that the registry does not know has none.
+/// The image that stands in while a registry does not answer, so that an outage upstream holds up
+/// no edit. A name that the registry does not know has none.
 pub fn stand_in(repository: &str, last: Option<ImageRef>, is_unknown: bool) -> Option<ImageRef> {
     if is_unknown {
         return None;

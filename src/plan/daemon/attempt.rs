@@ -38,8 +38,8 @@ pub enum AttemptStep<'a> {
 pub struct BootFacts<'a> {
     pub status: &'a Status,
     pub command_line: &'a [String],
-    /// What ostree said if it could not finish the deployment at the last shutdown. It is asked only
-    /// of a node that is still on its old one.
+    /// What ostree said if it could not finish the deployment at the last shutdown. It is asked
+    /// only of a node that is still on its old one.
     pub finalisation_failure: &'a dyn Fn() -> Option<String>,
 }
 

@@ -70,7 +70,8 @@ pub struct Revision {
     pub kernel_arguments: Vec<String>,
     /// What it manages in `/etc` and `/var`.
     pub files: Files,
-    /// What earlier revisions managed, as this image has it. Each is set once, and is then the node's own.
+    /// What earlier revisions managed, as this image has it. Each is set once, and is then the
+    /// node's own.
     pub released: Files,
     /// What changes among the files that builds put in `/var`. Each is set once, too.
     #[serde(default, skip_serializing_if = "Files::is_empty")]
@@ -199,7 +200,8 @@ impl Journal {
         }
 
         for mut recorded in std::mem::take(&mut self.failures) {
-            // The old revision could not reach the API server either, so the new one was not to blame.
+            // The old revision could not reach the API server either, so the new one was not to
+            // blame.
             let was_outage = recorded
                 .doubtful_after
                 .take()
@@ -255,7 +257,8 @@ impl Journal {
         };
         let is_live = steps.is_some();
 
-        // A path that laminate added and has now removed is the node's own again, and no restore's business.
+        // A path that laminate added and has now removed is the node's own again, and no restore's
+        // business.
         if let Some(original) = &mut self.original
             && to.goal != Goal::Original
         {
@@ -274,7 +277,8 @@ impl Journal {
             ..
         }) = self.current.replace(to)
         {
-            // The first is what the bootloader would fall back to, and the second the last revision.
+            // The first is what the bootloader would fall back to, and the second the last
+            // revision.
             self.holds.truncate(usize::from(is_live));
             self.holds.push(previous);
         }
@@ -284,8 +288,8 @@ impl Journal {
         self.has_failed = false;
     }
 
-    /// Turns round an attempt that is being checked. `doubtful_after` is set if the only evidence is
-    /// that the API server was not reached.
+    /// Turns round an attempt that is being checked. `doubtful_after` is set if the only evidence
+    /// is that the API server was not reached.
     pub fn fail_check(&mut self, message: &str, doubtful_after: Option<Timestamp>) {
         let Some(attempt) = &mut self.attempt else {
             return;
@@ -294,7 +298,8 @@ impl Journal {
             return;
         }
 
-        // The boot stays as it was, so that an undo can tell whether services have seen the new files.
+        // The boot stays as it was, so that an undo can tell whether services have seen the new
+        // files.
         let failure = attempt.failure(FailureKind::Check, message);
         attempt.phase = Phase::Undoing(Some(RecordedFailure {
             doubtful_after,

@@ -65,7 +65,8 @@ pub enum NodeStep<'a> {
 pub fn next<'a>(facts: &NodeFacts<'_, 'a>) -> NodeStep<'a> {
     let journal = facts.journal;
 
-    // With no order that it can read, the daemon begins nothing, and sees through what it has begun.
+    // With no order that it can read, the daemon begins nothing, and sees through what it has
+    // begun.
     let Some(order) = &facts.annotations.order else {
         return match journal.attempt {
             Some(_) => NodeStep::FollowAttempt,

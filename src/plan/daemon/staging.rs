@@ -1,5 +1,5 @@
-//! The decisions around a download: whether it may begin, what its failure means, and what is staged
-//! again after a live change.
+//! The decisions around a download: whether it may begin, what its failure means, and what is
+//! staged again after a live change.
 //!
 //! `daemon::staging` drives the host's tool.
 
@@ -22,7 +22,8 @@ pub struct StagingError {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Cause {
-    /// The API server is out, or the host's tool is busy. That is no fault of the node or the image.
+    /// The API server is out, or the host's tool is busy. That is no fault of the node or the
+    /// image.
     Passing,
     Refused,
     /// The image lacks these packages, which are layered on the host.

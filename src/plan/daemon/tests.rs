@@ -19,7 +19,7 @@ use crate::api::node::{FailureKind, Report};
 use crate::api::reference::ImageRef;
 use crate::api::span::Span;
 use crate::plan::disruption::Verdict;
-use crate::plan::health::{Baseline, Fault, Severity};
+use crate::plan::health::{Baseline, Severity, Symptom};
 use crate::plan::host::{Deployment, Files, Layering, Status};
 use crate::plan::simulation::goal;
 
@@ -317,13 +317,13 @@ fn a_check_fails_at_once_if_hopeless_and_else_only_after_a_fair_time() {
             connected_for: Duration::from_secs(connected_for),
             now: second(now),
         };
-        let fault = Fault {
+        let symptom = Symptom {
             severity,
             message: String::new(),
             unit: None,
         };
 
-        let outcome = turn::check(&facts, Some(fault));
+        let outcome = turn::check(&facts, Some(symptom));
         assert_eq!(
             matches!(outcome, CheckOutcome::Failed(_)),
             has_failed,

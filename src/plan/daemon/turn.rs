@@ -1,7 +1,7 @@
 //! A node's turn, as its daemon sees it: what to offer, when to begin, and when the check is over.
 //!
-//! `plan::disruption` says what a change takes, and `plan::health` how the node is. This weighs both
-//! against the controller's order and the clock.
+//! `plan::disruption` says what a change takes, and `plan::health` how the node is. This weighs
+//! both against the controller's order and the clock.
 
 use std::time::Duration;
 
@@ -12,7 +12,7 @@ use crate::api::disruption::Disruption;
 use crate::api::node::{Failure, FailureKind, Goal, NodeAnnotations};
 use crate::api::span::Span;
 use crate::plan::disruption::Verdict;
-use crate::plan::health::{Baseline, Fault, Severity};
+use crate::plan::health::{Baseline, Severity, Symptom};
 use crate::plan::host::{Deployment, Files};
 use crate::plan::kubelet::KUBELET;
 
@@ -23,7 +23,8 @@ const LEAST_UNWANTED_CHECK: Duration = Duration::from_secs(20);
 /// The pool's `healthyUnits`, as this host has them.
 #[derive(Default)]
 pub struct HealthyUnits {
-    /// `None` on a distribution that laminate does not know. The Node's condition then speaks for it.
+    /// `None` on a distribution that laminate does not know. The Node's condition then speaks for
+    /// it.
     pub kubelet: Option<&'static str>,
     pub names: Vec<String>,
     /// Those that neither the host nor the staged image has.
@@ -62,8 +63,8 @@ pub struct CheckFacts<'a> {
 pub enum CheckOutcome {
     Passed,
     /// It may still come right.
-    Waiting(Fault),
-    Failed(Fault),
+    Waiting(Symptom),
+    Failed(Symptom),
 }
 
 impl HealthyUnits {
@@ -78,8 +79,8 @@ impl HealthyUnits {
     }
 }
 
-/// What could only fail, after a drain. The node goes on by itself once it is put right. `full` is a
-/// directory whose file system lacks the room.
+/// What could only fail, after a drain. The node goes on by itself once it is put right. `full` is
+/// a directory whose file system lacks the room.
 pub fn refusal(goal: &Goal, units: &HealthyUnits, full: Option<&str>) -> Option<Failure> {
     let message = if units.unknown.is_empty() {
         format!(
@@ -146,9 +147,9 @@ pub fn attempt(staged: &Staged, terms: Terms, start: Start) -> Attempt {
     }
 }
 
-/// `fault` is the judgement of `plan::health`.
-pub fn check(facts: &CheckFacts<'_>, fault: Option<Fault>) -> CheckOutcome {
-    let Some(fault) = fault else {
+/// `symptom` is the judgement of `plan::health`.
+pub fn check(facts: &CheckFacts<'_>, symptom: Option<Symptom>) -> CheckOutcome {
+    let Some(symptom) = symptom else {
         return CheckOutcome::Passed;
     };
     let attempt = facts.attempt;
@@ -158,7 +159,7 @@ pub fn check(facts: &CheckFacts<'_>, fault: Option<Fault>) -> CheckOutcome {
         .annotations
         .goal_to_stage()
         .is_some_and(|asked| asked != attempt.to.goal);
-    let is_cut_short = is_unwanted && fault.severity == Severity::Unwell;
+    let is_cut_short = is_unwanted && symptom.severity == Severity::Unwell;
 
     let least = if is_cut_short {
         LEAST_UNWANTED_CHECK
@@ -168,8 +169,8 @@ pub fn check(facts: &CheckFacts<'_>, fault: Option<Fault>) -> CheckOutcome {
     let has_had_time = facts.connected_for > least.min(attempt.timeout.duration());
     let is_late = has_had_time && (is_cut_short || facts.now > attempt.deadline);
 
-    if fault.severity == Severity::Final || is_late {
-        return CheckOutcome::Failed(fault);
+    if symptom.severity == Severity::Final || is_late {
+        return CheckOutcome::Failed(symptom);
     }
-    CheckOutcome::Waiting(fault)
+    CheckOutcome::Waiting(symptom)
 }

@@ -93,7 +93,7 @@ pub struct Observation {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Fault {
+pub struct Symptom {
     pub severity: Severity,
     pub message: String,
     /// The unit whose log may say why.
@@ -124,7 +124,7 @@ impl UnitState {
     }
 }
 
-impl Fault {
+impl Symptom {
     fn new(severity: Severity, message: String) -> Self {
         Self {
             severity,
@@ -173,17 +173,17 @@ impl Check<'_> {
     }
 
     /// The worst that can be told from systemd alone.
-    pub fn unit_fault(&self, units: &Units) -> Option<Fault> {
-        let faults = self.units().into_iter().filter_map(|name| {
+    pub fn unit_symptom(&self, units: &Units) -> Option<Symptom> {
+        let symptoms = self.units().into_iter().filter_map(|name| {
             let (severity, message) = self.judge_unit(name, units.get(name)?)?;
-            Some(Fault {
+            Some(Symptom {
                 severity,
                 message,
                 unit: Some(name.to_owned()),
             })
         });
 
-        faults.max_by_key(|fault| fault.severity)
+        symptoms.max_by_key(|symptom| symptom.severity)
     }
 
     fn judge_unit(&self, name: &str, state: &UnitState) -> Option<(Severity, String)> {
@@ -246,7 +246,7 @@ impl Check<'_> {
     }
 
     /// A mirror pod keeps its status over a quick reboot, so only other containers are evidence.
-    fn static_pod_fault(&self, seen: &Observation) -> Option<Fault> {
+    fn static_pod_fault(&self, seen: &Observation) -> Option<Symptom> {
         let is_back = |name: &String, before: &Vec<String>| match seen.static_pods.get(name) {
             None => self.baseline.changes_manifests,
             Some(None) => false,
@@ -257,7 +257,7 @@ impl Check<'_> {
         let (name, _) = pods.find(|(name, before)| !is_back(name, before))?;
 
         let message = format!("the static pod {name} is not Ready");
-        Some(Fault::new(Severity::Unwell, message))
+        Some(Symptom::new(Severity::Unwell, message))
     }
 
     /// The same words whether a crashing unit is up or down, so that the Node is not written at
@@ -287,16 +287,16 @@ impl Check<'_> {
 
 impl Watch {
     /// `None` once the node has passed.
-    pub fn judge(&mut self, check: &Check<'_>, seen: &Observation) -> Option<Fault> {
-        let faults = [
+    pub fn judge(&mut self, check: &Check<'_>, seen: &Observation) -> Option<Symptom> {
+        let symptoms = [
             check.static_pod_fault(seen),
             self.readiness_fault(check, seen),
-            check.unit_fault(&seen.units),
+            check.unit_symptom(&seen.units),
         ];
-        let faults = faults.into_iter().flatten();
-        if let Some(fault) = faults.max_by_key(|fault| fault.severity) {
+        let symptoms = symptoms.into_iter().flatten();
+        if let Some(symptom) = symptoms.max_by_key(|symptom| symptom.severity) {
             self.well_since = None;
-            return Some(fault);
+            return Some(symptom);
         }
 
         let watch = check.watch();
@@ -312,10 +312,10 @@ impl Watch {
         let first = self.well_since.get_or_insert_with(|| seen.clone());
 
         if seen.at.saturating_sub(first.at) < watch {
-            return Some(Fault::new(Severity::Watching, check.unsteady()));
+            return Some(Symptom::new(Severity::Watching, check.unsteady()));
         }
         if seen.heartbeat == first.heartbeat {
-            return Some(Fault::new(
+            return Some(Symptom::new(
                 Severity::Unwell,
                 "the kubelet has not reached the API server since the change".to_owned(),
             ));
@@ -324,7 +324,7 @@ impl Watch {
         None
     }
 
-    fn readiness_fault(&mut self, check: &Check<'_>, seen: &Observation) -> Option<Fault> {
+    fn readiness_fault(&mut self, check: &Check<'_>, seen: &Observation) -> Option<Symptom> {
         let Some(words) = &seen.not_ready else {
             self.not_ready_since = None;
             return None;
@@ -333,13 +333,13 @@ impl Watch {
         let since = *self.not_ready_since.get_or_insert(seen.at);
         let is_the_changes_doing = check.baseline.was_ready && !check.has_booted;
         if is_the_changes_doing && seen.at.saturating_sub(since) >= NOT_READY_LIMIT {
-            return Some(Fault::new(
+            return Some(Symptom::new(
                 Severity::Final,
                 format!("the Node turned NotReady: {words}"),
             ));
         }
 
-        Some(Fault::new(
+        Some(Symptom::new(
             Severity::Unwell,
             "the Node is not Ready".to_owned(),
         ))

@@ -76,13 +76,13 @@ fn follow(baseline: &Baseline, has_booted: bool, look: impl Fn(u64) -> Observati
 
     let mut end = End::Undecided;
     for second in 0..300 {
-        let Some(fault) = watch.judge(&check, &look(second)) else {
+        let Some(symptom) = watch.judge(&check, &look(second)) else {
             end = End::Passed(second);
             break;
         };
 
-        messages.push(fault.message);
-        if fault.severity == Severity::Final {
+        messages.push(symptom.message);
+        if symptom.severity == Severity::Final {
             end = End::Failed(second);
             break;
         }

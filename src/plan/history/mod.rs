@@ -335,7 +335,8 @@ fn failure(revision: &PoolRevision, then: &str) -> String {
     let why = revision.status_or_default().message;
 
     format!(
-        "revision {} failed: {}. {then}; correct the config, or try again with `laminate resume {}`",
+        "revision {} failed: {}. {then}; correct the config, or try again with `laminate resume \
+         {}`",
         revision.number(),
         why.trim_end_matches('.'),
         revision.spec.pool

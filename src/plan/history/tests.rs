@@ -12,6 +12,7 @@ pub fn product(image: u64) -> BuiltImage {
         rendered_config: format!("rendered-worker-{image}"),
         rendered_image: Some(ImageRef::numbered(1000 + image)),
         base: Some(ImageRef::numbered(0)),
+        lower: Some(ImageRef::numbered(0)),
         ..BuiltImage::external(ImageRef::numbered(image))
     }
 }

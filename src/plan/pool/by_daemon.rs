@@ -48,7 +48,8 @@ pub fn roll_out(facts: &PoolFacts) -> Decision {
     let (failed, other): (Vec<_>, Vec<_>) = status
         .into_iter()
         .partition(|edit| edit.status.outcome == Outcome::Failed);
-    first(facts, failed.into_iter().next().map(PoolStep::FailRevision))?;
+    let failed = failed.into_iter().next().map(Box::new);
+    first(facts, failed.map(PoolStep::FailRevision))?;
 
     if needs_lookup(facts, revision.image(), &plan) {
         first(

@@ -65,7 +65,8 @@ pub fn leave(facts: &PoolFacts) -> Decision {
     let are_nodes_the_daemons = facts.nodes.iter().any(|node| node.is_marked()) && !has_override;
     if facts.mode.updater != NodeUpdater::Mco || are_nodes_the_daemons {
         let why = format!(
-            "the nodes cannot be restored now, as {}; to leave them as they are, run `laminate disable {}`",
+            "the nodes cannot be restored now, as {}; to leave them as they are, run `laminate \
+             disable {}`",
             facts.mode.why,
             facts.name()
         );

@@ -16,7 +16,8 @@ use crate::api::revision::{BuiltImage, PoolRevision};
 pub const NOT_LAYERED: &str = "NotLayered";
 pub const NOT_MANAGED: &str = "laminate does not manage this pool";
 
-/// A new pool gets the defaults. One that lost its settings gets them back, if this process saw them.
+/// A new pool gets the defaults. One that lost its settings gets them back, if this process saw
+/// them.
 pub fn create_settings(facts: &PoolFacts) -> Option<PoolStep> {
     if facts.objects.settings.is_some() || !facts.pool().is_layered() {
         return None;

@@ -1,8 +1,8 @@
 //! One pool's objects, image and nodes → the controller's next step.
 //!
 //! A pass asks [`next`], takes the step, observes again, and so on until it gets a plan. The order
-//! of the code is the order of the writes: the settings, the history, the pool's finalizer, and only
-//! then the nodes. A step that fails is not tried again in that pass, and holds up only what
+//! of the code is the order of the writes: the settings, the history, the pool's finalizer, and
+//! only then the nodes. A step that fails is not tried again in that pass, and holds up only what
 //! depends on it. So every pass ends with a plan, and `status` always has something to say.
 
 mod by_daemon;
@@ -24,7 +24,7 @@ use crate::api::fault::{Fault, FaultReason};
 use crate::api::revision::PoolRevision;
 use crate::api::wait::Wait;
 
-/// A plan, or the step that must come first.
+/// A plan, or the step that must come first. That is no error: `Err` only lets `?` return it.
 type Decision<T = PoolPlan> = Result<T, PoolStep>;
 
 pub fn next(facts: &PoolFacts) -> Next {
@@ -90,7 +90,8 @@ fn follow_history(facts: &PoolFacts) -> Decision {
     }
 
     if let Some(doubt) = doubt_about_target(facts) {
-        // Until the image task has come to rest, it may yet bring a target that needs nobody's help.
+        // Until the image task has come to rest, it may yet bring a target that needs nobody's
+        // help.
         let plan = if facts.is_image_current() {
             hold(facts, Some(doubt))
         } else {

@@ -3,8 +3,6 @@
 //! With one of them missing or unreadable, defaults would publish secrets or move nodes. So both of
 //! the pool's tasks hold, and the status asks for the object.
 
-use std::sync::Arc;
-
 use kube::ResourceExt;
 
 use crate::api::fault::{Fault, FaultReason};
@@ -12,7 +10,6 @@ use crate::api::layered_pool::LayeredPool;
 use crate::api::names;
 use crate::api::parsed::Parsed;
 use crate::api::pool::MachineConfigPool;
-use crate::api::revision::PoolRevision;
 use crate::plan::history::History;
 
 #[derive(Clone)]
@@ -63,13 +60,6 @@ impl PoolObjects {
     }
 }
 
-/// Whether a new cluster key would change no image. With secrets in a revision, it would.
-pub fn may_make_key(revisions: &[Arc<PoolRevision>]) -> bool {
-    revisions
-        .iter()
-        .all(|revision| revision.spec.product.secrets.is_none())
-}
-
 fn settings_missing(pool: &str) -> Fault {
     FaultReason::SettingsMissing.because(format!(
         "LayeredPool {pool} is missing, and with it the pool's secretPaths, base and pin; apply it \
@@ -80,7 +70,8 @@ fn settings_missing(pool: &str) -> Fault {
 fn cluster_key_missing() -> Fault {
     FaultReason::ClusterKeyMissing.because(format!(
         "Secret {} is missing, and images name their secrets by it; restore it from a backup, or \
-         create it with 32 random bytes in key.v1, which gives each pool with secrets a new revision",
+         create it with 32 random bytes in key.v1, which gives each pool with secrets a new \
+         revision",
         names::CLUSTER_KEY_SECRET
     ))
 }

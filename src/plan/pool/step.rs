@@ -35,7 +35,7 @@ pub enum PoolStep {
         patch: Value,
     },
     /// A step of its own, since the rollback that follows must never be on record without it.
-    FailRevision(StatusEdit),
+    FailRevision(Box<StatusEdit>),
     EditOverride(OverrideEdit),
     /// A merge patch of the MachineConfigPool.
     EditPool(Value),

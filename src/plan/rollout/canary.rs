@@ -44,7 +44,14 @@ pub fn follow(facts: &RolloutFacts<'_>, target: &Target, members: &[Member<'_>])
     let unwell = passed
         .iter()
         .find(|member| member.node.health != Health::Good);
-    let down = passed.iter().find(|member| !member.node.is_ready());
+
+    // One that has been short of disk or network all along says nothing about the revision.
+    let was_well = target.soak.since.is_some() || target.soak.down_since.is_some();
+    let down = if was_well {
+        unwell
+    } else {
+        passed.iter().find(|member| !member.node.is_ready())
+    };
 
     let mut soak = Soak {
         canaries: canaries
@@ -72,7 +79,7 @@ pub fn follow(facts: &RolloutFacts<'_>, target: &Target, members: &[Member<'_>])
     let fails_at = soak.down_since.map(|since| timeout.after(since));
     let failure = match (down, fails_at) {
         (Some(member), Some(time)) if time <= facts.now => Some(format!(
-            "{}: the canary passed its check, and was then not Ready for {timeout}",
+            "{}: the canary passed its check, and was then unhealthy for {timeout}",
             member.node.name
         )),
         _ => None,

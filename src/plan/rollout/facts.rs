@@ -50,7 +50,7 @@ pub struct Soak {
     pub canaries: Vec<String>,
     /// Since when all of them have run the revision, and been healthy.
     pub since: Option<Timestamp>,
-    /// Since when one that had passed has not been Ready.
+    /// Since when one that had passed has been unhealthy.
     pub down_since: Option<Timestamp>,
     pub is_over: bool,
 }

@@ -122,7 +122,7 @@ impl<'a> Planner<'a> {
 
         let idle = Wanted::idle(node, node.annotations.current_goal());
         if downloads::lacks_key(node, self.target) {
-            return NodePlan::new(self.timed(node, idle), self.waiting, NO_DAEMON);
+            return self.unstaged(node, idle, NO_DAEMON);
         }
         if let Some(wait) = &self.target.barred {
             return self.waits_for(idle, wait.clone());
@@ -141,7 +141,26 @@ impl<'a> Planner<'a> {
             None => NO_DAEMON,
         };
 
-        NodePlan::new(self.timed(node, self.asked(node)), self.waiting, message)
+        self.unstaged(node, self.asked(node), message)
+    }
+
+    /// The pool's status names such a node once it is silent or late.
+    fn unstaged(&self, node: &NodeView, wanted: Wanted, message: &str) -> NodePlan {
+        let wanted = self.timed(node, wanted);
+        let name = node.name.clone();
+        if node.health == Health::Silent {
+            return self.waits_for(wanted, Wait::Kubelet { node: name });
+        }
+
+        let wait = Wait::Staging {
+            node: name,
+            message: message.to_owned(),
+        };
+
+        NodePlan {
+            wait: progress::is_late(node, self.facts).then_some(wait),
+            ..NodePlan::new(wanted, self.waiting, message)
+        }
     }
 
     fn staged(&mut self, node: &'a NodeView, disruption: Disruption) -> NodePlan {

@@ -69,7 +69,8 @@ pub fn of(node: &NodeView, plan: &NodePlan, orders: Orders<'_>) -> Option<NodePa
     (!is_empty || patch.removes_taint).then_some(patch)
 }
 
-/// A live change gets no event of its own for each node, which in a large pool would double the writes.
+/// A live change gets no event of its own for each node, which in a large pool would double the
+/// writes.
 pub fn events(node: &NodeView, plan: &NodePlan) -> Vec<Event> {
     let mut events = Vec::new();
 

@@ -236,14 +236,43 @@ fn the_rest_wait_out_the_soak_also_across_a_restart() {
 }
 
 #[test]
-fn a_canary_that_dies_in_its_soak_fails_the_revision() {
-    let mut cluster = with_canary();
-    cluster.edit(20).settle();
-    cluster.machines[0].is_off = true;
-    cluster.settle().wait(3600).settle();
+fn a_canary_that_turns_unhealthy_in_its_soak_fails_the_revision() {
+    for health in [Health::Impaired, Health::NotReady, Health::Silent] {
+        let mut cluster = with_canary();
+        cluster.edit(20).settle();
+        cluster.machines[0].health = health;
+        cluster.settle().wait(3600).settle();
 
-    assert_eq!(outcome(&cluster, 2), Outcome::Failed);
-    assert_eq!(cluster.images(), [20, 10, 10]);
+        assert_eq!(outcome(&cluster, 2), Outcome::Failed, "{health:?}");
+        assert_eq!(cluster.images()[1..], [10, 10]);
+    }
+}
+
+#[test]
+fn a_canary_that_was_under_pressure_before_is_named_and_fails_nothing() {
+    let mut cluster = with_canary();
+    cluster.machines[1].health = Health::Impaired;
+    cluster.edit(20).settle().wait(10_000).settle();
+
+    assert_eq!(outcome(&cluster, 2), Outcome::RollingOut);
+    assert!(
+        cluster.waits_for().contains("canary node-1"),
+        "{}",
+        cluster.waits_for()
+    );
+}
+
+#[test]
+fn a_node_whose_daemon_does_not_answer_is_named_after_the_timeout() {
+    let mut cluster = Cluster::new(1);
+    cluster.edit(10).pass();
+    cluster.wait(901).pass();
+
+    assert!(
+        cluster
+            .waits_for()
+            .contains("node-0: waiting for laminate's daemon")
+    );
 }
 
 #[test]

@@ -94,7 +94,9 @@ impl<'a> Turns<'a> {
     /// Gives the node its turn, if it may have one.
     pub fn take(&mut self, node: &'a NodeView, disruption: Disruption) -> Result<(), Wait> {
         if node.health == Health::Silent {
-            return Err(Wait::Kubelet);
+            return Err(Wait::Kubelet {
+                node: node.name.clone(),
+            });
         }
         if disruption == Disruption::None || node.is_unconfigured {
             return unless(&self.limits.stop);
@@ -138,7 +140,8 @@ impl<'a> Turns<'a> {
         Ok(())
     }
 
-    /// An unhealthy member may still hold a vote in etcd, so even it goes alone. The worst off go first.
+    /// An unhealthy member may still hold a vote in etcd, so even it goes alone. The worst off go
+    /// first.
     fn check_quorum(&self, node: &NodeView) -> Result<(), Wait> {
         if !node.is_control_plane() {
             return Ok(());

@@ -16,7 +16,7 @@ use crate::plan::daemon::staging::{self, Cause, StagingError};
 use crate::plan::daemon::tests::{deployment, staged, start, terms};
 use crate::plan::daemon::turn::{self, CheckFacts, CheckOutcome, Start};
 use crate::plan::daemon::{self, NodeFacts, NodeStep};
-use crate::plan::health::{Fault, Severity};
+use crate::plan::health::{Severity, Symptom};
 use crate::plan::host::{Deployment, Status};
 use crate::plan::rollout::node::{CordonOwner, Health, NodeView};
 use crate::plan::rollout::patch::{Changes, NodePatch};
@@ -274,7 +274,7 @@ impl Machine {
 
     fn check(&mut self, attempt: &Attempt, annotations: &NodeAnnotations, now: Timestamp) -> Flow {
         let fails = self.fails_checks || number(&attempt.to.goal).is_some_and(is_bad);
-        let fault = Fault {
+        let symptom = Symptom {
             severity: Severity::Final,
             message: "kubelet.service has failed".to_owned(),
             unit: None,
@@ -286,9 +286,9 @@ impl Machine {
             now,
         };
 
-        match turn::check(&facts, fails.then_some(fault)) {
+        match turn::check(&facts, fails.then_some(symptom)) {
             CheckOutcome::Passed => self.journal.confirm(),
-            CheckOutcome::Failed(fault) => self.journal.fail_check(&fault.message, None),
+            CheckOutcome::Failed(symptom) => self.journal.fail_check(&symptom.message, None),
             CheckOutcome::Waiting(_) => return Flow::Pause,
         }
         Flow::Continue

@@ -230,7 +230,8 @@ impl<'a> Findings<'a> {
         }
     }
 
-    /// Just after a start the image task has said nothing, and what the last controller wrote stands.
+    /// Just after a start the image task has said nothing, and what the last controller wrote
+    /// stands.
     fn is_too_early(&self, plan: &PoolPlan, old: &LayeredPoolStatus) -> bool {
         let has_news = self.rollout_wait.is_some() || plan.fault.is_some();
         let is_silent = *self.facts.image == ImageState::default();
@@ -279,7 +280,8 @@ impl<'a> Findings<'a> {
         }
         if let Some(pin) = self.facts.layered.spec.pinned_revision {
             let message = format!(
-                "pinned to revision {pin}, so edits build but do not roll out; run `laminate resume {pool}`"
+                "pinned to revision {pin}, so edits build but do not roll out; run `laminate \
+                 resume {pool}`"
             );
             return said("Pinned", message);
         }
