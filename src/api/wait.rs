@@ -106,6 +106,8 @@ pub enum Wait {
 /// Which of several waits the pool shows: the greatest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Priority {
+    /// A node waits only for others, whose own waits say more.
+    Behind,
     /// A node waits in line, as most do.
     Queue,
     NodeFailed,
@@ -157,6 +159,7 @@ impl Wait {
             Self::Progress { .. } => Priority::Moving,
             Self::RevisionFailed | Self::ImageMissing(_) => Priority::Stopped,
             Self::NodeFailed { .. } => Priority::NodeFailed,
+            Self::Zone(_) | Self::ControllerGoesLast | Self::LiveLimit => Priority::Behind,
             _ => Priority::Queue,
         }
     }

@@ -281,8 +281,7 @@ fn undo(
     refresh_trust_or_warn(host);
 
     if let Some(steps) = &attempt.steps {
-        // Early in a boot no service runs yet, and one that is asked for would wait for the guard.
-        if is_same_boot && !steps.is_empty() && host.is_up() {
+        if is_same_boot {
             repeat_steps(host, steps);
         }
         return put_back.map(|_| false);
@@ -307,7 +306,10 @@ fn undo(
 /// So that each service sees its old files.
 fn repeat_steps(host: &Host, steps: &[Step]) {
     for step in steps {
-        if let Err(error) = host.take_step(step) {
+        // Early in a boot no service runs yet, and one that is asked for would wait for the guard.
+        if host.is_up()
+            && let Err(error) = host.take_step(step)
+        {
             tracing::warn!("undoing: {}", describe(&error));
         }
     }

@@ -90,18 +90,11 @@ pub async fn baseline(
     } else {
         BTreeMap::new()
     };
-    let is_manifest = |path: &String| paths::split(path).0.ends_with("manifests");
 
     Ok(Baseline {
         is_trial,
         was_ready: not_ready(node).is_none(),
-        changes_manifests: !pods.is_empty() && changing.iter().any(is_manifest),
-        // One that is broken already must not hold up its own fix.
-        static_pods: pods
-            .into_iter()
-            .filter_map(|(name, containers)| Some((name, containers?)))
-            .collect(),
-        ..Baseline::default()
+        ..Baseline::of_static_pods(pods, changing)
     })
 }
 
@@ -119,22 +112,18 @@ pub async fn observe(
         .get(name)
         .await
         .context("reading the Node")?;
+    let info = node
+        .status
+        .as_ref()
+        .and_then(|status| status.node_info.as_ref());
+    let stale = check.stale_report(info.is_some_and(|info| info.boot_id == attempt.boot_id));
+
     let mut seen = Observation {
         units: block_in_place(|| host.unit_states(&check.units()))?,
-        not_ready: not_ready(&node),
+        not_ready: stale.or(not_ready(&node)),
         at,
         ..Observation::default()
     };
-
-    // After a quick reboot, Ready may still be the last boot's word.
-    let boot_id = node
-        .status
-        .as_ref()
-        .and_then(|status| status.node_info.as_ref())
-        .map(|info| &info.boot_id);
-    if check.has_booted && boot_id != Some(&attempt.boot_id) {
-        seen.not_ready = Some("the kubelet has not reported since the boot".to_owned());
-    }
 
     if !check.watch().is_zero() {
         let leases = Api::<Lease>::namespaced(cluster.client.clone(), "kube-node-lease");

@@ -94,7 +94,8 @@ impl Daemon {
         }
 
         if is_asked {
-            let has_mismatch = self.mismatch.take().is_some();
+            let is_managed = locked.journal.managed().is_some();
+            let has_mismatch = self.mismatch.take_if(|_| is_managed).is_some();
             locked
                 .journal
                 .take_repair(observed.annotations.repair.clone(), has_mismatch);

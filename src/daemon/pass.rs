@@ -228,9 +228,11 @@ impl Daemon {
         let annotations = NodeAnnotations::read(node.annotations());
         self.findings.refuse_host(&annotations);
 
-        let retry = annotations.order.and_then(|order| order.retry);
+        let Some(order) = annotations.order else {
+            return Ok(RESCAN);
+        };
         let journal = Journal {
-            retry,
+            retry: order.retry,
             ..journal::read(&self.host)?
         };
 

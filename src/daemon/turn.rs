@@ -12,6 +12,7 @@ use super::attempt::{self, Next};
 use super::journal::LockedJournal;
 use super::state::{Daemon, Observed, Pause};
 use super::{adoption, health, staging};
+use crate::api::disruption::Disruption;
 use crate::api::node::{BootFallback, Prepared};
 use crate::api::some_of;
 use crate::host::boot_fallback::GREENBOOT_UNIT;
@@ -50,9 +51,9 @@ impl Daemon {
             .as_ref()
             .is_some_and(|order| order.trial);
         let terms = Terms {
+            boot_check: self.boot_check(staged, &verdict)?,
             verdict,
             units,
-            boot_check: self.boot_check(staged)?,
             timeout: self.settings.node_timeout,
             baseline: health::baseline(&self.cluster, observed.node, is_trial, &changing).await?,
         };
@@ -109,8 +110,9 @@ impl Daemon {
     }
 
     /// greenboot's unit, if the host has it and the next image keeps it.
-    fn boot_check(&self, staged: &Staged) -> Result<Option<&'static str>> {
-        if self.findings.boot_fallback != Some(BootFallback::Greenboot) {
+    fn boot_check(&self, staged: &Staged, verdict: &Verdict) -> Result<Option<&'static str>> {
+        let has_greenboot = self.findings.boot_fallback == Some(BootFallback::Greenboot);
+        if !has_greenboot || verdict.disruption != Disruption::Reboot {
             return Ok(None);
         }
 

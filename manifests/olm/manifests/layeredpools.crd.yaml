@@ -491,9 +491,9 @@ spec:
                 type: integer
               observedInputs:
                 default: ""
-                description: >-
-                  A fingerprint of the inputs that this status reflects, so that a client can
-                  tell it is current.
+                description: |-
+                  A fingerprint of the inputs that this status reflects, so that a client can tell it is
+                  current.
                 type: string
               revision:
                 description: The revision that the pool is on or is moving to.

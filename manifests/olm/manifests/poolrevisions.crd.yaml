@@ -200,9 +200,9 @@ spec:
                 nullable: true
                 type: string
               failedUnder:
-                description: >-
-                  The LayeredPool's resume annotation when the revision failed. Another value
-                  allows a new try.
+                description: |-
+                  The LayeredPool's resume annotation when the revision failed. Another value allows a new
+                  try.
                 nullable: true
                 type: string
               finishedAt:

@@ -223,9 +223,7 @@ impl Journal {
         self.repaired = request;
         self.forgive();
 
-        if let Some(current) = &mut self.current
-            && current.goal != Goal::Original
-        {
+        if let Some(current) = &mut self.current {
             current.is_void |= has_mismatch;
         }
     }

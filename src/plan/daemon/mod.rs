@@ -99,8 +99,14 @@ pub fn next<'a>(facts: &NodeFacts<'_, 'a>) -> NodeStep<'a> {
     };
 
     // Either may take a download, and the pool's rollback must not wait for that.
-    let is_slow = matches!(step, NodeStep::Download(_) | NodeStep::Restage);
-    if is_slow && !facts.has_reported && report::is_overdue(facts.annotations, journal) {
+    let has_news = match step {
+        NodeStep::Download(_) => report::is_overdue(facts.annotations, journal),
+        NodeStep::Restage => {
+            report::is_overdue(facts.annotations, journal) || !report::answers(facts.annotations)
+        }
+        _ => false,
+    };
+    if has_news && !facts.has_reported {
         return NodeStep::Report;
     }
 

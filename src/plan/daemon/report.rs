@@ -74,6 +74,13 @@ pub fn is_overdue(annotations: &NodeAnnotations, journal: &Journal) -> bool {
     report.at_rest_for.is_none() || (has_failed && report.failure.is_none())
 }
 
+/// Whether the report on the Node is about the goal that is asked for now.
+pub fn answers(annotations: &NodeAnnotations) -> bool {
+    let report = annotations.report.as_ref();
+
+    report.is_some_and(|report| report.at_rest_for == annotations.asked_goal())
+}
+
 impl Findings {
     /// For a host that has none of the tools: it refuses every goal, and has nothing to release.
     pub fn refuse_host(&mut self, annotations: &NodeAnnotations) {

@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use super::attempt::{AttemptStep, Boot, BootFacts};
 use super::drift::{DriftFacts, DriftStep};
 use super::guard::GuardStep;
-use super::journal::{Attempt, MAX_TRIES, Phase, Revision};
+use super::journal::{Attempt, MAX_TRIES, Original, Phase, Revision};
 use super::report::Findings;
 use super::staging::{Cause, Restaging, StagingError};
 use super::turn::{CheckFacts, CheckOutcome, HealthyUnits, Start, Terms};
@@ -197,6 +197,38 @@ fn a_download_waits_for_the_settings_the_back_off_and_an_overdue_report() {
             ..usual()
         }),
         NodeStep::AwaitRetry(pause)
+    );
+}
+
+#[test]
+fn a_node_says_that_it_is_back_before_it_stages_its_revision_again() {
+    let mut annotations = told(1, 1, false);
+    annotations.report = Some(Report {
+        at_rest_for: Some(goal(2)),
+        ..Report::default()
+    });
+
+    let mut journal = on_image_1(None);
+    journal.original = Some(Original {
+        source: None,
+        command_line: Vec::new(),
+        files: Files::new(),
+        updaters: Vec::new(),
+        origin: None,
+        layered_commit: None,
+    });
+
+    let step = |has_reported| {
+        next(&NodeFacts {
+            is_restaged: false,
+            has_reported,
+            ..facts(&annotations, &journal)
+        })
+    };
+
+    assert_eq!(
+        [step(false), step(true)],
+        [NodeStep::Report, NodeStep::Restage]
     );
 }
 

@@ -15,6 +15,7 @@ use serde::{Deserialize, Serialize};
 use super::disruption::Step;
 use super::kubelet;
 use crate::api::span::Span;
+use crate::config::paths;
 
 /// A kubelet takes 30 s to notice that its runtime is down, and up to 10 s more to say so.
 const LONG_WATCH: Duration = Duration::from_secs(45);
@@ -134,7 +135,36 @@ impl Symptom {
     }
 }
 
+impl Baseline {
+    /// From the mirror pods as [`Observation`] has them, and the paths that are about to change.
+    pub fn of_static_pods(
+        pods: BTreeMap<String, Option<Vec<String>>>,
+        changing: &[String],
+    ) -> Self {
+        let is_manifest = |path: &String| paths::split(path).0.ends_with("manifests");
+        let changes_manifests = !pods.is_empty() && changing.iter().any(is_manifest);
+
+        // One that is broken already must not hold up its own fix.
+        let ready = pods
+            .into_iter()
+            .filter_map(|(name, containers)| Some((name, containers?)));
+
+        Self {
+            changes_manifests,
+            static_pods: ready.collect(),
+            ..Self::default()
+        }
+    }
+}
+
 impl Check<'_> {
+    /// After a quick reboot, Ready may still be the last boot's word.
+    pub fn stale_report(&self, is_of_this_boot: bool) -> Option<String> {
+        let is_stale = self.has_booted && !is_of_this_boot;
+
+        is_stale.then(|| "the kubelet has not reported since the boot".to_owned())
+    }
+
     /// The healthy units, and those that the change restarted or reloaded.
     pub fn units(&self) -> Vec<&str> {
         let mut units: Vec<&str> = self.healthy_units.iter().map(String::as_str).collect();

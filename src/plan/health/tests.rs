@@ -289,3 +289,33 @@ fn a_control_plane_node_passes_only_once_its_static_pods_are_ready_in_this_boot(
     assert_eq!(follow(&baseline, true, well).end, End::Undecided);
     assert_eq!(follow(&removes_it, true, well).end, End::Passed(0));
 }
+
+#[test]
+fn only_static_pods_that_were_ready_must_come_back() {
+    let pods = [("etcd".into(), Some(vec![])), ("broken".into(), None)];
+    let changing = ["/etc/kubernetes/manifests/etcd.yaml".to_owned()];
+
+    let baseline = Baseline::of_static_pods(pods.into(), &changing);
+
+    assert_eq!(Vec::from_iter(baseline.static_pods.keys()), ["etcd"]);
+    assert!(baseline.changes_manifests);
+    assert!(!Baseline::of_static_pods([].into(), &changing).changes_manifests);
+}
+
+#[test]
+fn after_a_reboot_only_a_report_of_this_boot_counts() {
+    for (has_booted, is_of_this_boot, is_stale) in [
+        (true, false, true),
+        (true, true, false),
+        (false, false, false),
+    ] {
+        let check = Check {
+            baseline: &Baseline::default(),
+            healthy_units: &[],
+            has_booted,
+            timeout: Span::seconds(1),
+        };
+
+        assert_eq!(check.stale_report(is_of_this_boot).is_some(), is_stale);
+    }
+}

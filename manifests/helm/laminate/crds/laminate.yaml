@@ -491,9 +491,9 @@ spec:
                 type: integer
               observedInputs:
                 default: ""
-                description: >-
-                  A fingerprint of the inputs that this status reflects, so that a client can
-                  tell it is current.
+                description: |-
+                  A fingerprint of the inputs that this status reflects, so that a client can tell it is
+                  current.
                 type: string
               revision:
                 description: The revision that the pool is on or is moving to.
@@ -723,9 +723,9 @@ spec:
                 nullable: true
                 type: string
               failedUnder:
-                description: >-
-                  The LayeredPool's resume annotation when the revision failed. Another value
-                  allows a new try.
+                description: |-
+                  The LayeredPool's resume annotation when the revision failed. Another value allows a new
+                  try.
                 nullable: true
                 type: string
               finishedAt:
