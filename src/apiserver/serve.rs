@@ -324,11 +324,7 @@ impl Served {
         let mut tags = streams.flat_map(present::tags);
 
         let Some(name) = &self.call.name else {
-            return Ok(json!({
-                "kind": "ImageStreamTagList",
-                "metadata": {},
-                "items": tags.collect::<Vec<_>>(),
-            }));
+            return Ok(json!({"metadata": list["metadata"], "items": tags.collect::<Vec<_>>()}));
         };
 
         let unknown = || {

@@ -35,8 +35,7 @@ pub fn with_deadline(client: Client, deadline: Duration) -> Client {
 }
 
 async fn send(client: Client, request: Request<Body>) -> kube::Result<Response<Body>> {
-    let mut parameters = request.uri().query().unwrap_or_default().split('&');
-    let is_stream = parameters.any(|parameter| matches!(parameter, "watch=true" | "follow=true"));
+    let is_stream = is_stream(request.uri().query().unwrap_or_default());
 
     let response = client.send(request).await?;
     if is_stream {
@@ -48,11 +47,36 @@ async fn send(client: Client, request: Request<Body>) -> kube::Result<Response<B
     Ok(Response::from_parts(head, Body::from(bytes)))
 }
 
+/// The API server takes any value but these two for true.
+fn is_stream(query: &str) -> bool {
+    let mut parameters = query
+        .split('&')
+        .filter_map(|parameter| parameter.split_once('='));
+
+    parameters.any(|(name, value)| {
+        matches!(name, "watch" | "follow")
+            && !matches!(value.to_lowercase().as_str(), "0" | "false")
+    })
+}
+
 #[cfg(test)]
 mod tests {
     use tokio::io::AsyncWriteExt;
 
     use super::*;
+
+    #[test]
+    fn a_watch_is_known_however_it_is_spelt() {
+        let queries = [
+            "watch=true",
+            "a=b&watch=1",
+            "follow=True",
+            "watch=false",
+            "a=watch",
+        ];
+
+        assert_eq!(queries.map(is_stream), [true, true, true, false, false]);
+    }
 
     #[tokio::test]
     async fn silence_before_or_within_an_answer_is_an_outage() {

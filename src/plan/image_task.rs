@@ -15,6 +15,7 @@ use super::history::History;
 use super::inputs::{self, ObservedInputs};
 use super::mode::NodeUpdater;
 use super::pool::objects::PoolObjects;
+use super::target_check::TargetState;
 use crate::api::error::{ErrorKind, StepError};
 use crate::api::layered_pool::{LayeredPool, LayeredPoolSpec};
 use crate::api::pool::MachineConfigPool;
@@ -39,6 +40,8 @@ pub struct ImageState {
     /// An image that the registry has lost, and why it cannot be made again.
     pub lost: Option<(ImageRef, String)>,
     pub warnings: Vec<String>,
+    /// Why the earlier images could not be checked, signed or collected.
+    pub upkeep_warning: Option<String>,
     pub base: Option<ImageRef>,
     pub waiting_base: Option<ImageRef>,
 }
@@ -61,13 +64,6 @@ pub enum Retry {
     Later,
     /// No Build is ended.
     Quietly,
-}
-
-/// What a look at the pool's target in the registry has found.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum TargetState {
-    AsBefore,
-    JustLost,
 }
 
 #[derive(Debug, PartialEq)]
@@ -256,6 +252,13 @@ impl ImageState {
         }
     }
 
+    pub fn record_upkeep(&mut self, error: Option<&StepError>) {
+        let lasting = error.filter(|error| !error.kind.is_passing());
+
+        self.upkeep_warning =
+            lasting.map(|error| format!("looking after the pool's images: {}", error.message));
+    }
+
     /// The state is now that of these inputs, unless work on them goes on.
     pub fn come_to_rest(&mut self, observed: ObservedInputs) {
         self.observed = self.wait.is_none().then_some(observed);
@@ -265,6 +268,7 @@ impl ImageState {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::plan::simulation::Cluster;
 
     /// What is left to wait at each of these looks, with the default `settle` of two seconds.
     fn waits(has_revision: bool, looks: &[(u64, &str)]) -> Vec<Option<u64>> {
@@ -314,6 +318,29 @@ mod tests {
             next_pass(Some(Retry::Later), Some(TargetState::JustLost)),
             NextPass::AtOnce
         );
+    }
+
+    #[test]
+    fn a_lasting_error_of_the_upkeep_is_shown_until_it_ends() {
+        let mut state = ImageState::default();
+
+        state.record_upkeep(Some(&ErrorKind::Refused.error("the login is refused")));
+        assert!(state.upkeep_warning.as_ref().unwrap().contains("login"));
+
+        state.record_upkeep(None);
+        assert_eq!(state.upkeep_warning, None);
+    }
+
+    #[test]
+    fn a_slow_image_is_mentioned_only_if_the_status_lacks_its_inputs() {
+        let facts = Cluster::running(1).observe(Vec::new());
+        let mut state = ImageState::default();
+        let meanwhile =
+            |state: &ImageState| state.while_making(facts.pool(), &facts.layered, &facts.inputs);
+        assert_eq!(meanwhile(&state), None);
+
+        state.configs = "edited".into();
+        assert_eq!(meanwhile(&state).unwrap().wait, Some(Wait::Publishing));
     }
 
     #[test]

@@ -17,6 +17,7 @@ pub mod pool;
 pub mod publish;
 pub mod retention;
 pub mod rollout;
+pub mod target_check;
 
 // A node.
 pub mod daemon;

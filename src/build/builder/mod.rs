@@ -122,13 +122,22 @@ impl Builder {
         let Some(base) = self.base(facts).await? else {
             return Ok(BuildReport::without_base(&pool));
         };
-        self.execute_all(base::pin(&pool, &|name| self.stream(name), &base))
-            .await?;
 
         let Workspace {
             catalog, settings, ..
         } = &self.workspace;
         let config = catalog.configs.get(&build::config_name(&pool, CUSTOM));
+
+        if !self.is_preview
+            && let Some(name) = self.with_objects(|facts| objects::just_deleted(facts, &pool))
+        {
+            return Ok(BuildReport::of(BuildOutcome::Waiting(format!(
+                "{name} was deleted"
+            ))));
+        }
+
+        self.execute_all(base::pin(&pool, &|name| self.stream(name), &base))
+            .await?;
         let stages = stages::list(facts, config.as_deref(), settings, catalog.kinds.platform)?;
         let mut report = BuildReport::starting(&base, &stages);
 

@@ -24,13 +24,13 @@ use tracing::Instrument;
 use self::collect::Collector;
 use self::publish::Publisher;
 use self::render::Renders;
-use self::restore::Restorer;
 use super::context::Context;
 use super::errors::{self, classify};
 use super::wakeups::PoolWakeups;
 use crate::api::build::{self, Phase};
 use crate::api::error::StepError;
 use crate::api::layered_pool::LayeredPool;
+use crate::api::machine_config::MachineConfig;
 use crate::api::pool::MachineConfigPool;
 use crate::api::revision::{BuiltImage, ImageMode};
 use crate::api::stream;
@@ -41,10 +41,9 @@ use crate::plan::build::facts::ImageFacts;
 use crate::plan::build::recipe;
 use crate::plan::build::report::BuildReport;
 use crate::plan::history::History;
-use crate::plan::image_task::{
-    self, Edits, ImageState, ImageStep, NextPass, Retry, SettleFacts, TargetState,
-};
+use crate::plan::image_task::{self, Edits, ImageState, ImageStep, NextPass, Retry, SettleFacts};
 use crate::plan::inputs::{self, ObservedInputs};
+use crate::plan::target_check::{TargetCheck, TargetState};
 
 /// Puts back what was deleted unseen, and lets retention by age act.
 const RESYNC: Duration = Duration::from_secs(60);
@@ -61,12 +60,13 @@ struct ImageTask {
     state: ImageState,
     outbox: Outbox,
     started: Instant,
-    /// The inputs that `state.configs` was worked out for.
+    /// The MachineConfigs that `state.configs` is the fingerprint of, and the inputs at that time.
+    configs: Vec<Arc<MachineConfig>>,
     hashed: Option<ObservedInputs>,
     edits: Edits,
     renders: Renders,
     publisher: Publisher,
-    restorer: Restorer,
+    target_check: TargetCheck,
     collector: Collector,
     /// By what the user has said. The task's own writes wake it, and must not cut the wait short.
     backoff: Backoff<ObservedInputs>,
@@ -101,11 +101,12 @@ pub async fn run(context: Arc<Context>, name: String, sender: watch::Sender<Arc<
             wakeups: Arc::clone(&wakeups),
         },
         started: Instant::now(),
+        configs: Vec::new(),
         hashed: None,
         edits: Edits::default(),
         renders: Renders::new(context.settings()),
         publisher: Publisher::default(),
-        restorer: Restorer::default(),
+        target_check: TargetCheck::default(),
         collector: Collector::default(),
         backoff: Backoff::new(FIRST_RETRY, LONGEST_RETRY),
         context,
@@ -115,7 +116,7 @@ pub async fn run(context: Arc<Context>, name: String, sender: watch::Sender<Arc<
     loop {
         heartbeat.next_within(PASS_LIMIT);
         if wakeups.lost_image.swap(false, Ordering::SeqCst) {
-            task.restorer.check_at_once();
+            task.target_check.make_due();
             task.backoff.reset();
         }
 
@@ -158,7 +159,12 @@ impl ImageTask {
         let updater = inputs
             .as_ref()
             .map_or_else(|| self.context.mode().updater, |inputs| inputs.mode.updater);
-        self.hash_configs(pool, inputs.as_ref());
+        self.read_configs(pool, inputs.as_ref());
+
+        // A config that came after its path was declared secret must not meet the older settings.
+        if self.has_changed(layered) {
+            return Duration::ZERO;
+        }
 
         match (image_task::next(&objects, updater), layered, &inputs) {
             (ImageStep::Make(mode), Some(layered), Some(inputs)) => {
@@ -187,12 +193,20 @@ impl ImageTask {
         }
     }
 
-    fn hash_configs(&mut self, pool: &MachineConfigPool, inputs: Option<&ObservedInputs>) {
+    fn read_configs(&mut self, pool: &MachineConfigPool, inputs: Option<&ObservedInputs>) {
         if inputs.is_some() && self.hashed.as_ref() != inputs {
-            self.state.configs = inputs::of_configs(pool, &self.context.caches.configs.all());
+            self.configs = self.context.caches.configs.all();
+            self.state.configs = inputs::of_configs(pool, &self.configs);
             self.state.observed = None;
             self.hashed = inputs.cloned();
         }
+    }
+
+    fn has_changed(&self, layered: Option<&LayeredPool>) -> bool {
+        let latest = self.context.caches.layered.get(&self.name);
+        let latest = latest.as_ref().map(|latest| &latest.object.spec);
+
+        latest != layered.map(|layered| &layered.spec)
     }
 
     async fn make(&mut self, job: &Job<'_>) -> Duration {
@@ -233,6 +247,7 @@ impl ImageTask {
         if let Err(error) = &tended {
             errors::log(error);
         }
+        self.state.record_upkeep(tended.as_ref().err());
 
         match image_task::next_pass(retry, tended.ok()) {
             NextPass::AtOnce => Duration::ZERO,
@@ -302,13 +317,7 @@ impl ImageTask {
         let context = &self.context;
         let prepared = self
             .renders
-            .of(
-                context,
-                job.pool,
-                job.layered,
-                job.mode,
-                &self.state.configs,
-            )
+            .of(context, job, &self.configs, &self.state.configs)
             .await?;
 
         let facts = ImageFacts {
@@ -377,8 +386,15 @@ impl ImageTask {
         let objects = context.objects_of(&self.name).context("the pool is gone")?;
         let history = &objects.history;
 
-        let target = self.restorer.check(context, job.pool, history).await?;
-        self.state.lost = self.restorer.lost();
+        let target = restore::check(
+            context,
+            job.pool,
+            history,
+            &mut self.target_check,
+            self.started.elapsed(),
+        )
+        .await?;
+        self.state.lost = self.target_check.lost();
         if target == TargetState::JustLost {
             // The next pass makes again what the pool's inputs can.
             context.builder.forget();

@@ -7,10 +7,9 @@ use std::sync::Arc;
 use kube::ResourceExt;
 use serde_json::json;
 
+use super::Job;
 use crate::api::error::{ErrorKind, StepError};
-use crate::api::layered_pool::LayeredPool;
-use crate::api::pool::MachineConfigPool;
-use crate::api::revision::ImageMode;
+use crate::api::machine_config::MachineConfig;
 use crate::api::settings::Settings;
 use crate::build::render::{Prepared, Renderer, input_of};
 use crate::config::Input;
@@ -34,23 +33,22 @@ impl Renders {
         }
     }
 
-    /// `configs` is the fingerprint of the pool's MachineConfigs.
-    pub async fn of(
+    /// `fingerprint` is that of the pool's share of the `configs`.
+    pub(super) async fn of(
         &mut self,
         context: &Context,
-        pool: &MachineConfigPool,
-        layered: &LayeredPool,
-        mode: ImageMode,
-        configs: &str,
+        job: &Job<'_>,
+        configs: &[Arc<MachineConfig>],
+        fingerprint: &str,
     ) -> Rendering {
-        let key = json!([configs, layered.spec.secret_paths, mode]).to_string();
+        let key = json!([fingerprint, job.layered.spec.secret_paths, job.mode]).to_string();
         if let Some((known, rendering)) = &self.last
             && *known == key
         {
             return rendering.clone();
         }
 
-        let rendering = self.render(context, pool, layered, mode).await;
+        let rendering = self.render(context, job, configs).await;
 
         let may_pass = rendering
             .as_ref()
@@ -64,26 +62,25 @@ impl Renders {
     async fn render(
         &self,
         context: &Context,
-        pool: &MachineConfigPool,
-        layered: &LayeredPool,
-        mode: ImageMode,
+        job: &Job<'_>,
+        configs: &[Arc<MachineConfig>],
     ) -> Rendering {
-        let name = pool.name_any();
+        let name = job.pool.name_any();
         let key = context
             .key()
             .ok_or(ErrorKind::Refused.error("there is no cluster key"))?;
 
-        let configs = inputs::for_image(pool, mode, context.caches.configs.all());
+        let configs = inputs::for_image(job.pool, job.mode, configs.to_vec());
         let inputs: Vec<Input> = configs.iter().map(|config| input_of(config)).collect();
 
         let prepared = self
             .renderer
-            .prepare(&name, &layered.spec, &inputs, &key)
+            .prepare(&name, &job.layered.spec, &inputs, &key)
             .await;
         let mut prepared = prepared.map_err(|error| errors::of_render(&error))?;
         prepared
             .warnings
-            .extend(inputs::warning_of_none(&name, mode, &configs));
+            .extend(inputs::warning_of_none(&name, job.mode, &configs));
 
         Ok(Arc::new(prepared))
     }

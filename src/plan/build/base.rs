@@ -35,7 +35,8 @@ pub enum Origin {
 pub struct Base {
     pub image: ImageRef,
     pub waiting: Option<ImageRef>,
-    chosen_by: String,
+    /// `None` while it is not known what chose `image`.
+    chosen_by: Option<String>,
 }
 
 /// The pool's own base, else a MachineConfig's, else the release's, else the cluster's.
@@ -106,20 +107,21 @@ pub fn choose(
     let was_chosen_by = own.as_ref().and_then(|own| own.annotation(CHOSEN_BY));
     let approved = facts.layered.annotations().get(names::APPROVED_BASE);
 
-    let needs_approval = facts.layered.spec.base_updates == BaseUpdates::Manual
-        && was_chosen_by.is_none_or(|before| before == chosen_by)
+    // Without the record, the stream that the base came from may have been deleted too.
+    let is_manual = facts.layered.spec.base_updates == BaseUpdates::Manual;
+    let needs_approval = was_chosen_by.is_none_or(|before| is_manual && before == chosen_by)
         && approved.is_none_or(|approved| approved != newest.digest());
 
     match in_use(facts, streams) {
         Some(image) if needs_approval && image.digest() != newest.digest() => Base {
             image,
             waiting: Some(newest),
-            chosen_by,
+            chosen_by: was_chosen_by.map(str::to_owned),
         },
         _ => Base {
             image: newest,
             waiting: None,
-            chosen_by,
+            chosen_by: Some(chosen_by),
         },
     }
 }
@@ -133,7 +135,7 @@ pub fn pin(pool: &str, streams: Streams<'_>, base: &Base) -> Vec<Action> {
         image: base.image.clone(),
     }];
 
-    if streams(&name).is_some_and(|own| own.annotation(CHOSEN_BY) != Some(&base.chosen_by)) {
+    if streams(&name).is_some_and(|own| own.annotation(CHOSEN_BY) != base.chosen_by.as_deref()) {
         let patch = json!({"metadata": {"annotations": {CHOSEN_BY: base.chosen_by}}});
         actions.push(Action::PatchStream(name, patch));
     }
@@ -150,6 +152,8 @@ fn in_use(facts: &ImageFacts<'_>, streams: Streams<'_>) -> Option<ImageRef> {
 
 #[cfg(test)]
 mod tests {
+    use std::sync::Arc;
+
     use super::*;
     use crate::plan::build::stages::tests::Inputs;
     use crate::plan::history::tests::product;
@@ -174,17 +178,39 @@ mod tests {
     }
 
     #[test]
+    fn deleted_streams_do_not_change_the_base() {
+        let (inputs, previous) = (Inputs::default(), product(1));
+        let facts = ImageFacts {
+            previous: Some(&previous),
+            ..inputs.facts()
+        };
+
+        let base = choose(&facts, &|_| None, "coreos".into(), ImageRef::numbered(7));
+
+        assert_eq!(Some(base.image), previous.base);
+        assert_eq!(base.waiting, Some(ImageRef::numbered(7)));
+        assert_eq!(base.chosen_by, None);
+    }
+
+    #[test]
     fn a_moved_base_waits_only_under_manual_updates_and_until_it_is_approved() {
         let moved = ImageRef::numbered(7);
         let previous = product(1);
+        let own = json!({"metadata": {"annotations": {CHOSEN_BY: "coreos"}}});
+        let own = Arc::new(stream::tests::stream(own));
         let waits = |inputs: &Inputs| {
             let facts = ImageFacts {
                 previous: Some(&previous),
                 ..inputs.facts()
             };
-            choose(&facts, &|_| None, "coreos".into(), moved.clone())
-                .waiting
-                .is_some()
+            choose(
+                &facts,
+                &|_| Some(Arc::clone(&own)),
+                "coreos".into(),
+                moved.clone(),
+            )
+            .waiting
+            .is_some()
         };
 
         let mut inputs = Inputs::default();

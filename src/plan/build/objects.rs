@@ -112,6 +112,20 @@ pub fn check_none_lost(facts: &ObjectFacts<'_>, pool: &str) -> Result<()> {
     Ok(())
 }
 
+/// An input that was deleted after [`of_pool`] looked. Its absence would read as an empty one.
+pub fn just_deleted(facts: &ObjectFacts<'_>, pool: &str) -> Option<String> {
+    let streams =
+        [stream::EXTERNAL, stream::EXTERNAL_BASE].map(|suffix| stream::name(pool, suffix));
+    let config = build::config_name(pool, CUSTOM);
+
+    if (facts.configs)(&config).is_none() {
+        return Some(config);
+    }
+    streams
+        .into_iter()
+        .find(|name| (facts.streams)(name).is_none())
+}
+
 /// Whether the pool's image came from a tag that a user had set in this stream.
 fn was_tagged(facts: &ObjectFacts<'_>, pool: &str, suffix: &str, previous: &BuiltImage) -> bool {
     let own_base = (facts.streams)(&stream::name(pool, stream::BASE));
@@ -277,6 +291,17 @@ mod tests {
         };
 
         check(&config).unwrap();
+    }
+
+    #[test]
+    fn an_input_that_goes_during_a_pass_is_not_taken_for_an_empty_one() {
+        let deleted = |config| with_config(config, |facts| just_deleted(facts, "worker")).unwrap();
+
+        assert_eq!(deleted(None), "worker-build-mco-content-custom");
+        assert_eq!(
+            deleted(Some(&json!({"metadata": {}}))),
+            "worker-mco-content-external"
+        );
     }
 
     #[test]

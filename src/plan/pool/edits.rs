@@ -19,7 +19,7 @@ pub const NOT_MANAGED: &str = "laminate does not manage this pool";
 /// A new pool gets the defaults. One that lost its settings gets them back, if this process saw
 /// them.
 pub fn create_settings(facts: &PoolFacts) -> Option<PoolStep> {
-    if facts.objects.settings.is_some() || !facts.pool().is_layered() {
+    if !facts.objects.lacks_settings() {
         return None;
     }
 

@@ -161,13 +161,18 @@ fn doubt_about_target(facts: &PoolFacts) -> Option<Fault> {
     let pool = facts.name();
     let target = facts.history().target();
 
-    // With the newest image or a pin to go by, the history has been put right already.
     let remembered = facts
         .layered
         .status
         .as_ref()
         .and_then(|status| status.revision);
-    let is_unchecked = facts.newest().is_none() && facts.steering().pin.is_none();
+
+    // With the pinned revision or the newest image to go by, the history has been put right
+    // already.
+    let is_unchecked = match facts.steering().pin {
+        Some(pin) => facts.history().get(&pool, pin).is_err(),
+        None => facts.newest().is_none(),
+    };
     if is_unchecked && remembered > target.map(PoolRevision::number) {
         return Some(FaultReason::RevisionMissing.because(format!(
             "PoolRevision {}, the pool's target, is missing; restore it, correct the pool's \

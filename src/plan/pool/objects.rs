@@ -33,6 +33,10 @@ impl PoolObjects {
             return Some(FaultReason::InvalidSettings.because(problem));
         }
 
+        if self.lacks_settings() && self.has_past() {
+            return Some(settings_missing(&self.pool.object.name_any()));
+        }
+
         // A pool that is leaving needs no image.
         if !self.pool.object.is_layered() {
             return None;
@@ -42,14 +46,20 @@ impl PoolObjects {
             let message = format!("{problem}, or upgrade laminate if a later release wrote it");
             return Some(FaultReason::UnreadableRevision.because(message));
         }
-        if self.settings.is_none() && self.has_past() {
-            return Some(settings_missing(&self.pool.object.name_any()));
-        }
         if !self.has_cluster_key {
             return Some(cluster_key_missing());
         }
 
         None
+    }
+
+    /// A restore reboots nodes, and so needs the windows and timeouts as a rollout does.
+    pub fn lacks_settings(&self) -> bool {
+        let pool = &self.pool.object;
+        let is_deleted = pool.metadata.deletion_timestamp.is_some();
+        let is_restoring = pool.wants_restore() && pool.has_finalizer() && !is_deleted;
+
+        self.settings.is_none() && (pool.is_layered() || is_restoring)
     }
 
     /// Whether the pool has had settings, which may have been other than the defaults.

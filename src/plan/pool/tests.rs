@@ -2,6 +2,7 @@
 //!
 //! The pools are those of `plan::simulation`, at rest on image 10. Image 20 takes a reboot.
 
+use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use kube::ResourceExt;
 
 use super::*;
@@ -124,6 +125,48 @@ fn a_deleted_target_that_cannot_be_made_again_does_not_send_nodes_back() {
 }
 
 #[test]
+fn a_deleted_pinned_revision_does_not_send_nodes_back() {
+    let mut cluster = Cluster::running(2);
+    cluster.edit(20).settle().spec().pinned_revision = Some(2);
+    cluster.settle().revisions.pop();
+
+    assert_eq!(cluster.settle().images(), [20; 2]);
+    assert!(
+        cluster.fault().starts_with("RevisionMissing"),
+        "{}",
+        cluster.fault()
+    );
+}
+
+#[test]
+fn a_deleted_failure_is_remembered_by_its_node() {
+    let mut cluster = Cluster::running(2);
+    cluster.edit(29).settle().revisions.remove(1);
+    let boots = |cluster: &Cluster| Vec::from_iter(cluster.machines.iter().map(|node| node.boots));
+    let before = boots(&cluster);
+
+    assert_eq!(boots(cluster.settle()), before);
+    assert!(
+        cluster.fault().starts_with("RolledBack"),
+        "{}",
+        cluster.fault()
+    );
+}
+
+#[test]
+fn a_restore_does_not_go_by_default_settings() {
+    let mut cluster = Cluster::running(1);
+    cluster.pool.labels_mut().clear();
+    cluster
+        .pool
+        .annotations_mut()
+        .insert(names::RESTORE.into(), String::new());
+    cluster.layered = None;
+
+    assert_holds(cluster.restart_controller(), "SettingsMissing");
+}
+
+#[test]
 fn an_unreadable_object_holds_the_pool_and_is_named() {
     let spoilers: [fn(&mut PoolFacts, Option<String>); 3] = [
         |facts, problem| facts.objects.pool.problem = problem,
@@ -158,6 +201,21 @@ fn a_revision_that_cannot_be_stored_is_a_fault_unless_the_cause_will_pass() {
         assert!(plan.is_on_hold);
         assert_eq!(plan.fault.map(|fault| fault.reason), reason);
     }
+}
+
+#[test]
+fn a_hold_lets_a_reboot_finish_and_calls_off_a_drain() {
+    let mut cluster = Cluster::running(2);
+    cluster.pool.spec.max_unavailable = Some(IntOrString::Int(2));
+    cluster.undrainable.insert("node-1".into());
+    cluster
+        .edit(20)
+        .run_until(|cluster| cluster.machines[0].journal.attempt.is_some());
+
+    cluster.has_cluster_key = false;
+
+    assert_eq!(cluster.settle().images(), [20, 10]);
+    assert!(cluster.cordoned().is_empty());
 }
 
 #[test]

@@ -104,6 +104,21 @@ fn a_pool_under_pressure_or_cordoned_by_hand_still_goes_one_node_at_a_time() {
 }
 
 #[test]
+fn a_pool_under_pressure_stops_at_a_node_that_does_not_come_back() {
+    let mut cluster = Cluster::running(3);
+    for machine in &mut cluster.machines {
+        machine.health = Health::Impaired;
+    }
+
+    cluster
+        .edit(20)
+        .run_until(|cluster| is_applying(&cluster.machines[0]));
+    cluster.machines[0].is_off = true;
+
+    assert_eq!(cluster.wait(100_000).settle().images(), [10; 3]);
+}
+
+#[test]
 fn a_node_that_never_returns_is_named_and_holds_the_pool_until_it_is_deleted() {
     let mut cluster = Cluster::running(3);
     cluster.rollout().node_timeout = Span::seconds(100);

@@ -21,6 +21,8 @@ pub struct Turns<'a> {
     unavailable: Vec<&'a str>,
     /// A node that is being drained or is rebooting, and has not been given up for lost.
     draining: Option<&'a str>,
+    /// One that has been.
+    lost: Option<&'a str>,
     live_left: usize,
     /// A node whose host could not make the change. The next may be no better off.
     host_failure: Option<&'a str>,
@@ -39,9 +41,9 @@ impl<'a> Turns<'a> {
         let in_turn = nodes_where(members, Member::is_in_turn);
         let (drained, live): (Vec<&NodeView>, Vec<&NodeView>) =
             in_turn.iter().partition(|node| node.cordon.is_some());
-        let draining = drained
+        let (lost, draining): (Vec<&NodeView>, Vec<&NodeView>) = drained
             .iter()
-            .find(|node| !progress::is_overdue(node, facts));
+            .partition(|node| progress::is_overdue(node, facts));
 
         let mut pending = nodes_where(members, |member| is_pending(member, facts));
         pending.retain(|node| facts.own_node != Some(&node.name));
@@ -67,7 +69,8 @@ impl<'a> Turns<'a> {
             facts,
             limits,
             unavailable: names(&nodes_where(members, uses_budget)),
-            draining: draining.map(|node| node.name.as_str()),
+            draining: names(&draining).first().copied(),
+            lost: names(&lost).first().copied(),
             live_left: limits.max_live.saturating_sub(live.len()),
             host_failure: names(&host_failures).first().copied(),
             canaries_left: limits.canary.as_ref().map(|(left, _)| *left),
@@ -92,6 +95,9 @@ impl<'a> Turns<'a> {
     }
 
     /// Gives the node its turn, if it may have one.
+    ///
+    /// A new condition goes among the `check_` calls, since the `take_` calls use up a share. One
+    /// that must also call off a drain goes in [`Self::keep`].
     pub fn take(&mut self, node: &'a NodeView, disruption: Disruption) -> Result<(), Wait> {
         if node.health == Health::Silent {
             return Err(Wait::Kubelet {
@@ -182,7 +188,10 @@ impl<'a> Turns<'a> {
         let is_within_budget = self.unavailable.len() <= self.limits.max_unavailable;
         let has_nothing_to_lose = !node.is_ready() && self.limits.is_proven;
 
-        match self.draining {
+        // The image may be why a node has not come back, so no further pods are put at risk.
+        let ahead = self.draining.or(self.lost.filter(|_| node.is_ready()));
+
+        match ahead {
             Some(other) if !is_within_budget && !has_nothing_to_lose => Err(Wait::OneAtATime {
                 node: other.to_owned(),
             }),

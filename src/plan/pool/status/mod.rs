@@ -215,6 +215,7 @@ impl<'a> Findings<'a> {
         let warnings = [
             &facts.membership_warnings[..],
             &facts.image.warnings,
+            facts.image.upkeep_warning.as_slice(),
             &nodes.warnings,
         ]
         .concat();
@@ -361,7 +362,7 @@ impl<'a> Findings<'a> {
         let facts = self.facts;
         let pool = facts.pool();
 
-        let has_business = pool.is_layered() || self.rollout_wait.is_some();
+        let has_business = pool.is_layered() || self.rollout_wait.is_some() || self.is_on_hold;
         if facts.mode.updater != NodeUpdater::Daemon || !has_business {
             return None;
         }
