@@ -146,7 +146,12 @@ fn beside_an_mco_laminate_writes_one_machine_config_and_no_node() -> Result<()> 
     the_override_follows_the_revisions(&lab)?;
     no_node_or_pool_was_written(&lab)?;
 
+    // The pinned image has no configs in it, so it must not go to the daemon.
     lab.api.delete(MCO_LEASES, "machine-config")?;
+    lab.expect("Degraded", "was not made for mode DaemonSet")?;
+    lab.api.get("machineconfigs", OVERRIDE)?;
+
+    lab.laminate(&["resume", "worker"]).run()?;
     wait_until("the override to go", || {
         Ok(lab.api.find("machineconfigs", OVERRIDE)?.is_none())
     })

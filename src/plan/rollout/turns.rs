@@ -19,7 +19,7 @@ pub struct Turns<'a> {
     limits: &'a Limits,
     /// The nodes that count against `maxUnavailable`.
     unavailable: Vec<&'a str>,
-    /// A node that is being drained or is rebooting, and has not been given up for lost.
+    /// A node that is cordoned for its turn, and has not been given up for lost.
     draining: Option<&'a str>,
     /// One that has been.
     lost: Option<&'a str>,
@@ -41,7 +41,9 @@ impl<'a> Turns<'a> {
         let in_turn = nodes_where(members, Member::is_in_turn);
         let (drained, live): (Vec<&NodeView>, Vec<&NodeView>) =
             in_turn.iter().partition(|node| node.cordon.is_some());
-        let (lost, draining): (Vec<&NodeView>, Vec<&NodeView>) = drained
+
+        let cordoned = nodes_where(members, |member| member.node.cordon.is_some());
+        let (lost, draining): (Vec<&NodeView>, Vec<&NodeView>) = cordoned
             .iter()
             .partition(|node| progress::is_overdue(node, facts));
 

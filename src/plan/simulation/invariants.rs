@@ -58,6 +58,14 @@ fn check_cordon(facts: &PoolFacts, node: &NodeView, nodes: &[NodeView]) {
         "{} was cordoned over the budget",
         node.name
     );
+
+    // A cordon that this pass lifts counts too, since the two writes may land in either order.
+    let cordons = facts.nodes.iter().filter(|node| node.cordon.is_some());
+    assert!(
+        !node.is_ready() || cordons.count() < budget,
+        "{} was cordoned too soon",
+        node.name
+    );
 }
 
 fn check_turn(facts: &PoolFacts, node: &NodeView, nodes: &[NodeView]) {
