@@ -6,6 +6,7 @@
 // The controller.
 pub mod build;
 pub mod cluster_key;
+pub mod collection;
 pub mod drain;
 pub mod handover;
 pub mod history;

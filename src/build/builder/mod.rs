@@ -12,7 +12,6 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use futures::future::try_join_all;
-use serde_json::json;
 
 use self::results::Results;
 use self::tags::Lookups;
@@ -22,7 +21,7 @@ use crate::api::build::{self, Build};
 use crate::api::pool::MachineConfigPool;
 use crate::api::reference::ImageRef;
 use crate::api::revision::BuiltImage;
-use crate::api::stream::{self, BUILT, CONTENT, CUSTOM, EXTERNAL, LATEST, SpecTag, Stream};
+use crate::api::stream::{self, BUILT, CONTENT, CUSTOM, EXTERNAL, LATEST, Stream};
 use crate::plan::build as decide;
 use crate::plan::build::action::Action;
 use crate::plan::build::base::{self, Base, Origin};
@@ -282,17 +281,7 @@ impl Builder {
             return Ok(());
         };
 
-        let mut tags = stream.spec_tags.clone();
-        tags.retain(|entry| entry.name != LATEST);
-        tags.extend(image.map(|image| SpecTag::following(LATEST, image)));
-
-        let patch = json!({
-            "metadata": {
-                "resourceVersion": version,
-                "annotations": {decide::tags::SET_FROM: image},
-            },
-            "spec": {"tags": tags},
-        });
+        let patch = decide::tags::latest_patch(&stream, &version, image);
         catalog.streams.patch(name, &patch).await?;
 
         if image.is_none() {

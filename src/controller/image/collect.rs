@@ -1,7 +1,7 @@
 //! Deleting what retention has let go of.
 //!
-//! `plan::retention` says which revisions and parts those are. A revision's own object goes last,
-//! so that a crash leaves the rest to be found again.
+//! `plan::retention` says which revisions those are, and `plan::collection` which images. A
+//! revision's own object goes last, so that a crash leaves the rest to be found again.
 
 use std::collections::BTreeSet;
 
@@ -18,6 +18,7 @@ use crate::api::revision::{BuiltImage, PoolRevision};
 use crate::api::{describe, names, stream};
 use crate::cluster::unless;
 use crate::controller::context::Context;
+use crate::plan::collection::{self, CollectionFacts, Deletion};
 use crate::plan::handover;
 use crate::plan::history::History;
 use crate::plan::retention::{self, Garbage};
@@ -71,31 +72,23 @@ impl Collector {
     ) -> Result<()> {
         let pool = layered.name_any();
 
-        let mut others = context.all_revisions();
-        others.retain(|other| other.name_any() != revision.name_any());
-        let kept: Vec<&BuiltImage> = others
-            .iter()
-            .map(|other| &other.spec.product)
-            .chain(newest)
-            .collect();
-        let spared: BTreeSet<&ImageRef> = kept
-            .iter()
-            .flat_map(|kept| kept.images())
-            .chain(in_use)
-            .collect();
+        let revisions = context.all_revisions();
+        let facts = CollectionFacts {
+            pool: &pool,
+            registry: &context.settings().registry,
+            revisions: &revisions,
+            newest,
+            in_use,
+        };
+        let removal = collection::removal(revision, &facts);
 
-        let garbage = retention::garbage(&revision.spec.product, &kept, in_use);
-        for image in garbage
-            .images
-            .iter()
-            .filter(|image| is_own(context, &pool, image))
-        {
-            let deleted = delete_image(context, image, &spared).await;
+        for deletion in &removal.deletions {
+            let deleted = delete_image(context, deletion).await;
             self.tolerate_refusal(context, layered, deleted)?;
             context.builder.forget();
         }
 
-        delete_objects(context, &pool, &garbage).await?;
+        delete_objects(context, &pool, &removal.garbage).await?;
         context.caches.revisions.delete(&revision.name_any()).await
     }
 
@@ -107,9 +100,7 @@ impl Collector {
         deleted: Result<()>,
     ) -> Result<()> {
         let error = match deleted {
-            Err(error) if refusal(&error).is_some_and(|status| status < 429 || status == 501) => {
-                error
-            }
+            Err(error) if refusal(&error).is_some_and(collection::forbids_deletion) => error,
             other => return other,
         };
 
@@ -128,32 +119,13 @@ impl Collector {
     }
 }
 
-fn is_own(context: &Context, pool: &str, image: &ImageRef) -> bool {
-    let repository_of = |suffix: &str| {
-        context
-            .settings()
-            .registry
-            .repository_of(&stream::name(pool, suffix))
-    };
-
-    stream::OF_A_POOL
-        .into_iter()
-        .any(|suffix| repository_of(suffix) == image.repository())
-}
-
-/// With its signatures, and each architecture's image that no spared index lists too.
-async fn delete_image(
-    context: &Context,
-    image: &ImageRef,
-    spared: &BTreeSet<&ImageRef>,
-) -> Result<()> {
+/// With its signatures, and each architecture's image that no neighbour lists too.
+async fn delete_image(context: &Context, deletion: &Deletion<'_>) -> Result<()> {
     let registry = context.registry();
+    let image = deletion.image;
 
     let mut doomed = manifests(context, image).await?;
-    for other in spared
-        .iter()
-        .filter(|other| other.repository() == image.repository())
-    {
+    for other in &deletion.neighbours {
         let listed = manifests(context, other).await?;
         doomed.retain(|digest| !listed.contains(digest));
     }

@@ -4,16 +4,16 @@
 
 use anyhow::{Context, Result, bail};
 use jiff::Timestamp;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::action::Action;
 use super::facts::Streams;
 use crate::api::build::Platform;
 use crate::api::reference::ImageRef;
-use crate::api::stream::{BUILT, LATEST, StatusTags, Stream};
+use crate::api::stream::{BUILT, LATEST, SpecTag, StatusTags, Stream};
 
 /// Annotation on a stream, with the setting that last set its `latest`. A later `oc tag` stands.
-pub const SET_FROM: &str = "laminate.dev/fed";
+const SET_FROM: &str = "laminate.dev/fed";
 const MAX_ALIASES: usize = 8;
 
 #[derive(Debug, PartialEq)]
@@ -122,6 +122,19 @@ pub fn follow_setting(streams: Streams<'_>, stream: &str, image: Option<&str>) -
     })
 }
 
+/// Points `latest` at a setting's image, or removes it. It fails on any other `version` of the
+/// stream, since it replaces the whole list of tags.
+pub fn latest_patch(stream: &Stream, version: &str, image: Option<&str>) -> Value {
+    let mut tags = stream.spec_tags.clone();
+    tags.retain(|entry| entry.name != LATEST);
+    tags.extend(image.map(|image| SpecTag::following(LATEST, image)));
+
+    json!({
+        "metadata": {"resourceVersion": version, "annotations": {SET_FROM: image}},
+        "spec": {"tags": tags},
+    })
+}
+
 /// The tags whose status is worked out from their spec.
 pub fn imported(stream: &Stream) -> Vec<&str> {
     let is_ours = |tag: &str| stream.is_output() && [LATEST, BUILT].contains(&tag);
@@ -163,8 +176,6 @@ pub fn stand_in(repository: &str, last: Option<ImageRef>, is_unknown: bool) -> O
 #[cfg(test)]
 mod tests {
     use std::sync::Arc;
-
-    use serde_json::Value;
 
     use super::*;
     use crate::api::stream::tests::stream;
@@ -212,6 +223,22 @@ mod tests {
                 .to_string()
                 .contains("spec.tags")
         );
+    }
+
+    #[test]
+    fn a_setting_replaces_latest_and_leaves_the_other_tags() {
+        let stable = tag("stable", "DockerImage", "example.com/os:1");
+        let latest = tag("latest", "ImageStreamTag", "stable");
+        let stream = stream(json!({"metadata": {}, "spec": {"tags": [latest, stable]}}));
+
+        let set = latest_patch(&stream, "7", Some("example.com/os:2"));
+        assert_eq!(set["spec"]["tags"][0], stable);
+        assert_eq!(set["spec"]["tags"][1]["from"]["name"], "example.com/os:2");
+        assert_eq!(set["metadata"]["resourceVersion"], "7");
+
+        let unset = latest_patch(&stream, "7", None);
+        assert_eq!(unset["spec"]["tags"], json!([stable]));
+        assert_eq!(unset["metadata"]["annotations"], json!({SET_FROM: null}));
     }
 
     #[test]
