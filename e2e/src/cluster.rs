@@ -177,6 +177,9 @@ impl Cluster {
 
         self.build_custom(say)?;
 
+        self.build_with_context()?;
+        say("A Job copied a ConfigMap from its context.");
+
         self.start_build_with_oc()?;
         say("oc start-build ran a Job, through the aggregated server's pod.");
 
@@ -238,6 +241,20 @@ impl Cluster {
         Ok(())
     }
 
+    fn build_with_context(&self) -> Result<()> {
+        let before = self.revision()?;
+        let files = json!({"metadata": {"name": "site"}, "data": {"motd": "hello"}});
+        self.api.create("configmaps", &files)?;
+
+        let spec = json!({"spec": {
+            "dockerfile": format!("{SLOW_STEP}\nCOPY site /usr/share/site"),
+            "buildContext": [{"configMap": "site", "path": "site"}],
+        }});
+        self.api.patch("layeredpools", "worker", &spec)?;
+
+        wait_until("the build", || Ok(self.revision()? != before))
+    }
+
     fn start_build_with_oc(&self) -> Result<()> {
         let oc = |args: &[&str]| self.plane.command("oc", args).run();
         wait_for("oc", || oc(&["get", "bc"]))?;
@@ -257,6 +274,7 @@ impl Cluster {
 
         self.all_have("/usr/share/packaged", "packaged\n")?;
         self.all_have("/usr/share/custom", "one\n")?;
+        self.all_have("/usr/share/site/motd", "hello")?;
 
         let most = watch.seen().most_cordoned;
         ensure!(most == 1, "{most} nodes were cordoned at once");

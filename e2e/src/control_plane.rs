@@ -137,6 +137,23 @@ impl ControlPlane {
         self.wait_until_ready()
     }
 
+    /// Starts again with an empty etcd, at the same address and under the same CA.
+    pub fn wipe(&self) -> Result<()> {
+        let mut processes = vec![&self.etcd, &self.apiserver];
+        processes.extend(&self.helpers);
+
+        for process in &processes {
+            process.kill();
+        }
+        fs::remove_dir_all(self.sandbox.dir().join("etcd"))?;
+        fs::remove_file(self.sandbox.dir().join(api::SOCKET))?;
+
+        for process in processes {
+            process.start()?;
+        }
+        self.wait_until_ready()
+    }
+
     /// Starts the controller manager and the scheduler, without waiting for them.
     pub fn start_controllers(&mut self) -> Result<()> {
         let plugins = self.sandbox.subdir("flex-volumes")?;

@@ -242,6 +242,33 @@ impl Lab {
         self.controller.restart()
     }
 
+    /// Every object goes, and laminate with them. The nodes run on, and register again.
+    pub fn lose_control_plane(&self) -> Result<()> {
+        self.controller.kill();
+        for machine in self.nodes() {
+            machine.daemon.kill();
+        }
+
+        self.plane.wipe()?;
+
+        for machine in self.nodes() {
+            self.api.create("nodes", &kubelet::node(&machine.name))?;
+            machine.report_boot()?;
+        }
+        Ok(())
+    }
+
+    /// After [`Self::lose_control_plane`], with the default options.
+    pub fn install_again(&self) -> Result<()> {
+        install(&self.plane, &self.registry, &self.base, &Options::default())?;
+
+        self.replace_controller()?;
+        for machine in self.nodes() {
+            machine.replace_daemon(&self.plane)?;
+        }
+        self.wait_until_ready()
+    }
+
     /// Fails if one of laminate's processes has panicked, or has ended without being asked to.
     pub fn check_exits(&self) -> Result<()> {
         self.controller.inspect();

@@ -144,6 +144,33 @@ impl Upgrade {
         self.check_history_is_whole(&before, 3)?;
         self.check_no_new_build(&before)?;
         say("An edit has reached every node, and the history is whole.");
+
+        self.recreate_pool()?;
+        self.check_history_is_whole(&before, 3)?;
+        self.check_no_new_build(&before)?;
+        say("What the release had made has outlived its pool.");
+        Ok(())
+    }
+
+    /// In the foreground, so that whatever the pool owns is gone before it is.
+    fn recreate_pool(&self) -> Result<()> {
+        let lab = &self.lab;
+        let boots = || Vec::from_iter(lab.nodes().iter().map(|node| node.boots()));
+        let config_maps = || anyhow::Ok(lab.api.list("configmaps")?.len());
+        let before = (boots(), config_maps()?);
+
+        let delete = ["delete", "mcp", "worker", "--cascade=foreground"];
+        lab.plane.kubectl(&delete).run()?;
+        lab.api
+            .create("machineconfigpools", &objects::pool("worker"))?;
+        lab.laminate(&["enable", "worker"]).run()?;
+        lab.settle("worker")?;
+
+        let after = (boots(), config_maps()?);
+        ensure!(
+            after == before,
+            "boots and ConfigMaps were {before:?}, and are {after:?}"
+        );
         Ok(())
     }
 

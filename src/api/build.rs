@@ -226,6 +226,9 @@ pub struct BuildRequest {
     /// laminate's own say what an image may be used for, so none is taken from a client.
     #[serde(skip)]
     pub annotations: BTreeMap<&'static str, String>,
+    /// The pool's `buildContext`, which its BuildConfig does not have.
+    #[serde(skip)]
+    pub context: Vec<Volume>,
     #[serde(deserialize_with = "or_empty")]
     pub docker_strategy_options: StrategyOptions,
     #[serde(deserialize_with = "or_empty")]
@@ -241,7 +244,7 @@ pub struct StrategyOptions {
     pub no_cache: Option<bool>,
 }
 
-/// A Secret or ConfigMap that a build's steps can read, and that stays out of its layers.
+/// A Secret or ConfigMap for a build, with where it is mounted or lies in the context.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Volume {
     pub is_secret: bool,
@@ -252,6 +255,21 @@ pub struct Volume {
 /// The BuildConfig that feeds the stream with this suffix.
 pub fn config_name(pool: &str, suffix: &str) -> String {
     stream::name(pool, &format!("build-{suffix}"))
+}
+
+/// Adds these to the context of a Build's `spec.source`.
+pub fn add_context(source: &mut Value, context: &[Volume]) {
+    for volume in context {
+        let (list, field) = if volume.is_secret {
+            ("secrets", "secret")
+        } else {
+            ("configMaps", "configMap")
+        };
+
+        let mut entries = source[list].as_array().cloned().unwrap_or_default();
+        entries.push(json!({field: {"name": volume.source}, "destinationDir": volume.path}));
+        source[list] = json!(entries);
+    }
 }
 
 impl Platform {
@@ -349,6 +367,25 @@ impl BuildSpec {
         }
 
         volumes
+    }
+
+    /// What `spec.source` puts into the build's context.
+    pub fn context(&self) -> Vec<Volume> {
+        let source = |is_secret: bool, field: &str, entry: &Value| Volume {
+            is_secret,
+            source: entry[field]["name"].as_str().unwrap_or_default().to_owned(),
+            path: entry["destinationDir"]
+                .as_str()
+                .unwrap_or_default()
+                .to_owned(),
+        };
+
+        let config_maps = self.source.config_maps.iter();
+        let secrets = self.source.secrets.iter();
+        config_maps
+            .map(|entry| source(false, "configMap", entry))
+            .chain(secrets.map(|entry| source(true, "secret", entry)))
+            .collect()
     }
 
     /// The first field that is set and that only OpenShift's builder understands.

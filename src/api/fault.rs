@@ -25,6 +25,7 @@ pub enum FaultReason {
     UnreadableRevision,
     RevisionMissing,
     RevisionNotRecorded,
+    RestoreIncomplete,
     WrongMode,
     Halted,
     RolledBack,
@@ -56,6 +57,7 @@ impl FaultReason {
             | Self::UnreadableRevision
             | Self::RevisionMissing
             | Self::RevisionNotRecorded
+            | Self::RestoreIncomplete
             | Self::WrongMode
             | Self::Halted
             | Self::RolledBack => REVISION_DEGRADED,

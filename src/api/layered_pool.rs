@@ -19,6 +19,9 @@ use super::span::Span;
 pub const IN_PROGRESS: &str = "InProgress";
 /// Every node runs the target, and the target reflects the inputs or the pin.
 pub const READY: &str = "Ready";
+/// `InProgress` and `Degraded` under the names that Flux and kstatus read. At most one is true.
+pub const RECONCILING: &str = "Reconciling";
+pub const STALLED: &str = "Stalled";
 
 /// Settings for the MachineConfigPool of the same name.
 #[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -51,6 +54,13 @@ pub struct LayeredPoolSpec {
     /// Packages to install, beside the MachineConfigs' extensions.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub packages: Vec<String>,
+    /// The custom build: bare instructions, or a whole file whose last stage is `FROM configs`. The
+    /// pool's custom BuildConfig must then have the same one, or none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub dockerfile: Option<String>,
+    /// The files that the custom build can copy.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub build_context: Vec<ContextSource>,
     /// What container builds are made for. With none, the architectures of the pool's nodes.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     #[schemars(inner(pattern("^(amd64|arm64|ppc64le|riscv64|s390x)$")))]
@@ -78,6 +88,8 @@ impl Default for LayeredPoolSpec {
             base_image: None,
             base_updates: BaseUpdates::Automatic,
             packages: Vec::new(),
+            dockerfile: None,
+            build_context: Vec::new(),
             architectures: Vec::new(),
             build_inputs: Vec::new(),
             secret_paths: Vec::new(),
@@ -89,6 +101,19 @@ impl Default for LayeredPoolSpec {
             pinned_revision: None,
         }
     }
+}
+
+/// A ConfigMap or a Secret in laminate's namespace, each of whose keys becomes a file.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ContextSource {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub config_map: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub secret: Option<String>,
+    /// The files' directory within the context.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub path: String,
 }
 
 /// Whether a moved base tag is followed at once, or waits for `laminate approve`.

@@ -14,6 +14,8 @@ pub const MANAGED_BY: &str = "app.kubernetes.io/managed-by";
 pub const COMPONENT: &str = "app.kubernetes.io/component";
 /// Label on a pool's nodes and on the objects made for it.
 pub const POOL: &str = "laminate.dev/pool";
+/// Kubernetes' limit on a label's value.
+pub const MAX_POOL_NAME: usize = 63;
 
 // On a MachineConfigPool.
 pub const LAYERED: &str = "machineconfiguration.openshift.io/layered";
@@ -23,6 +25,8 @@ pub const NEWEST_IMAGE_CONFIG: &str =
     "machineconfiguration.openshift.io/newestImageEquivalentConfig";
 /// Annotation that asks for nodes to return to what they ran before, once the label is gone.
 pub const RESTORE: &str = "laminate.dev/restore";
+/// Annotation by which a pool knows that it was restored from a backup. Its name has its version.
+pub const CHECKPOINT: &str = "laminate.dev/checkpoint.v1";
 /// Holds a pool until its nodes have been let go.
 pub const FINALIZER: &str = "laminate.dev/nodes";
 
@@ -32,6 +36,10 @@ pub const RESUME: &str = "laminate.dev/resume";
 
 /// Annotation with the digest of a moved base that may be used.
 pub const APPROVED_BASE: &str = "laminate.dev/approved-base";
+
+// On a PoolRevision.
+/// Annotation with a copy of its last status, which a backup keeps. Its name has its version.
+pub const SAVED_STATUS: &str = "laminate.dev/status.v1";
 
 // On a MachineConfig.
 pub const ROLE: &str = "machineconfiguration.openshift.io/role";
@@ -54,10 +62,25 @@ pub const ORDER: &str = "laminate.dev/order";
 pub const CORDONED: &str = "laminate.dev/cordoned";
 /// Label with the node's place in the rollout.
 pub const STATE_LABEL: &str = "laminate.dev/state";
+/// Taint that keeps evicted pods off a node which is drained next.
+pub const WAITING_TAINT: &str = "laminate.dev/drained-soon";
+/// The two annotations and the label that keep a node from being removed or fenced.
+pub const PROTECTIONS: [&str; 3] = [
+    "cluster-autoscaler.kubernetes.io/scale-down-disabled",
+    "karpenter.sh/do-not-disrupt",
+    NO_REMEDIATION,
+];
+pub const NO_REMEDIATION: &str = "remediation.medik8s.io/exclude-from-remediation";
+/// Annotation that lists those of the [`PROTECTIONS`] which laminate has set.
+pub const PROTECTED: &str = "laminate.dev/protected";
 // Removed by the controller once the node is done.
 pub const DESIRED_CONFIG: &str = "machineconfiguration.openshift.io/desiredConfig";
 pub const CURRENT_CONFIG: &str = "machineconfiguration.openshift.io/currentConfig";
-pub const UNCONFIGURED_TAINT: &str = "laminate.dev/unconfigured";
+/// cluster-autoscaler knows the second for a startup taint.
+pub const UNCONFIGURED_TAINTS: [&str; 2] = [
+    "laminate.dev/unconfigured",
+    "startup-taint.cluster-autoscaler.kubernetes.io/laminate",
+];
 
 // On a Node, written by its daemon.
 pub const CURRENT_IMAGE: &str = "machineconfiguration.openshift.io/currentImage";
@@ -112,6 +135,13 @@ pub const REGISTRY: &str = "laminate-registry";
 /// Whether laminate created the object.
 pub fn is_ours(metadata: &ObjectMeta) -> bool {
     label(metadata, MANAGED_BY) == Some(MANAGER)
+}
+
+/// Whether it can be the value of [`POOL`].
+pub fn is_pool_name(name: &str) -> bool {
+    let is_allowed = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || "-.".contains(c);
+
+    (1..=MAX_POOL_NAME).contains(&name.len()) && name.chars().all(is_allowed)
 }
 
 pub fn label<'a>(metadata: &'a ObjectMeta, key: &str) -> Option<&'a str> {

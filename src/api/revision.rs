@@ -267,8 +267,19 @@ impl PoolRevision {
         self.mode().is_none_or(|own| own == mode)
     }
 
+    /// Its status, or else the copy that a restored revision has.
+    pub fn known_status(&self) -> Option<RevisionStatus> {
+        self.status.clone().or_else(|| self.saved_status())
+    }
+
+    pub fn saved_status(&self) -> Option<RevisionStatus> {
+        let saved = names::annotation(&self.metadata, names::SAVED_STATUS)?;
+
+        serde_json::from_str(saved).ok()
+    }
+
     pub fn status_or_default(&self) -> RevisionStatus {
-        self.status.clone().unwrap_or_default()
+        self.known_status().unwrap_or_default()
     }
 
     pub fn name_for(pool: &str, revision: u64) -> String {
@@ -279,7 +290,7 @@ impl PoolRevision {
         match &self.status {
             _ if self.spec.held => Outcome::Held,
             Some(status) => status.outcome,
-            None => Outcome::RollingOut,
+            None => self.status_or_default().outcome,
         }
     }
 

@@ -54,6 +54,8 @@ pub enum Wait {
 
     // What stops every node.
     Paused,
+    /// No node has staged the image yet.
+    PausedDownloads,
     InvalidSettings(String),
     RevisionFailed,
     ImageMissing(ImageRef),
@@ -82,6 +84,8 @@ pub enum Wait {
         node: String,
     },
     ControllerGoesLast,
+    /// An administrator has cordoned the node.
+    SetAside,
     LiveLimit,
     LiveFailure {
         node: String,
@@ -132,7 +136,7 @@ impl Wait {
             Self::Mco { .. } => "WaitingForMco",
             Self::Restore(_) => "WaitingToRestore",
             Self::NodeFailed { .. } | Self::LiveFailure { .. } => "NodeFailed",
-            Self::Paused => "Paused",
+            Self::Paused | Self::PausedDownloads => "Paused",
             Self::InvalidSettings(_) => "InvalidSettings",
             Self::RevisionFailed => "Halted",
             Self::ImageMissing(_) => "ImageMissing",
@@ -149,6 +153,7 @@ impl Wait {
             | Self::Zone(_)
             | Self::ControlPlane { .. }
             | Self::ControllerGoesLast
+            | Self::SetAside
             | Self::LiveLimit => "RollingOut",
         }
     }
@@ -159,9 +164,23 @@ impl Wait {
             Self::Progress { .. } => Priority::Moving,
             Self::RevisionFailed | Self::ImageMissing(_) => Priority::Stopped,
             Self::NodeFailed { .. } => Priority::NodeFailed,
-            Self::Zone(_) | Self::ControllerGoesLast | Self::LiveLimit => Priority::Behind,
+            Self::Zone(_) | Self::ControllerGoesLast | Self::SetAside | Self::LiveLimit => {
+                Priority::Behind
+            }
             _ => Priority::Queue,
         }
+    }
+
+    /// Whether the node only waits in line, and so gets its turn as soon as others have had theirs.
+    pub fn is_in_line(&self) -> bool {
+        matches!(
+            self,
+            Self::Budget { .. }
+                | Self::OneAtATime { .. }
+                | Self::Zone(_)
+                | Self::ControlPlane { .. }
+                | Self::ControllerGoesLast
+        )
     }
 
     /// Whether its beginning is worth an event. The steps of every rollout are not.
@@ -201,6 +220,10 @@ impl fmt::Display for Wait {
                 write!(f, "{node}: {message}")
             }
             Self::Paused => f.write_str("waiting, since the pool is paused"),
+            Self::PausedDownloads => {
+                f.write_str("nodes download, and get no turn during the pause")
+            }
+            Self::SetAside => f.write_str("waiting to go last, as someone has cordoned it"),
             Self::RevisionFailed => f.write_str("waiting, since the revision failed"),
             Self::ImageMissing(image) => write!(f, "waiting, since the registry has lost {image}"),
             Self::OriginalImage { node } => {

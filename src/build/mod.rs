@@ -7,6 +7,7 @@ pub mod append;
 pub mod backend;
 pub mod builder;
 pub mod catalog;
+mod context;
 pub mod render;
 mod runner;
 mod snapshot;

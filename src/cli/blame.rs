@@ -10,7 +10,7 @@ use serde_json::json;
 
 use super::output::{self, OutputArgs};
 use super::pools::{ImageArgs, PoolArg};
-use crate::api::revision::{PoolRevision, Trigger};
+use crate::api::revision::{Outcome, PoolRevision, Trigger};
 use crate::build::append::Appender;
 use crate::cluster::ClusterArgs;
 use crate::config::{SSH_KEYS, paths};
@@ -48,6 +48,10 @@ pub async fn run(args: Args, cluster: &ClusterArgs) -> Result<ExitCode> {
     let target = history.target().with_context(|| pool.has_no_revision())?;
     let record = record_of(&appender, target).await?;
     let Some((path, entry)) = find_entry(&record, &asked) else {
+        if let Some(why) = only_in_configs(&appender, &history, &asked).await? {
+            bail!("{why}; see `laminate status {}`", pool.name);
+        }
+
         let advice = advice_for_unmanaged(&appender, target, &asked).await?;
         bail!(
             "no MachineConfig of pool {} supplies {asked}; {advice}",
@@ -107,6 +111,34 @@ fn find_entry<'a>(record: &'a Record, asked: &str) -> Option<(&'a String, &'a En
     let mut entries = record.entries.iter();
 
     entries.find(|(path, entry)| *path == asked || entry.declared.as_deref() == Some(asked))
+}
+
+/// For a path that the target lacks: who supplies it in the pool's newest image, if anyone does.
+async fn only_in_configs(
+    appender: &Appender,
+    history: &History,
+    asked: &str,
+) -> Result<Option<String>> {
+    let Some(built) = history.latest_built() else {
+        return Ok(None);
+    };
+    let record = record_of(appender, built).await?;
+    let Some((path, entry)) = find_entry(&record, asked) else {
+        return Ok(None);
+    };
+
+    let by_path = appender.suppliers_of(&built.spec.product).await?;
+    let supplier = suppliers(&by_path, path, entry).and_then(|configs| configs.last());
+    let fate = match built.outcome() {
+        Outcome::Failed => "failed",
+        _ => "the pool is pinned away from",
+    };
+
+    Ok(Some(format!(
+        "{} supplies {asked} in revision {}, which {fate}, so it is not on the nodes",
+        supplier.map_or("a MachineConfig", String::as_str),
+        built.number()
+    )))
 }
 
 async fn advice_for_unmanaged(

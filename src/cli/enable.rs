@@ -4,14 +4,17 @@
 
 use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
+use kube::ResourceExt;
 use serde_json::json;
 
 use super::output;
-use super::pools::PoolArg;
+use super::pools::{Pool, PoolArg, PoolList};
 use super::wait::WaitArgs;
 use crate::api::names;
+use crate::api::pool::MachineConfigPool;
 use crate::cluster::ClusterArgs;
+use crate::plan::pool::name;
 
 /// Hand a pool to laminate
 #[derive(clap::Args)]
@@ -31,6 +34,9 @@ pub async fn run(args: Args, cluster: &ClusterArgs) -> Result<ExitCode> {
     let name = &pool.name;
     // Fails if laminate is not installed.
     pool.cluster.settings().await?;
+    if !pool.object.is_layered() {
+        check_name(&pool).await?;
+    }
 
     // Before the label, so that no node starts in between.
     if args.paused {
@@ -55,4 +61,16 @@ pub async fn run(args: Args, cluster: &ClusterArgs) -> Result<ExitCode> {
 
     args.wait.follow(&pool.cluster, name).await?;
     Ok(ExitCode::SUCCESS)
+}
+
+async fn check_name(pool: &Pool) -> Result<()> {
+    let mut layered = PoolList::read(&pool.cluster).await?.readable;
+    layered.retain(MachineConfigPool::is_layered);
+    let layered: Vec<String> = layered.iter().map(ResourceExt::name_any).collect();
+
+    // A pool that has run before may go on.
+    match name::problem(&pool.name, &layered) {
+        Some(problem) if pool.history().await?.target().is_none() => bail!(problem),
+        _ => Ok(()),
+    }
 }

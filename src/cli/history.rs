@@ -87,7 +87,7 @@ fn row(revision: &PoolRevision, is_current: bool, now: Timestamp) -> Vec<String>
 fn entry(revision: &PoolRevision, is_current: bool) -> Value {
     let spec = &revision.spec;
     let product = &spec.product;
-    let status = revision.status.clone().unwrap_or_default();
+    let status = revision.status_or_default();
     let sources: Vec<&String> = product.sources.iter().map(|source| &source.name).collect();
 
     json!({

@@ -12,6 +12,7 @@ use serde_json::Value;
 
 use super::output;
 use crate::config::{Input, documents};
+use crate::install::title;
 
 const MAX_DEPTH: usize = 32;
 
@@ -19,6 +20,8 @@ const MAX_DEPTH: usize = 32;
 pub struct Objects {
     pub configs: Vec<Input>,
     pub others: Vec<Value>,
+    /// Of those among the others that were meant to change nodes.
+    pub warnings: Vec<String>,
 }
 
 pub fn read(paths: &[PathBuf]) -> Result<Objects> {
@@ -87,6 +90,10 @@ impl Objects {
                     "{origin}: an object is not of kind MachineConfig; add that kind, or run a \
                      Butane file through butane"
                 );
+                if let Some(why) = why_skipped(&object) {
+                    self.warnings
+                        .push(format!("{origin}: {} is skipped: {why}", title(&object)));
+                }
                 self.others.push(object);
                 continue;
             }
@@ -126,6 +133,21 @@ fn fallback_name(stem: &str, nameless_before: usize) -> String {
     }
 }
 
+fn why_skipped(object: &Value) -> Option<&'static str> {
+    let data = object["data"].as_object().into_iter().flatten();
+    let mut texts = data.filter_map(|(_, text)| text.as_str());
+
+    match documents::kind(object) {
+        "KubeletConfig" | "ContainerRuntimeConfig" => {
+            Some("only the MCO applies that kind; put its settings in a MachineConfig's file")
+        }
+        "ConfigMap" if texts.any(|text| text.contains("machineconfiguration.openshift.io/v1")) => {
+            Some("give the config that it holds as an object of its own")
+        }
+        _ => None,
+    }
+}
+
 /// Whether an object of another kind was meant as a MachineConfig, and so must not be passed over.
 fn is_mislabelled(object: &Value) -> bool {
     let api_version = object["apiVersion"].as_str().unwrap_or_default();
@@ -136,5 +158,26 @@ fn is_mislabelled(object: &Value) -> bool {
     match documents::kind(object) {
         "" => is_in_mco_group || has_ignition || is_butane,
         kind => kind.eq_ignore_ascii_case("MachineConfig") || (is_in_mco_group && has_ignition),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn what_was_meant_for_nodes_and_is_not_read_is_named() {
+        let objects = "\
+            {kind: KubeletConfig, metadata: {name: pods}}\n---\n\
+            {kind: ConfigMap, metadata: {name: plain}, data: {a: b}}\n---\n\
+            {kind: ConfigMap, metadata: {name: wrapped}, \
+             data: {config: 'apiVersion: machineconfiguration.openshift.io/v1'}}";
+        let mut read = Objects::default();
+
+        read.read_file(objects.as_bytes(), "a.yaml", "a").unwrap();
+
+        assert_eq!(read.warnings.len(), 2, "{:?}", read.warnings);
+        assert!(read.warnings[0].contains("pods is skipped"));
+        assert!(read.warnings[1].contains("wrapped is skipped"));
     }
 }

@@ -14,6 +14,7 @@ mod diff;
 mod disable;
 mod doctor;
 mod enable;
+mod forget;
 mod history;
 mod input;
 mod install;
@@ -68,6 +69,7 @@ enum Command {
     Doctor(doctor::Args),
     Enable(enable::Args),
     Disable(disable::Args),
+    Forget(forget::Args),
     Status(status::Args),
     History(history::Args),
     Diff(diff::Args),
@@ -116,6 +118,7 @@ async fn dispatch(command: Command, cluster: &ClusterArgs) -> Result<ExitCode> {
         Command::Doctor(args) => doctor::run(args, cluster).await,
         Command::Enable(args) => enable::run(args, cluster).await,
         Command::Disable(args) => disable::run(args, cluster).await,
+        Command::Forget(args) => forget::run(args, cluster).await,
         Command::Status(args) => status::run(args, cluster).await,
         Command::History(args) => history::run(args, cluster).await,
         Command::Diff(args) => diff::run(args, cluster).await,

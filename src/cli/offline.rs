@@ -38,13 +38,17 @@ impl OfflineArgs {
     pub async fn render(&self) -> Result<Rendering> {
         let objects = input::read(&self.files)?;
         let mut configs = objects.configs;
+        let mut warnings = objects.warnings;
+
+        let cure = warnings
+            .first()
+            .map_or("check the kind and the file names", String::as_str);
         ensure!(
             !configs.is_empty(),
-            "{}: no MachineConfig is there; check the kind and the file names",
+            "{}: no MachineConfig is there; {cure}",
             self.file_names()
         );
 
-        let mut warnings = Vec::new();
         if let Some(pool) = &self.pool {
             warnings.extend(unlabelled_warnings(&configs, pool));
             keep_selected(&mut configs, pool, &objects.others)?;

@@ -226,7 +226,7 @@ impl<'a> Proposed<'a> {
 
     /// Of what the files would not bring about.
     fn warnings(&self) -> Vec<String> {
-        let mut warnings = Vec::new();
+        let mut warnings = self.given.warnings.clone();
 
         for config in &self.given.configs {
             if !self.pools.iter().any(|pool| is_selected(pool, config)) {

@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use clap_complete::{ArgValueCandidates, CompletionCandidate};
 use kube::ResourceExt;
-use kube::api::{ListParams, Patch, PatchParams};
+use kube::api::{ListParams, Patch};
 use kube::core::DeserializeGuard;
 use kube::core::error_boundary::InvalidObject;
 use serde_json::Value;
@@ -22,7 +22,7 @@ use crate::api::settings::Settings;
 use crate::api::{describe, names};
 use crate::build::append::cache::CacheArgs;
 use crate::build::append::{Appender, FACTS_REPOSITORY};
-use crate::cluster::{Cluster, ClusterArgs, unless};
+use crate::cluster::{Cluster, ClusterArgs, patch_params, unless};
 use crate::plan::history::History;
 use crate::registry::Registry;
 use crate::registry::access::{Access, AccessArgs};
@@ -226,7 +226,14 @@ impl Pool {
 
     /// Selects the pool's PoolRevisions and Nodes.
     pub fn label_selector(&self) -> ListParams {
-        ListParams::default().labels(&format!("{}={}", names::POOL, self.name))
+        // The API server would refuse a value that no label can have.
+        let selector = if names::is_pool_name(&self.name) {
+            format!("{}={}", names::POOL, self.name)
+        } else {
+            format!("{0},!{0}", names::POOL)
+        };
+
+        ListParams::default().labels(&selector)
     }
 
     pub async fn history(&self) -> Result<History> {
@@ -246,7 +253,7 @@ impl Pool {
     /// A JSON merge patch of the MachineConfigPool.
     pub async fn patch(&self, patch: &Value) -> Result<()> {
         let api = self.cluster.all::<DeserializeGuard<MachineConfigPool>>();
-        api.patch(&self.name, &PatchParams::default(), &Patch::Merge(patch))
+        api.patch(&self.name, &patch_params(), &Patch::Merge(patch))
             .await
             .with_context(|| format!("updating MachineConfigPool {}", self.name))?;
 
@@ -256,7 +263,7 @@ impl Pool {
     /// A JSON merge patch of the LayeredPool.
     pub async fn patch_settings(&self, patch: &Value) -> Result<()> {
         let api = self.cluster.all::<LayeredPool>();
-        api.patch(&self.name, &PatchParams::default(), &Patch::Merge(patch))
+        api.patch(&self.name, &patch_params(), &Patch::Merge(patch))
             .await
             .with_context(|| format!("updating LayeredPool {}", self.name))?;
 

@@ -13,10 +13,10 @@ use serde::Serialize;
 use super::diff::Changes;
 use crate::api::disruption::Disruption;
 use crate::api::layered_pool::LayeredPool;
-use crate::api::pool::MachineConfigPool;
+use crate::api::pool::{IMAGE_BUILD_DEGRADED, MachineConfigPool};
 use crate::api::reference::ImageRef;
-use crate::api::revision::{BuiltImage, MCO_REBOOTS};
-use crate::api::some_of;
+use crate::api::revision::{BuiltImage, MCO_REBOOTS, PoolRevision};
+use crate::api::{condition, some_of};
 use crate::build::append::Recipe;
 use crate::build::builder::Builder;
 use crate::build::render::{Prepared, Renderer};
@@ -26,7 +26,7 @@ use crate::plan::build::facts::ImageFacts;
 use crate::plan::build::report::{BuildOutcome, BuildReport};
 use crate::plan::diff::{self, Snapshot};
 use crate::plan::disruption::{self, Rules, Verdict};
-use crate::plan::history::History;
+use crate::plan::history::{History, Steering};
 use crate::plan::mode::{ModeChoice, NodeUpdater};
 use crate::plan::rollout::node::NodeView;
 
@@ -95,17 +95,31 @@ impl Previewer {
         let prepared = self.render(proposal).await?;
         let report = self
             .builder
-            .build_stages(self.image_facts(proposal, &prepared))
+            .build_stages(self.image_facts(proposal, &prepared), &self.key)
             .await?;
         let next = self.next_image(proposal, &prepared, &report).await?;
 
         let built = proposal.built();
         let built_image = built.map(|built| &built.image);
+        let is_changed = next.differs_from(built_image);
+
+        // What failed is still in the configs. It goes out again with any other edit, and not alone.
+        let rolled_back = proposal.rolled_back();
+        let (built, moving) = match (rolled_back, proposal.history.target()) {
+            (Some(_), Some(target)) if is_changed => {
+                (Some(&target.spec.product), self.nodes_by_image(proposal))
+            }
+            (Some(_), _) => (built, BTreeMap::new()),
+            (None, _) => (built, self.nodes_by_image(proposal)),
+        };
         let old = self.snapshot(built).await?;
 
-        let mut worst = self.verdict(&next, &old, built_image, &rules);
-        let mut counts = NodeCounts::default();
-        for (runs, count) in self.nodes_by_image(proposal) {
+        let mut worst = self.verdict(&next, &old, built.map(|built| &built.image), &rules);
+        let mut counts = NodeCounts {
+            unchanged: proposal.nodes.len() - moving.values().sum::<usize>(),
+            ..NodeCounts::default()
+        };
+        for (runs, count) in moving {
             let mut images = proposal
                 .history
                 .newest_first()
@@ -124,7 +138,7 @@ impl Previewer {
         let files = diff::between(&old, &next.snapshot);
         Ok(Preview {
             pool: name,
-            changed: next.differs_from(built_image),
+            changed: is_changed,
             take_over: !proposal.pool.is_layered(),
             build: next.build,
             image: next.image,
@@ -133,7 +147,7 @@ impl Previewer {
             actions: worst.steps.iter().map(ToString::to_string).collect(),
             nodes: counts,
             notes: self.notes(proposal, &report),
-            warnings: [prepared.warnings, next.warnings].concat(),
+            warnings: [prepared.warnings, report.warnings.clone(), next.warnings].concat(),
             changes: Changes::new(built, report.base.as_ref(), &report.packages, files),
         })
     }
@@ -259,7 +273,10 @@ impl Previewer {
                 })
             }
             BuildOutcome::Waiting(why) => bail!("pool {pool} would wait: {why}"),
-            BuildOutcome::Failed => bail!("pool {pool} cannot be built"),
+            BuildOutcome::Failed => {
+                let why = report.fault.as_deref().unwrap_or_default();
+                bail!("pool {pool} cannot be built: {why}")
+            }
         }
     }
 
@@ -325,6 +342,21 @@ impl Previewer {
                 `laminate resume {pool}`"
             ));
         }
+        if let Some(failed) = proposal.rolled_back() {
+            let first = proposal.history.latest_built().unwrap_or(failed);
+            notes.push(format!(
+                "revision {} ({}) failed, so that change is in the configs and not on the nodes; \
+                 unless it is undone, it goes out with the next edit",
+                failed.number(),
+                first.spec.cause
+            ));
+        }
+        if let Some(fault) = proposal.build_fault() {
+            notes.push(format!(
+                "while its build fails, only later edits go out, on the last good build: {}",
+                fault.lines().next().unwrap_or_default()
+            ));
+        }
         if proposal.pool.spec.paused {
             notes.push("the pool is paused".to_owned());
         }
@@ -346,6 +378,18 @@ impl Previewer {
 }
 
 impl Proposal<'_> {
+    fn rolled_back(&self) -> Option<&PoolRevision> {
+        let failed = self.history.rolled_back(Steering::of(&self.layered))?;
+
+        self.pool.is_layered().then_some(failed)
+    }
+
+    fn build_fault(&self) -> Option<&str> {
+        let conditions = &self.layered.status.as_ref()?.conditions;
+
+        condition::holding(conditions, IMAGE_BUILD_DEGRADED).map(|fault| fault.message.as_str())
+    }
+
     /// The last image that was made from the pool's inputs, while it is layered.
     fn built(&self) -> Option<&BuiltImage> {
         let built = self.history.latest_built()?;

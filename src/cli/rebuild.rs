@@ -10,12 +10,13 @@ use anyhow::{Context, Result, ensure};
 use super::pools::PoolArg;
 use super::wait::WaitArgs;
 use super::{logs, output};
-use crate::api::build::{self, BuildArg, BuildRequest, StrategyOptions, Verdict};
+use crate::api::build::{self, BuildArg, BuildRequest, StrategyOptions, Verdict, Volume};
+use crate::api::layered_pool::LayeredPoolSpec;
 use crate::api::stream::{CONTENT, CUSTOM};
 use crate::build::backend;
 use crate::build::catalog::Kinds;
 use crate::cluster::ClusterArgs;
-use crate::plan::build::recipe;
+use crate::plan::build::{context, recipe};
 
 const POLL: Duration = Duration::from_secs(1);
 
@@ -40,18 +41,19 @@ struct Stage {
     config: String,
     /// Its Dockerfile, with a `FROM`.
     whole: Option<String>,
+    context: Vec<Volume>,
 }
 
 pub async fn run(args: Args, cluster: &ClusterArgs) -> Result<ExitCode> {
     let pool = args.pool.open(cluster).await?;
-    pool.layered().await?;
+    let spec = pool.layered().await?.spec;
 
     let request = request(&args.build_arg)?;
     let kinds = Kinds::detect(&pool.cluster).await?;
     let backend = backend::for_client(&kinds);
 
     let mut builds: Vec<String> = Vec::new();
-    for stage in stages(&kinds, &pool.name).await? {
+    for stage in stages(&kinds, &pool.name, &spec).await? {
         if let Some(below) = builds.last()
             && kinds.is_openshift()
             && !comes_out_unchanged(&kinds, below).await?
@@ -59,8 +61,12 @@ pub async fn run(args: Args, cluster: &ClusterArgs) -> Result<ExitCode> {
             break;
         }
 
+        let request = BuildRequest {
+            context: stage.context,
+            ..request.clone()
+        };
         let build = backend
-            .instantiate(&stage.config, stage.whole.as_deref(), request.clone())
+            .instantiate(&stage.config, stage.whole.as_deref(), request)
             .await?;
         output::print(&format!("build {} started\n", build.name()))?;
         builds.push(build.name().to_owned());
@@ -101,16 +107,23 @@ fn request(pairs: &[String]) -> Result<BuildRequest> {
 }
 
 /// Those that have steps. With none, an empty Build still asks for this release's corrections.
-async fn stages(kinds: &Kinds, pool: &str) -> Result<Vec<Stage>> {
+async fn stages(kinds: &Kinds, pool: &str, spec: &LayeredPoolSpec) -> Result<Vec<Stage>> {
     let mut stages = Vec::new();
 
-    for config in [CONTENT, CUSTOM].map(|suffix| build::config_name(pool, suffix)) {
-        match recipe::custom_dockerfile(kinds.config(&config).await?.spec.dockerfile()) {
+    for (suffix, of_pool, context) in [
+        (CONTENT, None, Vec::new()),
+        (CUSTOM, spec.dockerfile.as_deref(), context::sources(spec)?),
+    ] {
+        let config = build::config_name(pool, suffix);
+        let stored = kinds.config(&config).await?;
+
+        match recipe::custom_dockerfile(of_pool.unwrap_or(stored.spec.dockerfile())) {
             Ok(None) => {}
             // The Build will say what is wrong with it.
             whole => stages.push(Stage {
                 config,
                 whole: whole.unwrap_or_default(),
+                context,
             }),
         }
     }
@@ -123,6 +136,7 @@ async fn stages(kinds: &Kinds, pool: &str) -> Result<Vec<Stage>> {
         stages.push(Stage {
             config: build::config_name(pool, CONTENT),
             whole: None,
+            context: Vec::new(),
         });
     }
     Ok(stages)

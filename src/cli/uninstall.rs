@@ -9,9 +9,9 @@ use kube::api::{DeleteParams, ListParams};
 use kube::{Api, ResourceExt};
 use serde_json::json;
 
-use super::output;
 use super::pools::{Pool, PoolList, Unreadable};
 use super::wait::{self, Timeout};
+use super::{forget, output};
 use crate::api::machine_config::{self, MachineConfig};
 use crate::api::span::Span;
 use crate::api::{count, describe, names};
@@ -48,7 +48,8 @@ pub async fn run(args: Args, cluster: &ClusterArgs) -> Result<ExitCode> {
     install::remove_api_services(&cluster).await?;
     disable_pools(&cluster, &held, args.timeout).await?;
 
-    let removed = remove_objects(&cluster).await?;
+    let mut removed = remove_objects(&cluster).await?;
+    removed += forget::remove_labelled(&cluster, names::POOL).await?;
     remove_namespace_labels(&cluster).await?;
     remove_finalizers(&cluster).await?;
     remove_rendered_configs(&cluster).await?;

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use futures::StreamExt;
-use kube::api::{DeleteParams, DynamicObject, Patch, PatchParams, PostParams};
+use kube::api::{DeleteParams, DynamicObject, Patch, PostParams};
 use kube::runtime::watcher;
 use kube::runtime::watcher::Event;
 use kube::{Api, Resource, ResourceExt};
@@ -20,8 +20,8 @@ use serde_json::{Value, json};
 use tokio::sync::mpsc;
 
 use super::backoff::Backoff;
-use super::{refusal, unless};
-use crate::api::lock;
+use super::{patch_params, refusal, unless};
+use crate::api::{lock, names};
 
 /// A page of a list is in memory twice, whole.
 const PAGE: u32 = 100;
@@ -143,7 +143,10 @@ where
         let object: K = serde_json::from_value(serde_json::to_value(object)?)?;
         let name = object.name_any();
 
-        let params = PostParams::default();
+        let params = PostParams {
+            field_manager: Some(names::MANAGER.to_owned()),
+            ..PostParams::default()
+        };
         let request = self.api.create(&params, &object);
         match self.call("creating", &name, request).await {
             Err(error) if error.downcast_ref().and_then(refusal) == Some(409) => {
@@ -153,9 +156,18 @@ where
         }
     }
 
+    /// A server-side apply, which leaves what others have written.
+    pub async fn apply(&self, name: &str, object: &Value) -> Result<Arc<T>> {
+        let params = patch_params();
+        let patch = Patch::Apply(object);
+
+        self.call("creating", name, self.api.patch(name, &params, &patch))
+            .await
+    }
+
     /// A JSON merge patch.
     pub async fn patch(&self, name: &str, patch: &Value) -> Result<Arc<T>> {
-        let params = PatchParams::default();
+        let params = patch_params();
         let patch = Patch::Merge(patch);
 
         self.call("updating", name, self.api.patch(name, &params, &patch))
@@ -166,7 +178,7 @@ where
     pub async fn set_status(&self, name: &str, status: &impl Serialize) -> Result<Arc<T>> {
         let operations = json!([{"op": "add", "path": "/status", "value": status}]);
         let patch = Patch::<()>::Json(serde_json::from_value(operations)?);
-        let params = PatchParams::default();
+        let params = patch_params();
 
         let request = self.api.patch_status(name, &params, &patch);
         self.call("updating the status of", name, request).await
@@ -174,7 +186,7 @@ where
 
     /// A JSON merge patch of the status, for one that has other writers too.
     pub async fn patch_status(&self, name: &str, patch: &Value) -> Result<Arc<T>> {
-        let params = PatchParams::default();
+        let params = patch_params();
         let patch = Patch::Merge(patch);
 
         let request = self.api.patch_status(name, &params, &patch);

@@ -17,7 +17,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail};
 use k8s_openapi::NamespaceResourceScope;
 use k8s_openapi::api::core::v1::ConfigMap;
-use kube::api::{ApiResource, DynamicObject, GroupVersionKind};
+use kube::api::{ApiResource, DynamicObject, GroupVersionKind, PatchParams};
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Api, Client, Config, Resource};
 use serde::de::DeserializeOwned;
@@ -53,6 +53,11 @@ pub struct Cluster {
     /// either observes again or tells the user.
     pub client: Client,
     pub namespace: String,
+}
+
+/// With laminate as the field manager, which a conflict of someone's server-side apply then names.
+pub fn patch_params() -> PatchParams {
+    PatchParams::apply(names::MANAGER)
 }
 
 impl ClusterArgs {

@@ -13,8 +13,7 @@ use kube::api::ObjectMeta;
 use serde::{Deserialize, Deserializer, Serialize};
 
 use crate::api::names;
-use crate::api::node::NodeAnnotations;
-use crate::plan::rollout::node::{CordonOwner, Health, NodeView};
+use crate::plan::rollout::node::{Health, NodeView};
 
 /// A Node without its lists of images and field owners, which are nine tenths of its size.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -133,28 +132,20 @@ pub fn view(node: SlimNode) -> NodeView {
         spec,
         status,
     } = node;
+    let labels = metadata.labels.unwrap_or_default();
     let annotations = metadata.annotations.unwrap_or_default();
-    let config_names = [names::DESIRED_CONFIG, names::CURRENT_CONFIG];
+    let is_startup_taint = |taint: &Taint| names::UNCONFIGURED_TAINTS.contains(&taint.key.as_str());
 
     NodeView {
         name: metadata.name.unwrap_or_default(),
-        labels: metadata.labels.unwrap_or_default(),
         created: metadata
             .creation_timestamp
             .map(|time| time.0)
             .unwrap_or_default(),
         health: status.health(),
         is_unschedulable: spec.unschedulable,
-        cordon: annotations
-            .get(names::CORDONED)
-            .map(|value| CordonOwner::parse(value)),
-        is_unconfigured: spec
-            .taints
-            .iter()
-            .any(|taint| taint.key == names::UNCONFIGURED_TAINT),
-        names_a_config: config_names
-            .iter()
-            .any(|name| annotations.contains_key(*name)),
-        annotations: NodeAnnotations::read(&annotations),
+        is_unconfigured: spec.taints.iter().any(is_startup_taint),
+        taints: spec.taints,
+        ..NodeView::new(labels, &annotations)
     }
 }

@@ -166,6 +166,12 @@ impl ClusterKey {
         })
     }
 
+    pub fn open(&self, config_map: &ConfigMap) -> Result<Secrets> {
+        let name = config_map.metadata.name.as_deref().unwrap_or_default();
+
+        open(&self.key_of(name), name, config_map)
+    }
+
     /// Lets the daemon that sent the report open one ConfigMap. No two grants are alike.
     pub fn grant(&self, config_map: &str, recipient: &Report) -> Result<Grant> {
         let public_key = BASE64
@@ -244,29 +250,7 @@ impl NodeKey {
     pub fn open(&self, grant: &Grant, config_map: &ConfigMap) -> Result<Secrets> {
         let key = self.unwrap_key(grant)?;
 
-        let Some(sealed) = config_map
-            .binary_data
-            .as_ref()
-            .and_then(|data| data.get(SEALED_ENTRY))
-        else {
-            bail!("it has no entry {SEALED_ENTRY}; if the controller is newer, upgrade the daemon");
-        };
-        let plain = decrypt(&key, &grant.config_map, &sealed.0)
-            .context("it was altered, or the cluster key was")?;
-
-        // A parser's message could quote the plain text.
-        let encoded: BTreeMap<SecretId, String> = serde_json::from_slice(&plain)
-            .ok()
-            .context("it is malformed")?;
-
-        let mut secrets = Secrets::new();
-        for (id, text) in encoded {
-            secrets.insert(
-                id,
-                BASE64.decode(text).ok().context("it is malformed")?.into(),
-            );
-        }
-        Ok(secrets)
+        open(&key, &grant.config_map, config_map)
     }
 
     /// Both forms start with the sender's one-time public key.
@@ -298,6 +282,31 @@ impl NodeKey {
 
         key.context("the grant is not for this node")
     }
+}
+
+fn open(key: &[u8], name: &str, config_map: &ConfigMap) -> Result<Secrets> {
+    let Some(sealed) = config_map
+        .binary_data
+        .as_ref()
+        .and_then(|data| data.get(SEALED_ENTRY))
+    else {
+        bail!("it has no entry {SEALED_ENTRY}; if the controller is newer, upgrade the daemon");
+    };
+    let plain = decrypt(key, name, &sealed.0).context("it was altered, or the cluster key was")?;
+
+    // A parser's message could quote the plain text.
+    let encoded: BTreeMap<SecretId, String> = serde_json::from_slice(&plain)
+        .ok()
+        .context("it is malformed")?;
+
+    let mut secrets = Secrets::new();
+    for (id, text) in encoded {
+        secrets.insert(
+            id,
+            BASE64.decode(text).ok().context("it is malformed")?.into(),
+        );
+    }
+    Ok(secrets)
 }
 
 fn wrap_as_first_release(public_key: &[u8], config_map: &str, key: &Key) -> Result<Vec<u8>> {

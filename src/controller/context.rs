@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use anyhow::Result;
+use kube::ResourceExt;
 use tokio::sync::Semaphore;
 
 use super::members::Members;
@@ -32,6 +33,7 @@ use crate::plan::cluster_key::{self, KeyStep};
 use crate::plan::history::History;
 use crate::plan::inputs::{self, ObservedInputs};
 use crate::plan::mode::{self, ModeChoice};
+use crate::plan::pool::name as pool_name;
 use crate::plan::pool::objects::PoolObjects;
 use crate::registry::{Registry, logged_progress};
 
@@ -135,7 +137,15 @@ impl Context {
             .iter()
             .find_map(|revision| revision.as_ref().clone().err());
 
+        let mut layered = self.caches.pools.all();
+        layered.retain(|other| other.object.is_layered());
+        let layered: Vec<String> = layered
+            .iter()
+            .map(|other| other.object.name_any())
+            .collect();
+
         Some(PoolObjects {
+            name_problem: pool_name::problem(name, &layered),
             pool: pool.as_ref().clone(),
             settings: settings.as_deref().cloned(),
             history: History::new(readable.collect()),

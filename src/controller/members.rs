@@ -27,7 +27,7 @@ struct Index {
     rules: Rules,
     by_node: HashMap<String, Membership>,
     by_pool: HashMap<String, BTreeSet<String>>,
-    orphans: BTreeSet<String>,
+    unmanaged: BTreeSet<String>,
     /// By pool, and then by node: why the pool does not manage a node that it selects.
     warnings: HashMap<String, BTreeMap<String, String>>,
     /// Each pool and architecture that have been seen together. A new pair may need a build.
@@ -41,6 +41,7 @@ struct Rules {
     /// Each pool's name, node selector and problem.
     pools: Vec<(String, Option<LabelSelector>, Option<String>)>,
     active: BTreeSet<String>,
+    deleted: BTreeSet<String>,
 }
 
 impl Members {
@@ -48,13 +49,14 @@ impl Members {
         &self,
         pools: &[Parsed<MachineConfigPool>],
         active: BTreeSet<String>,
+        deleted: BTreeSet<String>,
         nodes: &Nodes,
         wakeups: &Wakeups,
     ) {
         let mut changed = std::mem::take(&mut *lock(&wakeups.changed_nodes));
         let mut index = lock(&self.0);
 
-        let rules = Rules::new(pools, active);
+        let rules = Rules::new(pools, active, deleted);
         if rules != index.rules {
             changed.extend(nodes.all().iter().map(|node| node.name.clone()));
             index.rules = rules;
@@ -68,7 +70,7 @@ impl Members {
             let Some(node) = nodes.get(&name) else {
                 continue;
             };
-            let now = membership::of(&node, pools, &index.rules.active);
+            let now = membership::of(&node, pools, &index.rules.active, &index.rules.deleted);
             wake(wakeups, &now);
 
             if let Membership::Pool(pool) = &now
@@ -88,10 +90,12 @@ impl Members {
         names.iter().filter_map(|name| nodes.get(name)).collect()
     }
 
-    pub fn orphans(&self, nodes: &Nodes) -> Vec<Arc<NodeView>> {
-        let names = lock(&self.0).orphans.clone();
+    pub fn unmanaged(&self) -> Vec<(String, Membership)> {
+        let index = lock(&self.0);
+        let with_membership =
+            |name: &String| Some((name.clone(), index.by_node.get(name)?.clone()));
 
-        names.iter().filter_map(|name| nodes.get(name)).collect()
+        index.unmanaged.iter().filter_map(with_membership).collect()
     }
 
     pub fn warnings(&self, pool: &str) -> Vec<String> {
@@ -108,7 +112,11 @@ impl Members {
 }
 
 impl Rules {
-    fn new(pools: &[Parsed<MachineConfigPool>], active: BTreeSet<String>) -> Self {
+    fn new(
+        pools: &[Parsed<MachineConfigPool>],
+        active: BTreeSet<String>,
+        deleted: BTreeSet<String>,
+    ) -> Self {
         let pools = pools.iter().map(|Parsed { object, problem }| {
             (
                 object.name_any(),
@@ -120,6 +128,7 @@ impl Rules {
         Self {
             pools: pools.collect(),
             active,
+            deleted,
         }
     }
 }
@@ -132,8 +141,8 @@ impl Index {
                 .or_default()
                 .insert(node.clone());
         }
-        if membership == Membership::Orphan {
-            self.orphans.insert(node.clone());
+        if membership.is_unmanaged() {
+            self.unmanaged.insert(node.clone());
         }
         if let Some(warning) = membership.warning(&node) {
             for pool in membership.pools() {
@@ -150,7 +159,7 @@ impl Index {
     fn remove(&mut self, node: &str) -> Option<Membership> {
         let membership = self.by_node.remove(node)?;
 
-        self.orphans.remove(node);
+        self.unmanaged.remove(node);
         for pool in membership.pools() {
             self.by_pool.entry(pool.clone()).or_default().remove(node);
             self.warnings.entry(pool.clone()).or_default().remove(node);
@@ -165,7 +174,7 @@ fn wake(wakeups: &Wakeups, membership: &Membership) {
         wakeups.of(pool).rollout.notify_one();
     }
 
-    if *membership == Membership::Orphan {
-        wakeups.orphans.notify_one();
+    if membership.is_unmanaged() {
+        wakeups.unmanaged.notify_one();
     }
 }

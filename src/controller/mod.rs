@@ -17,6 +17,7 @@ mod metrics;
 mod poll;
 mod rollout;
 mod supervisor;
+mod upkeep;
 mod wakeups;
 mod watch;
 
@@ -74,9 +75,13 @@ async fn lead(cluster: Cluster, options: Options, probes: Probes) -> Result<()> 
 
     let context = Context::start(cluster, options.own_node, &options.cache, probes).await?;
 
+    // Before any pool that is being deleted is let go.
+    Context::warn(upkeep::pass(&context).await);
+
     let mut loops = JoinSet::new();
+    loops.spawn(upkeep::run(Arc::clone(&context)));
     loops.spawn(supervisor::run(Arc::clone(&context)));
-    loops.spawn(rollout::release_orphans(Arc::clone(&context)));
+    loops.spawn(rollout::tend_unmanaged(Arc::clone(&context)));
     loops.spawn(poll::import_tags(Arc::clone(&context)));
     loops.spawn(poll::unwatched(context));
 

@@ -56,9 +56,16 @@ fn pass(context: &Arc<Context>, running: &mut HashMap<String, PoolTasks>) -> Res
 
     // Before any task starts, so that none takes its pool for empty.
     let names: BTreeSet<String> = active.iter().map(|pool| pool.name_any()).collect();
-    context
-        .members
-        .update(&pools, names, &context.caches.nodes, &context.wakeups);
+    let settings = context.caches.layered.all();
+    let settings = settings.iter().map(|layered| layered.object.name_any());
+    let deleted = membership::deleted(&pools, settings.collect());
+    context.members.update(
+        &pools,
+        names,
+        deleted,
+        &context.caches.nodes,
+        &context.wakeups,
+    );
 
     let is_active = |name: &String, tasks: &PoolTasks| {
         active

@@ -15,7 +15,8 @@ use crate::api::lock;
 pub struct Wakeups {
     pub supervisor: Notify,
     pub importer: Notify,
-    pub orphans: Notify,
+    pub upkeep: Notify,
+    pub unmanaged: Notify,
     /// Rises with every change to a MachineConfig.
     pub config_epoch: AtomicU64,
     /// Nodes whose pool the supervisor has yet to work out again.
@@ -54,6 +55,6 @@ impl Wakeups {
             pool.image.notify_one();
             pool.rollout.notify_one();
         }
-        self.orphans.notify_one();
+        self.unmanaged.notify_one();
     }
 }

@@ -88,6 +88,7 @@ pub async fn catalog(cluster: &Cluster, wakeups: &Arc<Wakeups>) -> Result<Catalo
     let wakeups = Arc::clone(wakeups);
     let changed = move |pool: &str| {
         wakeups.importer.notify_one();
+        wakeups.upkeep.notify_one();
 
         match pool {
             "" => wakeups.all_image_tasks(),
@@ -116,10 +117,13 @@ fn pool_changed(wakeups: &Wakeups, pool: &Parsed<MachineConfigPool>) {
 }
 
 fn settings_changed(wakeups: &Wakeups, layered: &Parsed<LayeredPool>) {
+    wakeups.supervisor.notify_one();
+    wakeups.upkeep.notify_one();
     wakeups.both_tasks(&layered.object.name_any());
 }
 
 fn revision_changed(wakeups: &Wakeups, revision: &StoredRevision) {
+    wakeups.upkeep.notify_one();
     wakeups.both_tasks(pool_of(revision));
 }
 

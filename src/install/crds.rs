@@ -12,10 +12,13 @@ use crate::api::names;
 use crate::api::revision::PoolRevision;
 
 pub fn own() -> Result<Vec<Value>> {
-    Ok(vec![
-        serde_json::to_value(LayeredPool::crd())?,
-        serde_json::to_value(PoolRevision::crd())?,
-    ])
+    let mut layered = serde_json::to_value(LayeredPool::crd())?;
+
+    // Flux takes an object without a status for healthy.
+    let schema = &mut layered["spec"]["versions"][0]["schema"]["openAPIV3Schema"];
+    schema["properties"]["status"]["default"] = json!({"observedGeneration": 0});
+
+    Ok(vec![layered, serde_json::to_value(PoolRevision::crd())?])
 }
 
 pub fn mirrored() -> Vec<Value> {

@@ -2,6 +2,8 @@
 //!
 //! `rollout` decides which nodes are drained, and `controller::rollout::drain` evicts.
 
+use std::collections::BTreeSet;
+
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
@@ -28,6 +30,8 @@ pub enum PodAction {
 
 #[derive(Clone, Copy)]
 pub struct DrainFacts<'a> {
+    /// The UIDs of the pods that were on the node when its drain began.
+    pub first_pods: &'a BTreeSet<String>,
     pub own_namespace: &'a str,
     pub force: bool,
     pub nodes_in_cluster: usize,
@@ -38,6 +42,14 @@ pub struct DrainFacts<'a> {
 pub fn action(pod: &Pod, facts: DrainFacts<'_>) -> Option<PodAction> {
     // In a cluster of one node, evicted pods would have nowhere to go.
     if facts.nodes_in_cluster <= 1 || may_stay(pod, facts.own_namespace) {
+        return None;
+    }
+
+    // One that came despite the cordon would be replaced on this node, again and again.
+    if pod
+        .uid()
+        .is_some_and(|uid| !facts.first_pods.contains(&uid))
+    {
         return None;
     }
 
@@ -98,6 +110,7 @@ mod tests {
     use super::*;
 
     const FACTS: DrainFacts<'_> = DrainFacts {
+        first_pods: &BTreeSet::new(),
         own_namespace: "laminate",
         force: false,
         nodes_in_cluster: 2,
@@ -155,6 +168,17 @@ mod tests {
 
         assert_eq!(action(&pod(json!({})), forced), Some(PodAction::Evict));
         assert_eq!(action(&pod(json!({})), alone), None);
+    }
+
+    #[test]
+    fn a_replacement_that_lands_on_the_cordoned_node_stays() {
+        let facts = DrainFacts {
+            first_pods: &["old".to_owned()].into(),
+            ..FACTS
+        };
+
+        assert!(action(&pod(json!({"uid": "old"})), facts).is_some());
+        assert_eq!(action(&pod(json!({"uid": "new"})), facts), None);
     }
 
     #[test]

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
-use kube::{Resource, ResourceExt};
+use kube::ResourceExt;
 use serde_json::{Value, json};
 
 use super::inputs;
@@ -72,7 +72,6 @@ pub fn machine_config(
 
     let mut ours = MachineConfig::new(&name(&pool_name), &machine_config::resource());
     ours.metadata.labels = Some(labels(pool)?);
-    ours.owner_references_mut().extend(pool.owner_ref(&()));
     ours.data = json!({"spec": {"osImageURL": image}});
 
     for other in pools.iter().filter(|other| other.name_any() != pool_name) {

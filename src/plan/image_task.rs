@@ -20,7 +20,7 @@ use crate::api::error::{ErrorKind, StepError};
 use crate::api::layered_pool::{LayeredPool, LayeredPoolSpec};
 use crate::api::pool::MachineConfigPool;
 use crate::api::reference::ImageRef;
-use crate::api::revision::{BuiltImage, ImageMode};
+use crate::api::revision::{BuiltImage, ImageMode, Outcome, PoolRevision};
 use crate::api::wait::Wait;
 
 /// A stream of edits holds up an image for at most this many times `settle`.
@@ -124,6 +124,8 @@ impl Edits {
             facts.configs,
             spec.base_image,
             spec.packages,
+            spec.dockerfile,
+            spec.build_context,
             spec.build_inputs,
             spec.secret_paths,
             facts.dockerfile
@@ -173,7 +175,7 @@ impl ImageState {
         self.build_fault.clone_from(&report.fault);
         self.base.clone_from(&report.base);
         self.waiting_base.clone_from(&report.waiting_base);
-        self.warnings = warnings.to_vec();
+        self.warnings = [warnings, &report.warnings].concat();
 
         self.wait = match &report.outcome {
             BuildOutcome::Waiting(why) => Some(Wait::Base(why.clone())),
@@ -186,6 +188,32 @@ impl ImageState {
         self.newest = Some(image);
         self.warnings.extend(warnings);
         self.retriggered = retriggered;
+    }
+
+    /// The image whose build takes later edits, if a newer build fails. `None` until the history has
+    /// the newest image.
+    pub fn image_to_fall_back_on<'a>(
+        &self,
+        history: &'a History,
+        mode: ImageMode,
+    ) -> Option<&'a BuiltImage> {
+        let built = history.latest_built()?;
+        let is_behind = self
+            .newest
+            .as_ref()
+            .is_some_and(|newest| newest.image != *built.image());
+
+        // A build that broke nodes is not given to them again.
+        let is_failed = |revision: &PoolRevision| revision.outcome() == Outcome::Failed;
+        let good = match history.target() {
+            _ if !history.latest_attempt().is_some_and(is_failed) => built,
+            Some(target) if !is_failed(target) => target,
+            _ => history.last_good()?,
+        };
+
+        // Beside an MCO, the image has no configs to edit.
+        let has_configs = mode == ImageMode::DaemonSet && good.mode() == Some(mode);
+        (has_configs && !is_behind).then_some(&good.spec.product)
     }
 
     /// What to say if making the image takes long. `None` if the status has these inputs already,
@@ -341,6 +369,21 @@ mod tests {
 
         state.configs = "edited".into();
         assert_eq!(meanwhile(&state).unwrap().wait, Some(Wait::Publishing));
+    }
+
+    #[test]
+    fn edits_fall_back_on_the_last_image_that_did_not_fail_on_nodes() {
+        let image = |cluster: &mut Cluster, mode| {
+            let history = cluster.settle().history();
+            let good = ImageState::default().image_to_fall_back_on(&history, mode);
+            good.map(|good| good.image.clone())
+        };
+        let mut cluster = Cluster::running(1);
+        let twenty = Some(ImageRef::numbered(20));
+
+        assert_eq!(image(cluster.edit(20), ImageMode::DaemonSet), twenty);
+        assert_eq!(image(cluster.edit(29), ImageMode::DaemonSet), twenty);
+        assert_eq!(image(&mut cluster, ImageMode::MachineConfig), None);
     }
 
     #[test]

@@ -4,9 +4,12 @@
 
 use std::collections::BTreeSet;
 
+use jiff::Timestamp;
 use kube::ResourceExt;
 
+use super::rollout;
 use super::rollout::node::NodeView;
+use super::rollout::node_plan::{self, NodePlan};
 use crate::api::names;
 use crate::api::parsed::Parsed;
 use crate::api::pool::MachineConfigPool;
@@ -18,7 +21,7 @@ pub enum Membership {
     Orphan,
     /// Several custom pools select it.
     Contested(Vec<String>),
-    /// A pool that cannot be read may be its own.
+    /// Its own pool may be one that cannot be read, or one that will be made again.
     InDoubt {
         /// The pool that would have it otherwise.
         rival: Option<String>,
@@ -32,11 +35,38 @@ pub fn is_active(pool: &MachineConfigPool, has_override: bool) -> bool {
     pool.is_held() || pool.wants_restore() || has_override
 }
 
+/// The pools that are gone or going, and have not been forgotten. `settings` are the names of the
+/// LayeredPools.
+pub fn deleted(
+    pools: &[Parsed<MachineConfigPool>],
+    mut settings: BTreeSet<String>,
+) -> BTreeSet<String> {
+    for pool in staying(pools) {
+        settings.remove(&pool.name_any());
+    }
+    settings
+}
+
 pub fn of(
     node: &NodeView,
     pools: &[Parsed<MachineConfigPool>],
     active: &BTreeSet<String>,
+    deleted: &BTreeSet<String>,
 ) -> Membership {
+    let last_pool = node.labels.get(names::POOL).map(String::as_str);
+
+    if let Some(gone) = last_pool.filter(|pool| deleted.contains(*pool))
+        && let Some(heir) = heir(node, gone, pools, active, deleted)
+    {
+        return Membership::InDoubt {
+            rival: Some(heir.to_owned()),
+            problem: format!(
+                "its pool {gone} was deleted; make that again, or run `laminate forget {gone}` to \
+                 move the node to pool {heir}"
+            ),
+        };
+    }
+
     let primary = match node.primary_pool(pools.iter().map(|pool| pool.object.as_ref())) {
         Ok(primary) => primary,
         Err(rivals) => {
@@ -45,7 +75,6 @@ pub fn of(
     };
 
     // A selector that cannot be read may select any node. So each stays in the pool that it had.
-    let last_pool = node.labels.get(names::POOL).map(String::as_str);
     let unknown = pools
         .iter()
         .find(|pool| pool.problem.is_some() && pool.object.spec.node_selector.is_none());
@@ -70,7 +99,43 @@ pub fn of(
     }
 }
 
+/// What is done with a node that no pool manages: it is let go, or else ends the turn that it has.
+pub fn plan_unmanaged(node: &NodeView, membership: &Membership, now: Timestamp) -> NodePlan {
+    match membership {
+        Membership::Orphan => rollout::release_orphan(node, now),
+        _ => node_plan::hold(node),
+    }
+}
+
+/// The layered pool that would give the node another image, now that its own is `gone`.
+fn heir<'a>(
+    node: &NodeView,
+    gone: &str,
+    pools: &'a [Parsed<MachineConfigPool>],
+    active: &BTreeSet<String>,
+    deleted: &BTreeSet<String>,
+) -> Option<&'a str> {
+    const WORKER: &str = "worker";
+
+    match node.primary_pool(staying(pools)).ok()? {
+        Some(primary) => active.contains(primary).then_some(primary),
+        // Nodes of custom pools are workers too, and that pool may be the first to come back.
+        None => (gone != WORKER && deleted.contains(WORKER)).then_some(WORKER),
+    }
+}
+
+fn staying(pools: &[Parsed<MachineConfigPool>]) -> impl Iterator<Item = &MachineConfigPool> {
+    let pools = pools.iter().map(|pool| pool.object.as_ref());
+
+    pools.filter(|pool| pool.metadata.deletion_timestamp.is_none())
+}
+
 impl Membership {
+    /// Whether it may have laminate's marks, and has no pool's task to look after them.
+    pub fn is_unmanaged(&self) -> bool {
+        !matches!(self, Self::Pool(_) | Self::None)
+    }
+
     /// The pools whose status depends on it.
     pub fn pools(&self) -> &[String] {
         match self {
@@ -116,7 +181,37 @@ mod tests {
         node.labels
             .extend(last_pool.map(|pool| (names::POOL.into(), pool.into())));
 
-        of(&node, &pools, &["worker".to_owned()].into())
+        of(
+            &node,
+            &pools,
+            &["worker".to_owned()].into(),
+            &BTreeSet::new(),
+        )
+    }
+
+    #[test]
+    fn a_node_of_a_deleted_pool_goes_to_no_other_until_that_is_forgotten() {
+        let spec = json!({"nodeSelector": {"matchLabels": {"worker": ""}}});
+        let worker = json!({"metadata": {"name": "worker"}, "spec": spec});
+        let pools = [MachineConfigPool::parse(
+            serde_json::from_value(worker).unwrap(),
+        )];
+        let names = |names: &[&str]| names.iter().map(ToString::to_string).collect();
+
+        let mut node = NodeView::default();
+        node.labels.insert("worker".into(), String::new());
+        node.labels.insert(names::POOL.into(), "infra".into());
+        let with = |active, settings| of(&node, &pools, &active, &deleted(&pools, settings));
+
+        let held = with(names(&["worker"]), names(&["worker", "infra"]));
+        assert!(held.warning("a").unwrap().contains("laminate forget infra"));
+
+        let forgotten = with(names(&["worker"]), names(&["worker"]));
+        assert_eq!(forgotten, Membership::Pool("worker".into()));
+        assert_eq!(with(names(&[]), names(&["infra"])), Membership::Orphan);
+
+        let both = names(&["worker", "infra"]);
+        assert!(of(&node, &[], &names(&[]), &both).warning("a").is_some());
     }
 
     #[test]

@@ -99,6 +99,7 @@ fn build_inputs_hash_as_released() {
     let packages =
         recipe::packages_dockerfile(&["tcpdump".into()], Some("registry.example/ext:1")).unwrap();
     let packages = Inputs {
+        context: None,
         below: &ImageRef::numbered(1),
         dockerfile: packages.as_deref(),
         visible: &visible,
@@ -116,6 +117,7 @@ fn build_inputs_hash_as_released() {
     let config: BuildConfig = read(json!({"metadata": {}, "spec": {"strategy": strategy}}));
     let custom = recipe::custom_dockerfile("RUN echo a >/usr/share/a").unwrap();
     let custom = Inputs {
+        context: None,
         below: &ImageRef::numbered(2),
         dockerfile: custom.as_deref(),
         visible: &Rendered::default(),

@@ -17,8 +17,8 @@ rules:
 - {apiGroups: [machineconfiguration.openshift.io], resources: [machineconfigpools], verbs: [get, list, watch, patch]}
 - {apiGroups: [machineconfiguration.openshift.io], resources: [machineconfigpools/status], verbs: [patch]}
 - {apiGroups: [machineconfiguration.openshift.io], resources: [machineconfigpools/finalizers], verbs: [update]}
-- {apiGroups: [laminate.dev], resources: [layeredpools], verbs: [get, list, watch, create]}
-- {apiGroups: [laminate.dev], resources: [poolrevisions], verbs: [get, list, watch, create, patch, delete]}
+# Taking an owner off an object needs `delete`, here and for streams and BuildConfigs.
+- {apiGroups: [laminate.dev], resources: [layeredpools, poolrevisions], verbs: [get, list, watch, create, patch, delete]}
 - {apiGroups: [laminate.dev], resources: [layeredpools/status, poolrevisions/status], verbs: [patch]}
 # RBAC cannot limit `create` by name. It can change no CRD that exists.
 - {apiGroups: [apiextensions.k8s.io], resources: [customresourcedefinitions], verbs: [get, create]}
@@ -41,9 +41,8 @@ rules:
 - {apiGroups: [""], resources: [pods/log], verbs: [get]}
 - {apiGroups: [batch], resources: [jobs], verbs: [get, create, delete]}
 - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, create, update]}
-- {apiGroups: [laminate.dev, image.openshift.io], resources: [imagestreams], verbs: [get, list, watch, create, patch]}
-- {apiGroups: [laminate.dev, build.openshift.io], resources: [buildconfigs], verbs: [get, list, watch, create, patch]}
-- {apiGroups: [laminate.dev, build.openshift.io], resources: [builds], verbs: [get, list, watch, create, patch, delete]}
+- {apiGroups: [laminate.dev, image.openshift.io], resources: [imagestreams], verbs: [get, list, watch, create, patch, delete]}
+- {apiGroups: [laminate.dev, build.openshift.io], resources: [buildconfigs, builds], verbs: [get, list, watch, create, patch, delete]}
 - {apiGroups: [build.openshift.io], resources: [buildconfigs/instantiate, builds/docker], verbs: [create]}
 - {apiGroups: [image.openshift.io], resources: [imagestreammappings], verbs: [create]}
 - {apiGroups: [image.openshift.io], resources: [imagestreamtags], verbs: [delete]}

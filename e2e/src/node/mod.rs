@@ -190,7 +190,7 @@ impl Machine {
         fs::remove_file(self.file(name)).is_ok()
     }
 
-    fn report_boot(&self) -> Result<()> {
+    pub(crate) fn report_boot(&self) -> Result<()> {
         let boot_id = self.text(BOOT_ID).unwrap_or_default();
         kubelet::report(&self.api, &self.name, boot_id.trim(), self.is_up())?;
 

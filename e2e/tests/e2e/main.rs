@@ -10,6 +10,7 @@ mod built;
 mod configs;
 mod corpus;
 mod crashes;
+mod everyday;
 mod health;
 mod history;
 mod host;
@@ -91,7 +92,7 @@ fn the_demos_story_holds_and_a_pool_at_rest_is_not_written_to() -> Result<()> {
     laminate_e2e::story::tell(&lab, &|_| {})?;
 
     the_pool_and_its_nodes_report_the_image(&lab)?;
-    the_pool_owns_its_streams(&lab)?;
+    the_pool_has_its_streams(&lab)?;
     restarted_processes_write_nothing(&lab)
 }
 
@@ -109,13 +110,13 @@ fn the_pool_and_its_nodes_report_the_image(lab: &Lab) -> Result<()> {
     Ok(())
 }
 
-fn the_pool_owns_its_streams(lab: &Lab) -> Result<()> {
+fn the_pool_has_its_streams(lab: &Lab) -> Result<()> {
     let streams = lab.api.list("imagestreams")?;
-    let owned = streams
+    let labelled = streams
         .iter()
-        .filter(|stream| stream["metadata"]["ownerReferences"][0]["name"] == "worker");
+        .filter(|stream| stream["metadata"]["labels"]["laminate.dev/pool"] == "worker");
 
-    assert_eq!(owned.count(), 6);
+    assert_eq!(labelled.count(), 6);
     Ok(())
 }
 

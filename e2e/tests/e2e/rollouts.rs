@@ -97,6 +97,14 @@ fn a_blocked_drain_is_named_and_ends_with_its_revision(lab: &Lab) -> Result<()> 
     let message = lab.expect("InProgress", "web-budget")?;
     assert_has(&message, "pod default/web-");
 
+    wait_until("one node to be protected, and two to repel pods", || {
+        let nodes = json!(lab.api.list("nodes")?).to_string();
+        let protected = nodes.matches(r#""karpenter.sh/do-not-disrupt":"true""#);
+        let tainted = nodes.matches(r#""key":"laminate.dev/drained-soon""#);
+
+        Ok((protected.count(), tainted.count()) == (1, 2))
+    })?;
+
     lab.api.delete("machineconfigs", "50-a")?;
     lab.settle("worker")?;
     assert_eq!(cordoned_nodes(lab)?, Vec::<String>::new());
@@ -109,8 +117,8 @@ fn an_administrators_cordon_uses_up_budget_and_stays(lab: &Lab) -> Result<()> {
     lab.plane.kubectl(&["cordon", "node-2"]).run()?;
 
     lab.write_files("50-a", &[("/etc/a", "2")])?;
-    wait_until("node-2", || Ok(lab.nodes()[1].text("/etc/a").is_some()))?;
     lab.expect("InProgress", "maxUnavailable is 1, used by node-2")?;
+    assert_eq!(lab.nodes()[1].text("/etc/a"), None);
 
     lab.controller.restart()?;
     let two_nodes = json!({"spec": {"maxUnavailable": "67%"}});

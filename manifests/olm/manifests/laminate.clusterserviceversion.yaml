@@ -99,14 +99,6 @@ spec:
           - laminate.dev
           resources:
           - layeredpools
-          verbs:
-          - get
-          - list
-          - watch
-          - create
-        - apiGroups:
-          - laminate.dev
-          resources:
           - poolrevisions
           verbs:
           - get
@@ -355,21 +347,12 @@ spec:
           - watch
           - create
           - patch
+          - delete
         - apiGroups:
           - laminate.dev
           - build.openshift.io
           resources:
           - buildconfigs
-          verbs:
-          - get
-          - list
-          - watch
-          - create
-          - patch
-        - apiGroups:
-          - laminate.dev
-          - build.openshift.io
-          resources:
           - builds
           verbs:
           - get

@@ -152,16 +152,21 @@ pub fn start(
     let dockerfile = run.stage.dockerfile.as_deref().unwrap_or_default();
     let volumes: Vec<Value> = volumes.iter().map(Volume::to_json).collect();
 
+    let mut source = json!({
+        "dockerfile": recipe::pinned(dockerfile, &from.image, &run.stage.visible),
+        "images": null,
+        "configMaps": null,
+        "secrets": null,
+    });
+    build::add_context(&mut source, &run.stage.context);
+
     json!({
         "metadata": {"annotations": {
             build::INPUTS: run.inputs,
             build::ARCHITECTURES: from.architectures.join(","),
         }},
         "spec": {
-            "source": {
-                "dockerfile": recipe::pinned(dockerfile, &from.image, &run.stage.visible),
-                "images": null,
-            },
+            "source": source,
             "strategy": {"dockerStrategy": {
                 "from": {"kind": "DockerImage", "name": from.image},
                 "volumes": volumes,
@@ -228,9 +233,15 @@ fn snippet(log: &str) -> String {
     let last = &lines[lines.len().saturating_sub(SNIPPET_LINES)..];
     let clipped: Vec<String> = last
         .iter()
-        .map(|line| clip(line, SNIPPET_LINE_LIMIT))
+        .map(|line| clip(without_go_value(line), SNIPPET_LINE_LIMIT))
         .collect();
     clipped.join("\n")
+}
+
+/// buildah follows an unknown instruction with a dump of its own structure.
+fn without_go_value(line: &str) -> &str {
+    line.split_once(" &imagebuilder.Step{")
+        .map_or(line, |(words, _)| words)
 }
 
 #[cfg(test)]

@@ -131,6 +131,7 @@ impl Builds for OpenShift {
         request
             .annotations
             .insert(build::INPUTS, run.inputs.to_owned());
+        request.context.clone_from(&run.stage.context);
 
         self.instantiate(&run.stage.config, run.stage.dockerfile.as_deref(), request)
     }
@@ -250,18 +251,23 @@ fn check_architectures(run: StageRun<'_>, architectures: &[String]) -> Result<()
     Ok(())
 }
 
-/// OpenShift builds a BuildConfig's text as it is, so bare instructions need a Build made here.
+/// OpenShift builds a BuildConfig as it is. Bare instructions, and a Dockerfile or a context from
+/// the LayeredPool, need a Build made here.
 fn own_build(
     config: &BuildConfig,
     whole: Option<&str>,
     request: &BuildRequest,
     now: Timestamp,
 ) -> Option<Value> {
-    let whole = whole.filter(|whole| *whole != config.spec.dockerfile())?;
+    let whole = whole?;
+    if whole == config.spec.dockerfile() && request.context.is_empty() {
+        return None;
+    }
 
     let mut build = config.instantiate(config.last_version, request);
     build["metadata"]["name"] = json!(format!("{}-{:x}", config.name(), now.as_second()));
     build["spec"]["source"]["dockerfile"] = json!(whole);
+    build::add_context(&mut build["spec"]["source"], &request.context);
 
     Some(build)
 }

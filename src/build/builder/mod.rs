@@ -18,10 +18,12 @@ use self::tags::Lookups;
 use super::backend::{self, Builds};
 use super::workspace::Workspace;
 use crate::api::build::{self, Build};
+use crate::api::layered_pool::LayeredPoolSpec;
 use crate::api::pool::MachineConfigPool;
 use crate::api::reference::ImageRef;
 use crate::api::revision::BuiltImage;
 use crate::api::stream::{self, BUILT, CONTENT, CUSTOM, EXTERNAL, LATEST, Stream};
+use crate::cluster::sealing::ClusterKey;
 use crate::plan::build as decide;
 use crate::plan::build::action::Action;
 use crate::plan::build::base::{self, Base, Origin};
@@ -70,9 +72,10 @@ impl Builder {
     pub async fn ensure_objects(
         &self,
         pool: &MachineConfigPool,
+        spec: &LayeredPoolSpec,
         previous: Option<&BuiltImage>,
     ) -> Result<()> {
-        let actions = self.with_objects(|facts| objects::of_pool(facts, pool, previous));
+        let actions = self.with_objects(|facts| objects::of_pool(facts, pool, spec, previous));
 
         try_join_all(actions.iter().map(|action| self.execute(action)))
             .await
@@ -80,15 +83,19 @@ impl Builder {
     }
 
     /// Starts, follows and cancels the builds that the pool needs.
-    pub async fn build_stages(&self, facts: ImageFacts<'_>) -> Result<BuildReport> {
+    pub async fn build_stages(
+        &self,
+        facts: ImageFacts<'_>,
+        key: &ClusterKey,
+    ) -> Result<BuildReport> {
         let pool = facts.name();
 
         let external_base = stream::name(&pool, stream::EXTERNAL_BASE);
         self.follow_setting(&external_base, facts.layered.spec.base_image.as_deref())
             .await?;
-        self.with_objects(|objects| objects::check_none_lost(objects, &pool))?;
+        self.with_objects(|objects| objects::check_none_lost(objects, &pool, &facts.layered.spec))?;
 
-        let report = self.walk(&facts).await?;
+        let report = self.walk(&facts, key).await?;
 
         if let Some(why) = report.dead_end() {
             self.fail_unfinished(&pool, why).await?;
@@ -112,7 +119,7 @@ impl Builder {
             .await
     }
 
-    async fn walk(&self, facts: &ImageFacts<'_>) -> Result<BuildReport> {
+    async fn walk(&self, facts: &ImageFacts<'_>, key: &ClusterKey) -> Result<BuildReport> {
         let pool = facts.name();
 
         if let Some(outcome) = self.external(facts).await? {
@@ -141,7 +148,7 @@ impl Builder {
         let mut report = BuildReport::starting(&base, &stages);
 
         let Some(with_packages) = self
-            .pass_stage(&stages.of_packages, &base.image, &mut report)
+            .pass_stage(&stages.of_packages, &base.image, key, &mut report)
             .await?
         else {
             let above = self.builds_of(&stages.custom.config);
@@ -150,7 +157,7 @@ impl Builder {
             return Ok(report);
         };
         let Some(lower) = self
-            .pass_stage(&stages.custom, &with_packages, &mut report)
+            .pass_stage(&stages.custom, &with_packages, key, &mut report)
             .await?
         else {
             return Ok(report);
@@ -164,9 +171,10 @@ impl Builder {
         &self,
         stage: &Stage,
         below: &ImageRef,
+        key: &ClusterKey,
         report: &mut BuildReport,
     ) -> Result<Option<ImageRef>> {
-        let stage_report = self.run_stage(stage, below).await?;
+        let stage_report = self.run_stage(stage, below, key).await?;
 
         // A preview too must know of a rebuild, or it would name another image than the pool gets.
         let is_rebuilt =

@@ -2,28 +2,48 @@
 //!
 //! The back end runs the Builds, and `results` keeps what they make.
 
-use anyhow::Result;
+use anyhow::{Context as _, Result};
 use jiff::Timestamp;
 use serde_json::json;
 
 use super::Builder;
 use crate::api::build::{self, Build, BuildRequest};
+use crate::api::describe;
 use crate::api::reference::ImageRef;
+use crate::build::context;
 use crate::build::workspace::{StageRun, Workspace};
+use crate::cluster::is_outage;
+use crate::cluster::sealing::ClusterKey;
 use crate::image::layer;
 use crate::plan::build::action::StageAction;
+use crate::plan::build::context::digest;
 use crate::plan::build::inputs::Inputs;
 use crate::plan::build::stage::{self, StageFacts, StageReport, StageStep};
 use crate::plan::build::stages::Stage;
 
 impl Builder {
-    pub(super) async fn run_stage(&self, stage: &Stage, below: &ImageRef) -> Result<StageReport> {
+    pub(super) async fn run_stage(
+        &self,
+        stage: &Stage,
+        below: &ImageRef,
+        key: &ClusterKey,
+    ) -> Result<StageReport> {
         let Workspace {
             catalog, settings, ..
         } = &self.workspace;
         let config = catalog.configs.get(&stage.config);
 
+        if let Some(conflict) = &stage.conflict {
+            return Ok(stage::cannot_run(stage, conflict.clone()));
+        }
+        let context = match self.context_fingerprint(stage, key).await {
+            Ok(context) => context,
+            Err(error) if is_outage(&error) => return Err(error),
+            Err(error) => return Ok(stage::cannot_run(stage, describe(&error))),
+        };
+
         let inputs = Inputs {
+            context: context.as_deref(),
             below,
             dockerfile: stage.dockerfile.as_deref(),
             visible: &stage.visible,
@@ -62,6 +82,20 @@ impl Builder {
                 }
             }
         }
+    }
+
+    /// It goes into a tag, so that of a Secret must not let anyone test a guess.
+    async fn context_fingerprint(&self, stage: &Stage, key: &ClusterKey) -> Result<Option<String>> {
+        if stage.context.is_empty() {
+            return Ok(None);
+        }
+
+        let cluster = &self.workspace.catalog.kinds.cluster;
+        let files = context::read(cluster, &stage.context).await;
+        let files =
+            files.with_context(|| format!("LayeredPool {}: spec.buildContext", stage.pool))?;
+
+        Ok(Some(key.fingerprint(digest(&files).as_bytes())))
     }
 
     async fn execute_for_stage(&self, run: StageRun<'_>, action: &StageAction) -> Result<()> {

@@ -12,8 +12,10 @@ use serde_json::{Value, json};
 
 use super::verdict::{self, Progress};
 use super::work::{Places, Ulimits, Work, owner};
+use crate::api::build::Volume;
 use crate::api::names;
 use crate::cluster::unless;
+use crate::plan::build::context::Files;
 
 /// Within what every container runtime grants.
 const LIMITS: Ulimits = Ulimits {
@@ -21,6 +23,7 @@ const LIMITS: Ulimits = Ulimits {
     processes: 1024,
 };
 const LOG_LIMIT: i64 = 16 << 20;
+const CONTEXT: &str = "context";
 const AUTH_DIRECTORY: &str = "/build/auth";
 /// Without options, so that the kernel's overlay is used even where the image asks for FUSE.
 const BUILDAH: [&str; 3] = [
@@ -78,6 +81,7 @@ pub async fn remove(work: &Work<'_>) -> Result<()> {
 
 async fn create(work: &Work<'_>) -> Result<Progress> {
     let options = PostParams::default();
+    let context = work.context().await?;
 
     let files = serde_json::from_value(json!({"metadata": metadata(work), "data": work.files()}))?;
     let created = work
@@ -90,7 +94,7 @@ async fn create(work: &Work<'_>) -> Result<Progress> {
     match work
         .cluster
         .own::<Job>()
-        .create(&options, &serde_json::from_value(job(work))?)
+        .create(&options, &serde_json::from_value(job(work, &context))?)
         .await
     {
         Ok(_) => Ok(Progress::Pending("the Job was created".to_owned())),
@@ -123,11 +127,12 @@ async fn read_log(work: &Work<'_>, pod: &Pod) -> String {
     log
 }
 
-fn job(work: &Work<'_>) -> Value {
+fn job(work: &Work<'_>, context: &Files) -> Value {
     let settings = &work.settings.builds;
     let auth_file = format!("{AUTH_DIRECTORY}/.dockerconfigjson");
     let has_login = work.settings.registry.push_secret.is_some();
     let places = Places {
+        files: "/build/files",
         context: "/build/context",
         auth_file: has_login.then_some(&auth_file),
         volumes: "/build/volumes",
@@ -141,6 +146,10 @@ fn job(work: &Work<'_>) -> Value {
         mounts.push(json!({"name": source["name"], "mountPath": path}));
         volumes.push(source);
     }
+
+    // The top of such a volume has the kubelet's links, and only a directory in it has plain files.
+    mounts.push(json!({"name": CONTEXT, "mountPath": places.context, "subPath": CONTEXT}));
+    volumes.push(context_volume(&work.build.spec.context(), context));
 
     let mut node_selector = match &work.build.spec.node_selector {
         Some(own) => json!(own),
@@ -194,7 +203,7 @@ fn volume_sources(work: &Work<'_>, places: &Places<'_>) -> Vec<(String, Value)> 
 
     let mut sources = vec![
         ("/var/lib/containers".to_owned(), json!({"emptyDir": {}})),
-        (places.context.to_owned(), config_map(&work.name())),
+        (places.files.to_owned(), config_map(&work.name())),
     ];
     if let Some(login) = &work.settings.registry.push_secret {
         sources.push((AUTH_DIRECTORY.to_owned(), secret(login)));
@@ -210,6 +219,30 @@ fn volume_sources(work: &Work<'_>, places: &Places<'_>) -> Vec<(String, Value)> 
     }
 
     sources
+}
+
+fn context_volume(sources: &[Volume], files: &Files) -> Value {
+    if files.is_empty() {
+        return json!({"name": CONTEXT, "emptyDir": {}});
+    }
+
+    let mut projections = Vec::new();
+    for (index, source) in sources.iter().enumerate() {
+        let items: Vec<Value> = files
+            .iter()
+            .filter(|(_, file)| file.source == index)
+            .map(|(path, file)| json!({"key": file.key, "path": format!("{CONTEXT}/{path}")}))
+            .collect();
+
+        let kind = if source.is_secret {
+            "secret"
+        } else {
+            "configMap"
+        };
+        projections.push(json!({kind: {"name": source.source, "items": items}}));
+    }
+
+    json!({"name": CONTEXT, "projected": {"sources": projections}})
 }
 
 fn container(
@@ -230,7 +263,7 @@ fn container(
     let mut variables = work.settings.proxy.clone();
     variables.insert(
         "CONTAINERS_REGISTRIES_CONF".to_owned(),
-        format!("{}/registries.conf", places.context),
+        format!("{}/registries.conf", places.files),
     );
     let variables: Vec<Value> = variables
         .iter()

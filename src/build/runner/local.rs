@@ -65,6 +65,7 @@ impl Local {
 
         let at = |name: &str| directory.path().join(name).display().to_string();
         let places = Places {
+            files: &at("files"),
             context: &at("context"),
             auth_file: Some(&at("auth.json")),
             volumes: &at("volumes"),
@@ -121,7 +122,7 @@ impl Local {
         command.envs(&work.settings.proxy);
         command.env(
             "CONTAINERS_REGISTRIES_CONF",
-            directory.join("context/registries.conf"),
+            directory.join("files/registries.conf"),
         );
 
         command
@@ -140,10 +141,21 @@ async fn write_inputs(work: &Work<'_>, directory: &Path) -> Result<()> {
         work.access.credentials.to_json(),
     )?;
 
+    let files = directory.join("files");
+    fs::create_dir(&files)?;
+    for (name, text) in work.files() {
+        fs::write(files.join(name), text)?;
+    }
+
     let context = directory.join("context");
     fs::create_dir(&context)?;
-    for (name, text) in work.files() {
-        fs::write(context.join(name), text)?;
+    for (path, file) in work.context().await? {
+        let path = context.join(path);
+        fs::create_dir_all(path.parent().unwrap_or(&context))?;
+
+        // As a kubelet would write it, whatever the umask.
+        fs::write(&path, file.bytes)?;
+        fs::set_permissions(&path, Permissions::from_mode(0o644))?;
     }
 
     for (index, volume) in work.build.spec.volumes().iter().enumerate() {

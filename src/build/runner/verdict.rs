@@ -25,6 +25,11 @@ pub fn of_build_step(log: &str) -> Progress {
             "FetchImageContentFailed",
             "an image could not be pulled".to_owned(),
         ),
+        Some(line) if line.contains("checking on sources under") => Progress::Failed(
+            "DockerBuildFailed",
+            "a file to copy is missing; supply it in spec.buildContext of the LayeredPool"
+                .to_owned(),
+        ),
         _ => Progress::Failed(
             "DockerBuildFailed",
             "a step failed; correct the Dockerfile or the packages, or start the build again"

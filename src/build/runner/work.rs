@@ -10,8 +10,10 @@ use serde_json::{Value, json};
 use crate::api::build::{Build, Volume};
 use crate::api::image_name::is_loopback;
 use crate::api::settings::Settings;
+use crate::build::context;
 use crate::cluster::Cluster;
 use crate::config::{paths, registries_conf};
+use crate::plan::build::context::Files;
 use crate::registry::access::Access;
 
 /// The repository, beside the image streams', that holds buildah's layer cache.
@@ -39,6 +41,8 @@ pub struct Work<'a> {
 /// Where buildah finds what it is given.
 pub(super) struct Places<'a> {
     /// Holds [`Work::files`].
+    pub files: &'a str,
+    /// Holds [`Work::context`].
     pub context: &'a str,
     pub auth_file: Option<&'a str>,
     /// Holds a directory for each of the Build's volumes, named by its index.
@@ -71,15 +75,7 @@ pub async fn contents(cluster: &Cluster, volume: &Volume) -> Result<BTreeMap<Str
         "the destinationPath {path} holds a colon or a comma; choose another"
     );
 
-    if volume.is_secret {
-        return cluster.secret(&volume.source).await;
-    }
-
-    let texts = cluster.config_map(&volume.source).await?;
-    Ok(texts
-        .into_iter()
-        .map(|(name, text)| (name, text.into_bytes()))
-        .collect())
+    context::entries(cluster, volume).await
 }
 
 impl Work<'_> {
@@ -99,6 +95,11 @@ impl Work<'_> {
             .spec
             .completion_deadline_seconds
             .unwrap_or(default)
+    }
+
+    /// What the Containerfile can copy.
+    pub(super) async fn context(&self) -> Result<Files> {
+        context::read(self.cluster, &self.build.spec.context()).await
     }
 
     /// The Containerfile, and the settings that buildah reads from files.
@@ -162,7 +163,7 @@ impl Work<'_> {
         }
 
         args.extend(registry_arguments(places));
-        args.push(format!("--file={}/Containerfile", places.context));
+        args.push(format!("--file={}/Containerfile", places.files));
         args.push(places.context.to_owned());
         args
     }
@@ -189,10 +190,10 @@ impl Work<'_> {
 }
 
 fn registry_arguments(places: &Places<'_>) -> Vec<String> {
-    let context = places.context;
+    let files = places.files;
     let mut args = vec![
-        format!("--cert-dir={context}"),
-        format!("--signature-policy={context}/policy.json"),
+        format!("--cert-dir={files}"),
+        format!("--signature-policy={files}/policy.json"),
     ];
 
     args.extend(places.auth_file.map(|file| format!("--authfile={file}")));

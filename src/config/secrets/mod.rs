@@ -5,7 +5,7 @@
 mod detect;
 mod patterns;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, bail};
 use aws_lc_rs::hmac;
@@ -49,6 +49,25 @@ pub fn take(rendered: &mut Rendered, extra: &Patterns, key: &[u8]) -> Result<Sec
     }
 
     Ok(secrets)
+}
+
+/// Those of the `known` secrets that the config has.
+pub fn named_in(rendered: &Rendered, mut known: Secrets) -> Secrets {
+    let mut ids = BTreeSet::new();
+
+    for entry in rendered.entries.values() {
+        if let Kind::Secret(id) = &entry.kind {
+            ids.insert(id);
+        }
+    }
+    for user in rendered.users.values() {
+        if let Some(Password::Secret(id)) = &user.password {
+            ids.insert(id);
+        }
+    }
+
+    known.retain(|id, _| ids.contains(id));
+    known
 }
 
 /// Removes the secrets from a config that no cluster will deliver them for, and says what they

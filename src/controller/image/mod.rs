@@ -1,13 +1,14 @@
 //! A pool's image task: it turns the pool's inputs into its newest image.
 //!
 //! ```text
-//! settle ─► render ─► build::builder ─► publish ─► restore ─► collect
+//! settle ─► render ─► build::builder ─► fallback ─► publish ─► restore ─► collect
 //! ```
 //!
 //! `plan::image_task` decides. The task writes no status: it sends an [`ImageState`] to the rollout
 //! task, with its errors in it.
 
 mod collect;
+mod fallback;
 mod publish;
 mod render;
 mod restore;
@@ -22,13 +23,14 @@ use tokio::time::{sleep, timeout};
 use tracing::Instrument;
 
 use self::collect::Collector;
+use self::fallback::Fallback;
 use self::publish::Publisher;
 use self::render::Renders;
 use super::context::Context;
 use super::errors::{self, classify};
 use super::wakeups::PoolWakeups;
 use crate::api::build::{self, Phase};
-use crate::api::error::StepError;
+use crate::api::error::{ErrorKind, StepError};
 use crate::api::layered_pool::LayeredPool;
 use crate::api::machine_config::MachineConfig;
 use crate::api::pool::MachineConfigPool;
@@ -65,6 +67,7 @@ struct ImageTask {
     hashed: Option<ObservedInputs>,
     edits: Edits,
     renders: Renders,
+    fallback: Fallback,
     publisher: Publisher,
     target_check: TargetCheck,
     collector: Collector,
@@ -105,6 +108,7 @@ pub async fn run(context: Arc<Context>, name: String, sender: watch::Sender<Arc<
         hashed: None,
         edits: Edits::default(),
         renders: Renders::new(context.settings()),
+        fallback: Fallback::default(),
         publisher: Publisher::default(),
         target_check: TargetCheck::default(),
         collector: Collector::default(),
@@ -223,7 +227,7 @@ impl ImageTask {
         let ensured = self
             .context
             .builder
-            .ensure_objects(job.pool, job.previous())
+            .ensure_objects(job.pool, &job.layered.spec, job.previous())
             .await;
         let made = match ensured {
             Err(error) => Err(classify(&error)),
@@ -314,10 +318,12 @@ impl ImageTask {
         &mut self,
         job: &Job<'_>,
     ) -> Result<(Arc<Prepared>, BuildReport), StepError> {
-        let context = &self.context;
+        let context = &Arc::clone(&self.context);
+        let key = context.key();
+        let key = key.ok_or(ErrorKind::Refused.error("there is no cluster key"))?;
         let prepared = self
             .renders
-            .of(context, job, &self.configs, &self.state.configs)
+            .of(job, &key, &self.configs, &self.state.configs)
             .await?;
 
         let facts = ImageFacts {
@@ -329,11 +335,17 @@ impl ImageTask {
             architectures: &self.architectures(job.layered),
             dockerfile: None,
         };
-        let report = context
+        let mut report = context
             .builder
-            .build_stages(facts)
+            .build_stages(facts, &key)
             .await
             .map_err(|error| classify(&error))?;
+
+        let good = self.state.image_to_fall_back_on(job.history, job.mode);
+        let prepared = self
+            .fallback
+            .apply(context, job, good, prepared, &mut report)
+            .await;
         self.state.record_stages(&report, &prepared.warnings);
 
         let published = self

@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Context as _, Result, ensure};
 use futures::FutureExt;
 use k8s_openapi::api::core::v1::ConfigMap;
+use kube::ResourceExt;
 use kube::api::PostParams;
-use kube::{Resource, ResourceExt};
 use serde_json::json;
 
 use crate::api::image_name::Name;
@@ -404,9 +404,7 @@ async fn seal(
         .with_context(|| format!("reading ConfigMap {name}"))?
         .is_none()
     {
-        let mut sealed = key.seal(&pool.name_any(), &prepared.secrets)?;
-        sealed.owner_references_mut().extend(pool.owner_ref(&()));
-
+        let sealed = key.seal(&pool.name_any(), &prepared.secrets)?;
         let created = config_maps.create(&PostParams::default(), &sealed).await;
         unless(409, created).with_context(|| format!("creating ConfigMap {name}"))?;
     }

@@ -12,8 +12,8 @@ use crate::api::error::{ErrorKind, StepError};
 use crate::api::machine_config::MachineConfig;
 use crate::api::settings::Settings;
 use crate::build::render::{Prepared, Renderer, input_of};
+use crate::cluster::sealing::ClusterKey;
 use crate::config::Input;
-use crate::controller::context::Context;
 use crate::controller::errors;
 use crate::plan::inputs;
 
@@ -36,46 +36,43 @@ impl Renders {
     /// `fingerprint` is that of the pool's share of the `configs`.
     pub(super) async fn of(
         &mut self,
-        context: &Context,
         job: &Job<'_>,
+        key: &ClusterKey,
         configs: &[Arc<MachineConfig>],
         fingerprint: &str,
     ) -> Rendering {
-        let key = json!([fingerprint, job.layered.spec.secret_paths, job.mode]).to_string();
+        let inputs = json!([fingerprint, job.layered.spec.secret_paths, job.mode]).to_string();
         if let Some((known, rendering)) = &self.last
-            && *known == key
+            && *known == inputs
         {
             return rendering.clone();
         }
 
-        let rendering = self.render(context, job, configs).await;
+        let rendering = self.render(job, key, configs).await;
 
         let may_pass = rendering
             .as_ref()
             .is_err_and(|error| error.kind != ErrorKind::Config);
         if !may_pass {
-            self.last = Some((key, rendering.clone()));
+            self.last = Some((inputs, rendering.clone()));
         }
         rendering
     }
 
     async fn render(
         &self,
-        context: &Context,
         job: &Job<'_>,
+        key: &ClusterKey,
         configs: &[Arc<MachineConfig>],
     ) -> Rendering {
         let name = job.pool.name_any();
-        let key = context
-            .key()
-            .ok_or(ErrorKind::Refused.error("there is no cluster key"))?;
 
         let configs = inputs::for_image(job.pool, job.mode, configs.to_vec());
         let inputs: Vec<Input> = configs.iter().map(|config| input_of(config)).collect();
 
         let prepared = self
             .renderer
-            .prepare(&name, &job.layered.spec, &inputs, &key)
+            .prepare(&name, &job.layered.spec, &inputs, key)
             .await;
         let mut prepared = prepared.map_err(|error| errors::of_render(&error))?;
         prepared

@@ -3,7 +3,7 @@
 //! `plan::drain` says what is done with each pod. A drain's progress is a fact of the pool's next
 //! pass.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -79,10 +79,11 @@ impl Drains {
 impl Drainer {
     async fn run(self) {
         let started = Instant::now();
+        let mut first_pods = None;
 
         loop {
             let now = self
-                .evict_all()
+                .evict_all(&mut first_pods)
                 .await
                 .unwrap_or_else(|error| Drain::Evicting(Some(describe(&error))));
 
@@ -98,7 +99,7 @@ impl Drainer {
         }
     }
 
-    async fn evict_all(&self) -> Result<Drain> {
+    async fn evict_all(&self, first_pods: &mut Option<BTreeSet<String>>) -> Result<Drain> {
         let cluster = &self.context.cluster;
         let on_node = ListParams::default().fields(&format!("spec.nodeName={}", self.node));
         let pods = cluster
@@ -108,6 +109,8 @@ impl Drainer {
             .context("listing its pods")?;
 
         let facts = DrainFacts {
+            first_pods: first_pods
+                .get_or_insert_with(|| pods.iter().filter_map(ResourceExt::uid).collect()),
             own_namespace: &cluster.namespace,
             force: self.force,
             nodes_in_cluster: self.context.caches.nodes.len(),

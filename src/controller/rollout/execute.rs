@@ -8,11 +8,13 @@ use std::time::Duration;
 use anyhow::Result;
 use jiff::Timestamp;
 use kube::Resource;
+use serde_json::json;
 use tokio::time::timeout;
 
 use super::observe::Memory;
 use crate::api::describe;
 use crate::api::event::Event;
+use crate::api::layered_pool::{LayeredPool, LayeredPoolSpec};
 use crate::api::reference::ImageRef;
 use crate::api::revision::{BuiltImage, PoolRevision};
 use crate::controller::context::Context;
@@ -37,7 +39,12 @@ pub async fn step(
     let pool = facts.name();
 
     match step {
-        PoolStep::CreateSettings(layered) => caches.layered.create(&layered).await.map(drop),
+        PoolStep::CreateSettings => {
+            let mut empty = json!(LayeredPool::new(&pool, LayeredPoolSpec::default()));
+            empty["spec"] = json!({});
+            caches.layered.apply(&pool, &empty).await.map(drop)
+        }
+        PoolStep::PutSettingsBack(layered) => caches.layered.create(&layered).await.map(drop),
         PoolStep::AddRevision(entry) => add_revision(context, facts, *entry).await,
         PoolStep::UpdateSources { revision, patch } => {
             let name = PoolRevision::name_for(&pool, revision);

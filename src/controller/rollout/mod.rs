@@ -19,7 +19,7 @@ use tracing::Instrument;
 use tracing::field::Empty;
 
 use self::drain::Drains;
-pub use self::nodes::release_orphans;
+pub use self::nodes::tend_unmanaged;
 use self::observe::Memory;
 use super::context::Context;
 use super::errors;

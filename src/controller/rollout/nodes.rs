@@ -1,27 +1,27 @@
 //! Sends the patches of `plan::rollout::patch` to the Nodes.
 //!
-//! Nodes with laminate's marks and no layered pool have no rollout task, so a loop here lets them
-//! go.
+//! Nodes with laminate's marks and no layered pool have no rollout task, so a loop here looks after
+//! them.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context as _, Result};
+use anyhow::Result;
 use futures::{FutureExt, StreamExt, stream};
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::{Node, ObjectReference};
+use k8s_openapi::api::core::v1::ObjectReference;
 use serde_json::{Value, json};
 use tokio::sync::Semaphore;
 use tracing::Instrument;
 
+use crate::api::describe;
 use crate::api::node::Report;
-use crate::api::{describe, names};
 use crate::cluster::backoff::Backoff;
 use crate::controller::context::Context;
+use crate::plan::membership;
 use crate::plan::mode::NodeUpdater;
 use crate::plan::pool::facts::PoolFacts;
 use crate::plan::pool::step::PoolPlan;
-use crate::plan::rollout;
 use crate::plan::rollout::node::NodeView;
 use crate::plan::rollout::node_plan::NodePlan;
 use crate::plan::rollout::patch::{self, NodePatch, Orders};
@@ -30,7 +30,7 @@ const PARALLEL_WRITES: usize = 16;
 /// Of all pools together, since each write under way has a connection of its own.
 static WRITERS: Semaphore = Semaphore::const_new(2 * PARALLEL_WRITES);
 
-const ORPHAN_RESYNC: Duration = Duration::from_secs(60);
+const UNMANAGED_RESYNC: Duration = Duration::from_secs(60);
 
 pub async fn write_pool(context: &Context, facts: &PoolFacts, plan: &PoolPlan) -> Result<()> {
     let Some(planned) = &plan.nodes else {
@@ -43,14 +43,14 @@ pub async fn write_pool(context: &Context, facts: &PoolFacts, plan: &PoolPlan) -
     write_all(context, &facts.nodes, planned, plan.orders(facts, &grant)).await
 }
 
-pub async fn release_orphans(context: Arc<Context>) -> Result<()> {
-    let mut backoff = Backoff::new(Duration::from_secs(1), ORPHAN_RESYNC);
+pub async fn tend_unmanaged(context: Arc<Context>) -> Result<()> {
+    let mut backoff = Backoff::new(Duration::from_secs(1), UNMANAGED_RESYNC);
 
     loop {
-        let pause = match release_once(&context).await {
+        let pause = match tend_once(&context).await {
             Ok(()) => {
                 backoff.reset();
-                ORPHAN_RESYNC
+                UNMANAGED_RESYNC
             }
             Err(error) => {
                 tracing::warn!("{}", describe(&error));
@@ -58,20 +58,28 @@ pub async fn release_orphans(context: Arc<Context>) -> Result<()> {
             }
         };
 
-        let _ = tokio::time::timeout(pause, context.wakeups.orphans.notified()).await;
+        let _ = tokio::time::timeout(pause, context.wakeups.unmanaged.notified()).await;
     }
 }
 
-async fn release_once(context: &Context) -> Result<()> {
+async fn tend_once(context: &Context) -> Result<()> {
     if context.mode().updater != NodeUpdater::Daemon {
         return Ok(());
     }
 
-    let nodes = context.members.orphans(&context.caches.nodes);
-    let planned: Vec<NodePlan> = nodes
-        .iter()
-        .map(|node| rollout::release_orphan(node, Timestamp::now()))
-        .collect();
+    let mut nodes = Vec::new();
+    let mut planned = Vec::new();
+    for (name, membership) in context.members.unmanaged() {
+        if let Some(node) = context.caches.nodes.get(&name) {
+            planned.push(membership::plan_unmanaged(
+                &node,
+                &membership,
+                Timestamp::now(),
+            ));
+            nodes.push(node);
+        }
+    }
+
     let orders = Orders {
         template: None,
         image: None,
@@ -113,14 +121,6 @@ async fn write(
     let _permit = WRITERS.acquire().await?;
     let mut body = merge_patch(&patch);
 
-    if patch.removes_taint {
-        let whole = context.cluster.all::<Node>().get(&node.name).await;
-        remove_taint(
-            &mut body,
-            whole.with_context(|| format!("reading Node {}", node.name))?,
-        );
-    }
-
     if patch.needs_same_version {
         match context.caches.nodes.versioned(&node.name) {
             Some((version, now)) if *now == *node => {
@@ -143,18 +143,12 @@ fn merge_patch(patch: &NodePatch) -> Value {
     let mut body = json!({"metadata": {"annotations": patch.annotations, "labels": patch.labels}});
 
     if let Some(is_unschedulable) = patch.unschedulable {
-        body["spec"] = json!({"unschedulable": is_unschedulable.then_some(true)});
+        body["spec"]["unschedulable"] = json!(is_unschedulable.then_some(true));
+    }
+    if let Some(taints) = &patch.taints {
+        body["spec"]["taints"] = json!(taints);
     }
     body
-}
-
-/// The list is written whole, and so only to the Node as it was read.
-fn remove_taint(body: &mut Value, node: Node) {
-    let mut taints = node.spec.and_then(|spec| spec.taints).unwrap_or_default();
-    taints.retain(|taint| taint.key != names::UNCONFIGURED_TAINT);
-
-    body["spec"]["taints"] = json!(taints);
-    body["metadata"]["resourceVersion"] = json!(node.metadata.resource_version);
 }
 
 /// Kubelets give a Node's name as its UID in events, and `kubectl describe` looks for that.

@@ -19,6 +19,8 @@ pub struct Inputs<'a> {
     pub config: Option<&'a BuildConfig>,
     /// Those of the installation's settings.
     pub volumes: &'a [Volume],
+    /// A fingerprint of the files in the build's context, if it has one.
+    pub context: Option<&'a str>,
 }
 
 impl Inputs<'_> {
@@ -26,15 +28,16 @@ impl Inputs<'_> {
         let visible = sha256_hex(&self.visible.to_bytes());
         let options = [self.option("buildArgs"), self.option("volumes")];
         let volumes: Vec<Value> = self.volumes.iter().map(Volume::to_json).collect();
-        let all = json!([
-            self.below.digest(),
-            self.dockerfile,
-            visible,
-            options,
-            volumes
-        ]);
+        let mut all = vec![
+            json!(self.below.digest()),
+            json!(self.dockerfile),
+            json!(visible),
+            json!(options),
+            json!(volumes),
+        ];
+        all.extend(self.context.map(Value::from));
 
-        format!("{:.32}", sha256_hex(all.to_string().as_bytes()))
+        format!("{:.32}", sha256_hex(json!(all).to_string().as_bytes()))
     }
 
     /// The items of a list in `dockerStrategy`, as they are stored.

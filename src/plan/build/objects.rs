@@ -7,13 +7,14 @@
 use std::sync::Arc;
 
 use anyhow::{Result, bail};
-use kube::{Resource, ResourceExt};
+use kube::ResourceExt;
 use serde_json::{Value, json};
 
 use super::action::Action;
 use super::facts::Streams;
 use super::{base, recipe};
 use crate::api::build::{self, BuildConfig, Platform, Volume};
+use crate::api::layered_pool::LayeredPoolSpec;
 use crate::api::names::{self, RECREATED};
 use crate::api::pool::MachineConfigPool;
 use crate::api::revision::BuiltImage;
@@ -35,6 +36,7 @@ pub struct ObjectFacts<'a> {
 pub fn of_pool(
     facts: &ObjectFacts<'_>,
     pool: &MachineConfigPool,
+    spec: &LayeredPoolSpec,
     previous: Option<&BuiltImage>,
 ) -> Vec<Action> {
     let pool_name = pool.name_any();
@@ -58,17 +60,19 @@ pub fn of_pool(
         }
     }
 
+    let is_in_spec = spec.dockerfile.is_some();
     for suffix in [CONTENT, CUSTOM] {
         let name = build::config_name(&pool_name, suffix);
         match (facts.configs)(&name) {
             None => {
-                let was_input = suffix == CUSTOM && previous.is_some_and(has_custom_build);
+                let was_input =
+                    suffix == CUSTOM && !is_in_spec && previous.is_some_and(has_custom_build);
                 actions.push(Action::CreateConfig(marked(
                     new_config(facts, pool, suffix),
                     was_input,
                 )));
             }
-            Some(config) if is_marked(&config) && has_dockerfile(&config) => {
+            Some(config) if is_marked(&config) && (is_in_spec || has_dockerfile(&config)) => {
                 actions.push(Action::PatchConfig(name, unmark()));
             }
             Some(_) => {}
@@ -87,7 +91,7 @@ pub fn of_cluster(facts: &ObjectFacts<'_>) -> Option<Action> {
 }
 
 /// Refuses to build while an input is known to be lost.
-pub fn check_none_lost(facts: &ObjectFacts<'_>, pool: &str) -> Result<()> {
+pub fn check_none_lost(facts: &ObjectFacts<'_>, pool: &str, spec: &LayeredPoolSpec) -> Result<()> {
     let lost = |kind: &str, name: &str, what: &str| {
         bail!(
             "{kind} {name} was deleted, and {what} with it; put that back, or to go on without it \
@@ -105,7 +109,8 @@ pub fn check_none_lost(facts: &ObjectFacts<'_>, pool: &str) -> Result<()> {
     }
 
     let name = build::config_name(pool, CUSTOM);
-    if (facts.configs)(&name).is_some_and(|config| is_marked(&config) && !has_dockerfile(&config)) {
+    let is_empty = |config: Arc<BuildConfig>| is_marked(&config) && !has_dockerfile(&config);
+    if spec.dockerfile.is_none() && (facts.configs)(&name).is_some_and(is_empty) {
         return lost("BuildConfig", &name, "the pool's Dockerfile");
     }
 
@@ -239,17 +244,14 @@ fn new_object(
     pool: Option<&MachineConfigPool>,
 ) -> Value {
     let mut labels = json!({names::MANAGED_BY: names::MANAGER});
-    let mut owners = Vec::new();
-
     if let Some(pool) = pool {
         labels[names::POOL] = json!(pool.name_any());
-        owners.extend(pool.controller_owner_ref(&()));
     }
 
     json!({
         "apiVersion": facts.platform.resource(kind).api_version,
         "kind": kind,
-        "metadata": {"name": name, "labels": labels, "ownerReferences": owners},
+        "metadata": {"name": name, "labels": labels},
     })
 }
 
@@ -276,12 +278,16 @@ mod tests {
         let pool = MachineConfigPool::new("worker", Default::default());
 
         with_config(config, |facts| {
-            of_pool(facts, &pool, Some(previous)).pop().unwrap()
+            of_pool(facts, &pool, &LayeredPoolSpec::default(), Some(previous))
+                .pop()
+                .unwrap()
         })
     }
 
     fn check(config: &Value) -> Result<()> {
-        with_config(Some(config), |facts| check_none_lost(facts, "worker"))
+        with_config(Some(config), |facts| {
+            check_none_lost(facts, "worker", &LayeredPoolSpec::default())
+        })
     }
 
     #[test]

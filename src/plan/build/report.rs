@@ -11,6 +11,7 @@ use super::stage::{self, StageReport, StageState};
 use super::stages::{Selection, Stage, Stages};
 use crate::api::build::{Build, Platform};
 use crate::api::reference::ImageRef;
+use crate::api::revision::BuiltImage;
 use crate::config::rendered::Rendered;
 
 #[derive(Default)]
@@ -23,6 +24,9 @@ pub struct BuildReport {
     /// A build that failed. If an earlier one of the same inputs did not, the pool goes on with
     /// that.
     pub fault: Option<String>,
+    /// With [`BuildOutcome::Failed`]: what tells this failure from that of other inputs.
+    pub failure_id: Option<String>,
+    pub warnings: Vec<String>,
     /// Whether the last build was started by hand.
     pub retriggered: bool,
     /// Whether a rebuild was asked for under this release, and so its corrections are wanted.
@@ -92,6 +96,7 @@ impl BuildReport {
             waiting_base: base.waiting.clone(),
             packages: stages.packages.clone(),
             dockerfile: stages.custom.dockerfile.clone(),
+            warnings: stages.warnings.clone(),
             ..Self::default()
         }
     }
@@ -114,7 +119,10 @@ impl BuildReport {
                 config: stage.config.clone(),
                 doing,
             },
-            StageState::Failed => BuildOutcome::Failed,
+            StageState::Failed => {
+                self.failure_id = report.failure_id;
+                BuildOutcome::Failed
+            }
         };
         None
     }
@@ -139,6 +147,35 @@ impl BuildReport {
             rendered: Box::new(stages.rendered),
         };
         self
+    }
+
+    /// After a failure: `rendered` is to go on the build that `good` stands on. The fault stays.
+    pub fn fall_back_on(&mut self, good: &BuiltImage, rendered: Rendered) {
+        let Some(lower) = &good.lower else {
+            return;
+        };
+        let stream = good
+            .image
+            .repository()
+            .rsplit('/')
+            .next()
+            .unwrap_or_default();
+
+        *self = Self {
+            base: good.base.clone(),
+            waiting_base: self.waiting_base.take(),
+            packages: good.packages.clone(),
+            packages_image: good.packages_image.clone(),
+            fault: self.fault.take(),
+            warnings: std::mem::take(&mut self.warnings),
+            poll: self.poll,
+            outcome: BuildOutcome::Lower {
+                image: lower.clone(),
+                stream: stream.to_owned(),
+                rendered: Box::new(rendered),
+            },
+            ..Self::default()
+        };
     }
 
     pub fn has_image(&self) -> bool {

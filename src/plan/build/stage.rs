@@ -23,6 +23,8 @@ use crate::image::layer;
 const FIRST_RETRY_SECONDS: u64 = 10;
 const SHORTEST_POLL: Duration = Duration::from_millis(250);
 const LONGEST_POLL: Duration = Duration::from_secs(5);
+/// How soon an edit of a build's context is noticed. The controller may not watch Secrets.
+const CONTEXT_POLL: Duration = Duration::from_secs(3);
 
 pub struct StageFacts<'a> {
     pub stage: &'a Stage,
@@ -50,6 +52,8 @@ pub enum StageStep {
 #[derive(Debug, Default, PartialEq)]
 pub struct StageReport {
     pub state: StageState,
+    /// The same for each failure of the same inputs.
+    pub failure_id: Option<String>,
     /// How the last Build of these inputs failed.
     pub fault: Option<String>,
     /// Whether that Build was started by hand, and succeeded.
@@ -83,9 +87,30 @@ pub fn next(facts: &StageFacts<'_>) -> StageStep {
         return StageStep::Rest(building(build, facts.now));
     }
 
-    match facts.result {
-        Some(result) => conclude(facts, result.as_ref()),
-        None => StageStep::LookUpResult,
+    let Some(result) = facts.result else {
+        return StageStep::LookUpResult;
+    };
+
+    let mut step = conclude(facts, result.as_ref());
+    if let StageStep::Rest(report) = &mut step
+        && !facts.stage.context.is_empty()
+    {
+        report.poll = Some(
+            report
+                .poll
+                .map_or(CONTEXT_POLL, |poll| poll.min(CONTEXT_POLL)),
+        );
+    }
+    step
+}
+
+/// For a stage whose inputs are not known. Its last result must not be taken for current.
+pub fn cannot_run(stage: &Stage, fault: String) -> StageReport {
+    StageReport {
+        failure_id: Some(format!("{:?} {fault}", stage.dockerfile)),
+        fault: Some(fault),
+        poll: Some(CONTEXT_POLL),
+        ..StageReport::default()
     }
 }
 
@@ -227,6 +252,7 @@ fn conclude(facts: &StageFacts<'_>, result: Option<&ImageRef>) -> StageStep {
     let failed = last.filter(|build| build.has_failed() && !is_harmless(build));
 
     let mut report = StageReport {
+        failure_id: failed.map(|_| facts.inputs.to_owned()),
         fault: failed.map(|build| build.failure()),
         retriggered: last
             .is_some_and(|build| build.phase() == Phase::Complete && !build.is_automatic()),

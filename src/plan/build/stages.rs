@@ -6,8 +6,8 @@
 use anyhow::{Context, Result, bail};
 
 use super::facts::ImageFacts;
-use super::recipe;
-use crate::api::build::{self, BuildConfig, Platform};
+use super::{context, recipe};
+use crate::api::build::{self, BuildConfig, Platform, Volume};
 use crate::api::names;
 use crate::api::pool::MachineConfigPool;
 use crate::api::settings::Settings;
@@ -32,6 +32,8 @@ pub struct Stages {
     pub stream: String,
     /// The config to append on top.
     pub rendered: Rendered,
+    /// Of what the user has declared to no effect.
+    pub warnings: Vec<String>,
 }
 
 #[derive(Debug, Default)]
@@ -41,6 +43,10 @@ pub struct Stage {
     pub stream: String,
     /// A whole file that starts from `configs`. `None` if there is nothing to do.
     pub dockerfile: Option<String>,
+    /// Why it is not known which Dockerfile is meant.
+    pub conflict: Option<String>,
+    /// What the Dockerfile can copy.
+    pub context: Vec<Volume>,
     /// The config files to add to the image below first.
     pub visible: Rendered,
     pub architectures: Vec<String>,
@@ -116,6 +122,10 @@ pub fn list(
     let mut custom = stage(CUSTOM, None);
     if selection != Selection::Content {
         custom.dockerfile = custom_dockerfile(facts, &custom.config, config, platform)?;
+        custom.conflict = conflict(facts, config, &custom);
+    }
+    if custom.dockerfile.is_some() {
+        custom.context = context::sources(spec).with_context(in_pool)?;
     }
     custom.is_followed = custom.dockerfile.is_some() || selection == Selection::Custom;
 
@@ -139,6 +149,7 @@ pub fn list(
     };
     Ok(Stages {
         stream: last.stream.clone(),
+        warnings: Vec::from_iter(unused_context(facts, &custom)),
         packages,
         of_packages,
         custom,
@@ -156,10 +167,12 @@ fn custom_dockerfile(
         bail!("{problem}");
     }
 
-    let own = config.map(|config| config.spec.dockerfile());
-    let text = facts.dockerfile.or(own).unwrap_or_default();
-    let dockerfile = recipe::custom_dockerfile(text)
-        .with_context(|| format!("BuildConfig {name}: spec.source.dockerfile"))?;
+    let dockerfile = match &facts.layered.spec.dockerfile {
+        Some(text) => recipe::custom_dockerfile(text)
+            .with_context(|| format!("LayeredPool {}: spec.dockerfile", facts.name()))?,
+        None => recipe::custom_dockerfile(text_of_config(facts, config))
+            .with_context(|| format!("BuildConfig {name}: spec.source.dockerfile"))?,
+    };
 
     if let Some(field) = config.and_then(|config| config.spec.foreign_field())
         && dockerfile.is_some()
@@ -172,6 +185,44 @@ fn custom_dockerfile(
     }
 
     Ok(dockerfile)
+}
+
+fn text_of_config<'a>(facts: &ImageFacts<'a>, config: Option<&'a BuildConfig>) -> &'a str {
+    let stored = config.map(|config| config.spec.dockerfile());
+
+    facts.dockerfile.or(stored).unwrap_or_default()
+}
+
+/// Two people may each believe that theirs is built.
+fn conflict(
+    facts: &ImageFacts<'_>,
+    config: Option<&BuildConfig>,
+    custom: &Stage,
+) -> Option<String> {
+    facts.layered.spec.dockerfile.as_ref()?;
+    let of_config = recipe::custom_dockerfile(text_of_config(facts, config)).ok()??;
+
+    let is_same = custom.dockerfile.as_deref().map(str::trim) == Some(of_config.trim());
+    (!is_same).then(|| {
+        format!(
+            "LayeredPool {} has spec.dockerfile, and BuildConfig {} has another in \
+             spec.source.dockerfile; remove one of them",
+            facts.name(),
+            custom.config
+        )
+    })
+}
+
+fn unused_context(facts: &ImageFacts<'_>, custom: &Stage) -> Option<String> {
+    let is_unused = !facts.layered.spec.build_context.is_empty() && custom.dockerfile.is_none();
+
+    is_unused.then(|| {
+        format!(
+            "LayeredPool {}: spec.buildContext is not used, since no Dockerfile is built; set \
+             spec.dockerfile",
+            facts.name()
+        )
+    })
 }
 
 #[cfg(test)]
@@ -268,6 +319,26 @@ pub mod tests {
             .labels_mut()
             .insert(names::SELECTED_IMAGE_STREAM.into(), CONTENT.into());
         assert_eq!(inputs.stages(source).unwrap().stream, "worker-mco-content");
+    }
+
+    #[test]
+    fn two_dockerfiles_are_a_conflict_unless_they_say_the_same() {
+        let mut inputs = Inputs::default();
+        inputs.layered.spec.dockerfile = Some("RUN a\n".into());
+        let beside = |text: &str| inputs.stages(json!({"dockerfile": text})).unwrap().custom;
+
+        assert_eq!(beside("").dockerfile.unwrap(), "FROM configs\nRUN a\n");
+        assert_eq!(beside("").conflict, None);
+        assert_eq!(beside("FROM configs\nRUN a").conflict, None);
+        assert!(beside("RUN b").conflict.unwrap().contains("remove one"));
+    }
+
+    #[test]
+    fn a_context_without_a_dockerfile_is_named() {
+        let mut inputs = Inputs::default();
+        inputs.layered.spec.build_context = vec![Default::default()];
+
+        assert!(inputs.stages(json!({})).unwrap().warnings[0].contains("buildContext"));
     }
 
     #[test]

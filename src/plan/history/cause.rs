@@ -5,6 +5,7 @@
 use std::collections::BTreeMap;
 
 use super::Newest;
+use crate::api::reference::ImageRef;
 use crate::api::revision::{BuiltImage, Trigger};
 use crate::api::some_of;
 
@@ -27,14 +28,25 @@ pub fn of(previous: Option<&BuiltImage>, newest: Newest<'_>) -> (Trigger, String
         return (Trigger::Config, "external image removed".to_owned());
     }
 
-    let (triggers, words): (Vec<Trigger>, Vec<String>) =
-        changed_inputs(old, new).into_iter().unzip();
-    if let Some(trigger) = triggers.first() {
-        return (*trigger, words.join("; "));
+    let mut causes = changed_inputs(old, new);
+
+    // A new base or package explains a new build. An edit of a config does not.
+    let is_only_edited = causes
+        .iter()
+        .all(|(trigger, _)| *trigger == Trigger::Config);
+    if causes.is_empty() || (is_only_edited && !is_same(&old.lower, &new.lower)) {
+        let (trigger, words) = other_cause(old, newest);
+        causes.push((trigger, words.to_owned()));
     }
 
-    let (trigger, words) = other_cause(old, newest);
-    (trigger, words.to_owned())
+    let (triggers, words): (Vec<Trigger>, Vec<String>) = causes.into_iter().unzip();
+    let trigger = triggers.first().copied().unwrap_or(Trigger::Config);
+    (trigger, words.join("; "))
+}
+
+/// Wherever they are stored.
+fn is_same(old: &Option<ImageRef>, new: &Option<ImageRef>) -> bool {
+    old.as_ref().map(ImageRef::digest) == new.as_ref().map(ImageRef::digest)
 }
 
 fn changed_inputs(old: &BuiltImage, new: &BuiltImage) -> Vec<(Trigger, String)> {
@@ -44,7 +56,7 @@ fn changed_inputs(old: &BuiltImage, new: &BuiltImage) -> Vec<(Trigger, String)> 
         causes.push((Trigger::Config, edits(old, new)));
     }
     if let Some(base) = &new.base
-        && new.base != old.base
+        && !is_same(&old.base, &new.base)
     {
         causes.push((Trigger::Base, format!("base updated to {}", base.short())));
     }
@@ -55,7 +67,7 @@ fn changed_inputs(old: &BuiltImage, new: &BuiltImage) -> Vec<(Trigger, String)> 
     causes
 }
 
-/// With the same configs, base and packages.
+/// With the same base and packages.
 fn other_cause(old: &BuiltImage, newest: Newest<'_>) -> (Trigger, &'static str) {
     let new = newest.product;
     let is_custom = |built: &BuiltImage| built.image.repository().ends_with("-custom");
@@ -126,7 +138,6 @@ fn fingerprints(built: &BuiltImage) -> BTreeMap<&str, &str> {
 mod tests {
     use super::super::tests::product;
     use super::*;
-    use crate::api::reference::ImageRef;
     use crate::api::revision::Source;
 
     fn with_sources(image: u64, sources: &[(&str, &str)]) -> BuiltImage {
@@ -183,6 +194,33 @@ mod tests {
         assert_eq!(cause(&old, &rebuilt, true).0, Trigger::Retrigger);
         assert_eq!(cause(&old, &rebuilt, false).0, Trigger::Build);
         assert_eq!(cause(&old, &rebased, true).0, Trigger::Base);
+    }
+
+    #[test]
+    fn a_dockerfile_that_changed_together_with_a_config_is_named_too() {
+        let old = with_sources(1, &[("a", "1")]);
+        let new = BuiltImage {
+            lower: Some(ImageRef::numbered(3)),
+            ..with_sources(2, &[("a", "2")])
+        };
+
+        assert_eq!(
+            cause(&old, &new, false).1,
+            "edited a; Dockerfile or build inputs changed"
+        );
+    }
+
+    #[test]
+    fn a_base_at_another_address_is_no_update() {
+        let old = product(1);
+        let moved = |image: &ImageRef| ImageRef::new("other.example/os", image.digest()).unwrap();
+        let new = BuiltImage {
+            image: moved(&old.image),
+            base: old.base.as_ref().map(moved),
+            ..old.clone()
+        };
+
+        assert_eq!(cause(&old, &new, false).1, "image repository changed");
     }
 
     #[test]

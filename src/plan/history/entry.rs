@@ -4,7 +4,7 @@
 //! that the revision can say what changes.
 
 use jiff::Timestamp;
-use kube::{Resource, ResourceExt};
+use kube::ResourceExt;
 
 use crate::api::layered_pool::LayeredPool;
 use crate::api::pool::MachineConfigPool;
@@ -75,9 +75,6 @@ impl Entry {
             .labels_mut()
             .insert(names::MANAGED_BY.to_owned(), names::MANAGER.to_owned());
         revision.labels_mut().insert(names::POOL.to_owned(), pool);
-        revision
-            .owner_references_mut()
-            .extend(facts.pool.controller_owner_ref(&()));
 
         revision
     }

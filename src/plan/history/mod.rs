@@ -7,11 +7,13 @@
 pub mod cause;
 pub mod entry;
 pub mod outcome;
+pub mod saved;
 #[cfg(test)]
 pub mod tests;
 
 use std::sync::Arc;
 
+use jiff::Timestamp;
 use kube::ResourceExt;
 
 use self::entry::Entry;
@@ -59,6 +61,18 @@ impl<'a> Steering<'a> {
             resume: layered.annotations().get(names::RESUME).map(String::as_str),
             on_failure: layered.spec.rollout.on_failure,
         }
+    }
+
+    /// `laminate resume` writes the time and its process ID. A value of a user's own is believed.
+    fn was_resumed_since(&self, since: Timestamp) -> bool {
+        let Some(token) = self.resume else {
+            return false;
+        };
+        let time = token
+            .rsplit_once('-')
+            .map(|(time, _)| time.parse::<Timestamp>());
+
+        !matches!(time, Some(Ok(time)) if time < since)
     }
 }
 
@@ -187,7 +201,7 @@ impl History {
 
         if self.barring_failure(steering).is_none() {
             let built = self.latest_built()?;
-            let cause = format!("resumed with revision {}", built.number());
+            let cause = self.cause_of_return(built, steering);
             return self.move_to(built, Trigger::Resume, cause, steering);
         }
 
@@ -214,6 +228,13 @@ impl History {
         let then = format!("The pool went back to the image of revision {back}");
 
         Some(FaultReason::RolledBack.because(failure(failed, &then)))
+    }
+
+    /// The failed revision of the pool's present inputs, if the pool has gone back from it.
+    pub fn rolled_back(&self, steering: Steering<'_>) -> Option<&PoolRevision> {
+        let failed = self.barring_failure(steering)?;
+
+        (self.target()?.image() != failed.image()).then_some(failed)
     }
 
     /// Changes whenever nodes should try again an image that failed on them: on a resume, and
@@ -275,6 +296,21 @@ impl History {
         let bars = attempt.outcome() == Outcome::Failed && !may_retry(attempt, steering);
 
         bars.then_some(attempt)
+    }
+
+    /// `kubectl replace` drops a pin as `laminate resume` does, and people must be able to tell.
+    fn cause_of_return(&self, built: &PoolRevision, steering: Steering<'_>) -> String {
+        let number = built.number();
+        let pinned = self
+            .target()
+            .filter(|target| target.spec.trigger == Trigger::Rollback || built.spec.held);
+
+        match pinned {
+            Some(pinned) if !steering.was_resumed_since(pinned.spec.created_at) => {
+                format!("spec.pinnedRevision removed: back to revision {number}")
+            }
+            _ => format!("resumed with revision {number}"),
+        }
     }
 
     fn entry_for(&self, newest: Newest<'_>, held: bool) -> Entry {
@@ -344,26 +380,21 @@ fn failure(revision: &PoolRevision, then: &str) -> String {
 }
 
 fn is_proven(revision: &PoolRevision) -> bool {
-    revision.status.as_ref().is_some_and(|status| status.proven)
+    revision.status_or_default().proven
 }
 
 /// A pool with one dead machine never finishes a rollout, yet needs somewhere to return to.
 fn is_good(revision: &PoolRevision) -> bool {
     match revision.outcome() {
         Outcome::Succeeded => true,
-        Outcome::Superseded | Outcome::RollingOut => revision
-            .status
-            .as_ref()
-            .is_some_and(|status| status.widespread),
+        Outcome::Superseded | Outcome::RollingOut => revision.status_or_default().widespread,
         Outcome::Failed | Outcome::Held => false,
     }
 }
 
 /// Whether the revision failed, and the pool has been resumed since.
 fn may_retry(revision: &PoolRevision, steering: Steering<'_>) -> bool {
-    let Some(status) = &revision.status else {
-        return false;
-    };
+    let status = revision.status_or_default();
     let is_resumed = steering.resume.is_some() && status.failed_under.as_deref() != steering.resume;
 
     status.outcome == Outcome::Failed && is_resumed

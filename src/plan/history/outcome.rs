@@ -126,7 +126,7 @@ pub fn of_others(history: &History, now: Timestamp) -> Vec<StatusEdit> {
 }
 
 fn edit(revision: &PoolRevision, status: RevisionStatus) -> Option<StatusEdit> {
-    if revision.status.as_ref() == Some(&status) {
+    if revision.known_status().as_ref() == Some(&status) {
         return None;
     }
 

@@ -297,3 +297,22 @@ fn the_mode_of_a_revision_that_does_not_say_is_told_from_its_reason() {
     let moved = Entry::move_to(&revision, Trigger::Rollback, String::new());
     assert_eq!(moved.product.mode, Some(ImageMode::MachineConfig));
 }
+
+#[test]
+fn a_pin_that_goes_without_a_resume_is_not_called_one() {
+    let cause = |resume| {
+        let mut pool = Pool::that_ran(1..=2);
+        pool.pin(Some(1)).finish(Outcome::Succeeded);
+        pool.steering.resume = resume;
+
+        pool.pin(None).history.target().unwrap().spec.cause.clone()
+    };
+
+    let removed = "spec.pinnedRevision removed: back to revision 2";
+    assert_eq!(cause(None), removed);
+    assert_eq!(cause(Some("1970-01-01T00:00:01Z-7")), removed);
+    assert_eq!(
+        cause(Some("1970-01-01T00:00:09Z-7")),
+        "resumed with revision 2"
+    );
+}

@@ -7,11 +7,12 @@ use std::time::Duration;
 use super::facts::{PoolFacts, StepKind};
 use super::step::{PoolPlan, PoolStep};
 use super::{Decision, edits, first, hold};
+use crate::api::layered_pool::{IN_PROGRESS, READY};
 use crate::api::node::{Goal, Order, PROTOCOL_VERSION};
 use crate::api::reference::ImageRef;
 use crate::api::revision::{Outcome, PoolRevision};
 use crate::api::wait::Wait;
-use crate::api::{names, time_between};
+use crate::api::{condition, names, time_between};
 use crate::plan::handover;
 use crate::plan::history::outcome::{self, Progress};
 use crate::plan::rollout::facts::{RolloutFacts, Target};
@@ -78,7 +79,8 @@ pub fn leave(facts: &PoolFacts) -> Decision {
     };
 
     let is_held = pool.has_finalizer() || pool.wants_restore();
-    if is_held && facts.nodes.iter().all(|node| !node.is_marked()) {
+    let are_nodes_free = facts.nodes.iter().all(|node| !node.is_marked());
+    if is_held && are_nodes_free && has_last_status(facts) {
         first(facts, Some(edits::clear_conditions(facts)))?;
 
         if facts.errors().next().is_none() {
@@ -86,12 +88,23 @@ pub fn leave(facts: &PoolFacts) -> Decision {
                 names::NEWEST_IMAGE,
                 names::NEWEST_IMAGE_CONFIG,
                 names::RESTORE,
+                names::CHECKPOINT,
             ];
             first(facts, edits::let_go(pool, &annotations))?;
         }
     }
 
     Ok(for_nodes(plan, order))
+}
+
+/// The pool's tasks end with its finalizer, so the LayeredPool must have had its last word by then.
+fn has_last_status(facts: &PoolFacts) -> bool {
+    let Some(status) = &facts.layered.status else {
+        return true;
+    };
+
+    let is_stale = |kind: &str| condition::holding(&status.conditions, kind).is_some();
+    !is_stale(IN_PROGRESS) && !is_stale(READY)
 }
 
 fn withdraw_override(facts: &PoolFacts) -> Decision<()> {

@@ -2,17 +2,19 @@
 //!
 //! Each function returns nothing when there is nothing to write.
 
-use kube::{Resource, ResourceExt};
+use kube::ResourceExt;
 use serde_json::{Value, json};
 
+use super::checkpoint;
 use super::facts::PoolFacts;
 use super::step::PoolStep;
 use crate::api::condition::{self, Condition};
-use crate::api::layered_pool::{LayeredPool, LayeredPoolSpec};
+use crate::api::layered_pool::LayeredPool;
 use crate::api::names;
-use crate::api::pool::{Configuration, MachineConfigPool, ObjectName};
+use crate::api::pool::{Configuration, MachineConfigPool, ObjectName, PoolStatus};
 use crate::api::revision::{BuiltImage, PoolRevision};
 
+const IMAGE: &str = "Image";
 pub const NOT_LAYERED: &str = "NotLayered";
 pub const NOT_MANAGED: &str = "laminate does not manage this pool";
 
@@ -23,23 +25,18 @@ pub fn create_settings(facts: &PoolFacts) -> Option<PoolStep> {
         return None;
     }
 
-    let mut layered = LayeredPool::new(&facts.name(), LayeredPoolSpec::default());
-    match &facts.last_settings {
-        Some(last) => {
-            layered.spec = last.spec.clone();
-            layered
-                .metadata
-                .annotations
-                .clone_from(&last.metadata.annotations);
-        }
-        None if facts.objects.has_past() => return None,
-        None => {}
-    }
-    layered
-        .owner_references_mut()
-        .extend(facts.pool().controller_owner_ref(&()));
+    let Some(last) = &facts.last_settings else {
+        return (!facts.objects.has_past()).then_some(PoolStep::CreateSettings);
+    };
 
-    Some(PoolStep::CreateSettings(Box::new(layered)))
+    let mut layered = LayeredPool::new(&facts.name(), last.spec.clone());
+    layered.metadata.labels.clone_from(&last.metadata.labels);
+    layered
+        .metadata
+        .annotations
+        .clone_from(&last.metadata.annotations);
+
+    Some(PoolStep::PutSettingsBack(Box::new(layered)))
 }
 
 /// A renamed or respelt config makes no revision, so the entries that stand for its image take the
@@ -102,7 +99,7 @@ pub fn configuration(revision: &PoolRevision) -> Configuration {
         });
 
     Configuration {
-        kind: "Image".to_owned(),
+        kind: IMAGE.to_owned(),
         name: revision.image().to_string(),
         source: sources.collect(),
     }
@@ -129,6 +126,9 @@ pub fn show_target(facts: &PoolFacts) -> Option<PoolStep> {
     set_annotation(&mut patch, pool, names::NEWEST_IMAGE_CONFIG, config);
     set_annotation(&mut patch, pool, names::RESTORE, None);
 
+    let checkpoint = checkpoint::of(pool, facts.history());
+    set_annotation(&mut patch, pool, names::CHECKPOINT, Some(&checkpoint));
+
     if let Some(wanted) = facts.history().target().map(configuration)
         && wanted != pool.spec.configuration
     {
@@ -139,31 +139,43 @@ pub fn show_target(facts: &PoolFacts) -> Option<PoolStep> {
     unless_empty(patch)
 }
 
-/// Removes the finalizer, and these annotations.
+/// Removes the finalizer, these annotations, and an image that the nodes no longer run.
 pub fn let_go(pool: &MachineConfigPool, annotations: &[&str]) -> Option<PoolStep> {
     let mut patch = json!({});
 
     for name in annotations {
         set_annotation(&mut patch, pool, name, None);
     }
+    if pool.wants_restore() && pool.spec.configuration.kind == IMAGE {
+        patch["spec"] = json!({"configuration": null});
+    }
     set_finalizer(&mut patch, pool, false);
 
     unless_empty(patch)
 }
 
-/// The last status of a pool that laminate lets go: nothing is under way, and no fault stands.
+/// The last status of a pool that laminate lets go: nothing is under way, no fault stands, and no
+/// node is counted.
 pub fn clear_conditions(facts: &PoolFacts) -> PoolStep {
     let pool = facts.pool();
-    let old = pool.status.clone().unwrap_or_default().conditions;
+    let old = pool.status.clone().unwrap_or_default();
 
     let cleared = old
+        .conditions
         .iter()
         .map(|old| Condition::new(&old.kind, false, NOT_LAYERED, NOT_MANAGED));
-    let conditions = condition::merge(&old, cleared.collect(), facts.now);
+    let mut status = PoolStatus {
+        observed_generation: old.observed_generation,
+        conditions: condition::merge(&old.conditions, cleared.collect(), facts.now),
+        ..PoolStatus::default()
+    };
+    if !pool.wants_restore() {
+        status.configuration = old.configuration;
+    }
 
     PoolStep::ClearConditions(json!({
         "metadata": {"resourceVersion": pool.resource_version()},
-        "status": {"conditions": conditions},
+        "status": status,
     }))
 }
 

@@ -7,8 +7,10 @@
 
 mod by_daemon;
 mod by_mco;
+mod checkpoint;
 mod edits;
 pub mod facts;
+pub mod name;
 pub mod objects;
 pub mod status;
 pub mod step;
@@ -81,6 +83,16 @@ fn follow_history(facts: &PoolFacts) -> Decision {
         return Ok(hold(facts, None));
     }
 
+    // The image that stands in for a failed build says nothing of the inputs.
+    let is_of_inputs = facts.is_image_current() && facts.image.build_fault.is_none();
+    let newest = facts.newest().filter(|_| is_of_inputs);
+    let newest = newest.map(|newest| newest.product);
+    if facts.mode.updater == NodeUpdater::Daemon
+        && let Some(doubt) = checkpoint::check_inputs(facts.pool(), facts.history(), newest)
+    {
+        return Ok(hold_in_doubt(facts, doubt));
+    }
+
     if let Some(entry) = facts.history().next(facts.newest(), facts.steering()) {
         first(facts, Some(PoolStep::AddRevision(Box::new(entry))))?;
         return Ok(hold_for_history(facts));
@@ -90,17 +102,7 @@ fn follow_history(facts: &PoolFacts) -> Decision {
     }
 
     if let Some(doubt) = doubt_about_target(facts) {
-        // Until the image task has come to rest, it may yet bring a target that needs nobody's
-        // help.
-        let plan = if facts.is_image_current() {
-            hold(facts, Some(doubt))
-        } else {
-            PoolPlan {
-                wait: Some(Wait::Publishing),
-                ..hold(facts, None)
-            }
-        };
-        return Ok(plan);
+        return Ok(hold_in_doubt(facts, doubt));
     }
 
     let mut plan = match facts.mode.updater {
@@ -133,6 +135,18 @@ fn hold(facts: &PoolFacts, fault: Option<Fault>) -> PoolPlan {
         plan.nodes = Some(rollout::hold(&facts.views()).nodes);
     }
     plan
+}
+
+/// Until the image task has come to rest, it may yet bring a target that needs nobody's help.
+fn hold_in_doubt(facts: &PoolFacts, doubt: Fault) -> PoolPlan {
+    if facts.is_image_current() {
+        return hold(facts, Some(doubt));
+    }
+
+    PoolPlan {
+        wait: Some(Wait::Publishing),
+        ..hold(facts, None)
+    }
 }
 
 /// The history lacks an entry, and so its target is out of date.

@@ -5,6 +5,7 @@
 
 use kube::ResourceExt;
 
+use super::checkpoint;
 use crate::api::fault::{Fault, FaultReason};
 use crate::api::layered_pool::LayeredPool;
 use crate::api::names;
@@ -20,6 +21,8 @@ pub struct PoolObjects {
     /// Why one of the pool's revisions is not in `history`.
     pub unreadable_revision: Option<String>,
     pub has_cluster_key: bool,
+    /// See [`super::name::problem`].
+    pub name_problem: Option<String>,
 }
 
 impl PoolObjects {
@@ -42,6 +45,13 @@ impl PoolObjects {
             return None;
         }
 
+        // One that runs already only gets a warning.
+        if let Some(problem) = &self.name_problem
+            && self.history.target().is_none()
+        {
+            return Some(FaultReason::InvalidSettings.because(problem));
+        }
+
         if let Some(problem) = &self.unreadable_revision {
             let message = format!("{problem}, or upgrade laminate if a later release wrote it");
             return Some(FaultReason::UnreadableRevision.because(message));
@@ -50,7 +60,7 @@ impl PoolObjects {
             return Some(cluster_key_missing());
         }
 
-        None
+        checkpoint::check_history(&self.pool.object, &self.history)
     }
 
     /// A restore reboots nodes, and so needs the windows and timeouts as a rollout does.
@@ -80,8 +90,8 @@ fn settings_missing(pool: &str) -> Fault {
 fn cluster_key_missing() -> Fault {
     FaultReason::ClusterKeyMissing.because(format!(
         "Secret {} is missing, and images name their secrets by it; restore it from a backup, or \
-         create it with 32 random bytes in key.v1, which gives each pool with secrets a new \
-         revision",
+         create it with 32 random bytes in key.v1, which gives each pool with secrets or a \
+         buildContext a new revision",
         names::CLUSTER_KEY_SECRET
     ))
 }

@@ -27,7 +27,9 @@ pub enum Next {
 
 #[derive(Debug)]
 pub enum PoolStep {
-    CreateSettings(Box<LayeredPool>),
+    /// With an empty spec, so that no field manager owns the defaults.
+    CreateSettings,
+    PutSettingsBack(Box<LayeredPool>),
     AddRevision(Box<Entry>),
     /// With a merge patch.
     UpdateSources {
@@ -63,7 +65,7 @@ pub struct PoolPlan {
 impl PoolStep {
     pub fn kind(&self) -> StepKind {
         match self {
-            Self::CreateSettings(_) => StepKind::CreateSettings,
+            Self::CreateSettings | Self::PutSettingsBack(_) => StepKind::CreateSettings,
             Self::AddRevision(entry) => StepKind::AddRevision(entry.trigger),
             Self::UpdateSources { revision, .. } => StepKind::UpdateSources(*revision),
             Self::FailRevision(edit) => StepKind::FailRevision(edit.revision),

@@ -10,6 +10,7 @@ use crate::api::error::ErrorKind;
 use crate::api::layered_pool::{IN_PROGRESS, READY};
 use crate::api::revision::{ImageMode, Trigger};
 use crate::api::{condition, names};
+use crate::plan::history::saved::{self, SaveStep};
 use crate::plan::mode::Mco;
 use crate::plan::simulation::Cluster;
 
@@ -52,10 +53,7 @@ fn a_new_pool_gets_default_settings_and_no_node_is_marked_without_the_finalizer(
     let mut cluster = Cluster::new(1);
     cluster.layered = None;
     let facts = cluster.edit(10).observe(Vec::new());
-    assert!(matches!(
-        next(&facts),
-        Next::Step(PoolStep::CreateSettings(_))
-    ));
+    assert!(matches!(next(&facts), Next::Step(PoolStep::CreateSettings)));
 
     cluster.pass();
     assert_eq!(cluster.revisions.len(), 1);
@@ -307,4 +305,77 @@ fn a_restore_is_not_called_done_while_nobody_can_do_it() {
 
     assert_holds(&mut cluster, "WaitingToRestore");
     assert!(cluster.pool.wants_restore());
+}
+
+/// As a restore leaves them: under a new UID, and with no status.
+fn restore(cluster: &mut Cluster) {
+    for revision in &mut cluster.revisions {
+        if let Some(SaveStep::Save(patch)) = saved::next(revision) {
+            let annotations = patch["metadata"]["annotations"].clone();
+            revision.metadata.annotations = serde_json::from_value(annotations).unwrap();
+        }
+        assert_eq!(saved::next(revision), None);
+
+        revision.status = None;
+        assert!(matches!(saved::next(revision), Some(SaveStep::PutBack(_))));
+    }
+
+    cluster.pool.metadata.uid = Some("new".into());
+    cluster.pool.status = None;
+    cluster.layered.as_mut().unwrap().status = None;
+    cluster.restart_controller();
+}
+
+#[test]
+fn a_restored_history_still_bars_the_image_that_failed() {
+    let mut cluster = Cluster::running(2);
+    cluster.edit(29).settle();
+    let boots = cluster.machines[0].boots;
+
+    restore(&mut cluster);
+
+    assert_holds(&mut cluster, "RolledBack");
+    assert_eq!(cluster.machines[0].boots, boots);
+}
+
+#[test]
+fn a_restored_pool_holds_until_its_history_and_its_inputs_are_back() {
+    let mut cluster = Cluster::running(2);
+    restore(cluster.edit(20).settle());
+
+    let last = cluster.revisions.pop().unwrap();
+    assert_holds(cluster.edit(30), "without PoolRevision worker-2");
+
+    cluster.revisions.push(last);
+    assert_holds(&mut cluster, "without the inputs that made revision 2");
+
+    assert!(cluster.edit(20).settle().is_ready());
+    assert_eq!(cluster.edit(30).settle().images(), [30; 2]);
+}
+
+#[test]
+fn a_restored_pool_goes_on_without_them_when_it_is_told_to() {
+    let mut cluster = Cluster::running(1);
+    restore(&mut cluster);
+    assert_holds(cluster.edit(20), "RestoreIncomplete");
+
+    cluster.pool.annotations_mut().remove(names::CHECKPOINT);
+
+    assert_eq!(cluster.settle().images(), [20]);
+}
+
+#[test]
+fn a_pool_that_has_left_says_so_in_both_statuses() {
+    let mut cluster = Cluster::running(2);
+    cluster.pool.labels_mut().clear();
+    let annotations = cluster.pool.annotations_mut();
+    annotations.insert(names::RESTORE.into(), "true".into());
+
+    cluster.run_until(|cluster| !cluster.pool.has_finalizer());
+
+    let status = cluster.pool.status.as_ref().unwrap();
+    assert_eq!(status.unavailable_machine_count, 0);
+    assert_eq!(status.configuration, cluster.pool.spec.configuration);
+    assert_eq!(status.configuration.name, "");
+    assert_eq!(cluster.waits_for(), "");
 }

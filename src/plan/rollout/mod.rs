@@ -8,6 +8,7 @@
 //! turns       which staged nodes may go, and why the others wait
 //! node_plan   all that → one node's order, cordon and message
 //! patch       that → a write to the Node
+//! hints       the part of that write which is for the scheduler and autoscalers
 //! ```
 //!
 //! Nothing is remembered between passes: every fact is on a Node or a PoolRevision.
@@ -15,6 +16,7 @@
 mod canary;
 mod downloads;
 pub mod facts;
+mod hints;
 mod limits;
 pub mod node;
 pub mod node_plan;
@@ -72,6 +74,7 @@ pub fn decide(facts: &RolloutFacts<'_>, target: &Target, nodes: &[&NodeView]) ->
         .collect();
     let waits = planned.iter().filter_map(|(_, plan)| plan.wait.clone());
     let first_wait = waits.rev().max_by_key(Wait::priority);
+    let first_wait = first_wait.or(facts.is_paused.then_some(Wait::PausedDownloads));
 
     planned.sort_by_key(|(index, _)| *index);
     let planned: Vec<NodePlan> = planned.into_iter().map(|(_, plan)| plan).collect();
@@ -124,7 +127,8 @@ pub fn hold(nodes: &[&NodeView]) -> Plan {
     }
 }
 
-/// Joining and broken nodes first; then zone by zone, oldest first; the controller's own last.
+/// Joining and broken nodes first; then zone by zone, oldest first; then those that someone has
+/// cordoned; the controller's own last.
 fn rank<'a>(node: &'a NodeView, facts: &RolloutFacts<'_>) -> impl Ord + use<'a> {
     let is_broken = matches!(node.health, Health::NotReady | Health::Impaired);
     let is_urgent = node.is_unconfigured || is_broken || node.has_failed();
@@ -133,6 +137,7 @@ fn rank<'a>(node: &'a NodeView, facts: &RolloutFacts<'_>) -> impl Ord + use<'a> 
     (
         !is_urgent,
         is_own,
+        node.is_set_aside(),
         node.zone().is_none(),
         node.zone(),
         node.created,

@@ -2,9 +2,10 @@
 //!
 //! `cluster::nodes` makes a [`NodeView`] of each Node, and keeps nothing else of it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
+use k8s_openapi::api::core::v1::Taint;
 
 use crate::api::names;
 use crate::api::node::{Goal, Leave, NodeAnnotations, is_control_plane};
@@ -25,6 +26,10 @@ pub struct NodeView {
     pub is_unconfigured: bool,
     /// Whether it still has the MCO's `desiredConfig` or `currentConfig`.
     pub names_a_config: bool,
+    pub taints: Vec<Taint>,
+    /// Which of [`names::PROTECTIONS`] it has, and which of those laminate has set.
+    pub protections: BTreeSet<&'static str>,
+    pub own_protections: BTreeSet<&'static str>,
     pub annotations: NodeAnnotations,
 }
 
@@ -84,6 +89,34 @@ impl CordonOwner {
 }
 
 impl NodeView {
+    /// Fills in all that a Node's labels and annotations say.
+    pub fn new(labels: BTreeMap<String, String>, annotations: &BTreeMap<String, String>) -> Self {
+        let has = |key: &&str| annotations.contains_key(*key) || labels.contains_key(*key);
+        let protected = annotations.get(names::PROTECTED).map_or("", String::as_str);
+        let is_listed = |key: &&str| protected.split(',').any(|listed| listed == *key);
+
+        Self {
+            cordon: annotations
+                .get(names::CORDONED)
+                .map(|value| CordonOwner::parse(value)),
+            names_a_config: [names::DESIRED_CONFIG, names::CURRENT_CONFIG]
+                .iter()
+                .any(has),
+            protections: names::PROTECTIONS.into_iter().filter(has).collect(),
+            own_protections: names::PROTECTIONS.into_iter().filter(is_listed).collect(),
+            annotations: NodeAnnotations::read(annotations),
+            labels,
+            ..Self::default()
+        }
+    }
+
+    /// Whether someone has cordoned it although it is well.
+    pub fn is_set_aside(&self) -> bool {
+        let is_theirs = self.is_unschedulable && self.cordon.is_none();
+
+        is_theirs && self.health == Health::Good && !self.has_failed()
+    }
+
     pub fn zone(&self) -> Option<&str> {
         self.labels.get(ZONE).map(String::as_str)
     }

@@ -25,6 +25,8 @@ pub struct NodePlan {
     /// What keeps it from its turn, or from ending it.
     pub wait: Option<Wait>,
     pub evict: bool,
+    /// Whether only its place in the line keeps it from being drained.
+    pub is_drained_soon: bool,
     pub is_done: bool,
 }
 
@@ -50,6 +52,7 @@ impl NodePlan {
             message: message.into(),
             wait: None,
             evict: false,
+            is_drained_soon: false,
             is_done: false,
         }
     }
@@ -171,7 +174,10 @@ impl<'a> Planner<'a> {
             self.turns.take(node, disruption)
         };
         if let Err(wait) = turn {
-            return self.waits_for(self.asked(node), wait);
+            return NodePlan {
+                is_drained_soon: disruption.needs_drain() && wait.is_in_line(),
+                ..self.waits_for(self.asked(node), wait)
+            };
         }
 
         let permitted = Wanted {
@@ -343,7 +349,7 @@ fn is_free(node: &NodeView, facts: &RolloutFacts<'_>) -> bool {
 }
 
 /// A node that is applying carries on. Any other loses its cordon, and gets no permission.
-pub(super) fn hold(node: &NodeView) -> NodePlan {
+pub fn hold(node: &NodeView) -> NodePlan {
     let written = node.written();
     let order = node.annotations.order.clone().unwrap_or_default();
 

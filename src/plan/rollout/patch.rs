@@ -4,6 +4,9 @@
 
 use std::collections::BTreeMap;
 
+use k8s_openapi::api::core::v1::Taint;
+
+use super::hints;
 use super::node::{CordonOwner, NodeView, Wanted};
 use super::node_plan::NodePlan;
 use crate::api::event::Event;
@@ -23,7 +26,8 @@ pub struct NodePatch {
     pub annotations: Changes,
     pub labels: Changes,
     pub unschedulable: Option<bool>,
-    pub removes_taint: bool,
+    /// All of them, since the list is written whole.
+    pub taints: Option<Vec<Taint>>,
     /// A cordon or a permission is given only to the Node as it was seen: an administrator may have
     /// cordoned it since.
     pub needs_same_version: bool,
@@ -60,13 +64,17 @@ pub fn of(node: &NodeView, plan: &NodePlan, orders: Orders<'_>) -> Option<NodePa
         patch.unschedulable = Some(is_unschedulable);
     }
 
+    hints::protect_during_turn(node, plan, &mut patch);
+    patch.taints = hints::taints(node, plan);
+    patch.needs_same_version |= patch.taints.is_some();
+
     patch
         .labels
         .retain(|name, value| node.labels.get(*name) != value.as_ref());
 
     let is_empty =
         patch.annotations.is_empty() && patch.labels.is_empty() && patch.unschedulable.is_none();
-    (!is_empty || patch.removes_taint).then_some(patch)
+    (!is_empty || patch.taints.is_some()).then_some(patch)
 }
 
 /// A live change gets no event of its own for each node, which in a large pool would double the
@@ -144,7 +152,7 @@ fn mark(
         annotations,
         labels: labels.into(),
         unschedulable: None,
-        removes_taint: node.is_unconfigured && plan.is_done,
+        taints: None,
         needs_same_version: wanted.desired != old.desired_goal(),
     })
 }

@@ -331,3 +331,65 @@ fn a_pause_lifts_the_cordon_of_a_node_that_has_not_begun() {
 
     assert!(!cluster.settle().machines[0].is_unschedulable);
 }
+
+#[test]
+fn a_node_that_someone_has_cordoned_goes_last() {
+    let mut cluster = Cluster::running(3);
+    cluster.machines[0].is_unschedulable = true;
+
+    assert!(turns(cluster.edit(20)).is_empty());
+    assert!(cluster.waits_for().contains("used by node-0"));
+
+    cluster.pool.spec.max_unavailable = Some(IntOrString::Int(2));
+    assert_eq!(turns(&mut cluster), [[1], [2], [0]]);
+}
+
+#[test]
+fn a_paused_pool_says_so_while_its_nodes_download() {
+    let mut cluster = Cluster::running(1);
+    cluster.pool.spec.paused = true;
+
+    cluster.edit(20).pass();
+
+    assert!(cluster.waits_for().starts_with("Paused: nodes download"));
+}
+
+#[test]
+fn a_node_is_protected_for_its_turn_and_keeps_what_others_set() {
+    let [autoscaler, karpenter, _] = names::PROTECTIONS;
+    let mut cluster = Cluster::running(1);
+    let annotations = &mut cluster.machines[0].annotations;
+    annotations.insert(karpenter.into(), "false".into());
+
+    cluster
+        .edit(20)
+        .run_until(|cluster| cluster.cordoned() == [0]);
+    let machine = &cluster.machines[0];
+    assert_eq!(machine.annotations[autoscaler], "true");
+    assert_eq!(machine.annotations[karpenter], "false");
+    assert_eq!(machine.labels[names::NO_REMEDIATION], "true");
+
+    let node = cluster.settle().machines[0].view();
+    assert_eq!(node.protections, [karpenter].into());
+    assert!(node.own_protections.is_empty());
+}
+
+#[test]
+fn pods_are_kept_off_nodes_that_wait_for_a_drain_until_the_pool_is_paused_or_done() {
+    let tainted = |cluster: &Cluster| -> Vec<bool> {
+        let machines = cluster.machines.iter();
+        machines.map(|machine| !machine.taints.is_empty()).collect()
+    };
+    let mut cluster = Cluster::running(3);
+    cluster.undrainable.insert("node-0".into());
+
+    assert_eq!(tainted(cluster.edit(20).settle()), [false, true, true]);
+
+    cluster.pool.spec.paused = true;
+    assert_eq!(tainted(cluster.settle()), [false; 3]);
+
+    cluster.pool.spec.paused = false;
+    cluster.undrainable.clear();
+    assert_eq!(tainted(cluster.settle()), [false; 3]);
+    assert_eq!(cluster.images(), [20; 3]);
+}

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use super::facts::RolloutFacts;
 use super::limits::Limits;
-use super::node::{Health, NodeView};
+use super::node::{CordonOwner, Health, NodeView};
 use super::progress::{self, Member, NodeProgress};
 use crate::api::disruption::Disruption;
 use crate::api::node::FailureKind;
@@ -34,6 +34,8 @@ pub struct Turns<'a> {
     zone: Option<Option<&'a str>>,
     /// Whether any node but the controller's own is still to go.
     are_others_pending: bool,
+    /// Whether a node that nobody has cordoned is still to go, or is in its turn.
+    are_serving_pending: bool,
 }
 
 impl<'a> Turns<'a> {
@@ -80,6 +82,7 @@ impl<'a> Turns<'a> {
             control_plane_moving: names(&moving),
             zone: leader.map(|node| node.zone()),
             are_others_pending: !pending.is_empty(),
+            are_serving_pending: pending.iter().chain(&draining).any(|node| is_serving(node)),
         }
     }
 
@@ -115,6 +118,7 @@ impl<'a> Turns<'a> {
         self.check_own_node(node)?;
 
         if disruption.needs_drain() {
+            self.check_set_aside(node)?;
             self.take_budget(node)?;
         } else {
             self.take_live()?;
@@ -143,6 +147,15 @@ impl<'a> Turns<'a> {
         let is_own = self.facts.own_node == Some(&node.name);
         if is_own && self.are_others_pending && !node.is_down() {
             return Err(Wait::ControllerGoesLast);
+        }
+
+        Ok(())
+    }
+
+    /// Someone may be at work on such a node, so it is not the one that an image is tried on.
+    fn check_set_aside(&self, node: &NodeView) -> Result<(), Wait> {
+        if node.is_set_aside() && self.are_serving_pending {
+            return Err(Wait::SetAside);
         }
 
         Ok(())
@@ -238,6 +251,11 @@ fn uses_budget(member: &Member<'_>) -> bool {
         node.is_down() || node.cordon.is_some() || member.failure(FailureKind::Host).is_some();
 
     is_out && !node.is_unconfigured
+}
+
+/// Whether it takes pods, or would but for its turn.
+fn is_serving(node: &NodeView) -> bool {
+    !node.is_unschedulable || node.cordon == Some(CordonOwner::Ours)
 }
 
 /// Whether it is still to go, and can be expected to.

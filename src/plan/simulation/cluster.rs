@@ -235,6 +235,7 @@ impl Cluster {
                 history: self.history(),
                 unreadable_revision: None,
                 has_cluster_key: self.has_cluster_key,
+                name_problem: None,
             },
             layered,
             last_settings: self.memory.last_settings.clone(),
@@ -319,7 +320,8 @@ impl Cluster {
         }
 
         match step {
-            PoolStep::CreateSettings(layered) => self.layered = Some(*layered),
+            PoolStep::CreateSettings => self.layered = Some((*facts.layered).clone()),
+            PoolStep::PutSettingsBack(layered) => self.layered = Some(*layered),
             PoolStep::AddRevision(entry) => self.add_revision(facts, *entry),
             PoolStep::UpdateSources { revision, patch } => merge(self.revision(revision), &patch),
             PoolStep::FailRevision(edit) => self.set_outcome(&edit),

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use jiff::Timestamp;
+use k8s_openapi::api::core::v1::Taint;
 
 use super::{is_bad, number};
 use crate::api::disruption::Disruption;
@@ -30,6 +31,7 @@ pub struct Machine {
     pub labels: BTreeMap<String, String>,
     pub annotations: BTreeMap<String, String>,
     pub is_unschedulable: bool,
+    pub taints: Vec<Taint>,
     /// What its kubelet reports while the machine is up.
     pub health: Health,
 
@@ -72,16 +74,14 @@ impl Machine {
 
         NodeView {
             name: self.name.clone(),
-            labels: self.labels.clone(),
             health: if is_silent {
                 Health::Silent
             } else {
                 self.health
             },
             is_unschedulable: self.is_unschedulable,
-            cordon: self.cordon(),
-            annotations: NodeAnnotations::read(&self.annotations),
-            ..NodeView::default()
+            taints: self.taints.clone(),
+            ..NodeView::new(self.labels.clone(), &self.annotations)
         }
     }
 
@@ -105,6 +105,9 @@ impl Machine {
         merge(&mut self.labels, patch.labels);
 
         self.is_unschedulable = patch.unschedulable.unwrap_or(self.is_unschedulable);
+        if let Some(taints) = patch.taints {
+            self.taints = taints;
+        }
     }
 
     pub fn restart_daemon(&mut self) {

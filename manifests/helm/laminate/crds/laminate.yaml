@@ -78,6 +78,24 @@ spec:
                 - Automatic
                 - Manual
                 type: string
+              buildContext:
+                description: The files that the custom build can copy.
+                items:
+                  description: >-
+                    A ConfigMap or a Secret in laminate's namespace, each of whose keys becomes a
+                    file.
+                  properties:
+                    configMap:
+                      nullable: true
+                      type: string
+                    path:
+                      description: The files' directory within the context.
+                      type: string
+                    secret:
+                      nullable: true
+                      type: string
+                  type: object
+                type: array
               buildInputs:
                 description: >-
                   Globs of config files that container builds may see, besides repositories and
@@ -214,6 +232,12 @@ spec:
                       type: object
                     type: array
                 type: object
+              dockerfile:
+                description: |-
+                  The custom build: bare instructions, or a whole file whose last stage is `FROM configs`. It
+                  takes the place of the one in the pool's BuildConfig.
+                nullable: true
+                type: string
               drift:
                 default: Report
                 description: What a node does when a managed file is changed on it.
@@ -364,6 +388,8 @@ spec:
                 type: string
             type: object
           status:
+            default:
+              observedGeneration: 0
             nullable: true
             properties:
               base:

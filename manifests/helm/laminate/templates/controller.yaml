@@ -83,14 +83,6 @@ rules:
   - laminate.dev
   resources:
   - layeredpools
-  verbs:
-  - get
-  - list
-  - watch
-  - create
-- apiGroups:
-  - laminate.dev
-  resources:
   - poolrevisions
   verbs:
   - get
@@ -231,21 +223,12 @@ rules:
   - watch
   - create
   - patch
+  - delete
 - apiGroups:
   - laminate.dev
   - build.openshift.io
   resources:
   - buildconfigs
-  verbs:
-  - get
-  - list
-  - watch
-  - create
-  - patch
-- apiGroups:
-  - laminate.dev
-  - build.openshift.io
-  resources:
   - builds
   verbs:
   - get

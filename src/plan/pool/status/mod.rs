@@ -14,7 +14,7 @@ use super::step::PoolPlan;
 use crate::api::condition::{self, Condition};
 use crate::api::event::Event;
 use crate::api::fault::{Fault, FaultReason};
-use crate::api::layered_pool::{IN_PROGRESS, LayeredPoolStatus, READY};
+use crate::api::layered_pool::{IN_PROGRESS, LayeredPoolStatus, READY, RECONCILING, STALLED};
 use crate::api::pool::{self, PoolStatus};
 use crate::api::rollout::NodesStatus;
 use crate::api::wait::Wait;
@@ -214,6 +214,7 @@ impl<'a> Findings<'a> {
 
         let warnings = [
             &facts.membership_warnings[..],
+            facts.objects.name_problem.as_slice(),
             &facts.image.warnings,
             facts.image.upkeep_warning.as_slice(),
             &nodes.warnings,
@@ -316,6 +317,7 @@ impl<'a> Findings<'a> {
             &message,
         ));
         conditions.push(Condition::new(READY, is_ready, &reason, &message));
+        conditions.extend(self.kstatus_conditions(&reason, &message));
 
         let mut status = LayeredPoolStatus {
             mode: facts.mode.updater.mode().to_owned(),
@@ -328,6 +330,10 @@ impl<'a> Findings<'a> {
             conditions: condition::merge(&old.conditions, conditions, facts.now),
             ..old.clone()
         };
+
+        if !facts.pool().is_layered() && self.wait.is_none() && !self.is_on_hold {
+            status.nodes = NodesStatus::default();
+        }
 
         if !self.is_on_hold && facts.mode.updater != NodeUpdater::Undecided {
             status.revision = target.map(|target| target.number());
@@ -344,6 +350,20 @@ impl<'a> Findings<'a> {
         }
 
         status
+    }
+
+    /// A fault counts even while the pool moves, as in an automatic rollback.
+    fn kstatus_conditions(&self, reason: &str, message: &str) -> [Condition; 2] {
+        let stalled = match self.faults.first() {
+            Some(fault) => Condition::new(STALLED, true, &fault.reason.name(), &fault.message),
+            None => Condition::new(STALLED, false, "AsExpected", ""),
+        };
+        let is_reconciling = self.wait.is_some() && !stalled.holds();
+
+        [
+            Condition::new(RECONCILING, is_reconciling, reason, message),
+            stalled,
+        ]
     }
 
     fn listed_warnings(&self) -> Vec<String> {
