@@ -19,18 +19,26 @@ pub fn split(line: &str) -> Vec<String> {
         .collect()
 }
 
+/// An argument in its place in a list.
+#[derive(Clone, Copy)]
+struct Argument<'a> {
+    text: &'a str,
+    /// For a count of huge pages: the size that the list last named, which is what it counts.
+    page_size: Option<&'a str>,
+}
+
 /// `line` with one copy of each of `old` taken out, and `new` put at the end.
 ///
 /// What `line` has of `new` beyond that is taken out too, so that an argument that Ignition, the
 /// MCO or a person has already set does not double.
 pub fn replace(line: &[String], old: &[String], new: &[String]) -> Vec<String> {
-    let mut kept = line.to_vec();
-    for argument in old {
+    let (mut kept, old, new) = (read(line), read(old), read(new));
+    for argument in &old {
         remove_last(&mut kept, argument);
     }
 
-    let mut unmatched_old = old.to_vec();
-    for argument in new {
+    let mut unmatched_old = old.clone();
+    for argument in &new {
         let was_in_old = remove_last(&mut unmatched_old, argument);
         if !was_in_old {
             remove_last(&mut kept, argument);
@@ -38,19 +46,34 @@ pub fn replace(line: &[String], old: &[String], new: &[String]) -> Vec<String> {
     }
 
     // Of an argument that is dropped, no copy stays, whoever set it.
-    kept.retain(|argument| !is_dropped(argument, old, new));
-    kept.extend_from_slice(new);
+    let dropped: Vec<&Argument<'_>> = old.iter().filter(|it| is_dropped(it, &old, &new)).collect();
+    kept.retain(|argument| !dropped.iter().any(|dropped| argument.is(dropped)));
 
-    kept
+    // A count whose size has gone to the end with a new count would be taken for another's.
+    let sizes: Vec<&str> = kept
+        .iter()
+        .filter_map(|it| size_named_by(it.text))
+        .collect();
+    let is_replaced =
+        |size: &str| !sizes.contains(&size) && new.iter().any(|it| it.page_size == Some(size));
+    kept.retain(|argument| !argument.page_size.is_some_and(is_replaced));
+
+    let all = kept.iter().chain(&new);
+    all.map(|argument| argument.text.to_owned()).collect()
 }
 
 /// Whether `line` is already as [`replace`] would leave it, wherever on it the arguments stand.
 pub fn satisfied(line: &[String], old: &[String], new: &[String]) -> bool {
-    let lingers = |argument: &String| {
-        is_dropped(argument, old, new) && count(line, argument) > count(new, argument)
+    let (line, old, new) = (read(line), read(old), read(new));
+    let lingers = |argument: &Argument<'_>| {
+        let wanted = new
+            .iter()
+            .filter(|it| it.is(argument) || argument.is(it))
+            .count();
+        is_dropped(argument, &old, &new) && count(&line, argument) > wanted
     };
 
-    contains_in_order(line, new) && !old.iter().any(lingers)
+    contains_in_order(&line, &new) && !old.iter().any(lingers)
 }
 
 /// Without those that the bootloader and ostree add themselves.
@@ -63,26 +86,44 @@ pub fn chosen(line: &[String]) -> Vec<&String> {
         .collect()
 }
 
-fn is_dropped(argument: &str, old: &[String], new: &[String]) -> bool {
+fn read(list: &[String]) -> Vec<Argument<'_>> {
+    let mut arguments = Vec::new();
+    let mut last_size = None;
+
+    for text in list {
+        last_size = size_named_by(text).or(last_size);
+        let page_size = last_size.filter(|_| text.starts_with("hugepages="));
+        arguments.push(Argument { text, page_size });
+    }
+    arguments
+}
+
+fn size_named_by(argument: &str) -> Option<&str> {
+    argument
+        .trim_start_matches("default_")
+        .strip_prefix("hugepagesz=")
+}
+
+fn is_dropped(argument: &Argument<'_>, old: &[Argument<'_>], new: &[Argument<'_>]) -> bool {
     count(old, argument) > count(new, argument)
 }
 
-fn contains_in_order(line: &[String], wanted: &[String]) -> bool {
+fn contains_in_order(line: &[Argument<'_>], wanted: &[Argument<'_>]) -> bool {
     // Each search goes on from where the last one stopped.
     let mut rest = line.iter();
 
     wanted
         .iter()
-        .all(|argument| rest.any(|other| is_same(other, argument)))
+        .all(|argument| rest.any(|other| other.is(argument)))
 }
 
-fn count(list: &[String], argument: &str) -> usize {
-    list.iter().filter(|other| is_same(other, argument)).count()
+fn count(list: &[Argument<'_>], argument: &Argument<'_>) -> usize {
+    list.iter().filter(|other| other.is(argument)).count()
 }
 
 /// Says whether there was a copy to remove.
-fn remove_last(list: &mut Vec<String>, argument: &str) -> bool {
-    let Some(index) = list.iter().rposition(|other| is_same(other, argument)) else {
+fn remove_last(list: &mut Vec<Argument<'_>>, argument: &Argument<'_>) -> bool {
+    let Some(index) = list.iter().rposition(|other| other.is(argument)) else {
         return false;
     };
     list.remove(index);
@@ -90,9 +131,14 @@ fn remove_last(list: &mut Vec<String>, argument: &str) -> bool {
     true
 }
 
-/// The kernel ignores quotes, and bootloaders move them: GRUB turns `a="b c"` into `"a=b c"`.
-fn is_same(one: &str, other: &str) -> bool {
-    one.replace('"', "") == other.replace('"', "")
+impl Argument<'_> {
+    /// A count that is `wanted` with no size is met under any.
+    fn is(&self, wanted: &Argument<'_>) -> bool {
+        // The kernel ignores quotes, and bootloaders move them: GRUB turns `a="b c"` into `"a=b c"`.
+        let has_text = self.text.replace('"', "") == wanted.text.replace('"', "");
+
+        has_text && (wanted.page_size.is_none() || self.page_size == wanted.page_size)
+    }
 }
 
 #[cfg(test)]
@@ -134,6 +180,40 @@ mod tests {
 
         assert_eq!(line, ["rw"]);
         assert!(satisfied(&line, &old, &[]));
+    }
+
+    #[test]
+    fn a_count_of_huge_pages_goes_with_its_size() {
+        let own = split("hugepagesz=2M hugepages=16");
+        let ours = split("hugepagesz=1G hugepages=16");
+
+        let both = replace(&own, &[], &ours);
+        assert_eq!(both, [own.clone(), ours.clone()].concat());
+        assert!(satisfied(&both, &[], &ours));
+
+        assert_eq!(replace(&both, &ours, &[]), own);
+        assert!(satisfied(&own, &ours, &[]));
+
+        let more = split("hugepagesz=2M hugepages=32");
+        assert_eq!(replace(&own, &[], &more), more);
+    }
+
+    #[test]
+    fn a_size_or_a_count_alone_leaves_the_nodes_other_half() {
+        let with_size = replace(
+            &split("default_hugepagesz=1G hugepages=8"),
+            &[],
+            &split("default_hugepagesz=1G"),
+        );
+        assert_eq!(with_size.join(" "), "hugepages=8 default_hugepagesz=1G");
+
+        let (old, new) = (split("hugepagesz=1G hugepages=16"), split("hugepages=16"));
+        let line = replace(
+            &[split("default_hugepagesz=1G"), old.clone()].concat(),
+            &old,
+            &new,
+        );
+        assert!(satisfied(&line, &old, &new), "{line:?}");
     }
 
     #[test]

@@ -36,6 +36,19 @@ pub struct Mirror {
     pub pull_from_mirror: String,
 }
 
+/// The older format, with the tables `registries.search`, `.insecure` and `.block`.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct FirstFormat {
+    registries: BTreeMap<String, RegistryList>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct RegistryList {
+    registries: Vec<String>,
+}
+
 /// A `registries.conf` of these rules, under which these hosts need no TLS.
 pub fn write(rules: &[Rule], plain_hosts: &[String]) -> String {
     let mut rules = rules.to_vec();
@@ -66,7 +79,36 @@ pub fn write(rules: &[Rule], plain_hosts: &[String]) -> String {
 
 impl RegistriesConf {
     pub fn parse(text: &str) -> Result<Self> {
-        toml::from_str(text).context("it is not a registries.conf")
+        const MALFORMED: &str = "it is not a registries.conf";
+        let mut conf: Self = toml::from_str(text).context(MALFORMED)?;
+        let FirstFormat { mut registries } = toml::from_str(text).context(MALFORMED)?;
+        let mut list = |table: &str| registries.remove(table).unwrap_or_default().registries;
+
+        conf.unqualified_search_registries.extend(list("search"));
+        for location in list("block") {
+            conf.rule_at(location).blocked = true;
+        }
+        for location in list("insecure") {
+            conf.rule_at(location).insecure = true;
+        }
+        Ok(conf)
+    }
+
+    /// It is added if there is none.
+    fn rule_at(&mut self, location: String) -> &mut Rule {
+        let found = self
+            .registry
+            .iter()
+            .position(|rule| rule.prefix() == location);
+        let index = found.unwrap_or(self.registry.len());
+
+        if found.is_none() {
+            self.registry.push(Rule {
+                location,
+                ..Rule::default()
+            });
+        }
+        &mut self.registry[index]
     }
 
     /// Whether every image name still means the same image under `new`, so that running pods can

@@ -8,8 +8,8 @@ use jiff::Timestamp;
 
 use super::adoption::DEADLINE_UNIT;
 use super::examine::in_tree;
-use super::health;
 use super::journal::LockedJournal;
+use super::{health, ownership};
 use crate::api::node::{FailureKind, Goal};
 use crate::api::{describe, some_of};
 use crate::config::paths;
@@ -47,8 +47,16 @@ pub fn begin(
         boot_id: host.boot_id()?,
         now: Timestamp::now(),
     };
+    let mut attempt = turn::attempt(staged, terms, start);
 
-    locked.journal.begin(turn::attempt(staged, terms, start));
+    // Not at the staging, which may have been days ago.
+    let (tree, current) = (attempt.from.tree(host)?, locked.journal.managed());
+    if attempt.to.goal != Goal::Original {
+        attempt.to.displaced =
+            ownership::displaced(host, &tree, current, &attempt.to, &attempt.undo)?;
+    }
+
+    locked.journal.begin(attempt);
     locked.reserve()?;
     locked.save()
 }
@@ -228,7 +236,9 @@ fn comes_with_image(attempt: &Attempt, key: &str) -> bool {
         .and_then(|record| record.entries.get(key));
     let is_secret = entry.is_some_and(|entry| matches!(entry.kind, Kind::Secret { .. }));
 
-    key.starts_with("/etc/") && !is_secret && attempt.to.goal != Goal::Original
+    let is_nodes_own = attempt.to.goal == Goal::Original || attempt.to.restored.contains_key(key);
+
+    key.starts_with("/etc/") && !is_secret && !is_nodes_own
 }
 
 fn inspect_boot(

@@ -2,12 +2,10 @@
 //!
 //! The files are copied into the host's store here, so that applying them needs no network.
 
-use std::collections::BTreeSet;
-
 use anyhow::{Context, Result, bail, ensure};
 
 use super::journal::LockedJournal;
-use super::{built, refusals};
+use super::{built, ownership, refusals};
 use crate::api::describe;
 use crate::api::node::{BootFallback, Goal};
 use crate::config::secrets::Secrets;
@@ -58,12 +56,19 @@ pub fn staged(
     make_room(host, current, &mut files)?;
     refusals::check_appends(host, &booted, current, record.as_ref(), &files)?;
 
-    let released = released(host, &next, current, &files)?;
+    let sides = ownership::Sides {
+        current: locked.journal.managed(),
+        next: &files,
+        next_record: record.as_ref(),
+        original: &original.files,
+        next_tree: &next,
+    };
+    let handover = ownership::handover(host, &sides)?;
     let sides = built::Sides {
         old: old_record,
         new: record.as_ref(),
         original: &original.files,
-        released: &released,
+        released: &handover.released,
     };
     let built = built::changes(host, &next, sides)?;
 
@@ -103,12 +108,18 @@ pub fn staged(
             .clone(),
         record,
         kernel_arguments: arguments.managed,
+        warnings: [built.warnings, ownership::other_keys(host, &files)?].concat(),
         files,
-        released,
+        released: handover.released,
+        displaced: Files::new(),
+        restored: handover.restored,
         built: built.files,
-        warnings: built.warnings,
         is_void: false,
     };
+    if !is_restore {
+        refusals::check_clashes(host, &booted, &revision)?;
+    }
+
     Ok(Staged {
         revision,
         deployment: status.staged,
@@ -243,54 +254,4 @@ fn managed(host: &Host, tree: &Root, record: &Record, secrets: &Secrets) -> Resu
     }
 
     Ok(files)
-}
-
-/// What `current` answers for and the next revision does not, as the next image has it.
-fn released(host: &Host, tree: &Root, current: Option<&Revision>, next: &Files) -> Result<Files> {
-    let mut released = Files::new();
-    let Some(current) = current.filter(|current| current.goal != Goal::Original) else {
-        return Ok(released);
-    };
-
-    for key in answered_for(host, current)?
-        .into_iter()
-        .filter(|key| !next.contains_key(*key))
-    {
-        let state = if key.starts_with(PASSWORD) {
-            FileState::Password {
-                sha256: host.keep(Host::NO_PASSWORD.as_bytes())?,
-            }
-        } else {
-            host.node_in(tree, &in_tree(key), true)?
-        };
-        released.insert(key.to_owned(), state);
-
-        // Directories of /etc that were there only for this path go with it, once they are empty.
-        let may_go = |above: &&str| above.starts_with("/etc/") && !next.contains_key(*above);
-        for above in paths::ancestors(key).filter(may_go) {
-            if tree.find(&in_tree(above))?.is_none() {
-                released.insert(above.to_owned(), FileState::Absent);
-            }
-        }
-    }
-
-    Ok(released)
-}
-
-fn answered_for<'a>(host: &Host, current: &'a Revision) -> Result<BTreeSet<&'a str>> {
-    let managed = current
-        .files
-        .iter()
-        .filter(|(_, state)| !matches!(state, FileState::Parent { .. }));
-    let mut keys: BTreeSet<&str> = managed.map(|(key, _)| key.as_str()).collect();
-
-    // To ostree, a path released live is a local change until a reboot. It follows the image until
-    // someone else writes it.
-    for (key, state) in &current.released {
-        if key.starts_with("/etc/") && host.has(key, state)? {
-            keys.insert(key);
-        }
-    }
-
-    Ok(keys)
 }

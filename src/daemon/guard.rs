@@ -10,10 +10,12 @@ use jiff::Timestamp;
 
 use super::attempt::{self, Next};
 use super::journal::{self, LockedJournal};
+use super::ownership;
 use super::{examine, health};
 use crate::api::some_of;
 use crate::host::Host;
 use crate::host::backend::{self, Backend};
+use crate::host::root::Root;
 use crate::plan::daemon::guard::{self, GuardStep};
 use crate::plan::daemon::journal::Attempt;
 use crate::plan::health::{Severity, Symptom};
@@ -33,13 +35,20 @@ pub fn boot(host: &Host) -> Result<()> {
     let Some(running) = guard::revision_to_keep(&locked.journal) else {
         return Ok(());
     };
-    let mut files = leftovers(host, &backend)?;
+    let tree = backend.status(host)?.booted.tree(host)?;
+
+    let mut files = leftovers(host, &tree)?;
+    files.retain(|path, _| !running.restored.contains_key(path));
+    files.extend(ownership::lost_in_boot(host, &tree, &running.restored)?);
     files.extend(running.files.clone());
 
     let changed = host.converge(&files)?;
     if !changed.is_empty() {
         tracing::info!("put right: {}", some_of(&changed, 20));
     }
+
+    locked.journal.forget_restored();
+    locked.save()?;
 
     attempt::refresh_trust_or_warn(host);
     if changed.iter().any(|path| path.starts_with("/etc/systemd/")) {
@@ -122,9 +131,8 @@ fn unit_symptom(host: &Host, attempt: &Attempt) -> Result<Option<Symptom>> {
 
 /// The booted image seeds `/var` at every boot, even with files that a live change has since
 /// removed.
-fn leftovers(host: &Host, backend: &dyn Backend) -> Result<Files> {
-    let tree = backend.status(host)?.booted.tree(host)?;
-    let record = examine::record_in(&tree)?.unwrap_or_default();
+fn leftovers(host: &Host, tree: &Root) -> Result<Files> {
+    let record = examine::record_in(tree)?.unwrap_or_default();
 
     let mut files = Files::new();
     for path in record
@@ -132,7 +140,7 @@ fn leftovers(host: &Host, backend: &dyn Backend) -> Result<Files> {
         .into_keys()
         .filter(|path| path.starts_with("/var/"))
     {
-        let seeded = host.node_in(&tree, &examine::in_tree(&path), false)?;
+        let seeded = host.node_in(tree, &examine::in_tree(&path), false)?;
         let is_removable = matches!(seeded, FileState::File { .. } | FileState::Link { .. });
 
         if is_removable && host.has(&path, &seeded)? {

@@ -17,6 +17,7 @@ mod health;
 mod idle;
 mod journal;
 mod metrics;
+mod ownership;
 mod pass;
 mod refusals;
 mod staging;

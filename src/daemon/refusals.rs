@@ -7,11 +7,12 @@ use std::collections::BTreeSet;
 use anyhow::{Result, ensure};
 
 use super::examine::in_tree;
+use super::ownership;
 use crate::api::{count, some_of};
 use crate::config::paths;
 use crate::host::backend::{Layering, Refused};
 use crate::host::files::{FileState, Files};
-use crate::host::root::Root;
+use crate::host::root::{Found, NotADirectory, Root};
 use crate::host::{Host, tree};
 use crate::image::bootable::NO_KERNEL;
 use crate::image::record::Record;
@@ -104,6 +105,60 @@ pub fn check_appends(
     }
 
     Ok(())
+}
+
+/// What the node has of its own must leave room for each managed path. ostree would find a clash
+/// in `/etc` only at the reboot.
+pub fn check_clashes(host: &Host, booted: &Root, revision: &Revision) -> Result<()> {
+    let wanted = revision.wanted();
+    let is_nodes_own = |path: &str| {
+        let is_images = ownership::is_images(host, booted, path, &host.node(path, false)?)?;
+
+        anyhow::Ok(!wanted.contains_key(path) && !is_images)
+    };
+
+    let mut checked = BTreeSet::new();
+    for (path, state) in &revision.files {
+        if *state == FileState::Absent || !path.starts_with('/') {
+            continue;
+        }
+
+        for above in paths::ancestors(path).take_while(|above| checked.insert(*above)) {
+            let is_in_the_way = !matches!(host.root.find(above)?, None | Some(Found::Directory(_)));
+            ensure!(
+                !is_in_the_way || !is_nodes_own(above)?,
+                Refused(NotADirectory(above.to_owned()).to_string())
+            );
+        }
+
+        if matches!(state, FileState::File { .. } | FileState::Link { .. }) {
+            for inner in files_beneath(&host.root, path)? {
+                ensure!(
+                    !is_nodes_own(&inner)?,
+                    Refused(format!(
+                        "{path} is a directory on this node and not in the image, and holds \
+                         {inner}, which laminate does not manage; move that away"
+                    ))
+                );
+            }
+        }
+    }
+
+    Ok(())
+}
+
+/// All but the directories.
+fn files_beneath(root: &Root, directory: &str) -> Result<Vec<String>> {
+    let mut files = Vec::new();
+
+    for name in root.list(directory)? {
+        let path = format!("{directory}/{name}");
+        match root.find(&path)? {
+            Some(Found::Directory(_)) => files.extend(files_beneath(root, &path)?),
+            _ => files.push(path),
+        }
+    }
+    Ok(files)
 }
 
 /// The original's own layering comes back. Any other would be lost.

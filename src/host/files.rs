@@ -238,7 +238,7 @@ mod tests {
     }
 
     #[test]
-    fn a_password_changes_one_field_of_one_line() {
+    fn a_password_changes_one_line() {
         let (_directory, host) = Host::temporary(&[]);
         let before = "root:*:1::::::\ncore:old:2::::::\n";
         host.write("/etc/shadow", before.as_bytes(), Meta::root(0))
@@ -251,7 +251,7 @@ mod tests {
             .unwrap();
 
         let after = host.root.text("/etc/shadow").unwrap().unwrap();
-        assert_eq!(after, "root:*:1::::::\ncore:$6$new:2::::::\n");
+        assert!(after.starts_with("root:*:1::::::\ncore:$6$new:"), "{after}");
         let mode = host.root.join("/etc/shadow").metadata().unwrap().mode();
         assert_eq!(mode & 0o777, 0);
     }

@@ -5,12 +5,14 @@
 use std::os::unix::fs::OpenOptionsExt;
 
 use anyhow::{Context, Result, bail};
+use jiff::Timestamp;
 use rustix::fs::{FlockOperation, fcntl_lock};
 
 use super::Host;
 use super::root::Found;
 
 const SHADOW: &str = "/etc/shadow";
+const SECONDS_A_DAY: i64 = 24 * 3600;
 
 impl Host {
     /// Locked, and matching no password once it is unlocked. An empty field would let anyone in.
@@ -38,15 +40,17 @@ impl Host {
         let Some(Found::File(file, meta)) = self.root.find(SHADOW)? else {
             bail!("the host has no {SHADOW}")
         };
-        let shadow = with_password(&std::io::read_to_string(file)?, user, hash);
+        let today = Timestamp::now().as_second() / SECONDS_A_DAY;
+        let shadow = with_password(&std::io::read_to_string(file)?, user, hash, today);
 
         self.write(SHADOW, shadow.as_bytes(), meta)
     }
 }
 
-/// The file's text with the user's hash replaced, or with a line added for the user.
-fn with_password(shadow: &str, user: &str, hash: &str) -> String {
-    const NO_AGEING: &str = "::::::";
+/// The file's text with the user's hash replaced, or with a line added for the user. A
+/// password ages from the day on which it was set.
+fn with_password(shadow: &str, user: &str, hash: &str, today: i64) -> String {
+    const NO_AGEING: &str = ":::::";
 
     let mut lines: Vec<String> = shadow.lines().map(str::to_owned).collect();
     let users_line = lines
@@ -55,11 +59,27 @@ fn with_password(shadow: &str, user: &str, hash: &str) -> String {
 
     match users_line {
         Some(line) => {
-            let ageing = line.splitn(3, ':').nth(2).unwrap_or(NO_AGEING);
-            *line = format!("{user}:{hash}:{ageing}");
+            let ageing = line.splitn(4, ':').nth(3).unwrap_or(NO_AGEING);
+            *line = format!("{user}:{hash}:{today}:{ageing}");
         }
-        None => lines.push(format!("{user}:{hash}:{NO_AGEING}")),
+        None => lines.push(format!("{user}:{hash}:{today}:{NO_AGEING}")),
     }
 
     lines.join("\n") + "\n"
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_new_password_is_as_old_as_today_and_keeps_its_limits() {
+        let set = |shadow| with_password(shadow, "core", "NEW", 20813);
+
+        assert_eq!(
+            set("core:OLD:19000:0:90:7:30::\n"),
+            "core:NEW:20813:0:90:7:30::\n"
+        );
+        assert_eq!(set(""), "core:NEW:20813::::::\n");
+    }
 }

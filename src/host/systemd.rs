@@ -6,6 +6,8 @@
 use anyhow::{Result, ensure};
 
 use super::Host;
+use crate::config::paths::MASK_TARGET;
+use crate::image::units;
 use crate::plan::disruption::Step;
 use crate::plan::health::{UnitState, Units};
 
@@ -45,8 +47,14 @@ impl Host {
             Step::ReloadIfPresent(unit) if self.unit_state(unit)?.active != "active" => {
                 return Ok(false);
             }
-            Step::RestartIfPresent(unit) if self.unit_state(unit)?.load != "loaded" => {
+            Step::RestartIfPresent(unit) | Step::ReloadOrStartIfPresent(unit)
+                if self.unit_state(unit)?.load != "loaded" =>
+            {
                 return Ok(false);
+            }
+            Step::StopIfGone(unit) => return self.stop_if_gone(unit).map(|()| false),
+            Step::ReloadOrStartIfPresent(unit) => {
+                self.systemctl(&["reload-or-restart", "--", unit])?
             }
             Step::Reload(unit) | Step::ReloadIfPresent(unit) => {
                 self.systemctl(&["reload", "--", unit])?
@@ -57,6 +65,25 @@ impl Host {
         }
 
         Ok(step.unit().is_some())
+    }
+
+    /// By its files, since systemd has not been reloaded yet.
+    fn stop_if_gone(&self, unit: &str) -> Result<()> {
+        for path in units::candidates(unit) {
+            let file = self.root.resolve(&path)?;
+            if file == MASK_TARGET {
+                break;
+            }
+            if self.root.find(&file)?.is_some() {
+                return Ok(());
+            }
+        }
+
+        // systemd refuses to stop a unit that it does not know.
+        match self.unit_state(unit)?.active.as_str() {
+            "inactive" | "failed" => Ok(()),
+            _ => self.systemctl(&["stop", "--", unit]),
+        }
     }
 
     /// What the unit's own processes last complained of, if the journal can be read.

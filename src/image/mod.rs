@@ -18,7 +18,7 @@ pub mod sshd;
 mod sysusers;
 #[cfg(test)]
 pub mod tests;
-mod units;
+pub mod units;
 mod view;
 
 pub use self::error::Unfit;

@@ -82,6 +82,12 @@ impl Snapshot {
         self.layer.as_ref().map(|layer| &layer.record)
     }
 
+    pub fn has(&self, path: &str) -> bool {
+        let entry = self.record().and_then(|record| record.entries.get(path));
+
+        self.item(path, entry).is_some()
+    }
+
     pub fn bytes(&self, path: &str) -> Option<Bytes> {
         let entry = self.record().and_then(|record| record.entries.get(path));
 
@@ -247,7 +253,7 @@ fn as_text(bytes: &[u8]) -> Option<&str> {
     std::str::from_utf8(bytes).ok()
 }
 
-fn unified_diff(from: &str, to: &str) -> String {
+pub fn unified_diff(from: &str, to: &str) -> String {
     let diff = similar::TextDiff::configure()
         .timeout(DIFF_TIMEOUT)
         .diff_lines(from, to);

@@ -173,7 +173,7 @@ fn systemctl(node: &Path, args: &[&str]) -> Result<String> {
             let shown: Vec<String> = units.iter().map(|unit| show(node, unit)).collect();
             return Ok(shown.join("\n"));
         }
-        [verb @ ("reload" | "restart"), unit] => {
+        [verb @ ("reload" | "restart" | "reload-or-restart"), unit] => {
             if !is_active(node, unit) {
                 let state = load_state(node, unit);
                 bail!("Failed to {verb} {unit}: the unit is {state} and does not start.");

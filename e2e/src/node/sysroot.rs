@@ -8,7 +8,7 @@ use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 
 use crate::objects::{items, text};
@@ -98,7 +98,15 @@ impl Sysroot {
 
         let mut tmpfiles = tools::command("systemd-tmpfiles");
         tmpfiles.args(["--create", "--prefix=/var", "--root"]);
-        tmpfiles.arg(&root).run()?;
+        let outcome = tmpfiles.arg(&root).outcome()?;
+
+        // As in systemd's own unit, a line that cannot be carried out does not fail the boot.
+        const CANNOT_CREATE: i32 = 73;
+        ensure!(
+            matches!(outcome.code, Some(0 | CANNOT_CREATE)),
+            "{}",
+            outcome.stderr
+        );
 
         let next = self.0.join("next");
         symlink(&root, &next)?;

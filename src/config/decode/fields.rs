@@ -88,6 +88,10 @@ impl<'a> Fields<'a> {
         self.value(field).is_some_and(|value| !is_blank(value))
     }
 
+    pub fn is_list(&mut self, field: &'static str) -> bool {
+        self.value(field).is_some_and(Value::is_array)
+    }
+
     pub fn text(&mut self, field: &'static str) -> Result<Option<&'a str>> {
         self.typed(field, A_STRING, Value::as_str)
     }

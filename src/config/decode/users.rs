@@ -27,6 +27,8 @@ const ACCOUNT_FIELDS: [&str; 12] = [
 pub struct User {
     pub name: String,
     pub ssh_keys: Vec<String>,
+    /// Whether the config has a list of keys, be it empty.
+    pub lists_keys: bool,
     /// The empty string takes back an earlier config's password.
     pub password_hash: Option<String>,
 }
@@ -53,6 +55,7 @@ fn user(fields: &mut Fields<'_>, version: Version) -> Result<User> {
     Ok(User {
         name: name.to_owned(),
         password_hash: password_hash(fields)?,
+        lists_keys: fields.is_list("sshAuthorizedKeys"),
         ssh_keys: ssh_keys(fields)?,
     })
 }

@@ -32,6 +32,8 @@ struct Merger {
     suppliers: Suppliers,
     rendered: Rendered,
     written: Written,
+    /// The users whose keys some config lists.
+    with_key_list: BTreeSet<String>,
     warnings: Vec<String>,
 }
 
@@ -101,6 +103,10 @@ impl Merger {
     fn add_user(&mut self, user: User) {
         if !user.ssh_keys.is_empty() {
             self.suppliers.add(SSH_KEYS.to_owned());
+        }
+
+        if user.lists_keys {
+            self.with_key_list.insert(user.name.clone());
         }
 
         let merged = self.rendered.users.entry(user.name).or_default();
@@ -200,6 +206,15 @@ impl Merger {
 
     fn finish(mut self) -> Rendering {
         let users = &mut self.rendered.users;
+        for name in &self.with_key_list {
+            if users.get(name).is_some_and(|user| user.ssh_keys.is_empty()) {
+                self.warnings.push(format!(
+                    "user {name}: an empty sshAuthorizedKeys leaves the keys that a node was \
+                     installed with; to revoke those, declare .ssh/authorized_keys.d/ignition in \
+                     that user's home as an empty file"
+                ));
+            }
+        }
         users.retain(|_, user| !user.ssh_keys.is_empty() || user.password.is_some());
 
         let mut seen = BTreeSet::new();

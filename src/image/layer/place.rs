@@ -8,6 +8,7 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
 
+use super::parents;
 use crate::config::budget::Budget;
 use crate::config::paths::{self, MASK_TARGET};
 use crate::config::rendered::{
@@ -67,6 +68,7 @@ pub fn config(
 
     units::enable_and_disable(placer.view, &rendered.enabled)?;
     let passwords = placer.place_users()?;
+    parents::place(placer.view, &placer.accounts)?;
     placer.warn_of_untrusted_anchors();
 
     Ok(passwords)

@@ -4,7 +4,7 @@ use serde_json::json;
 
 use super::{base_with, made, made_on};
 use crate::config::Input;
-use crate::config::tests::{file, files, ignition};
+use crate::config::tests::{file, files, ignition, render};
 use crate::image::sshd::{DROP_IN, KEYS_FILE};
 
 const SSHD_CONFIG: &str = "/etc/ssh/sshd_config";
@@ -22,6 +22,16 @@ fn keys_are_sorted_into_the_users_real_home() {
 
     let path = "/var/home/core/.ssh/authorized_keys.d/ignition";
     assert_eq!(made.layer.content(path).unwrap(), "k1\nk2\n");
+}
+
+#[test]
+fn an_empty_list_of_keys_says_what_it_leaves() {
+    let warnings = |configs: &[Input]| render(configs).unwrap().warnings;
+    let mut more = keys_of("core", &["k"]);
+    more.name = "more".into();
+
+    assert!(warnings(&[keys_of("core", &[])])[0].contains("to revoke those"));
+    assert!(warnings(&[keys_of("core", &[]), more]).is_empty());
 }
 
 #[test]

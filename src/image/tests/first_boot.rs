@@ -1,6 +1,7 @@
 //! What the real `systemd-tmpfiles` makes of a layer's lines for `/var`.
 
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::process::Command;
 
 use serde_json::json;
@@ -36,6 +37,17 @@ fn files_keep_their_names() {
     for name in ODD_NAMES {
         let text = fs::read_to_string(root.path().join("var/t").join(name));
         assert_eq!(text.ok().as_deref(), Some(name));
+    }
+}
+
+#[test]
+fn the_directories_above_a_file_in_a_home_are_its_users() {
+    let root = first_boot(files("a", json!([file("/home/core/.config/app/a", "a")])));
+
+    let home = root.path().join("var/home/core");
+    assert_eq!(fs::read_to_string(home.join(".config/app/a")).unwrap(), "a");
+    for directory in ["", ".config", ".config/app"] {
+        assert_eq!(home.join(directory).metadata().unwrap().uid(), 1000);
     }
 }
 

@@ -7,10 +7,11 @@ use std::process::Command;
 
 use serde_json::json;
 
-use super::{Members, base, facts, flattened, made, made_on, run, tree};
+use super::{Members, base, base_with, facts, flattened, made, made_on, run, tree};
 use crate::config::tests::units;
 use crate::image::archive;
 use crate::image::facts::Shape;
+use crate::image::record::Kind;
 
 /// Each link's target, by its path.
 type Links = BTreeMap<String, String>;
@@ -47,6 +48,65 @@ fn a_unit_that_exists_nowhere_is_reported() {
     assert!(
         warnings[0].contains("ghost.service cannot be enabled"),
         "{warnings:?}"
+    );
+}
+
+#[test]
+fn an_alias_stands_for_the_unit_as_a_config_has_it() {
+    let base = base_with(&[("/usr/lib/systemd/system/other.service", "-> old.service")]);
+    let with = |old| {
+        let config = units(
+            "a",
+            json!([old, {"name": "other.service", "enabled": true}]),
+        );
+        made_on(&base, &[config]).unwrap()
+    };
+
+    let contents = "[Install]\nWantedBy=timers.target\n";
+    let replaced = with(json!({"name": "old.service", "contents": contents}));
+    let link =
+        &replaced.layer.record.entries["/etc/systemd/system/timers.target.wants/old.service"];
+    let target = "/etc/systemd/system/old.service".to_owned();
+    assert_eq!(link.kind, Kind::Link { target });
+
+    let masked = with(json!({"name": "old.service", "mask": true}));
+    assert!(
+        masked.warnings[0].contains("masked"),
+        "{:?}",
+        masked.warnings
+    );
+}
+
+#[test]
+fn an_alias_is_not_taken_from_a_unit_that_stays_enabled() {
+    let alias = "/etc/systemd/system/clock.service";
+    let base = base_with(&[
+        (
+            "/usr/lib/systemd/system/a.service",
+            "[Install]\nAlias=clock.service\n",
+        ),
+        (
+            "/usr/lib/systemd/system/b.service",
+            "[Install]\nAlias=clock.service\n",
+        ),
+        (alias, "-> /usr/lib/systemd/system/a.service"),
+    ]);
+    let enable_b = json!({"name": "b.service", "enabled": true});
+    let disable_a = json!({"name": "a.service", "enabled": false});
+
+    let contested = made_on(&base, &[units("a", json!([enable_b]))]).unwrap();
+    assert!(!contested.layer.record.entries.contains_key(alias));
+    assert!(contested.warnings[0].ends_with("disable a.service"));
+
+    let disable_b = json!({"name": "b.service", "enabled": false});
+    let left_alone = made_on(&base, &[units("a", json!([disable_b]))]).unwrap();
+    assert!(!left_alone.layer.record.entries.contains_key(alias));
+
+    let handed_over = made_on(&base, &[units("a", json!([enable_b, disable_a]))]).unwrap();
+    let target = "/usr/lib/systemd/system/b.service".to_owned();
+    assert_eq!(
+        handed_over.layer.record.entries[alias].kind,
+        Kind::Link { target }
     );
 }
 

@@ -30,11 +30,7 @@ pub struct UnitFile {
 
 impl UnitFile {
     pub fn find(view: &View<'_>, name: &str) -> Result<Self, Problem> {
-        let exists = |path: &String| {
-            view.resolve(path, false)
-                .is_ok_and(|path| view.exists(&path))
-        };
-        let path = candidates(name).into_iter().find(exists).ok_or(MISSING)?;
+        let path = first_candidate(view, name).ok_or(MISSING)?;
 
         let mut unit = Self {
             name: name.to_owned(),
@@ -84,14 +80,15 @@ impl UnitFile {
 
     /// A link in the place of a unit's file is a mask or an alias.
     fn follow_link(&mut self, view: &View<'_>) -> Result<(), Problem> {
-        self.path = view.resolve(&self.path, true).map_err(|_| MISSING)?;
-        if self.path == MASK_TARGET {
-            return Err(MASKED);
-        }
+        self.path = file_behind(view, &self.path)?;
 
         let instance = name::instance(&self.name).unwrap_or_default();
         self.name = name::with_instance(paths::file_name(&self.path), instance);
 
+        // An alias stands for a name, which may have another file earlier in the search path.
+        if let Some(path) = first_candidate(view, &self.name) {
+            self.path = file_behind(view, &path)?;
+        }
         Ok(())
     }
 
@@ -120,8 +117,25 @@ impl UnitFile {
     }
 }
 
+fn first_candidate(view: &View<'_>, name: &str) -> Option<String> {
+    let exists = |path: &String| {
+        view.resolve(path, false)
+            .is_ok_and(|path| view.exists(&path))
+    };
+
+    candidates(name).into_iter().find(exists)
+}
+
+fn file_behind(view: &View<'_>, path: &str) -> Result<String, Problem> {
+    match view.resolve(path, true) {
+        Ok(path) if path == MASK_TARGET => Err(MASKED),
+        Ok(path) => Ok(path),
+        Err(_) => Err(MISSING),
+    }
+}
+
 /// Where a unit's file may be, in the order that systemd looks.
-fn candidates(name: &str) -> Vec<String> {
+pub fn candidates(name: &str) -> Vec<String> {
     let mut paths = Vec::new();
     for file_name in [name, &name::template(name)] {
         paths.extend(SEARCH_PATH.map(|directory| format!("{directory}/{file_name}")));

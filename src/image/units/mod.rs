@@ -4,12 +4,13 @@
 //! place. A test compares the result with the real `systemctl`.
 
 mod file;
-mod name;
+pub mod name;
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 
+pub use self::file::candidates;
 use self::file::{Problem, UnitFile};
 use super::facts::Shape;
 use super::record::Entry;
@@ -82,8 +83,10 @@ fn disable(view: &mut View<'_>, unit: &str, changes: &mut Changes) {
         changes.entry(link).or_insert(Change::removal(unit));
     }
     // These are named even if the base lacks them, since a node may have its own.
-    for link in installation.links.into_keys() {
-        changes.insert(link, Change::removal(unit));
+    for (link, target) in installation.links {
+        if other_holder(view, changes, &link, &target).is_none() {
+            changes.insert(link, Change::removal(unit));
+        }
     }
 }
 
@@ -111,6 +114,14 @@ fn enable(view: &mut View<'_>, unit: &str, changes: &mut Changes) {
     }
 
     for (link, target) in installation.links {
+        if let Some(holder) = other_holder(view, changes, &link, &target) {
+            let alias = paths::file_name(&link);
+            view.warnings.push(format!(
+                "unit {unit} does not get its alias {alias}, which {holder} has; disable {holder}"
+            ));
+            continue;
+        }
+
         changes.insert(
             link,
             Change {
@@ -119,6 +130,23 @@ fn enable(view: &mut View<'_>, unit: &str, changes: &mut Changes) {
             },
         );
     }
+}
+
+/// The unit that has this alias already, unless it is the one at `target`.
+fn other_holder(view: &View<'_>, changes: &Changes, link: &str, target: &str) -> Option<String> {
+    if paths::parent(link) != UNIT_DIRECTORY {
+        return None;
+    }
+
+    let present = match changes.get(link) {
+        Some(change) => change.target.clone()?,
+        None => view.link_at(link)?,
+    };
+    let holder = paths::file_name(&present);
+
+    // systemctl replaces a link that leads nowhere.
+    let is_there = view.text(&paths::absolute_target(link, &present)).is_some();
+    (is_there && holder != paths::file_name(target)).then(|| holder.to_owned())
 }
 
 /// Leaves alone what a config declares at the link's path, a mask, and anything that is no link.

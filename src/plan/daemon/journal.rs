@@ -73,6 +73,12 @@ pub struct Revision {
     /// What earlier revisions managed, as this image has it. Each is set once, and is then the
     /// node's own.
     pub released: Files,
+    /// What the node had of its own at paths that are now in `files`.
+    #[serde(default, skip_serializing_if = "Files::is_empty")]
+    pub displaced: Files,
+    /// What comes back of that, as its config has gone. Each is the node's again after a boot.
+    #[serde(default, skip_serializing_if = "Files::is_empty")]
+    pub restored: Files,
     /// What changes among the files that builds put in `/var`. Each is set once, too.
     #[serde(default, skip_serializing_if = "Files::is_empty")]
     pub built: Files,
@@ -173,6 +179,13 @@ impl Journal {
         self.failures.drain(..excess);
     }
 
+    /// After a boot, ostree knows them for the node's own.
+    pub fn forget_restored(&mut self) {
+        if let Some(current) = &mut self.current {
+            current.restored.clear();
+        }
+    }
+
     /// Lets every goal be tried again.
     pub fn forgive(&mut self) {
         self.failures.clear();
@@ -268,6 +281,7 @@ impl Journal {
         to.built.clear();
         if !is_live {
             to.released.clear();
+            to.restored.clear();
         }
 
         if let Some(Revision {
@@ -335,8 +349,15 @@ impl Journal {
         let attempted = self.attempt.iter().map(|attempt| &attempt.to);
         let revisions = self.current.iter().chain(staged).chain(attempted);
 
-        let of_revisions =
-            revisions.flat_map(|revision| [&revision.files, &revision.released, &revision.built]);
+        let of_revisions = revisions.flat_map(|revision| {
+            [
+                &revision.files,
+                &revision.released,
+                &revision.displaced,
+                &revision.restored,
+                &revision.built,
+            ]
+        });
         let of_original = self.original.iter().map(|original| &original.files);
         let of_undo = self.attempt.iter().map(|attempt| &attempt.undo);
 
@@ -391,7 +412,9 @@ impl Journal {
 impl Revision {
     /// All that applying it sets.
     pub fn wanted(&self) -> Files {
-        let all = self.released.iter().chain(&self.built).chain(&self.files);
+        let all = [&self.released, &self.built, &self.restored, &self.files]
+            .into_iter()
+            .flatten();
 
         all.map(|(path, state)| (path.clone(), state.clone()))
             .collect()

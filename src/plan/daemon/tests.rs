@@ -40,6 +40,8 @@ pub fn staged(goal: &Goal, boot_id: &str) -> Staged {
         kernel_arguments: Vec::new(),
         files: Files::new(),
         released: Files::new(),
+        displaced: Files::new(),
+        restored: Files::new(),
         built: Files::new(),
         warnings: Vec::new(),
         is_void: false,

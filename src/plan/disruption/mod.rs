@@ -3,11 +3,13 @@
 //! The daemon, the history and `laminate plan` all ask here, and so agree.
 
 mod rules;
+mod units;
 
 use std::collections::BTreeSet;
 
 use self::rules::Rule;
 pub use self::rules::{REGISTRIES_CONF, Rules, Step};
+pub use self::units::unknown_units;
 use super::changes::{self, Change};
 use super::diff::Snapshot;
 use crate::api::disruption::Disruption;
@@ -102,7 +104,8 @@ pub fn decide(old: Side<'_>, new: Side<'_>, rules: &Rules, altered: &BTreeSet<&s
         verdict.raise(Disruption::Live, || "a password changes".to_owned());
     }
 
-    verdict.steps = with_reload(verdict.steps, &changed);
+    let steps = with_reload(verdict.steps, &changed);
+    verdict.steps = units::stopping_removed(steps, &changed);
     verdict
 }
 

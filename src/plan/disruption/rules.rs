@@ -23,6 +23,10 @@ pub enum Step {
     /// The defaults name crio and other units that not every host has.
     ReloadIfPresent(String),
     RestartIfPresent(String),
+    /// For a unit whose file the change removes or masks, unless the base has another.
+    StopIfGone(String),
+    /// After an undo, such a unit is back and stopped.
+    ReloadOrStartIfPresent(String),
 }
 
 impl Step {
@@ -35,7 +39,9 @@ impl Step {
         if let Self::Reload(unit)
         | Self::ReloadIfPresent(unit)
         | Self::Restart(unit)
-        | Self::RestartIfPresent(unit) = &mut self
+        | Self::RestartIfPresent(unit)
+        | Self::ReloadOrStartIfPresent(unit)
+        | Self::StopIfGone(unit) = &mut self
             && unit == from
         {
             to.clone_into(unit);
@@ -44,13 +50,24 @@ impl Step {
         self
     }
 
+    /// This step, for a unit that may be gone by then.
+    pub fn if_present(self) -> Self {
+        match self {
+            Self::Reload(unit) => Self::ReloadOrStartIfPresent(unit),
+            Self::Restart(unit) => Self::RestartIfPresent(unit),
+            other => other,
+        }
+    }
+
     pub fn unit(&self) -> Option<&str> {
         match self {
             Self::DaemonReload => None,
             Self::Reload(unit)
             | Self::ReloadIfPresent(unit)
             | Self::Restart(unit)
-            | Self::RestartIfPresent(unit) => Some(unit),
+            | Self::RestartIfPresent(unit)
+            | Self::ReloadOrStartIfPresent(unit)
+            | Self::StopIfGone(unit) => Some(unit),
         }
     }
 }
@@ -237,6 +254,8 @@ impl std::fmt::Display for Step {
             Self::DaemonReload => f.write_str("daemon-reload"),
             Self::Reload(unit) | Self::ReloadIfPresent(unit) => write!(f, "reload {unit}"),
             Self::Restart(unit) | Self::RestartIfPresent(unit) => write!(f, "restart {unit}"),
+            Self::ReloadOrStartIfPresent(unit) => write!(f, "reload or start {unit}"),
+            Self::StopIfGone(unit) => write!(f, "stop {unit} if it is gone"),
         }
     }
 }

@@ -3,6 +3,7 @@
 use std::fs;
 
 use anyhow::{Result, ensure};
+use serde_json::json;
 
 use super::Scene;
 use crate::pki::Authority;
@@ -48,6 +49,35 @@ pub fn set_kubelet(scene: &Scene) -> Result<()> {
     wait_until("the Node to show the setting", || {
         Ok(scene.admin.guest_node()?["status"]["capacity"]["pods"] == "42")
     })
+}
+
+/// The unit comes and goes under a rule that restarts it.
+pub fn delete_unit(scene: &Scene) -> Result<()> {
+    let Scene { admin, guest, .. } = scene;
+    let unit = "site.service";
+    let restart = json!({"type": "Restart", "restart": {"serviceName": unit}});
+    let rules = json!({"units": [{"name": unit, "actions": [restart]}]});
+    admin.api.patch(
+        "layeredpools",
+        POOL,
+        &json!({"spec": {"disruption": rules}}),
+    )?;
+
+    let path = format!("/etc/systemd/system/{unit}");
+    let contents =
+        "[Service]\nExecStart=/usr/bin/sleep infinity\nExecStop=/usr/bin/touch /run/site-stopped\n";
+    apply_live(scene, "35-unit", &[(&path, contents)])?;
+    guest.run(&format!("systemctl is-active {unit}"))?;
+
+    admin.api.delete("machineconfigs", "35-unit")?;
+    admin.settle()?;
+
+    let state = guest.run(&format!(
+        "systemctl show --value --property=ActiveState {unit}"
+    ))?;
+    ensure!(state.trim() == "inactive", "{unit} is {state}");
+    guest.run("test -e /run/site-stopped")?;
+    guest.expect_absent(&path)
 }
 
 pub fn roll_back(scene: &Scene) -> Result<()> {

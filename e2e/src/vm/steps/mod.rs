@@ -38,7 +38,7 @@ const fn step(name: &'static str, run: fn(&Scene) -> Result<()>) -> Step {
     Step { name, run }
 }
 
-const STORY: [Step; 17] = [
+const STORY: [Step; 18] = [
     step("install", install::install),
     step("layered-package", layering::refuse_until_the_image_has_it),
     step("doctor", take_over::doctor),
@@ -46,6 +46,7 @@ const STORY: [Step; 17] = [
     step("live-edit", live::edit_files),
     step("kubelet-setting", live::set_kubelet),
     step("bad-kubelet-setting", failures::bad_kubelet_setting),
+    step("unit-deleted", live::delete_unit),
     step("build", build::build),
     step("pod-deleted", interruptions::delete_pod),
     step("power-cut", interruptions::cut_power),
