@@ -1,4 +1,4 @@
-# A Prometheus rule file. For the Prometheus Operator, make `groups` the spec of a PrometheusRule.
+# A Prometheus rule file. The chart and a Kustomize component have it as a PrometheusRule.
 groups:
 - name: laminate
   rules:
@@ -26,6 +26,12 @@ groups:
     labels: {severity: warning}
     annotations:
       summary: "Managed files were changed on nodes of pool {{ $labels.pool }}; see `laminate repair`"
+  - alert: LaminatePoolOffRelease
+    expr: max by (pool) (laminate_pool_off_release) > 0
+    for: 1h
+    labels: {severity: warning}
+    annotations:
+      summary: "Pool {{ $labels.pool }} is not built on the OpenShift release's OS image"
   - alert: LaminateNoLeader
     expr: absent(laminate_append_duration_seconds_count)
     for: 10m

@@ -24,6 +24,10 @@ pub const AUTOMATIC: &str = "laminate.dev/automatic";
 /// Annotation on an automatic Build: which try at its inputs it is.
 pub const TRY: &str = "laminate.dev/try";
 pub const ARCHITECTURES: &str = "laminate.dev/architectures";
+/// Annotation on a Build that runs without the registry's layer cache, with the registry's words.
+pub const CACHE_REFUSED: &str = "laminate.dev/cache-refused";
+/// Annotation on a Build, with a fingerprint of the ConfigMaps that it mounts.
+pub const VOLUMES: &str = "laminate.dev/volumes";
 /// Annotation on a Build that was started by hand: the version of the config layer at that time.
 pub const LAYER_VERSION: &str = "laminate.dev/layer-version";
 /// Annotation with the [`Verdict`] on a finished Build.
@@ -610,9 +614,14 @@ impl Volume {
         } else {
             json!({"type": "ConfigMap", "configMap": {"name": self.source}})
         };
-        let name = format!("v-{:.12}", super::sha256_hex(self.path.as_bytes()));
+        let name = Self::name_at(&self.path);
 
         json!({"name": name, "source": source, "mounts": [{"destinationPath": self.path}]})
+    }
+
+    /// What laminate calls its volume at this path.
+    pub fn name_at(path: &str) -> String {
+        format!("v-{:.12}", super::sha256_hex(path.as_bytes()))
     }
 }
 

@@ -10,7 +10,12 @@ use serde::{Deserialize, Serialize};
 use super::build::Volume;
 use super::span::Span;
 
+// Where builds see the volumes that the settings name.
+pub const REPOSITORIES_PATH: &str = "/etc/yum.repos.d";
+pub const ENTITLEMENT_PATH: &str = "/etc/pki/entitlement";
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(default, rename_all = "camelCase", deny_unknown_fields)]
 pub struct BuildSettings {
     pub runner: Runner,
@@ -64,14 +69,14 @@ impl BuildSettings {
             volumes.push(Volume {
                 is_secret: false,
                 source: name.clone(),
-                path: "/etc/yum.repos.d".to_owned(),
+                path: REPOSITORIES_PATH.to_owned(),
             });
         }
         if let Some(name) = &self.entitlement_secret {
             volumes.push(Volume {
                 is_secret: true,
                 source: name.clone(),
-                path: "/etc/pki/entitlement".to_owned(),
+                path: ENTITLEMENT_PATH.to_owned(),
             });
         }
 
@@ -81,6 +86,7 @@ impl BuildSettings {
 
 /// Where container builds run. OpenShift's own builds are used wherever its APIs exist.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[value(rename_all = "verbatim")]
 pub enum Runner {
     /// buildah in a Job

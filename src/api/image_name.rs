@@ -4,7 +4,7 @@
 //! known it becomes an [`ImageRef`], which is what gets recorded and sent to nodes.
 
 use std::fmt;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddrV6};
 use std::str::FromStr;
 
 use anyhow::{Result, ensure};
@@ -104,6 +104,14 @@ fn split_host(repository: &str) -> (&str, &str) {
 }
 
 fn is_host(host: &str) -> bool {
+    if host.starts_with('[') {
+        let with_port = [host.to_owned(), format!("{host}:0")];
+        return with_port
+            .iter()
+            .any(|text| text.parse::<SocketAddrV6>().is_ok())
+            && !host.contains('%');
+    }
+
     let (name, port) = host.split_once(':').unwrap_or((host, "0"));
     let is_label = |label: &str| {
         !label.starts_with('-')
@@ -202,6 +210,8 @@ mod tests {
         let digest = format!("sha256:{}", "a".repeat(64));
         for (text, full) in [
             ("fedora", "docker.io/library/fedora:latest".to_owned()),
+            ("[fd00::1]:5000/a", "[fd00::1]:5000/a:latest".to_owned()),
+            ("[::1]/a:b", "[::1]/a:b".to_owned()),
             ("localhost:5000/a/b:c", "localhost:5000/a/b:c".to_owned()),
             (
                 &format!("r.example/a:tag@{digest}"),

@@ -22,6 +22,8 @@ pub const READY: &str = "Ready";
 /// `InProgress` and `Degraded` under the names that Flux and kstatus read. At most one is true.
 pub const RECONCILING: &str = "Reconciling";
 pub const STALLED: &str = "Stalled";
+/// Beside an MCO: the pool's base is not the OS image of the cluster's release.
+pub const OFF_RELEASE: &str = "OffRelease";
 
 /// Settings for the MachineConfigPool of the same name.
 #[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -51,6 +53,9 @@ pub struct LayeredPoolSpec {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub base_image: Option<String>,
     pub base_updates: BaseUpdates,
+    /// Who must have signed a base, or an image built elsewhere, before the pool takes it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub base_verification: Option<BaseVerification>,
     /// Packages to install, beside the MachineConfigs' extensions.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub packages: Vec<String>,
@@ -87,6 +92,7 @@ impl Default for LayeredPoolSpec {
         Self {
             base_image: None,
             base_updates: BaseUpdates::Automatic,
+            base_verification: None,
             packages: Vec::new(),
             dockerfile: None,
             build_context: Vec::new(),
@@ -101,6 +107,14 @@ impl Default for LayeredPoolSpec {
             pinned_revision: None,
         }
     }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct BaseVerification {
+    /// P-256 keys in PEM, as `cosign.pub` is. A signature by any one of them will do.
+    #[schemars(length(min = 1))]
+    pub public_keys: Vec<String>,
 }
 
 /// A ConfigMap or a Secret in laminate's namespace, each of whose keys becomes a file.

@@ -123,6 +123,9 @@ pub const IMAGE_LAYER_LABEL: &str = "laminate.dev/config-layer";
 
 // Objects in laminate's namespace.
 pub const SETTINGS_CONFIG_MAP: &str = "laminate-settings";
+/// The namespace and the name of the Secret with which OpenShift's nodes pull.
+pub const OPENSHIFT_CONFIG: &str = "openshift-config";
+pub const OPENSHIFT_PULL_SECRET: &str = "pull-secret";
 pub const CLUSTER_KEY_SECRET: &str = "laminate-cluster-key";
 pub const LEASE: &str = "laminate-controller";
 pub const CONTROLLER: &str = "laminate-controller";

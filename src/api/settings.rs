@@ -5,6 +5,7 @@
 
 use std::collections::BTreeMap;
 
+use k8s_openapi::api::core::v1::LocalObjectReference;
 use serde::{Deserialize, Serialize};
 
 use super::build_settings::BuildSettings;
@@ -13,6 +14,7 @@ pub const KEY: &str = "settings.yaml";
 pub const VERSION: u32 = 1;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(default, rename_all = "camelCase", deny_unknown_fields)]
 pub struct Settings {
     pub version: u32,
@@ -29,6 +31,9 @@ pub struct Settings {
     pub proxy: BTreeMap<String, String>,
     /// Whether the aggregated server offers streams and builds to `oc`.
     pub oc_api: bool,
+    /// Secrets with which the kubelet pulls laminate's own image and the builder's.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub image_pull_secrets: Vec<String>,
 }
 
 impl Default for Settings {
@@ -43,12 +48,29 @@ impl Default for Settings {
             remote_sources: Vec::new(),
             proxy: BTreeMap::new(),
             oc_api: false,
+            image_pull_secrets: Vec::new(),
         }
+    }
+}
+
+impl Settings {
+    /// For the spec of any of laminate's pods. Without that setting, the nodes' login is tried.
+    pub fn pod_pull_secrets(&self) -> Vec<LocalObjectReference> {
+        let mut names = self.image_pull_secrets.clone();
+        if names.is_empty() {
+            names.extend(self.registry.pull_secret.clone());
+        }
+
+        names
+            .into_iter()
+            .map(|name| LocalObjectReference { name })
+            .collect()
     }
 }
 
 /// Who changes nodes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[value(rename_all = "verbatim")]
 pub enum Mode {
     /// laminate's daemon; refused beside a live MCO
@@ -61,6 +83,7 @@ pub enum Mode {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(default, rename_all = "camelCase", deny_unknown_fields)]
 pub struct RegistrySettings {
     /// `host[:port][/path]`. Each image stream is a repository beneath it.
@@ -105,6 +128,7 @@ impl RegistrySettings {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(default, rename_all = "camelCase", deny_unknown_fields)]
 pub struct SigningSettings {
     /// A Secret with the private keys that images are signed with.

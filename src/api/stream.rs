@@ -26,6 +26,14 @@ pub const CUSTOM: &str = "mco-content-custom";
 pub const EXTERNAL: &str = "mco-content-external";
 pub const OF_A_POOL: [&str; 6] = [EXTERNAL_BASE, BASE, RENDERED, CONTENT, CUSTOM, EXTERNAL];
 
+// The repositories, beside the streams', that all pools share. laminate can do without each.
+/// A copy of each base, for the day that its own registry drops it.
+pub const BASES_REPOSITORY: &str = "laminate-bases";
+/// buildah's layer cache.
+pub const CACHE_REPOSITORY: &str = "laminate-cache";
+/// What was learnt of layers, for the next controller and for `plan`.
+pub const FACTS_REPOSITORY: &str = "laminate-facts";
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Stream {
     pub metadata: ObjectMeta,

@@ -31,7 +31,7 @@ use crate::api::build::Platform;
 use crate::api::{describe, lock, names};
 use crate::build::catalog::Kinds;
 use crate::cluster::Cluster;
-use crate::cluster::server::Probes;
+use crate::cluster::server::{Probes, listen};
 use crate::install;
 
 /// How soon a rotated front-proxy CA is trusted.
@@ -41,9 +41,7 @@ const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 pub async fn run(cluster: Cluster, address: SocketAddr, probes: Probes) -> Result<()> {
     let identity = Identity::generate(&format!("{}.{}.svc", names::APISERVER, cluster.namespace))?;
     let proxy = Mutex::new(Arc::new(FrontProxy::read(&cluster, &identity).await?));
-    let listener = TcpListener::bind(address)
-        .await
-        .with_context(|| format!("--serve {address}"))?;
+    let listener = listen(address).with_context(|| format!("--serve {address}"))?;
 
     register(&cluster, &identity, address.port()).await?;
     probes.set_ready(true);

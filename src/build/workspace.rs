@@ -25,6 +25,10 @@ pub struct StageRun<'a> {
     pub below: &'a ImageRef,
     /// The hash of all that the user has said of it.
     pub inputs: &'a str,
+    /// A fingerprint of the ConfigMaps that it mounts, if there are any.
+    pub volumes: Option<&'a str>,
+    /// The hash without that fingerprint, under which the first release kept its results.
+    pub inputs_by_name: &'a str,
 }
 
 /// The image that a stage's Builds start from.

@@ -21,6 +21,9 @@ pub struct Args {
     /// Keep the DaemonSet and its admission policy, with this image, as under OLM
     #[arg(long, value_name = "IMAGE")]
     daemon_image: Option<String>,
+    /// Bring laminate's CRDs up to this release at the start, as under Helm
+    #[arg(long)]
+    upgrade_crds: bool,
     #[command(flatten)]
     cache: CacheArgs,
     #[command(flatten)]
@@ -33,6 +36,7 @@ pub async fn run(args: Args, cluster: &ClusterArgs) -> Result<ExitCode> {
         own_node: args.node,
         cache: args.cache,
         daemon_image: args.daemon_image,
+        upgrades_crds: args.upgrade_crds,
     };
     let cluster = cluster.connect().await?;
     let probes = args.server.start(Default::default()).await?;

@@ -12,6 +12,7 @@ use super::pools::PoolArg;
 use super::wait::{self, Timeout};
 use crate::api::names;
 use crate::cluster::ClusterArgs;
+use crate::plan::handover;
 
 /// Stop managing a pool, and leave its nodes running what they run
 #[derive(clap::Args)]
@@ -53,6 +54,10 @@ pub async fn run(args: Args, cluster: &ClusterArgs) -> Result<ExitCode> {
 
     if !args.no_wait {
         wait::until_rest(&pool.cluster, std::slice::from_ref(name), args.timeout).await?;
+    }
+
+    if is_updated_by_mco && !args.restore {
+        output::warning(&handover::left_behind(&handover::name(name)));
     }
 
     output::print(&format!("pool {name} is no longer layered\n"))?;

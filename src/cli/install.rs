@@ -14,12 +14,14 @@ use k8s_openapi::api::core::v1::ConfigMap;
 use serde_json::{Value, json};
 
 use super::install_flags::{SettingsArgs, add_missing};
-use super::output::{self, Format};
+use super::output::{self, Format, OutputArgs, STRONG, paint};
 use crate::api::names;
 use crate::api::settings::{Mode, Settings};
 use crate::api::span::Span;
 use crate::cluster::{Cluster, ClusterArgs, mco, parse_settings};
 use crate::install::objects::{self, Shape};
+use crate::install::preview::{self, Change};
+use crate::install::repositories::Repositories;
 use crate::install::rollouts::{self, Rollout};
 use crate::install::{self, checks};
 use crate::plan::mode::{self, NodeUpdater};
@@ -31,7 +33,8 @@ const EXAMPLES: &str = "\
 Examples:
   laminate install --image registry.example.com/laminate:0.1.0 \\
     --registry registry.example.com/os --base quay.io/fedora/fedora-coreos:stable
-  laminate install --dry-run > laminate.yaml";
+  laminate install --dry-run > laminate.yaml
+  laminate install --image registry.example.com/laminate:0.2.0 --dry-run=server";
 
 /// Install laminate, upgrade it, or change its settings
 #[derive(clap::Args)]
@@ -49,12 +52,18 @@ pub struct Args {
         default_missing_value = objects::DEFAULT_REGISTRY_IMAGE
     )]
     with_registry: Option<String>,
-    /// Print the manifests, and touch no cluster
-    #[arg(long)]
-    dry_run: bool,
-    /// The format of --dry-run
-    #[arg(short, long, value_name = "FORMAT", default_value = "yaml")]
-    output: Format,
+    /// Change nothing
+    #[arg(
+        long,
+        value_name = "WHERE",
+        num_args = 0..=1,
+        require_equals = true,
+        default_missing_value = "client"
+    )]
+    dry_run: Option<DryRun>,
+    /// The format of --dry-run [default: yaml for client, and a diff for server]
+    #[arg(short, long, value_name = "FORMAT")]
+    output: Option<Format>,
     /// Do not try a push from here, for a registry that only the cluster can reach
     #[arg(long)]
     skip_registry_check: bool,
@@ -68,14 +77,22 @@ pub struct Args {
     settings: SettingsArgs,
 }
 
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum DryRun {
+    /// Print the manifests, with no cluster
+    Client,
+    /// Run the checks, and show what would change in the cluster
+    Server,
+}
+
 pub async fn run(args: Args, cluster: &ClusterArgs) -> Result<ExitCode> {
     let mut shape = Shape::new(&cluster.namespace, objects::DEFAULT_IMAGE);
     shape.registry_image = args.with_registry;
 
-    if args.dry_run {
+    if args.dry_run == Some(DryRun::Client) {
         shape.image = args.image.unwrap_or(shape.image);
         shape.settings = args.settings.apply(shape.settings)?;
-        print_manifests(&shape, args.output)?;
+        print_manifests(&shape, args.output.unwrap_or(Format::Yaml))?;
         return Ok(ExitCode::SUCCESS);
     }
 
@@ -87,12 +104,22 @@ pub async fn run(args: Args, cluster: &ClusterArgs) -> Result<ExitCode> {
     let installed_image = installed_image(&cluster).await?;
     shape.image = args.image.or(installed_image).unwrap_or(shape.image);
     shape.is_openshift = checks::is_openshift(&cluster).await?;
+    shape.has_openshift_config = checks::has_openshift_config(&cluster).await?;
 
     // Nothing is written before all of these hold.
     check_suits_cluster(&cluster, &shape).await?;
     trust_signing_keys(&cluster, &mut shape.settings).await?;
     checks::references(&cluster, &shape.settings).await?;
     check_registry(&cluster, &shape, args.skip_registry_check).await?;
+
+    if args.dry_run == Some(DryRun::Server) {
+        let changes = changes(&cluster, &shape).await?;
+        let output = OutputArgs {
+            output: args.output,
+        };
+        output.report(&changes, || for_people(&changes))?;
+        return Ok(ExitCode::SUCCESS);
+    }
 
     let applied = apply(&cluster, &mut shape).await?;
     if !args.no_wait {
@@ -169,13 +196,47 @@ async fn check_registry(cluster: &Cluster, shape: &Shape, skip: bool) -> Result<
         return Ok(());
     }
 
-    output::progress(&checks::registry(cluster, settings).await?);
+    let repositories = Repositories::new(cluster, settings).await?;
+    output::progress(&repositories.check_settings().await?);
     Ok(())
+}
+
+/// What [`apply`] would do.
+async fn changes(cluster: &Cluster, shape: &Shape) -> Result<Vec<Change>> {
+    let mut all = shape.objects()?;
+    all.retain(|object| object["kind"] != "Namespace");
+    all.insert(0, namespace(cluster, shape).await?);
+
+    let mut changes = Vec::new();
+    for object in &all {
+        changes.extend(preview::of_apply(cluster, object).await?);
+    }
+
+    if !shape.settings.oc_api {
+        for object in shape.part(objects::APISERVER)? {
+            changes.extend(preview::of_removal(cluster, &object).await?);
+        }
+    }
+    Ok(changes)
+}
+
+fn for_people(changes: &[Change]) -> String {
+    if changes.is_empty() {
+        return "No changes.\n".to_owned();
+    }
+
+    let mut text = String::new();
+    for change in changes {
+        let heading = format!("{} {} would be {}", change.kind, change.name, change.change);
+        text += &format!("{}\n", paint(STRONG, &heading));
+        text += change.diff.as_deref().unwrap_or_default();
+    }
+    text
 }
 
 /// Returns the objects that it applied.
 async fn apply(cluster: &Cluster, shape: &mut Shape) -> Result<Vec<Value>> {
-    apply_namespace(cluster, shape).await?;
+    install::apply(cluster, &namespace(cluster, shape).await?).await?;
     if shape.registry_image.is_some() {
         use_trial_registry(cluster, shape).await?;
     }
@@ -196,7 +257,7 @@ async fn apply(cluster: &Cluster, shape: &mut Shape) -> Result<Vec<Value>> {
     Ok(all)
 }
 
-async fn apply_namespace(cluster: &Cluster, shape: &Shape) -> Result<()> {
+async fn namespace(cluster: &Cluster, shape: &Shape) -> Result<Value> {
     let mut namespace = shape.namespace_object();
 
     // Only a namespace that is made here is laminate's to delete later.
@@ -205,8 +266,7 @@ async fn apply_namespace(cluster: &Cluster, shape: &Shape) -> Result<()> {
         namespace = objects::labelled(namespace);
     }
 
-    install::apply(cluster, &namespace).await?;
-    Ok(())
+    Ok(namespace)
 }
 
 /// Applies the registry's Service, and points the settings at its address, which is the one name

@@ -30,6 +30,9 @@ pub struct SettingsArgs {
     /// A docker-registry Secret for nodes, which should only be able to pull
     #[arg(long, value_name = "NAME")]
     pull_secret: Option<String>,
+    /// A docker-registry Secret for laminate's own image and the builder's [default: --pull-secret]
+    #[arg(long, value_name = "NAME")]
+    image_pull_secret: Vec<String>,
     /// A ConfigMap of PEM certificates to trust
     #[arg(long, value_name = "NAME")]
     ca_config_map: Option<String>,
@@ -98,6 +101,7 @@ impl SettingsArgs {
 
         set_or_clear(&mut settings.base, self.base);
         add_missing(&mut settings.remote_sources, self.allow_remote);
+        add_missing(&mut settings.image_pull_secrets, self.image_pull_secret);
         set(&mut settings.mode, self.mode);
         set(&mut settings.oc_api, self.oc_api);
         set(&mut settings.builds.runner, self.runner);

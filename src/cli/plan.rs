@@ -13,13 +13,14 @@ use kube::ResourceExt;
 use kube::api::ListParams;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::input::{self, Objects};
 use super::output::{self, OutputArgs, STRONG, paint};
 use super::pools::{self, ImageArgs, Pool, PoolArg};
 use super::preview::{Preview, Previewer, Proposal};
 use crate::api::layered_pool::{LayeredPool, LayeredPoolSpec};
+use crate::api::machine_config::{self, MachineConfig};
 use crate::api::pool::{MachineConfigPool, selects};
 use crate::api::{build, count, names, stream};
 use crate::build::builder::Builder;
@@ -32,7 +33,8 @@ use crate::cluster::{Cluster, ClusterArgs, mco};
 use crate::config::{Input, documents};
 use crate::install::title;
 use crate::plan::build::recipe;
-use crate::plan::mode;
+use crate::plan::mode::{self, ModeChoice, NodeUpdater};
+use crate::plan::release::{self, McoBase};
 use crate::plan::rollout::node::NodeView;
 
 const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
@@ -69,6 +71,7 @@ struct Proposed<'a> {
     args: &'a Args,
     cluster: Cluster,
     given: Objects,
+    stored: Vec<Arc<MachineConfig>>,
     configs_before: Vec<Input>,
     configs: Vec<Input>,
     /// The one that was asked for comes first.
@@ -139,7 +142,7 @@ async fn previewer(args: &Args, cluster: &Cluster) -> Result<Previewer> {
 
 impl<'a> Proposed<'a> {
     async fn read(args: &'a Args, cluster: &Cluster, given: Objects) -> Result<Self> {
-        let (configs_before, mut pools, nodes) = tokio::try_join!(
+        let (stored, mut pools, nodes) = tokio::try_join!(
             list_configs(cluster),
             pools::all(cluster),
             list_nodes(cluster)
@@ -151,11 +154,13 @@ impl<'a> Proposed<'a> {
         }
         pools.sort_by_key(|pool| pool.name_any() != args.pool.pool);
 
+        let configs_before: Vec<Input> = stored.iter().map(|config| input_of(config)).collect();
         let configs = applied(&configs_before, &given.configs, &args.delete)?;
         Ok(Self {
             args,
             cluster: cluster.clone(),
             given,
+            stored,
             configs_before,
             configs,
             pools,
@@ -218,10 +223,39 @@ impl<'a> Proposed<'a> {
                 self.nodes.iter(),
             ),
             history: stored.history().await?,
+            mco_base: self.mco_base(&previewer.mode, pool)?,
             layered,
             nodes,
         };
         previewer.preview(&proposal).await
+    }
+
+    fn mco_base(&self, mode: &ModeChoice, pool: &MachineConfigPool) -> Result<Option<McoBase>> {
+        if mode.updater != NodeUpdater::Mco {
+            return Ok(None);
+        }
+
+        let pools: Vec<Arc<MachineConfigPool>> = self.pools.iter().cloned().map(Arc::new).collect();
+        let configs: Vec<Arc<MachineConfig>> = self
+            .configs
+            .iter()
+            .map(|input| Arc::new(self.object_of(input)))
+            .collect();
+
+        release::base_of(pool, &pools, &configs, &mode.release).map_err(anyhow::Error::msg)
+    }
+
+    /// With the annotations that it has in the cluster.
+    fn object_of(&self, input: &Input) -> MachineConfig {
+        let stored = self
+            .stored
+            .iter()
+            .find(|config| config.name_any() == input.name);
+
+        let mut object = MachineConfig::new(&input.name, &machine_config::resource());
+        object.metadata.labels = Some(input.labels.clone());
+        object.metadata.annotations = stored.map(|stored| stored.annotations().clone());
+        object.data(json!({"spec": input.spec}))
     }
 
     /// Of what the files would not bring about.
@@ -252,7 +286,7 @@ impl<'a> Proposed<'a> {
     }
 }
 
-async fn list_configs(cluster: &Cluster) -> Result<Vec<Input>> {
+async fn list_configs(cluster: &Cluster) -> Result<Vec<Arc<MachineConfig>>> {
     let configs = cluster.dynamic(
         "machineconfiguration.openshift.io/v1",
         "MachineConfig",
@@ -264,9 +298,9 @@ async fn list_configs(cluster: &Cluster) -> Result<Vec<Input>> {
         .context("listing MachineConfigs")?;
 
     let inputs = listed
-        .iter()
+        .into_iter()
         .filter(|config| !config.labels().contains_key(names::GENERATED));
-    Ok(inputs.map(input_of).collect())
+    Ok(inputs.map(Arc::new).collect())
 }
 
 async fn list_nodes(cluster: &Cluster) -> Result<Vec<NodeView>> {

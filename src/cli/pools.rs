@@ -19,9 +19,10 @@ use crate::api::layered_pool::LayeredPool;
 use crate::api::pool::{self, MachineConfigPool};
 use crate::api::revision::PoolRevision;
 use crate::api::settings::Settings;
+use crate::api::stream::FACTS_REPOSITORY;
 use crate::api::{describe, names};
+use crate::build::append::Appender;
 use crate::build::append::cache::CacheArgs;
-use crate::build::append::{Appender, FACTS_REPOSITORY};
 use crate::cluster::{Cluster, ClusterArgs, patch_params, unless};
 use crate::plan::history::History;
 use crate::registry::Registry;
@@ -280,6 +281,9 @@ impl ImageArgs {
         // The cluster's proxy is not this machine's.
         access.proxy.clear();
         self.access.add_to(&mut access)?;
+        if let Ok(Some(logins)) = cluster.openshift_logins().await {
+            access.credentials.fall_back_on(logins);
+        }
 
         let registry = Registry::new(access, transfers::progress());
         let appender = Appender::new(registry, self.cache.open());

@@ -28,6 +28,7 @@ use crate::plan::diff::{self, Snapshot};
 use crate::plan::disruption::{self, Rules, Verdict};
 use crate::plan::history::{History, Steering};
 use crate::plan::mode::{ModeChoice, NodeUpdater};
+use crate::plan::release::McoBase;
 use crate::plan::rollout::node::NodeView;
 
 /// One pool as it would be.
@@ -39,6 +40,7 @@ pub struct Proposal<'a> {
     pub nodes: Vec<&'a NodeView>,
     pub architectures: &'a [String],
     pub history: History,
+    pub mco_base: Option<McoBase>,
 }
 
 #[derive(Serialize)]
@@ -135,6 +137,9 @@ impl Previewer {
             }
         }
 
+        let mut warnings = [prepared.warnings, report.warnings.clone(), next.warnings].concat();
+        warnings.extend(disruption::unknown_units(&worst.steps, &next.snapshot));
+
         let files = diff::between(&old, &next.snapshot);
         Ok(Preview {
             pool: name,
@@ -147,7 +152,7 @@ impl Previewer {
             actions: worst.steps.iter().map(ToString::to_string).collect(),
             nodes: counts,
             notes: self.notes(proposal, &report),
-            warnings: [prepared.warnings, report.warnings.clone(), next.warnings].concat(),
+            warnings,
             changes: Changes::new(built, report.base.as_ref(), &report.packages, files),
         })
     }
@@ -183,7 +188,7 @@ impl Previewer {
             pool: proposal.pool,
             layered: &proposal.layered,
             rendered: &prepared.rendered,
-            release_base: self.mode.release_base.as_deref(),
+            mco_base: proposal.mco_base.as_ref(),
             previous: proposal.built(),
             architectures: proposal.architectures,
             dockerfile: proposal.dockerfile,
@@ -367,6 +372,7 @@ impl Previewer {
                     .to_owned(),
             );
         }
+        notes.extend(report.fault.clone());
         if let Some(base) = &report.waiting_base {
             notes.push(format!(
                 "the base {base} waits for `laminate approve {pool}`"

@@ -18,6 +18,7 @@ use crate::api::{count, describe, names};
 use crate::cluster::{Cluster, ClusterArgs, unless};
 use crate::install;
 use crate::install::objects::Shape;
+use crate::plan::handover;
 
 /// Remove laminate. MachineConfigs, pools, their CRDs and the images stay
 #[derive(clap::Args)]
@@ -122,6 +123,7 @@ fn warn_of_leftovers(error: &anyhow::Error) {
 async fn remove_objects(cluster: &Cluster) -> Result<usize> {
     let mut shape = Shape::new(&cluster.namespace, "");
     shape.settings.oc_api = true;
+    shape.has_openshift_config = true;
     shape.registry_image = Some(String::new());
 
     let mut removed = 0;
@@ -173,6 +175,12 @@ async fn remove_rendered_configs(cluster: &Cluster) -> Result<()> {
         .delete_collection(&DeleteParams::default(), &rendered)
         .await;
     unless(404, deleted).context("deleting rendered configs")?;
+
+    let generated = ListParams::default().labels(names::GENERATED);
+    let left = unless(404, configs.list(&generated).await).context("listing MachineConfigs")?;
+    for config in left.into_iter().flatten().filter(handover::is_override) {
+        output::warning(&handover::left_behind(&config.name_any()));
+    }
 
     Ok(())
 }

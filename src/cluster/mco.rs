@@ -8,6 +8,7 @@ use serde_json::Value;
 use super::{Cluster, refusal};
 use crate::api::describe;
 use crate::plan::mode::{Answer, Lookup, Mco};
+use crate::plan::release::Release;
 
 const MCO_NAMESPACE: Option<&str> = Some("openshift-machine-config-operator");
 const MCO_GROUP: &str = "machineconfiguration.openshift.io";
@@ -18,8 +19,8 @@ struct Sign {
     kind: &'static str,
     namespace: Option<&'static str>,
     name: &'static str,
-    /// Finds the release's OS image in it.
-    base: Option<fn(&Value) -> Option<&str>>,
+    /// Finds the release's OS images in it.
+    release: Option<fn(&Value) -> Release>,
 }
 
 const SIGNS: [Sign; 5] = [
@@ -28,35 +29,35 @@ const SIGNS: [Sign; 5] = [
         kind: "ControllerConfig",
         namespace: None,
         name: "machine-config-controller",
-        base: Some(base_of_controller_config),
+        release: Some(of_controller_config),
     },
     Sign {
         group: "apps",
         kind: "DaemonSet",
         namespace: MCO_NAMESPACE,
         name: "machine-config-daemon",
-        base: None,
+        release: None,
     },
     Sign {
         group: "coordination.k8s.io",
         kind: "Lease",
         namespace: MCO_NAMESPACE,
         name: "machine-config",
-        base: None,
+        release: None,
     },
     Sign {
         group: "coordination.k8s.io",
         kind: "Lease",
         namespace: MCO_NAMESPACE,
         name: "machine-config-controller",
-        base: None,
+        release: None,
     },
     Sign {
         group: "config.openshift.io",
         kind: "ClusterOperator",
         namespace: None,
         name: "machine-config",
-        base: None,
+        release: None,
     },
 ];
 
@@ -66,7 +67,7 @@ const OS_IMAGE_STREAM: Sign = Sign {
     kind: "OSImageStream",
     namespace: None,
     name: "cluster",
-    base: Some(base_of_default_stream),
+    release: Some(of_streams),
 };
 
 pub async fn look(cluster: &Cluster) -> Mco {
@@ -85,7 +86,7 @@ impl Sign {
 
         // Not `get_opt`: a group that is not served answers 404 without the reason that it expects.
         let answer = match api.get(self.name).await {
-            Ok(object) => Answer::Exists(self.base_in(&object.data)),
+            Ok(object) => Answer::Exists(self.release_in(&object.data)),
             Err(error) => match refusal(&error) {
                 Some(404) => Answer::Absent,
                 Some(403) => Answer::Forbidden,
@@ -96,14 +97,14 @@ impl Sign {
         Lookup {
             object: self.title(),
             answer,
-            names_base: self.base.is_some(),
+            names_base: self.release.is_some(),
         }
     }
 
-    fn base_in(&self, object: &Value) -> Option<String> {
-        let image = self.base?(object)?;
+    fn release_in(&self, object: &Value) -> Option<Release> {
+        let release = self.release?(object);
 
-        (!image.is_empty()).then(|| image.to_owned())
+        release.default.is_some().then_some(release)
     }
 
     fn title(&self) -> String {
@@ -114,18 +115,33 @@ impl Sign {
     }
 }
 
-fn base_of_controller_config(config: &Value) -> Option<&str> {
-    config["spec"]["baseOSContainerImage"].as_str()
+fn of_controller_config(config: &Value) -> Release {
+    Release {
+        default: text(&config["spec"]["baseOSContainerImage"]),
+        ..Release::default()
+    }
 }
 
-fn base_of_default_stream(stream: &Value) -> Option<&str> {
-    let status = &stream["status"];
-    let available = status["availableStreams"].as_array()?;
-    let default = available
-        .iter()
-        .find(|entry| entry["name"] == status["defaultStream"])?;
+fn of_streams(object: &Value) -> Release {
+    let status = &object["status"];
 
-    default["osImage"].as_str()
+    let mut release = Release::default();
+    for entry in status["availableStreams"].as_array().into_iter().flatten() {
+        release
+            .streams
+            .extend(text(&entry["name"]).zip(text(&entry["osImage"])));
+    }
+
+    let default = text(&status["defaultStream"]).unwrap_or_default();
+    release.default = release.streams.get(&default).cloned();
+    release
+}
+
+fn text(field: &Value) -> Option<String> {
+    field
+        .as_str()
+        .filter(|text| !text.is_empty())
+        .map(str::to_owned)
 }
 
 #[cfg(test)]
@@ -143,9 +159,11 @@ mod tests {
         let stream = json!({"status": {"defaultStream": "rhel-10", "availableStreams": streams}});
         let config = |image| json!({"spec": {"baseOSContainerImage": image}});
 
-        assert_eq!(OS_IMAGE_STREAM.base_in(&stream).as_deref(), Some("ten"));
-        assert_eq!(OS_IMAGE_STREAM.base_in(&json!({})), None);
-        assert_eq!(SIGNS[0].base_in(&config("old")).as_deref(), Some("old"));
-        assert_eq!(SIGNS[0].base_in(&config("")), None);
+        let release = OS_IMAGE_STREAM.release_in(&stream).unwrap();
+        assert_eq!(release.default.unwrap(), "ten");
+        assert_eq!(release.streams["rhel-9"], "nine");
+        assert_eq!(OS_IMAGE_STREAM.release_in(&json!({})), None);
+        assert_eq!(of_controller_config(&config("old")).default.unwrap(), "old");
+        assert_eq!(SIGNS[0].release_in(&config("")), None);
     }
 }

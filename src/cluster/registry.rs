@@ -7,9 +7,12 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
+use kube::Api;
 
-use super::Cluster;
+use super::{Cluster, unless};
+use crate::api::names::{OPENSHIFT_CONFIG, OPENSHIFT_PULL_SECRET};
 use crate::api::settings::Settings;
+use crate::api::stream::BASES_REPOSITORY;
 use crate::registry::access::Access;
 use crate::registry::credentials::Credentials;
 use crate::registry::mirrors::Mirrors;
@@ -22,6 +25,7 @@ impl Cluster {
         let mut access = Access {
             insecure: registry.insecure.clone(),
             proxy: settings.proxy.clone(),
+            copies: registry.repository_of(BASES_REPOSITORY).parse().ok(),
             ..Access::default()
         };
 
@@ -42,6 +46,33 @@ impl Cluster {
         }
 
         Ok(access)
+    }
+
+    /// The login that pushes comes first, and the nodes' may know the base's registry.
+    pub async fn controller_access(&self, settings: &Settings) -> Result<Access> {
+        let registry = &settings.registry;
+        let secrets = [&registry.push_secret, &registry.pull_secret];
+
+        Ok(Access {
+            pushes_to: Some(registry.repository.trim_end_matches('/').to_owned()),
+            ..self.access(settings, &secrets).await?
+        })
+    }
+
+    /// OpenShift's global pull secret, with which the MCO pulls. `None` if there is none, or it may
+    /// not be read.
+    pub async fn openshift_logins(&self) -> Result<Option<Credentials>> {
+        let secrets: Api<Secret> = Api::namespaced(self.client.clone(), OPENSHIFT_CONFIG);
+        let place = || format!("Secret {OPENSHIFT_CONFIG}/{OPENSHIFT_PULL_SECRET}");
+
+        let found = unless(403, secrets.get_opt(OPENSHIFT_PULL_SECRET).await);
+        let Some(secret) = found.with_context(place)?.flatten() else {
+            return Ok(None);
+        };
+
+        credentials_in(&entries(secret))
+            .map(Some)
+            .with_context(place)
     }
 
     pub async fn credentials(&self, name: &str) -> Result<Credentials> {
@@ -73,13 +104,7 @@ impl Cluster {
     }
 
     pub async fn secret(&self, name: &str) -> Result<BTreeMap<String, Vec<u8>>> {
-        let secret = self.named::<Secret>(name).await?;
-        let data = secret.data.unwrap_or_default();
-
-        Ok(data
-            .into_iter()
-            .map(|(key, bytes)| (key, bytes.0))
-            .collect())
+        self.named::<Secret>(name).await.map(entries)
     }
 
     pub async fn config_map(&self, name: &str) -> Result<BTreeMap<String, String>> {
@@ -87,6 +112,14 @@ impl Cluster {
 
         Ok(config_map.data.unwrap_or_default())
     }
+}
+
+fn entries(secret: Secret) -> BTreeMap<String, Vec<u8>> {
+    let data = secret.data.unwrap_or_default();
+
+    data.into_iter()
+        .map(|(key, bytes)| (key, bytes.0))
+        .collect()
 }
 
 fn mirrors_in(config_map: &BTreeMap<String, String>) -> Result<Mirrors> {

@@ -3,7 +3,7 @@
 //! A role starts the HTTP server, says when it is ready, and takes a [`Heartbeat`] for each of its
 //! loops, so that the kubelet restarts a process that is stuck.
 
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
@@ -15,7 +15,8 @@ use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use prometheus_client::registry::Registry;
-use tokio::net::TcpListener;
+use socket2::SockRef;
+use tokio::net::{TcpListener, TcpSocket};
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::api::lock;
@@ -65,9 +66,7 @@ impl ServerArgs {
         }));
 
         if let Some(address) = self.listen {
-            let listener = TcpListener::bind(address)
-                .await
-                .with_context(|| format!("--listen {address}"))?;
+            let listener = listen(address).with_context(|| format!("--listen {address}"))?;
             let routes = Router::new()
                 .route("/healthz", get(liveness))
                 .route("/readyz", get(readiness))
@@ -78,6 +77,27 @@ impl ServerArgs {
 
         Ok(probes)
     }
+}
+
+/// `[::]` stands for every address of both families, or of IPv4 where the kernel has no other.
+pub fn listen(address: SocketAddr) -> std::io::Result<TcpListener> {
+    const BACKLOG: u32 = 1024;
+    let is_any = address.ip() == Ipv6Addr::UNSPECIFIED;
+
+    let socket = match address {
+        SocketAddr::V4(_) => TcpSocket::new_v4()?,
+        SocketAddr::V6(_) => match TcpSocket::new_v6() {
+            Err(_) if is_any => return listen((Ipv4Addr::UNSPECIFIED, address.port()).into()),
+            socket => socket?,
+        },
+    };
+    if is_any {
+        SockRef::from(&socket).set_only_v6(false)?;
+    }
+
+    socket.set_reuseaddr(true)?;
+    socket.bind(address)?;
+    socket.listen(BACKLOG)
 }
 
 impl Probes {

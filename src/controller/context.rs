@@ -18,9 +18,10 @@ use crate::api::layered_pool::LayeredPool;
 use crate::api::pool::MachineConfigPool;
 use crate::api::revision::PoolRevision;
 use crate::api::settings::Settings;
+use crate::api::stream::FACTS_REPOSITORY;
 use crate::api::{describe, lock, names};
+use crate::build::append::Appender;
 use crate::build::append::cache::CacheArgs;
-use crate::build::append::{Appender, FACTS_REPOSITORY};
 use crate::build::backend;
 use crate::build::builder::Builder;
 use crate::build::catalog::Catalog;
@@ -32,7 +33,7 @@ use crate::cluster::{Cluster, mco};
 use crate::plan::cluster_key::{self, KeyStep};
 use crate::plan::history::History;
 use crate::plan::inputs::{self, ObservedInputs};
-use crate::plan::mode::{self, ModeChoice};
+use crate::plan::mode::{self, ModeChoice, NodeUpdater};
 use crate::plan::pool::name as pool_name;
 use crate::plan::pool::objects::PoolObjects;
 use crate::registry::{Registry, logged_progress};
@@ -154,6 +155,12 @@ impl Context {
         })
     }
 
+    pub fn pools(&self) -> Vec<Arc<MachineConfigPool>> {
+        let stored = self.caches.pools.all();
+
+        stored.iter().map(|pool| Arc::clone(&pool.object)).collect()
+    }
+
     /// Those of every pool that can be read.
     pub fn all_revisions(&self) -> Vec<Arc<PoolRevision>> {
         let stored = self.caches.revisions.all();
@@ -198,11 +205,14 @@ impl Context {
 
     /// Takes up rotated logins and certificates.
     pub async fn refresh_logins(&self) -> Result<()> {
-        let registry = &self.settings().registry;
-        let secrets = [&registry.push_secret, &registry.pull_secret];
+        let mut access = self.cluster.controller_access(self.settings()).await?;
 
-        self.registry()
-            .update(self.cluster.access(self.settings(), &secrets).await?);
+        if self.mode().updater == NodeUpdater::Mco {
+            let logins = self.cluster.openshift_logins().await?;
+            access.credentials.fall_back_on(logins.unwrap_or_default());
+        }
+
+        self.registry().update(access);
         Ok(())
     }
 

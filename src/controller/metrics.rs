@@ -13,7 +13,7 @@ use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 
 use crate::api::build::Build;
-use crate::api::layered_pool::{IN_PROGRESS, LayeredPoolStatus};
+use crate::api::layered_pool::{IN_PROGRESS, LayeredPoolStatus, OFF_RELEASE};
 use crate::api::revision::{Outcome, Trigger};
 use crate::api::rollout::NodeState;
 use crate::api::wait::DRAIN_BLOCKED;
@@ -31,6 +31,7 @@ pub struct Metrics {
     degraded: Family<Labels, Gauge>,
     drain_blocked: Family<Labels, Gauge>,
     drifted: Family<Labels, Gauge>,
+    off_release: Family<Labels, Gauge>,
     build_seconds: Histogram,
     append_seconds: Histogram,
     rollout_seconds: Histogram,
@@ -49,6 +50,7 @@ impl Metrics {
             degraded: Family::default(),
             drain_blocked: Family::default(),
             drifted: Family::default(),
+            off_release: Family::default(),
             build_seconds: starting_at(1.0),
             append_seconds: starting_at(0.01),
             rollout_seconds: starting_at(1.0),
@@ -112,6 +114,11 @@ impl Metrics {
 
         let drifted = drifted.try_into().unwrap_or(i64::MAX);
         self.drifted.get_or_create(&pool_label(pool)).set(drifted);
+
+        let is_off_release = condition::holding(&status.conditions, OFF_RELEASE).is_some();
+        self.off_release
+            .get_or_create(&pool_label(pool))
+            .set(is_off_release.into());
     }
 
     /// A pool that is gone must not keep an alert firing.
@@ -125,6 +132,7 @@ impl Metrics {
 
         self.drain_blocked.remove(&pool_label(pool));
         self.drifted.remove(&pool_label(pool));
+        self.off_release.remove(&pool_label(pool));
     }
 
     fn add_to(&self, registry: &mut Registry) {
@@ -154,6 +162,11 @@ impl Metrics {
                 "pool_drifted_nodes",
                 "Nodes whose managed files were changed",
                 &self.drifted,
+            ),
+            (
+                "pool_off_release",
+                "Whether a pool's base is not the OpenShift release's",
+                &self.off_release,
             ),
         ] {
             registry.register(name, help, gauge.clone());

@@ -40,6 +40,7 @@ pub struct Options {
     pub cache: CacheArgs,
     /// The image of the DaemonSet to keep, where the installer could not create one.
     pub daemon_image: Option<String>,
+    pub upgrades_crds: bool,
 }
 
 /// Returns when asked to stop or when the settings change, and fails when it loses the Lease.
@@ -68,6 +69,9 @@ pub async fn run(cluster: Cluster, options: Options, probes: Probes) -> Result<(
 
 /// Ends as soon as one of its loops does.
 async fn lead(cluster: Cluster, options: Options, probes: Probes) -> Result<()> {
+    if options.upgrades_crds {
+        install::upgrade_crds(&cluster).await?;
+    }
     if let Some(image) = &options.daemon_image {
         install::ensure_operands(&cluster, image).await?;
     }

@@ -18,6 +18,8 @@ pub const DOCKER_LIST: &str = "application/vnd.docker.distribution.manifest.list
 pub const OCI_CONFIG: &str = "application/vnd.oci.image.config.v1+json";
 const OCI_LAYER: &str = "application/vnd.oci.image.layer.v1.tar+gzip";
 const DOCKER_LAYER: &str = "application/vnd.docker.image.rootfs.diff.tar.gzip";
+/// Quay applies these to every tag of an image, so a base's would expire or freeze laminate's.
+const TAG_POLICY_LABELS: [&str; 2] = ["quay.expires-after", "quay.immutable"];
 
 /// A manifest or an index, with the bytes that its digest is of.
 #[derive(Clone, Debug)]
@@ -151,6 +153,11 @@ impl Manifest {
         Ok(all)
     }
 
+    /// All that an index lists.
+    pub fn entries(&self) -> Result<Vec<Descriptor>> {
+        self.list("manifests")
+    }
+
     pub fn layers(&self) -> Result<Vec<Descriptor>> {
         self.list("layers")
     }
@@ -234,6 +241,9 @@ impl Image {
         add_history(&mut config, rendered_name);
 
         let labels = object_at(object_at(&mut config, "config"), "Labels");
+        if let Some(labels) = labels.as_object_mut() {
+            labels.retain(|name, _| !TAG_POLICY_LABELS.contains(&name.as_str()));
+        }
         labels[names::IMAGE_CONFIG_LABEL] = json!(rendered_name);
         labels[names::IMAGE_POOL_LABEL] = json!(pool);
         labels[names::IMAGE_LAYER_LABEL] = json!(layer.diff_id);

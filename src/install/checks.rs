@@ -3,16 +3,13 @@
 //! A check that passes returns a line to show, and one that fails names the cure.
 
 use anyhow::{Context, Result, bail, ensure};
-use k8s_openapi::api::core::v1::Service;
+use k8s_openapi::api::core::v1::{Namespace, Service};
 
-use crate::api::image_name::Name;
 use crate::api::names;
 use crate::api::settings::Settings;
 use crate::build::catalog::Kinds;
 use crate::cluster::Cluster;
-use crate::registry::access::Access;
 use crate::registry::signing::Verifier;
-use crate::registry::{Registry, logged_progress};
 
 /// Admission policies, and the node's name in a pod's token, came with 1.30.
 const OLDEST_MINOR: u32 = 30;
@@ -36,9 +33,21 @@ pub async fn is_openshift(cluster: &Cluster) -> Result<bool> {
     Ok(Kinds::detect(cluster).await?.is_openshift())
 }
 
+pub async fn has_openshift_config(cluster: &Cluster) -> Result<bool> {
+    let namespaces = cluster.all::<Namespace>();
+    let found = namespaces.get_opt(names::OPENSHIFT_CONFIG).await;
+
+    Ok(found
+        .context("looking for OpenShift's namespace")?
+        .is_some())
+}
+
 /// Every Secret and ConfigMap that the settings name can be read and understood.
 pub async fn references(cluster: &Cluster, settings: &Settings) -> Result<String> {
-    controller_access(cluster, settings).await?;
+    cluster.controller_access(settings).await?;
+    for name in &settings.image_pull_secrets {
+        cluster.credentials(name).await?;
+    }
     for volume in settings.builds.volumes() {
         crate::build::volume_contents(cluster, &volume).await?;
     }
@@ -70,40 +79,6 @@ fn is_same_pem(one: &str, other: &str) -> bool {
     let without_whitespace = |pem: &str| pem.replace(char::is_whitespace, "");
 
     without_whitespace(one) == without_whitespace(other)
-}
-
-/// Asked from where this command runs, with the controller's login.
-pub async fn registry(cluster: &Cluster, settings: &Settings) -> Result<String> {
-    let repository = &settings.registry.repository;
-    ensure!(
-        !repository.is_empty(),
-        "no registry is set; pass --registry HOST/PATH, or --with-registry for a first try"
-    );
-
-    let base_stream = settings.registry.repository_of(names::DEFAULT_BASE_STREAM);
-    let name: Name = base_stream.parse().context("--registry")?;
-    ensure!(
-        name.repository().starts_with(repository.as_str()),
-        "--registry {repository} has no host; write it like registry.example.com/laminate"
-    );
-
-    let access = controller_access(cluster, settings).await?;
-    let registry = Registry::new(access, logged_progress());
-    registry.check_push(&name).await?;
-
-    if let Some(base) = &settings.base {
-        let base = base.parse().context("--base")?;
-        registry.manifest(&base).await.context("--base")?;
-    }
-
-    Ok(format!("{repository} accepts a push"))
-}
-
-async fn controller_access(cluster: &Cluster, settings: &Settings) -> Result<Access> {
-    let registry = &settings.registry;
-    let secrets = [&registry.push_secret, &registry.pull_secret];
-
-    cluster.access(settings, &secrets).await
 }
 
 /// Whether images go to the registry of `--with-registry`, which only the cluster can reach.

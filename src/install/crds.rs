@@ -84,3 +84,53 @@ fn mirrored_crd(kind: &str, mut columns: Vec<Value>) -> Value {
         },
     })
 }
+
+/// Whether `new` has every version and field of `old`. Any other change would prune what users have
+/// stored, as after a rollback of the release.
+pub fn keeps_fields(old: &Value, new: &Value) -> bool {
+    let versions = |crd: &'_ Value| {
+        crd["spec"]["versions"]
+            .as_array()
+            .cloned()
+            .unwrap_or_default()
+    };
+    let new_versions = versions(new);
+
+    versions(old).iter().all(|old| {
+        let new = new_versions.iter().find(|new| new["name"] == old["name"]);
+        new.is_some_and(|new| {
+            covers(
+                &old["schema"]["openAPIV3Schema"],
+                &new["schema"]["openAPIV3Schema"],
+            )
+        })
+    })
+}
+
+fn covers(old: &Value, new: &Value) -> bool {
+    if !old.is_object() {
+        return true;
+    }
+
+    let mut properties = old["properties"].as_object().into_iter().flatten();
+    new.is_object()
+        && properties.all(|(name, schema)| covers(schema, &new["properties"][name]))
+        && covers(&old["items"], &new["items"])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_crd_is_not_replaced_by_one_with_fewer_fields() {
+        let newer = own().unwrap().remove(0);
+        let mut older = newer.clone();
+        let fields = "/spec/versions/0/schema/openAPIV3Schema/properties/spec/properties";
+        let context = older.pointer_mut(&format!("{fields}/buildContext/items/properties"));
+        context.unwrap().as_object_mut().unwrap().remove("path");
+
+        assert!(keeps_fields(&older, &newer));
+        assert!(!keeps_fields(&newer, &older));
+    }
+}

@@ -8,6 +8,8 @@ mod bundles;
 pub mod checks;
 mod crds;
 pub mod objects;
+pub mod preview;
+pub mod repositories;
 pub mod rollouts;
 mod workloads;
 
@@ -145,6 +147,22 @@ pub async fn ensure_machine_config_crds(cluster: &Cluster) -> Result<()> {
     Ok(())
 }
 
+/// Brings those of laminate's CRDs that the cluster has up to this release, and never down.
+pub async fn upgrade_crds(cluster: &Cluster) -> Result<()> {
+    for crd in Shape::new(&cluster.namespace, "").crds()? {
+        let Some(found) = find(cluster, &crd).await? else {
+            continue;
+        };
+
+        if crds::keeps_fields(&found.data, &crd) {
+            apply(cluster, &crd).await?;
+        } else {
+            tracing::warn!("{} is of a later release, and stays", title(&crd));
+        }
+    }
+    Ok(())
+}
+
 pub async fn ensure_settings(cluster: &Cluster, settings: &Settings) -> Result<()> {
     let config_map = objects::settings_object(&cluster.namespace, settings)?;
 
@@ -160,8 +178,9 @@ pub fn is_operand(object: &Value) -> bool {
 
 /// Creates what an OLM bundle cannot. The policy comes before the DaemonSet that it confines.
 pub async fn ensure_operands(cluster: &Cluster, image: &str) -> Result<()> {
-    let shape = Shape::new(&cluster.namespace, image);
+    let mut shape = Shape::new(&cluster.namespace, image);
     ensure_settings(cluster, &shape.settings).await?;
+    shape.settings = cluster.settings().await?;
 
     for object in shape.part(objects::DAEMON)? {
         if is_operand(&object) {

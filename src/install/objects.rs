@@ -15,6 +15,7 @@ use crate::config::documents;
 pub const CONTROLLER: &str = include_str!("../../templates/install/controller.yaml");
 pub const DAEMON: &str = include_str!("../../templates/install/daemon.yaml");
 pub const APISERVER: &str = include_str!("../../templates/install/apiserver.yaml");
+pub const OPENSHIFT: &str = include_str!("../../templates/install/openshift.yaml");
 pub const REGISTRY: &str = include_str!("../../templates/install/registry.yaml");
 pub const MACHINE_CONFIG_CRDS: &str =
     include_str!("../../templates/install/machine-config-crds.yaml");
@@ -34,6 +35,8 @@ pub struct Shape {
     pub registry_image: Option<String>,
     /// OpenShift has its own streams and builds, and gives pods their user.
     pub is_openshift: bool,
+    /// Whether the cluster has the namespace of OpenShift's pull secret.
+    pub has_openshift_config: bool,
 }
 
 impl Shape {
@@ -45,6 +48,7 @@ impl Shape {
             settings: Settings::default(),
             registry_image: None,
             is_openshift: false,
+            has_openshift_config: false,
         }
     }
 
@@ -56,6 +60,9 @@ impl Shape {
         all.extend(self.part(CONTROLLER)?);
         all.extend(self.part(DAEMON)?);
 
+        if self.has_openshift_config {
+            all.extend(self.part(OPENSHIFT)?);
+        }
         if self.settings.oc_api {
             all.extend(self.part(APISERVER)?);
         }

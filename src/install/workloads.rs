@@ -20,6 +20,11 @@ pub fn complete(workload: &mut Value, settings: &Settings, is_openshift: bool) {
 
     let pod = &mut spec["template"]["spec"];
     pod["nodeSelector"] = json!({"kubernetes.io/os": "linux"});
+
+    let pull_secrets = settings.pod_pull_secrets();
+    if !pull_secrets.is_empty() {
+        pod["imagePullSecrets"] = json!(pull_secrets);
+    }
     if pod["hostNetwork"] == true && needs_cluster_dns(&settings.registry.repository) {
         pod["dnsPolicy"] = json!("ClusterFirstWithHostNet");
     }

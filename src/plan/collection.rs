@@ -8,6 +8,7 @@ use std::sync::Arc;
 use kube::ResourceExt;
 
 use super::retention::{self, Garbage};
+use crate::api::image_name::Name;
 use crate::api::reference::ImageRef;
 use crate::api::revision::{BuiltImage, PoolRevision};
 use crate::api::settings::RegistrySettings;
@@ -25,15 +26,15 @@ pub struct CollectionFacts<'a> {
 
 pub struct Removal<'a> {
     pub garbage: Garbage<'a>,
-    /// The part of the garbage that lies in the pool's own repositories.
-    pub deletions: Vec<Deletion<'a>>,
+    /// The part of the garbage that lies in the pool's own repositories, and the copy of its base.
+    pub deletions: Vec<Deletion>,
 }
 
 #[derive(Debug, PartialEq)]
-pub struct Deletion<'a> {
-    pub image: &'a ImageRef,
+pub struct Deletion {
+    pub image: ImageRef,
     /// The images that stay in its repository. A manifest that one of them lists stays too.
-    pub neighbours: Vec<&'a ImageRef>,
+    pub neighbours: Vec<ImageRef>,
 }
 
 pub fn removal<'a>(gone: &'a PoolRevision, facts: &CollectionFacts<'a>) -> Removal<'a> {
@@ -51,11 +52,15 @@ pub fn removal<'a>(gone: &'a PoolRevision, facts: &CollectionFacts<'a>) -> Remov
     let mut deletions = Vec::new();
     for &image in &garbage.images {
         if is_pools_own(facts, image) {
-            let mut neighbours = Vec::from_iter(spared.iter().copied());
+            let mut neighbours = Vec::from_iter(spared.iter().copied().cloned());
             neighbours.retain(|other| other.repository() == image.repository());
-            deletions.push(Deletion { image, neighbours });
+            deletions.push(Deletion {
+                image: image.clone(),
+                neighbours,
+            });
         }
     }
+    deletions.extend(copy_of_base(&gone.spec.product, &kept, facts.registry));
 
     Removal { garbage, deletions }
 }
@@ -68,6 +73,31 @@ pub fn forbids_deletion(status: u16) -> bool {
     status < TOO_MANY_REQUESTS || status == NOT_IMPLEMENTED
 }
 
+/// A registry may drop a manifest from every repository at once. So the copy of a base that is in
+/// the same registry stays.
+fn copy_of_base(
+    gone: &BuiltImage,
+    kept: &[&BuiltImage],
+    registry: &RegistrySettings,
+) -> Option<Deletion> {
+    let repository = registry.repository_of(stream::BASES_REPOSITORY);
+    let copy = |base: &ImageRef| ImageRef::new(&repository, base.digest()).ok();
+
+    let base = gone.base.as_ref()?;
+    let image = copy(base)?;
+    let kept_bases = kept.iter().filter_map(|kept| kept.base.as_ref());
+    let neighbours: BTreeSet<ImageRef> = kept_bases.filter_map(copy).collect();
+
+    let is_beside_base = Name::from(base).host == Name::from(&image).host;
+    if is_beside_base || neighbours.contains(&image) {
+        return None;
+    }
+    Some(Deletion {
+        image,
+        neighbours: Vec::from_iter(neighbours),
+    })
+}
+
 fn is_pools_own(facts: &CollectionFacts<'_>, image: &ImageRef) -> bool {
     stream::OF_A_POOL.into_iter().any(|suffix| {
         let stream = stream::name(facts.pool, suffix);
@@ -78,7 +108,7 @@ fn is_pools_own(facts: &CollectionFacts<'_>, image: &ImageRef) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::plan::history::tests::Pool;
+    use crate::plan::history::tests::{Pool, product};
 
     fn in_repository(repository: &str, number: u64) -> ImageRef {
         ImageRef::new(repository, ImageRef::numbered(number).digest()).unwrap()
@@ -107,14 +137,7 @@ mod tests {
         };
 
         let deletions = removal(&revisions[0], &facts).deletions.into_iter();
-        deletions
-            .map(|it| {
-                (
-                    it.image.clone(),
-                    it.neighbours.into_iter().cloned().collect(),
-                )
-            })
-            .collect()
+        deletions.map(|it| (it.image, it.neighbours)).collect()
     }
 
     fn ours(number: u64) -> ImageRef {
@@ -142,6 +165,25 @@ mod tests {
         let moved = in_repository("registry.example/earlier/worker", 1);
 
         assert_eq!(deleted(&[moved], &[]), []);
+    }
+
+    #[test]
+    fn the_copy_of_a_base_goes_with_the_last_revision_that_stands_on_it() {
+        let registry = RegistrySettings {
+            repository: "own.example/os".into(),
+            ..RegistrySettings::default()
+        };
+        let on = |repository, number| BuiltImage {
+            base: Some(in_repository(repository, number)),
+            ..product(1)
+        };
+        let goes = |gone, kept| copy_of_base(&gone, &[&kept], &registry).map(|it| it.image);
+        let (upstream, own) = ("upstream.example/os", "own.example/base");
+
+        let copy = in_repository("own.example/os/laminate-bases", 1);
+        assert_eq!(goes(on(upstream, 1), on(upstream, 2)), Some(copy));
+        assert_eq!(goes(on(upstream, 1), on(own, 1)), None);
+        assert_eq!(goes(on(own, 1), on(own, 2)), None);
     }
 
     #[test]

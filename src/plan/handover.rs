@@ -17,12 +17,15 @@ use crate::api::{condition, names};
 
 /// The value of [`names::GENERATED`] on the override.
 const OVERRIDE: &str = "os-image";
+/// The annotation on what the MCO makes itself. It ignores the `osImageURL` of those.
+pub const GENERATED_BY_MCO: &str =
+    "machineconfiguration.openshift.io/generated-by-controller-version";
 
 type Labels = BTreeMap<String, String>;
 
 /// Where a config comes in the MCO's merge: worker's first, then by name. The last one wins.
-#[derive(PartialEq, PartialOrd)]
-struct Rank {
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+pub struct Rank {
     is_of_custom_role: bool,
     name: String,
 }
@@ -48,6 +51,20 @@ pub fn os_image(config: &MachineConfig) -> Option<&str> {
     config.data["spec"]["osImageURL"]
         .as_str()
         .filter(|url| !url.is_empty())
+}
+
+pub fn users_os_image(config: &MachineConfig) -> Option<&str> {
+    let is_generated = config.annotations().contains_key(GENERATED_BY_MCO);
+
+    os_image(config).filter(|_| !is_generated)
+}
+
+/// For the commands after which nothing keeps an override up to date.
+pub fn left_behind(name: &str) -> String {
+    format!(
+        "MachineConfig {name} stays, and holds its pool on this OS image even through cluster \
+         upgrades; delete it to return to the release's, which reboots the pool"
+    )
 }
 
 /// The override for `pool`, or why there must be none.
@@ -80,7 +97,7 @@ pub fn machine_config(
 
     let mut rivals = configs
         .iter()
-        .filter(|config| inputs::is_input(pool, config) && os_image(config).is_some());
+        .filter(|config| inputs::is_input(pool, config) && users_os_image(config).is_some());
     if let Some(rival) = rivals.find(|config| rank(config) > rank(&ours)) {
         return Err(format!(
             "MachineConfig {} sets spec.osImageURL and merges after {}, so it would win; rename or \
@@ -219,7 +236,7 @@ fn check_reach(
     ))
 }
 
-fn rank(config: &MachineConfig) -> Rank {
+pub fn rank(config: &MachineConfig) -> Rank {
     Rank {
         is_of_custom_role: names::label(&config.metadata, names::ROLE) != Some("worker"),
         name: config.name_any(),

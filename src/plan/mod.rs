@@ -18,6 +18,7 @@ pub mod mode;
 pub mod ownership;
 pub mod pool;
 pub mod publish;
+pub mod release;
 pub mod retention;
 pub mod rollout;
 pub mod target_check;

@@ -3,6 +3,7 @@
 //! `cluster::mco` looks for the signs. A wrong answer either way reboots a pool, since an image for
 //! the MCO has no configs in it. So a lookup that fails decides nothing.
 
+use super::release::Release;
 use crate::api::revision::ImageMode;
 use crate::api::settings::Mode;
 
@@ -18,8 +19,8 @@ pub struct Lookup {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Answer {
-    /// With the OS image that it names.
-    Exists(Option<String>),
+    /// With the OS images that it names.
+    Exists(Option<Release>),
     Absent,
     Forbidden,
     Failed(String),
@@ -30,8 +31,7 @@ pub enum Mco {
     Absent,
     Present {
         evidence: String,
-        /// The OS image of the cluster's release.
-        base: Option<String>,
+        release: Release,
     },
     /// laminate may not read this object.
     Forbidden(String),
@@ -54,7 +54,7 @@ pub enum NodeUpdater {
 pub struct ModeChoice {
     pub updater: NodeUpdater,
     pub why: String,
-    pub release_base: Option<String>,
+    pub release: Release,
 }
 
 impl Mco {
@@ -79,14 +79,14 @@ impl Mco {
         let Some(found) = found else {
             return Self::Absent;
         };
-        let base = lookups.iter().find_map(|lookup| match &lookup.answer {
-            Answer::Exists(base) => base.clone(),
+        let release = lookups.iter().find_map(|lookup| match &lookup.answer {
+            Answer::Exists(release) => release.clone(),
             _ => None,
         });
 
         Self::Present {
             evidence: format!("{} exists", found.object),
-            base,
+            release: release.unwrap_or_default(),
         }
     }
 }
@@ -164,15 +164,15 @@ pub fn choose(setting: Mode, mco: &Mco) -> ModeChoice {
         ),
     };
 
-    let release_base = match mco {
-        Mco::Present { base, .. } => base.clone(),
-        _ => None,
+    let release = match mco {
+        Mco::Present { release, .. } => release.clone(),
+        _ => Release::default(),
     };
 
     ModeChoice {
         updater,
         why,
-        release_base,
+        release,
     }
 }
 
@@ -237,11 +237,15 @@ mod tests {
 
     #[test]
     fn one_sign_is_proof_unless_the_base_is_hidden() {
-        let named = Answer::Exists(Some("os".into()));
+        let release = Release {
+            default: Some("os".into()),
+            ..Release::default()
+        };
+        let named = Answer::Exists(Some(release.clone()));
 
         let present = Mco::Present {
             evidence: "config exists".into(),
-            base: Some("os".into()),
+            release,
         };
         assert_eq!(mco(named, Answer::Forbidden), present);
         assert_eq!(

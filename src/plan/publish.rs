@@ -8,11 +8,14 @@ use std::collections::BTreeMap;
 use kube::{Resource, ResourceExt};
 use serde_json::{Value, json};
 
+use super::history::History;
 use crate::api::names;
 use crate::api::pool::MachineConfigPool;
 use crate::api::reference::ImageRef;
+use crate::api::revision::ImageMode;
 use crate::api::settings::Settings;
 use crate::config::rendered::Rendered;
+use crate::image::record::Record;
 
 /// A controller holds every PoolRevision in memory, so this is well below what etcd takes.
 const SUPPLIERS_LIMIT: usize = 256 << 10;
@@ -20,6 +23,7 @@ const SUPPLIERS_LIMIT: usize = 256 << 10;
 const MACHINE_CONFIG_LIMIT: usize = 1 << 20;
 /// A tag has at most 128 characters.
 const TAG_NAME_LIMIT: usize = 100;
+const INTERNAL_REGISTRY: &str = "image-registry.openshift-image-registry.svc";
 
 /// For each declared path, the MachineConfigs that name it.
 pub type Suppliers = BTreeMap<String, Vec<String>>;
@@ -38,6 +42,27 @@ pub fn fit_in_revision(suppliers: &Suppliers) -> bool {
 /// Nodes take only laminate's own and trusted repositories, and signatures go beside the image.
 pub fn must_be_copied(external: &ImageRef, settings: &Settings) -> bool {
     !settings.registry.accepts(external.repository()) || settings.signing.key_secret.is_some()
+}
+
+/// Why an image that laminate made for another pool cannot be promoted to this stream.
+pub fn refusal(stream: &str, image: &ImageRef, record: &Record) -> Option<String> {
+    record.secret_ids().next()?;
+
+    Some(format!(
+        "ImageStream {stream}: {image} needs the secrets of the pool that it was made for, which \
+         no other node may read; remove the tag, and give this pool the same MachineConfigs"
+    ))
+}
+
+/// Whether the MCO is yet to show that it can pull this image. OpenShift's nodes have a login of
+/// their own for its internal registry.
+pub fn is_new_to_mco(mode: ImageMode, history: &History, image: &ImageRef) -> bool {
+    let is_internal = image.repository().starts_with(INTERNAL_REGISTRY);
+    let is_known = history
+        .newest_first()
+        .any(|revision| revision.image() == image);
+
+    mode == ImageMode::MachineConfig && !is_internal && !is_known
 }
 
 /// The tag that keeps a registry from collecting the image.

@@ -9,6 +9,7 @@ use anyhow::{Context, Result};
 
 use super::credentials::Credentials;
 use super::mirrors::Mirrors;
+use crate::api::image_name::Name;
 
 #[derive(Clone, Default, PartialEq)]
 pub struct Access {
@@ -20,6 +21,21 @@ pub struct Access {
     pub mirrors: Mirrors,
     /// `HTTPS_PROXY`, `HTTP_PROXY` and `NO_PROXY`. With none, the environment's are used.
     pub proxy: std::collections::BTreeMap<String, String>,
+    /// Beneath this, even a read asks for the right to push. Quay answers any other token with 401
+    /// until the repository exists.
+    pub pushes_to: Option<String>,
+    /// A repository to read a digest from when its own has lost it.
+    pub copies: Option<Name>,
+}
+
+impl Access {
+    /// Where there may be a copy of this manifest or blob.
+    pub fn copy_of(&self, name: &Name) -> Option<Name> {
+        let copies = self.copies.as_ref()?;
+        let copy = copies.at(&name.reference);
+
+        (name.is_pinned() && copy != *name).then_some(copy)
+    }
 }
 
 /// For commands that a person runs. Without flags, podman's and docker's files are used.

@@ -55,6 +55,8 @@ impl Mirrors {
                 sources.push(relocate(name, rule, &mirror.location)?);
             }
         }
+        sources.retain(|mirror| !self.rule_for(mirror).is_some_and(|own| own.blocked));
+
         if !rule.blocked {
             sources.push(relocate(name, rule, &rule.location)?);
         }
@@ -107,6 +109,19 @@ fn relocate(name: &Name, rule: &Rule, location: &str) -> Result<Name> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_block_holds_in_the_older_format_and_for_a_mirror() {
+        let sources = |text| Mirrors::parse(text)?.sources(&"a.example/os".parse()?);
+
+        assert!(sources("[registries.block]\nregistries = ['a.example']").is_err());
+
+        let blocked_mirror = "registry = [
+            {location = 'a.example', mirror = [{location = 'm.example'}]},
+            {location = 'm.example', blocked = true},
+        ]";
+        assert_eq!(sources(blocked_mirror).unwrap().len(), 1);
+    }
 
     #[test]
     fn follows_prefixes_digest_only_mirrors_and_blocks() {

@@ -5,6 +5,7 @@
 
 pub mod access;
 pub mod auth;
+mod bundle;
 pub mod credentials;
 mod download;
 pub mod mirrors;
@@ -15,12 +16,13 @@ mod retry;
 pub mod signing;
 pub mod transport;
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError, RwLock};
 
 use self::access::Access;
-pub use self::response::{refusal, unless_absent};
+pub use self::response::{may_be_immutable, refusal, unless_absent};
 use self::transport::Transport;
+use crate::api::image_name::Name;
 use crate::api::lock;
 
 /// Called with what is being copied, the bytes done and the bytes in all.
@@ -31,8 +33,8 @@ pub struct Registry(Arc<Shared>);
 
 struct Shared {
     transport: RwLock<Arc<Transport>>,
-    /// `repository@digest` of blobs that were seen there, which spares asking again.
-    present: Mutex<HashSet<String>>,
+    /// By digest: the repositories that a blob was seen in, which spares asking or sending again.
+    present: Mutex<HashMap<String, Vec<Name>>>,
     progress: Progress,
 }
 

@@ -13,7 +13,7 @@ use tokio_util::io::{StreamReader, SyncIoBridge};
 
 use super::Registry;
 use super::download::verified;
-use super::response::{Broken, body, unless_absent};
+use super::response::{Broken, body, refusal, unless_absent};
 use super::retry::retrying;
 use super::transport::Request;
 use crate::api::describe;
@@ -53,6 +53,43 @@ impl Registry {
         let found = unless_absent(found).with_context(|| format!("looking for {name}"))?;
 
         Ok(found.is_some())
+    }
+
+    /// Whether the registry accepts the login that there is for this repository.
+    pub async fn check_login(&self, name: &Name) -> Result<()> {
+        let transport = self.transport();
+        let request = || Request::new(Method::GET, name, "/v2/".to_owned());
+
+        retrying(|| transport.send(request(), identity)).await?;
+        Ok(())
+    }
+
+    /// The manifests that name this image as their subject. A registry without the API for that
+    /// keeps their index under a tag.
+    pub async fn referrers(&self, image: &ImageRef) -> Result<Vec<Descriptor>> {
+        let name = Name::from(image);
+        let ask = |source: Name| async move {
+            let target = format!("referrers/{}", source.reference);
+            let request = Request::new(Method::GET, &source, target);
+            let response = self.transport().send(request, identity).await?;
+
+            Manifest::parse(Blob::new(body(response, MANIFEST_LIMIT).await?))
+        };
+
+        let listed = match self.try_sources(&name, ask).await {
+            Ok(index) => index.entries()?,
+            Err(error) if matches!(refusal(&error), Some(400 | 404..=406)) => Vec::new(),
+            Err(error) => return Err(error.context(format!("listing the referrers of {image}"))),
+        };
+        if !listed.is_empty() {
+            return Ok(listed);
+        }
+
+        let tag = name.at(&image.digest().replace(':', "-"));
+        match unless_absent(self.manifest(&tag).await)? {
+            Some(index) => index.entries(),
+            None => Ok(Vec::new()),
+        }
     }
 
     pub async fn manifest(&self, name: &Name) -> Result<Manifest> {
@@ -133,7 +170,7 @@ impl Registry {
         result.with_context(|| format!("reading layer {} of {}", blob.digest, name.repository()))
     }
 
-    /// Each mirror gets one try, and the last source all retries.
+    /// Each mirror gets one try, and the last source all retries. laminate's own copy comes last.
     pub(super) async fn try_sources<T, F>(
         &self,
         name: &Name,
@@ -154,7 +191,15 @@ impl Registry {
             }
         }
 
-        retrying(|| attempt(last.clone())).await
+        let error = match retrying(|| attempt(last.clone())).await {
+            Ok(value) => return Ok(value),
+            Err(error) => error,
+        };
+
+        match self.transport().access.copy_of(name) {
+            Some(copy) => attempt(copy).await.map_err(|_| error),
+            None => Err(error),
+        }
     }
 
     pub(super) async fn ask_blob(&self, name: &Name, blob: &Descriptor) -> Result<Response> {

@@ -15,7 +15,7 @@ use reqwest::{Body, Method, RequestBuilder, Response, StatusCode};
 
 use super::Registry;
 use super::download::verified;
-use super::response::{Broken, STALL_TIMEOUT, refusal, unless_absent, within};
+use super::response::{Broken, STALL_TIMEOUT, may_be_immutable, refusal, unless_absent, within};
 use super::retry::retrying;
 use super::transport::Request;
 use crate::api::image_name::Name;
@@ -92,6 +92,11 @@ impl Registry {
         let request = || Request::new(Method::PUT, to, target.clone());
 
         let put = retrying(|| transport.send(request(), finish)).await;
+
+        // An immutable tag may refuse even the manifest that it has.
+        if put.as_ref().is_err_and(may_be_immutable) && self.is_tagged(to, manifest).await {
+            return Ok(());
+        }
         if put.as_ref().is_err_and(|error| refusal(error).is_some()) {
             // A blob may have been collected since it was seen.
             self.forget();
@@ -125,6 +130,15 @@ impl Registry {
         Ok(())
     }
 
+    async fn is_tagged(&self, tag: &Name, manifest: &Manifest) -> bool {
+        if tag.is_pinned() {
+            return false;
+        }
+
+        let tagged = self.resolve(tag).await;
+        tagged.is_ok_and(|image| image.digest() == manifest.blob.digest)
+    }
+
     async fn put_blob(&self, to: &Name, blob: &Blob) -> Result<()> {
         if self.remembers(to, &blob.digest) {
             return Ok(());
@@ -153,7 +167,17 @@ impl Registry {
         }
 
         let copy = |source: Name| async move { self.mount_or_stream(to, blob, &source).await };
-        self.try_sources(&from.at(&blob.digest), copy).await?;
+
+        // A neighbour of `to` that has the blob spares a second download.
+        let mut neighbours = self.seen_in(&blob.digest);
+        neighbours.retain(|other| other.host == to.host && from.host != to.host);
+        let is_copied = match neighbours.pop() {
+            Some(neighbour) => copy(neighbour).await.is_ok(),
+            None => false,
+        };
+        if !is_copied {
+            self.try_sources(&from.at(&blob.digest), copy).await?;
+        }
 
         self.remember(to, &blob.digest);
         Ok(())
@@ -258,7 +282,10 @@ impl Registry {
 
     async fn has_blob(&self, name: &Name, digest: &str) -> Result<bool> {
         let transport = self.transport();
-        let request = || Request::new(Method::HEAD, name, format!("blobs/{digest}"));
+        let request = || Request {
+            will_push: true,
+            ..Request::new(Method::HEAD, name, format!("blobs/{digest}"))
+        };
 
         let answer = retrying(|| transport.send(request(), identity)).await;
         let is_present = unless_absent(answer)?.is_some();
@@ -270,7 +297,13 @@ impl Registry {
     }
 
     fn remembers(&self, name: &Name, digest: &str) -> bool {
-        lock(&self.0.present).contains(&name.at(digest).to_string())
+        self.seen_in(digest).contains(&name.at(digest))
+    }
+
+    fn seen_in(&self, digest: &str) -> Vec<Name> {
+        let present = lock(&self.0.present);
+
+        present.get(digest).cloned().unwrap_or_default()
     }
 
     fn remember(&self, name: &Name, digest: &str) {
@@ -278,7 +311,11 @@ impl Registry {
         if present.len() >= REMEMBERED {
             present.clear();
         }
-        present.insert(name.at(digest).to_string());
+
+        let places = present.entry(digest.to_owned()).or_default();
+        if !places.contains(&name.at(digest)) {
+            places.push(name.at(digest));
+        }
     }
 }
 

@@ -41,6 +41,11 @@ pub fn refusal(error: &anyhow::Error) -> Option<u16> {
     Some(refusal.status)
 }
 
+/// Whether the error may mean that a tag exists and cannot move. Each registry has its own status.
+pub fn may_be_immutable(error: &anyhow::Error) -> bool {
+    matches!(refusal(error), Some(400 | 403 | 409 | 412))
+}
+
 /// Turns "not found" into `None`.
 pub fn unless_absent<T>(result: Result<T>) -> Result<Option<T>> {
     match result {
@@ -107,9 +112,21 @@ fn refusal_message(status: StatusCode, body: &[u8]) -> String {
         Some(message) => format!(" ({})", clip(message, 200)),
         None => String::new(),
     };
-    let advice = match status.as_u16() {
-        401 | 403 => "; check the login for this registry, and that it may use this repository",
-        404 => "; check the name and the tag",
+    let advice = match (status.as_u16(), answer["errors"][0]["code"].as_str()) {
+        (401 | 403, _) => {
+            "; check the login for this registry, and that it may use this repository"
+        }
+        (404, Some("NAME_UNKNOWN")) => {
+            "; check the name, or create the repository if a push does not"
+        }
+        (404, _) => "; check the name and the tag",
+        (412, _) | (_, Some("TAG_INVALID" | "TAG_IMMUTABLE")) => {
+            "; if its tags are immutable, exempt latest, from, buil* and *.sig"
+        }
+        (415, _) => {
+            "; it takes only OCI images, so use a base in that format, or in zot set http.compat \
+             to [\"docker2s2\"]"
+        }
         _ => "",
     };
 

@@ -1,7 +1,8 @@
 //! Cosign's key-based signatures, in the form that containers/image also verifies.
 //!
 //! An image's signatures are the layers of another image, under a tag made from its digest. The
-//! controller has the [`Signer`], and a node checks with a [`Verifier`] before it stages.
+//! controller has the [`Signer`], and a node checks with a [`Verifier`] before it stages. So does
+//! the controller before it takes a base. A verifier also reads the format in `bundle`.
 
 use anyhow::{Context, Result, bail};
 use aws_lc_rs::encoding::AsDer;
@@ -16,7 +17,7 @@ use serde_json::{Value, json};
 use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{PrivateKeyDer, SubjectPublicKeyInfoDer};
 
-use super::{Registry, unless_absent};
+use super::{Registry, bundle, unless_absent};
 use crate::api::image_name::Name;
 use crate::api::reference::ImageRef;
 use crate::image::archive::Blob;
@@ -24,12 +25,24 @@ use crate::image::manifest::{Descriptor, Image, canonical};
 
 const PAYLOAD_TYPE: &str = "application/vnd.dev.cosign.simplesigning.v1+json";
 const SIGNATURE: &str = "dev.cosignproject.cosign/signature";
-const MAX_PAYLOAD: u64 = 64 << 10;
+pub(super) const MAX_PAYLOAD: u64 = 64 << 10;
 
 pub struct Signer(Vec<EcdsaKeyPair>);
 
 #[derive(Clone)]
-pub struct Verifier(Vec<Vec<u8>>);
+pub struct Verifier {
+    /// Where the keys are set, for messages.
+    field: String,
+    keys: Vec<Vec<u8>>,
+    /// Whether a signature that names a repository must name the image's.
+    checks_repository: bool,
+}
+
+/// A message about an image, and what claims to sign it.
+pub(super) struct Signature {
+    pub message: Vec<u8>,
+    pub bytes: Vec<u8>,
+}
 
 /// No trusted key has signed the image.
 #[derive(Debug, thiserror::Error)]
@@ -67,7 +80,7 @@ impl Signer {
             let public_key = key.public_key().as_ref();
             let has_signed = layers
                 .iter()
-                .any(|layer| is_signed(layer, &payload, public_key));
+                .any(|layer| Signature::of_layer(layer, &payload).is_by(public_key));
             if !has_signed {
                 layers.push(signature_layer(key, &payload)?);
             }
@@ -83,45 +96,84 @@ impl Signer {
 }
 
 impl Verifier {
-    /// `None` if there are no keys, and so nothing to check.
+    /// For the images that nodes take. `None` if there are no keys, and so nothing to check.
     pub fn new(keys: &[String]) -> Result<Option<Self>> {
-        if keys.is_empty() {
+        Self::of("signing.publicKeys", keys, true)
+    }
+
+    /// For bases, which are often signed in one repository and mirrored to another.
+    pub fn for_bases(keys: &[String]) -> Result<Option<Self>> {
+        Self::of("spec.baseVerification.publicKeys", keys, false)
+    }
+
+    fn of(field: &str, pems: &[String], checks_repository: bool) -> Result<Option<Self>> {
+        if pems.is_empty() {
             return Ok(None);
         }
 
-        let mut parsed = Vec::new();
-        for (index, pem) in keys.iter().enumerate() {
+        let mut keys = Vec::new();
+        for (index, pem) in pems.iter().enumerate() {
             let Ok(der) = SubjectPublicKeyInfoDer::from_pem_slice(pem.as_bytes()) else {
                 bail!(
-                    "signing.publicKeys[{index}] is not a PEM public key; get it with \
-                     `openssl pkey -pubout`"
+                    "{field}[{index}] is not a PEM public key; get it with `openssl pkey -pubout`"
                 );
             };
-            parsed.push(der.to_vec());
+            keys.push(der.to_vec());
         }
 
-        Ok(Some(Self(parsed)))
+        Ok(Some(Self {
+            field: field.to_owned(),
+            keys,
+            checks_repository,
+        }))
     }
 
     /// Fails with [`Untrusted`], unless the registry could not be asked.
     pub async fn verify(&self, registry: &Registry, image: &ImageRef) -> Result<()> {
-        let layers = signatures(registry, image).await?;
-        for layer in layers.iter().filter(|layer| layer.size <= MAX_PAYLOAD) {
+        let attached = signatures(registry, image).await?;
+        for layer in attached.iter().filter(|layer| layer.size <= MAX_PAYLOAD) {
             let payload = registry.blob(&image.into(), layer).await?;
-            let is_signed_by = |key: &Vec<u8>| is_signed(layer, &payload, key);
-            if is_about(&payload, image) && self.0.iter().any(is_signed_by) {
+            let is_about = is_about(&payload, image, self.checks_repository);
+            if is_about && self.trusts(&Signature::of_layer(layer, &payload)) {
                 return Ok(());
             }
         }
 
-        let fault = if layers.is_empty() {
+        let bundled = bundle::signatures(registry, image).await?;
+        if bundled.iter().any(|signature| self.trusts(signature)) {
+            return Ok(());
+        }
+
+        let fault = if attached.is_empty() && bundled.is_empty() {
             "is not signed"
         } else {
             "has no signature from a trusted key"
         };
         bail!(Untrusted(format!(
-            "{image} {fault}; sign it with a key in signing.publicKeys"
+            "{image} {fault}; sign it with a P-256 key in {}",
+            self.field
         )))
+    }
+
+    fn trusts(&self, signature: &Signature) -> bool {
+        self.keys.iter().any(|key| signature.is_by(key))
+    }
+}
+
+impl Signature {
+    fn of_layer(layer: &Descriptor, payload: &Blob) -> Self {
+        let text = layer.annotations[SIGNATURE].as_str().unwrap_or_default();
+
+        Self {
+            message: payload.bytes.to_vec(),
+            bytes: BASE64.decode(text).unwrap_or_default(),
+        }
+    }
+
+    fn is_by(&self, key: &[u8]) -> bool {
+        UnparsedPublicKey::new(&ECDSA_P256_SHA256_ASN1, key)
+            .verify(&self.message, &self.bytes)
+            .is_ok()
     }
 }
 
@@ -167,15 +219,16 @@ fn payload(image: &ImageRef) -> Blob {
     }))
 }
 
-/// Whether a payload names this image's digest and repository, under any tag.
-fn is_about(payload: &Blob, image: &ImageRef) -> bool {
+/// Whether a payload names this image's digest, and if need be its repository under any tag.
+fn is_about(payload: &Blob, image: &ImageRef, checks_repository: bool) -> bool {
     let claim: Value = serde_json::from_slice(&payload.bytes).unwrap_or_default();
     let critical = &claim["critical"];
     let reference = critical["identity"]["docker-reference"].as_str();
     let name = reference.and_then(|text| text.parse::<Name>().ok());
+    let has_repository = name.is_some_and(|name| name.repository() == image.repository());
 
     critical["image"]["docker-manifest-digest"] == image.digest()
-        && name.is_some_and(|name| name.repository() == image.repository())
+        && (has_repository || !checks_repository)
 }
 
 fn signature_layer(key: &EcdsaKeyPair, payload: &Blob) -> Result<Descriptor> {
@@ -197,15 +250,4 @@ fn signature_image(layers: &[Descriptor]) -> Image {
     });
 
     Image::of_parts(canonical(config), layers)
-}
-
-fn is_signed(layer: &Descriptor, payload: &Blob, key: &[u8]) -> bool {
-    let signature = layer.annotations[SIGNATURE]
-        .as_str()
-        .and_then(|text| BASE64.decode(text).ok())
-        .unwrap_or_default();
-
-    UnparsedPublicKey::new(&ECDSA_P256_SHA256_ASN1, key)
-        .verify(&payload.bytes, &signature)
-        .is_ok()
 }

@@ -17,9 +17,10 @@ use tokio::sync::OnceCell;
 use super::access::Access;
 use super::auth::{Authorization, Challenge};
 pub use super::response::body;
-use super::response::{STALL_TIMEOUT, checked, within};
+use super::response::{STALL_TIMEOUT, checked, refusal, within};
 use crate::api::image_name::{Name, is_loopback};
 use crate::api::{describe, lock};
+use crate::config::paths;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -45,6 +46,8 @@ pub struct Request<'a> {
     pub also_pull: Option<&'a str>,
     /// An upload takes as long as it takes, and is watched by its sender.
     pub is_long: bool,
+    /// Whether this read prepares a push, and so may be the first word of a new repository.
+    pub will_push: bool,
 }
 
 impl<'a> Request<'a> {
@@ -55,13 +58,17 @@ impl<'a> Request<'a> {
             target,
             also_pull: None,
             is_long: false,
+            will_push: false,
         }
     }
 
     /// What a token must allow for this request.
-    fn scopes(&self) -> Vec<String> {
+    fn scopes(&self, access: &Access) -> Vec<String> {
+        let is_own = |prefix: &String| paths::within(&self.name.repository(), prefix);
+        let will_push = self.will_push || access.pushes_to.iter().any(is_own);
+
         let actions = match self.method {
-            Method::GET | Method::HEAD => "pull",
+            Method::GET | Method::HEAD if !will_push => "pull",
             Method::DELETE => "delete,pull,push",
             _ => "pull,push",
         };
@@ -104,7 +111,7 @@ impl Transport {
 
         let repository = host.root.join(&format!("{}/", name.path))?;
         let url = repository.join(&request.target)?;
-        let scopes = request.scopes();
+        let scopes = request.scopes(&self.access);
 
         let mut is_second_try = false;
         loop {
@@ -156,11 +163,24 @@ impl Transport {
 
         let login = self.access.credentials.find(name).await;
         let is_plain = host.root.scheme() == "http";
-        let authorization = within(
-            STALL_TIMEOUT,
-            challenge.answer(&host.http, login, scopes, is_plain),
-        )
-        .await??;
+        let ask = |scopes: Vec<String>| {
+            let (challenge, login) = (&challenge, login.clone());
+            within(STALL_TIMEOUT, async move {
+                challenge.answer(&host.http, login, &scopes, is_plain).await
+            })
+        };
+
+        // Quay knows no action `delete`, and lets those delete who may push.
+        let plainer: Vec<String> = scopes
+            .iter()
+            .map(|scope| scope.replace(":delete,", ":"))
+            .collect();
+        let authorization = match ask(scopes.to_vec()).await? {
+            Err(error) if refusal(&error) == Some(400) && plainer != scopes => {
+                ask(plainer).await??
+            }
+            answer => answer?,
+        };
 
         if let Some(authorization) = &authorization {
             authorizations.insert(key, authorization.clone());

@@ -39,5 +39,5 @@ spec:
       containers:
       - name: apiserver
         image: $IMAGE
-        args: [apiserver, --listen, "0.0.0.0:8080", --serve, "0.0.0.0:8443"]
+        args: [apiserver, --listen, "[::]:8080", --serve, "[::]:8443"]
         resources: {requests: {cpu: 5m, memory: 24Mi}}

@@ -47,6 +47,14 @@ rules:
 - {apiGroups: [image.openshift.io], resources: [imagestreammappings], verbs: [create]}
 - {apiGroups: [image.openshift.io], resources: [imagestreamtags], verbs: [delete]}
 ---
+# OpenShift's build pods report their digest and their reason for failing. A Job has no token.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: {name: laminate-builder, namespace: $NAMESPACE}
+rules:
+- {apiGroups: [build.openshift.io], resources: [builds], verbs: [get]}
+- {apiGroups: [build.openshift.io], resources: [builds/details], verbs: [update]}
+---
 apiVersion: apps/v1
 kind: Deployment
 metadata: {name: laminate-controller, namespace: $NAMESPACE}
@@ -64,7 +72,7 @@ spec:
       containers:
       - name: controller
         image: $IMAGE
-        args: [controller, --listen, "0.0.0.0:8080", --cache-dir, /cache]
+        args: [controller, --listen, "[::]:8080", --cache-dir, /cache]
         env:
         - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
         resources: {requests: {cpu: 20m, memory: 64Mi}}

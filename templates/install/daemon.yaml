@@ -85,7 +85,7 @@ spec:
       containers:
       - name: daemon
         image: $IMAGE
-        args: [daemon, --listen, "0.0.0.0:10286", --root, /host, --enter-host]
+        args: [daemon, --listen, "[::]:10286", --root, /host, --enter-host]
         ports: [{name: metrics, containerPort: 10286}]
         securityContext: {privileged: true, runAsUser: 0, runAsGroup: 0}
         resources: {requests: {cpu: 5m, memory: 24Mi}}

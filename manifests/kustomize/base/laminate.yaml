@@ -86,6 +86,21 @@ spec:
                 - Automatic
                 - Manual
                 type: string
+              baseVerification:
+                description: >-
+                  Who must have signed a base, or an image built elsewhere, before the pool takes
+                  it.
+                nullable: true
+                properties:
+                  publicKeys:
+                    description: P-256 keys in PEM, as `cosign.pub` is. A signature by any one of them will do.
+                    items:
+                      type: string
+                    minItems: 1
+                    type: array
+                required:
+                - publicKeys
+                type: object
               buildContext:
                 description: The files that the custom build can copy.
                 items:
@@ -242,8 +257,8 @@ spec:
                 type: object
               dockerfile:
                 description: |-
-                  The custom build: bare instructions, or a whole file whose last stage is `FROM configs`. It
-                  takes the place of the one in the pool's BuildConfig.
+                  The custom build: bare instructions, or a whole file whose last stage is `FROM configs`. The
+                  pool's custom BuildConfig must then have the same one, or none.
                 nullable: true
                 type: string
               drift:
@@ -1235,6 +1250,45 @@ subjects:
   name: laminate-controller
   namespace: laminate
 ---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  labels:
+    app.kubernetes.io/managed-by: laminate
+    app.kubernetes.io/name: laminate
+  name: laminate-builder
+  namespace: laminate
+rules:
+- apiGroups:
+  - build.openshift.io
+  resources:
+  - builds
+  verbs:
+  - get
+- apiGroups:
+  - build.openshift.io
+  resources:
+  - builds/details
+  verbs:
+  - update
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  labels:
+    app.kubernetes.io/managed-by: laminate
+    app.kubernetes.io/name: laminate
+  name: laminate-builder
+  namespace: laminate
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: laminate-builder
+subjects:
+- kind: ServiceAccount
+  name: laminate-builder
+  namespace: laminate
+---
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -1259,7 +1313,7 @@ spec:
       - args:
         - controller
         - --listen
-        - 0.0.0.0:8080
+        - "[::]:8080"
         - --cache-dir
         - /cache
         - --namespace=$(POD_NAMESPACE)
@@ -1555,7 +1609,7 @@ spec:
       - args:
         - daemon
         - --listen
-        - 0.0.0.0:10286
+        - "[::]:10286"
         - --root
         - /host
         - --enter-host

@@ -157,9 +157,9 @@ spec:
       - args:
         - apiserver
         - --listen
-        - 0.0.0.0:8080
+        - "[::]:8080"
         - --serve
-        - 0.0.0.0:8443
+        - "[::]:8443"
         - --namespace=$(POD_NAMESPACE)
         env:
         - name: POD_NAMESPACE

@@ -231,7 +231,7 @@ spec:
               - args:
                 - controller
                 - --listen
-                - 0.0.0.0:8080
+                - "[::]:8080"
                 - --cache-dir
                 - /cache
                 - --namespace=$(POD_NAMESPACE)
@@ -391,6 +391,20 @@ spec:
           - create
           - patch
         serviceAccountName: laminate-controller
+      - rules:
+        - apiGroups:
+          - build.openshift.io
+          resources:
+          - builds
+          verbs:
+          - get
+        - apiGroups:
+          - build.openshift.io
+          resources:
+          - builds/details
+          verbs:
+          - update
+        serviceAccountName: laminate-builder
       - rules:
         - apiGroups:
           - ""

@@ -78,6 +78,21 @@ spec:
                 - Automatic
                 - Manual
                 type: string
+              baseVerification:
+                description: >-
+                  Who must have signed a base, or an image built elsewhere, before the pool takes
+                  it.
+                nullable: true
+                properties:
+                  publicKeys:
+                    description: P-256 keys in PEM, as `cosign.pub` is. A signature by any one of them will do.
+                    items:
+                      type: string
+                    minItems: 1
+                    type: array
+                required:
+                - publicKeys
+                type: object
               buildContext:
                 description: The files that the custom build can copy.
                 items:
@@ -234,8 +249,8 @@ spec:
                 type: object
               dockerfile:
                 description: |-
-                  The custom build: bare instructions, or a whole file whose last stage is `FROM configs`. It
-                  takes the place of the one in the pool's BuildConfig.
+                  The custom build: bare instructions, or a whole file whose last stage is `FROM configs`. The
+                  pool's custom BuildConfig must then have the same one, or none.
                 nullable: true
                 type: string
               drift:

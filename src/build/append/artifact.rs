@@ -44,7 +44,7 @@ impl Appender {
         serde_json::from_slice(&bytes).with_context(|| format!("{image}: {SUPPLIERS_FILE}"))
     }
 
-    pub(super) async fn store(&self, to: &Name, path: &str, bytes: Bytes) -> Result<ImageRef> {
+    pub async fn store(&self, to: &Name, path: &str, bytes: Bytes) -> Result<ImageRef> {
         let pack = || archive::pack(&[(path.to_owned(), Member::file(bytes))].into());
         let layer = tokio::task::block_in_place(pack)?;
         let image = Image::of_layer(&layer);

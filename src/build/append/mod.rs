@@ -28,10 +28,6 @@ use crate::image::layer::{self, ConfigLayer, Made, Needs};
 use crate::image::manifest::{Image, Manifest, own_architecture};
 use crate::registry::Registry;
 
-/// The repository, beside the image streams', that keeps facts for the next controller and for
-/// `plan`.
-pub const FACTS_REPOSITORY: &str = "laminate-facts";
-
 pub struct Appender {
     pub registry: Registry,
     cache: Cache,

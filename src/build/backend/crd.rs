@@ -18,6 +18,7 @@ use super::{Builds, Done, OnFinished, logs};
 use crate::api::build::{self, Build, BuildRequest, Phase, Volume};
 use crate::api::image_name::Name;
 use crate::api::reference::ImageRef;
+use crate::api::stream::CACHE_REPOSITORY;
 use crate::api::{describe, lock};
 use crate::build::catalog::{Catalog, Kinds};
 use crate::build::runner::{self, Runner, Work};
@@ -105,7 +106,9 @@ impl Crd {
             .repository(&run.stage.stream)?
             .at(BUILDING)
             .to_string();
-        let patch = crd_status::start(run, &from, &volumes, &output, Timestamp::now());
+        let mut patch = crd_status::start(run, &from, &volumes, &output, Timestamp::now());
+        patch["metadata"]["annotations"][build::CACHE_REFUSED] =
+            json!(cache_refusal(workspace, build).await);
         let started = workspace.catalog.builds.patch(build.name(), &patch).await?;
 
         self.poll(workspace, &started).await
@@ -279,6 +282,19 @@ impl Builds for Crd {
     fn needs_import(&self) -> bool {
         true
     }
+}
+
+/// A push that the cache refuses would fail the whole build. This moves a tag there, as buildah
+/// will.
+async fn cache_refusal(workspace: &Workspace, build: &Build) -> Option<String> {
+    let tag = workspace.repository(CACHE_REPOSITORY).ok()?.at("probe");
+    let uid = build.metadata.uid.clone().unwrap_or_default();
+
+    let stored = workspace.appender.store(&tag, "/build", uid.into()).await;
+    let why = describe(&stored.err()?);
+
+    tracing::warn!("Build {} has no layer cache: {why}", build.name());
+    Some(why)
 }
 
 /// The ending of a Build whose first image could not be pushed.

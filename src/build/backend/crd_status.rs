@@ -163,6 +163,7 @@ pub fn start(
     json!({
         "metadata": {"annotations": {
             build::INPUTS: run.inputs,
+            build::VOLUMES: run.volumes,
             build::ARCHITECTURES: from.architectures.join(","),
         }},
         "spec": {

@@ -7,6 +7,7 @@ pub mod output;
 mod results;
 mod stage;
 mod tags;
+mod verify;
 
 use std::sync::Arc;
 
@@ -15,6 +16,7 @@ use futures::future::try_join_all;
 
 use self::results::Results;
 use self::tags::Lookups;
+use self::verify::Verified;
 use super::backend::{self, Builds};
 use super::workspace::Workspace;
 use crate::api::build::{self, Build};
@@ -26,7 +28,7 @@ use crate::api::stream::{self, BUILT, CONTENT, CUSTOM, EXTERNAL, LATEST, Stream}
 use crate::cluster::sealing::ClusterKey;
 use crate::plan::build as decide;
 use crate::plan::build::action::Action;
-use crate::plan::build::base::{self, Base, Origin};
+use crate::plan::build::base::{self, Base, Origin, Trust};
 use crate::plan::build::facts::ImageFacts;
 use crate::plan::build::objects::{self, ObjectFacts};
 use crate::plan::build::report::{BuildOutcome, BuildReport};
@@ -38,6 +40,7 @@ pub struct Builder {
     is_preview: bool,
     lookups: Lookups,
     results: Results,
+    verified: Verified,
 }
 
 impl Builder {
@@ -48,6 +51,7 @@ impl Builder {
             is_preview: false,
             lookups: Lookups::default(),
             results: Results::default(),
+            verified: Verified::default(),
         }
     }
 
@@ -122,11 +126,15 @@ impl Builder {
     async fn walk(&self, facts: &ImageFacts<'_>, key: &ClusterKey) -> Result<BuildReport> {
         let pool = facts.name();
 
-        if let Some(outcome) = self.external(facts).await? {
-            return Ok(BuildReport::of(outcome));
+        if let Some(report) = self.external(facts).await? {
+            return Ok(report);
         }
         let Some(base) = self.base(facts).await? else {
             return Ok(BuildReport::without_base(&pool));
+        };
+        let base = match self.trusted_base(facts, base).await? {
+            Ok(base) => base,
+            Err(why) => return Ok(BuildReport::refused(why)),
         };
 
         let Workspace {
@@ -142,7 +150,7 @@ impl Builder {
             ))));
         }
 
-        self.execute_all(base::pin(&pool, &|name| self.stream(name), &base))
+        self.execute_all(base::pin(facts, &|name| self.stream(name), &base))
             .await?;
         let stages = stages::list(facts, config.as_deref(), settings, catalog.kinds.platform)?;
         let mut report = BuildReport::starting(&base, &stages);
@@ -194,7 +202,7 @@ impl Builder {
         Ok(image)
     }
 
-    async fn external(&self, facts: &ImageFacts<'_>) -> Result<Option<BuildOutcome>> {
+    async fn external(&self, facts: &ImageFacts<'_>) -> Result<Option<BuildReport>> {
         let selection = Selection::of(facts.pool)?;
         let stream = stream::name(&facts.name(), EXTERNAL);
 
@@ -203,7 +211,32 @@ impl Builder {
             image = self.follow(&stream, LATEST).await?;
         }
 
-        Ok(BuildOutcome::of_external(selection, &stream, image))
+        if let Some(image) = &image
+            && let Trust::Refused(why) = self.trust(facts, image).await?
+        {
+            return Ok(Some(BuildReport::refused(why)));
+        }
+
+        Ok(BuildOutcome::of_external(selection, &stream, image).map(BuildReport::of))
+    }
+
+    /// The chosen base, or else the one in use, or else why the pool has none that it trusts.
+    async fn trusted_base(
+        &self,
+        facts: &ImageFacts<'_>,
+        chosen: Base,
+    ) -> Result<Result<Base, String>> {
+        let Trust::Refused(why) = self.trust(facts, &chosen.image).await? else {
+            return Ok(Ok(chosen));
+        };
+        let Some(kept) = base::in_place_of(facts, &|name| self.stream(name), &why) else {
+            return Ok(Err(why));
+        };
+
+        Ok(match self.trust(facts, &kept.image).await? {
+            Trust::Trusted => Ok(kept),
+            Trust::Refused(_) => Err(why),
+        })
     }
 
     async fn base(&self, facts: &ImageFacts<'_>) -> Result<Option<Base>> {

@@ -42,6 +42,48 @@ impl Results {
         Ok(stage::serves(&built, wanted, &offered).then_some(image))
     }
 
+    /// The first release knew a build's ConfigMaps by name alone. The result that is in use stands
+    /// for what they hold at the upgrade, and for no later contents.
+    pub async fn find_by_name(
+        &self,
+        workspace: &Workspace,
+        run: StageRun<'_>,
+    ) -> Result<Option<ImageRef>> {
+        if run.volumes.is_none() {
+            return Ok(None);
+        }
+
+        let by_name = StageRun {
+            inputs: run.inputs_by_name,
+            ..run
+        };
+        let found = self.find(workspace, by_name).await?;
+        let Some(image) = found.filter(|image| run.stage.last_images.contains(image)) else {
+            return Ok(None);
+        };
+
+        let mark = self
+            .tagged(workspace, &inherited_tag(workspace, run)?)
+            .await?;
+        Ok(mark.is_none().then_some(image))
+    }
+
+    /// Files what [`Self::find_by_name`] found under these inputs.
+    pub async fn inherit(
+        &self,
+        workspace: &Workspace,
+        run: StageRun<'_>,
+        image: &ImageRef,
+    ) -> Result<()> {
+        let appender = &workspace.appender;
+        let manifest = appender.manifest(&Name::from(image)).await?;
+
+        for tag in [tag(workspace, run)?, inherited_tag(workspace, run)?] {
+            appender.registry.put_manifest(&tag, &manifest).await?;
+        }
+        Ok(())
+    }
+
     /// Makes a finished Build's image the result, unless its files are those of the result so far.
     pub async fn accept(
         &self,
@@ -93,4 +135,8 @@ fn tag(workspace: &Workspace, run: StageRun<'_>) -> Result<Name> {
     Ok(workspace
         .repository(&run.stage.stream)?
         .at(&format!("built-{}", run.inputs)))
+}
+
+fn inherited_tag(workspace: &Workspace, run: StageRun<'_>) -> Result<Name> {
+    Ok(tag(workspace, run)?.at(&format!("inherited-{}", run.inputs_by_name)))
 }

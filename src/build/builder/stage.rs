@@ -2,14 +2,16 @@
 //!
 //! The back end runs the Builds, and `results` keeps what they make.
 
+use std::collections::BTreeMap;
+
 use anyhow::{Context as _, Result};
 use jiff::Timestamp;
 use serde_json::json;
 
 use super::Builder;
-use crate::api::build::{self, Build, BuildRequest};
-use crate::api::describe;
+use crate::api::build::{self, Build, BuildRequest, Volume};
 use crate::api::reference::ImageRef;
+use crate::api::{describe, sha256_hex};
 use crate::build::context;
 use crate::build::workspace::{StageRun, Workspace};
 use crate::cluster::is_outage;
@@ -18,8 +20,10 @@ use crate::image::layer;
 use crate::plan::build::action::StageAction;
 use crate::plan::build::context::digest;
 use crate::plan::build::inputs::Inputs;
+use crate::plan::build::native;
 use crate::plan::build::stage::{self, StageFacts, StageReport, StageStep};
 use crate::plan::build::stages::Stage;
+use crate::registry::refusal;
 
 impl Builder {
     pub(super) async fn run_stage(
@@ -50,10 +54,17 @@ impl Builder {
             config: config.as_deref(),
             volumes: &settings.builds.volumes(),
         };
+        let volumes = match self.volumes_fingerprint(&inputs.config_maps()).await {
+            Ok(volumes) => volumes,
+            Err(error) if is_outage(&error) => return Err(error),
+            Err(error) => return Ok(stage::cannot_run(stage, describe(&error))),
+        };
         let run = StageRun {
             stage,
             below,
-            inputs: &inputs.hash(),
+            inputs: &inputs.hash_with(volumes.as_deref()),
+            volumes: volumes.as_deref(),
+            inputs_by_name: &inputs.hash(),
         };
 
         let mut result = None;
@@ -63,6 +74,9 @@ impl Builder {
                 stage,
                 below,
                 inputs: run.inputs,
+                inputs_by_name: run.inputs_by_name,
+                volumes_patch: self
+                    .with_objects(|facts| native::volumes_patch(facts, &stage.config)),
                 shown_dockerfile: config.as_ref().map(|config| config.spec.dockerfile()),
                 builds: &self.builds_of(&stage.config),
                 result: result.as_ref(),
@@ -72,9 +86,7 @@ impl Builder {
 
             match stage::next(&facts) {
                 StageStep::Rest(report) => return Ok(report),
-                StageStep::LookUpResult => {
-                    result = Some(self.results.find(&self.workspace, run).await?)
-                }
+                StageStep::LookUpResult => result = Some(self.result(run).await?),
                 StageStep::Act(action) => {
                     self.execute_for_stage(run, &action).await?;
                     done.push(action);
@@ -82,6 +94,42 @@ impl Builder {
                 }
             }
         }
+    }
+
+    async fn result(&self, run: StageRun<'_>) -> Result<Option<ImageRef>> {
+        let workspace = &self.workspace;
+
+        let found = match self.results.find(workspace, run).await {
+            // Quay's answer to a reader, for a repository that nothing was pushed to yet.
+            Err(error) if self.is_preview && refusal(&error) == Some(401) => return Ok(None),
+            found => found?,
+        };
+        if found.is_some() {
+            return Ok(found);
+        }
+
+        let inherited = self.results.find_by_name(workspace, run).await?;
+        if let Some(image) = &inherited
+            && !self.is_preview
+        {
+            self.results.inherit(workspace, run, image).await?;
+        }
+        Ok(inherited)
+    }
+
+    async fn volumes_fingerprint(&self, config_maps: &[Volume]) -> Result<Option<String>> {
+        let cluster = &self.workspace.catalog.kinds.cluster;
+
+        // By mount point, so that a volume that is listed twice counts once.
+        let mut hashes = BTreeMap::new();
+        for volume in config_maps {
+            for (key, bytes) in context::entries(cluster, volume).await? {
+                hashes.insert(format!("{}/{key}", volume.path), sha256_hex(&bytes));
+            }
+        }
+
+        let fingerprint = sha256_hex(json!(hashes).to_string().as_bytes());
+        Ok((!config_maps.is_empty()).then_some(fingerprint))
     }
 
     /// It goes into a tag, so that of a Secret must not let anyone test a guess.

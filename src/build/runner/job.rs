@@ -183,6 +183,7 @@ fn job(work: &Work<'_>, context: &Files) -> Value {
                     "restartPolicy": "Never",
                     "serviceAccountName": names::BUILDER,
                     "automountServiceAccountToken": false,
+                    "imagePullSecrets": work.settings.pod_pull_secrets(),
                     "enableServiceLinks": false,
                     "terminationGracePeriodSeconds": 5,
                     "nodeSelector": node_selector,

@@ -41,7 +41,7 @@ pub fn of_build_step(log: &str) -> Progress {
 pub fn refused_push() -> Progress {
     Progress::Failed(
         "PushImageToRegistryFailed",
-        "the registry did not take the image; check registry.pushSecret".to_owned(),
+        "the registry did not take the image; check registry.pushSecret, and that the tags buil* may move".to_owned(),
     )
 }
 

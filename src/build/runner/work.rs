@@ -7,17 +7,18 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
-use crate::api::build::{Build, Volume};
+use crate::api::build::{self, Build, Volume};
 use crate::api::image_name::is_loopback;
 use crate::api::settings::Settings;
+use crate::api::stream::CACHE_REPOSITORY;
 use crate::build::context;
 use crate::cluster::Cluster;
 use crate::config::{paths, registries_conf};
 use crate::plan::build::context::Files;
 use crate::registry::access::Access;
 
-/// The repository, beside the image streams', that holds buildah's layer cache.
-const CACHE_REPOSITORY: &str = "laminate-cache";
+/// A step's cache key ignores what its volumes hold, and takes in this variable.
+const VOLUMES_VARIABLE: &str = "LAMINATE_VOLUMES";
 
 const BUILD_COMMAND: [&str; 7] = [
     "build",
@@ -135,17 +136,9 @@ impl Work<'_> {
     }
 
     pub(super) fn build_arguments(&self, places: &Places<'_>, limits: Ulimits) -> Vec<String> {
-        let cache = self.settings.registry.repository_of(CACHE_REPOSITORY);
         let options = self.build.spec.options();
         let mut args = Vec::from(BUILD_COMMAND.map(str::to_owned));
-
-        // People start a build by hand to pick up fixed packages, which a cached layer would hide.
-        if self.build.is_automatic() && options.no_cache != Some(true) {
-            args.push(format!("--cache-from={cache}"));
-        } else {
-            args.push("--no-cache".to_owned());
-        }
-        args.push(format!("--cache-to={cache}"));
+        args.extend(self.cache_arguments());
 
         args.push(format!("--platform=linux/{}", self.architecture));
         args.push(format!("--tag={}", self.local_image()));
@@ -181,6 +174,27 @@ impl Work<'_> {
             self.build.spec.output(),
             self.architecture
         ));
+        args
+    }
+
+    fn cache_arguments(&self) -> Vec<String> {
+        let cache = self.settings.registry.repository_of(CACHE_REPOSITORY);
+        let has_cache = self.build.annotation(build::CACHE_REFUSED).is_none();
+        let mut args = Vec::new();
+
+        // People start a build by hand to pick up fixed packages, which a cached layer would hide.
+        if !self.build.is_automatic() || self.build.spec.options().no_cache == Some(true) {
+            args.push("--no-cache".to_owned());
+        } else if has_cache {
+            args.push(format!("--cache-from={cache}"));
+        }
+        if has_cache {
+            args.push(format!("--cache-to={cache}"));
+        }
+
+        if let Some(fingerprint) = self.build.annotation(build::VOLUMES) {
+            args.push(format!("--env={VOLUMES_VARIABLE}={fingerprint}"));
+        }
         args
     }
 

@@ -22,11 +22,6 @@ pub(super) async fn findings(cluster: &Cluster, settings: &Settings) -> Result<V
     let references = checks::references(cluster, settings).await;
     let mut findings = vec![Finding::new("settings", references)];
 
-    if !checks::is_trial_registry(cluster, settings).await? {
-        let registry = checks::registry(cluster, settings).await;
-        findings.push(Finding::new("registry", registry));
-    }
-
     findings.push(Finding::new("objects", objects(cluster, settings).await));
     findings.push(Finding::new("leader", leader(cluster).await));
     if settings.oc_api {
@@ -40,6 +35,7 @@ async fn objects(cluster: &Cluster, settings: &Settings) -> Result<String> {
     let mut shape = Shape::new(&cluster.namespace, "");
     shape.settings = settings.clone();
     shape.is_openshift = checks::is_openshift(cluster).await?;
+    shape.has_openshift_config = checks::has_openshift_config(cluster).await?;
     let expected = shape.objects()?;
 
     let missing = missing_objects(cluster, &expected).await?;

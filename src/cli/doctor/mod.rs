@@ -5,6 +5,7 @@
 mod installation;
 mod node;
 mod pool;
+mod registry;
 
 use std::process::ExitCode;
 
@@ -78,6 +79,7 @@ pub async fn run(args: Args, cluster: &ClusterArgs) -> Result<ExitCode> {
         Err(error) => findings.push(Finding::new("settings", Err(error))),
         Ok(settings) => {
             findings.extend(installation::findings(&cluster, &settings).await?);
+            findings.extend(registry::findings(&cluster, &settings, &args.pools).await?);
             findings.extend(pool::findings(&cluster, &args.pools).await?);
         }
     }

@@ -120,9 +120,9 @@ impl Collector {
 }
 
 /// With its signatures, and each architecture's image that no neighbour lists too.
-async fn delete_image(context: &Context, deletion: &Deletion<'_>) -> Result<()> {
+async fn delete_image(context: &Context, deletion: &Deletion) -> Result<()> {
     let registry = context.registry();
-    let image = deletion.image;
+    let image = &deletion.image;
 
     let mut doomed = manifests(context, image).await?;
     for other in &deletion.neighbours {

@@ -1,12 +1,13 @@
 //! A pool's image task: it turns the pool's inputs into its newest image.
 //!
 //! ```text
-//! settle ─► render ─► build::builder ─► fallback ─► publish ─► restore ─► collect
+//! settle ─► render ─► build::builder ─► fallback ─► publish ─► restore ─► base_copy ─► collect
 //! ```
 //!
 //! `plan::image_task` decides. The task writes no status: it sends an [`ImageState`] to the rollout
 //! task, with its errors in it.
 
+mod base_copy;
 mod collect;
 mod fallback;
 mod publish;
@@ -22,6 +23,7 @@ use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use tracing::Instrument;
 
+use self::base_copy::BaseCopy;
 use self::collect::Collector;
 use self::fallback::Fallback;
 use self::publish::Publisher;
@@ -45,6 +47,7 @@ use crate::plan::build::report::BuildReport;
 use crate::plan::history::History;
 use crate::plan::image_task::{self, Edits, ImageState, ImageStep, NextPass, Retry, SettleFacts};
 use crate::plan::inputs::{self, ObservedInputs};
+use crate::plan::release::{self, McoBase};
 use crate::plan::target_check::{TargetCheck, TargetState};
 
 /// Puts back what was deleted unseen, and lets retention by age act.
@@ -70,6 +73,7 @@ struct ImageTask {
     fallback: Fallback,
     publisher: Publisher,
     target_check: TargetCheck,
+    base_copy: BaseCopy,
     collector: Collector,
     /// By what the user has said. The task's own writes wake it, and must not cut the wait short.
     backoff: Backoff<ObservedInputs>,
@@ -111,6 +115,7 @@ pub async fn run(context: Arc<Context>, name: String, sender: watch::Sender<Arc<
         fallback: Fallback::default(),
         publisher: Publisher::default(),
         target_check: TargetCheck::default(),
+        base_copy: BaseCopy::default(),
         collector: Collector::default(),
         backoff: Backoff::new(FIRST_RETRY, LONGEST_RETRY),
         context,
@@ -326,11 +331,12 @@ impl ImageTask {
             .of(job, &key, &self.configs, &self.state.configs)
             .await?;
 
+        let mco_base = self.mco_base(job)?;
         let facts = ImageFacts {
             pool: job.pool,
             layered: job.layered,
             rendered: &prepared.rendered,
-            release_base: job.inputs.mode.release_base.as_deref(),
+            mco_base: mco_base.as_ref(),
             previous: job.previous(),
             architectures: &self.architectures(job.layered),
             dockerfile: None,
@@ -357,6 +363,16 @@ impl ImageTask {
         }
 
         Ok((prepared, report))
+    }
+
+    fn mco_base(&self, job: &Job<'_>) -> Result<Option<McoBase>, StepError> {
+        if job.mode != ImageMode::MachineConfig {
+            return Ok(None);
+        }
+
+        let pools = self.context.pools();
+        release::base_of(job.pool, &pools, &self.configs, &job.inputs.mode.release)
+            .map_err(|why| ErrorKind::Refused.error(why))
     }
 
     /// The rollout task starts on the nodes while the streams are brought up to date.
@@ -411,7 +427,13 @@ impl ImageTask {
             // The next pass makes again what the pool's inputs can.
             context.builder.forget();
             self.publisher = Publisher::default();
+            self.base_copy = BaseCopy::default();
             return Ok(target);
+        }
+
+        let newest = self.state.newest.as_ref().or(job.previous());
+        if let Some(base) = newest.and_then(|newest| newest.base.as_ref()) {
+            self.base_copy.keep(context, job.layered, base);
         }
 
         if objects.obstacle().is_none() {

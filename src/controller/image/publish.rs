@@ -14,6 +14,7 @@ use kube::api::PostParams;
 use serde_json::json;
 
 use crate::api::image_name::Name;
+use crate::api::names::{OPENSHIFT_CONFIG, OPENSHIFT_PULL_SECRET};
 use crate::api::pool::MachineConfigPool;
 use crate::api::reference::ImageRef;
 use crate::api::revision::{BuiltImage, ImageMode};
@@ -24,9 +25,12 @@ use crate::build::builder::output::Output;
 use crate::build::render::Prepared;
 use crate::cluster::unless;
 use crate::controller::context::Context;
+use crate::image::Unfit;
 use crate::plan::build::report::{BuildOutcome, BuildReport};
 use crate::plan::history::History;
 use crate::plan::publish;
+use crate::registry::access::Access;
+use crate::registry::{Registry, logged_progress, may_be_immutable};
 
 /// How soon a deleted ConfigMap of secrets is made good.
 const SEAL_EVERY: Duration = Duration::from_secs(20);
@@ -88,6 +92,10 @@ impl Publisher {
                 Err(error) => return Err(context.refresh_logins().await.err().unwrap_or(error)),
             };
 
+            if publish::is_new_to_mco(mode, history, &image.image) {
+                check_mco_can_pull(context, &image.image).await?;
+            }
+
             sign(context, &image.image).await?;
             context.metrics.appended(started.elapsed());
             self.last = Some(Published {
@@ -127,14 +135,10 @@ impl Publisher {
             return Ok(Vec::new());
         };
 
+        let mut warnings = Vec::new();
         if last.tagged.is_none() {
-            tag_in_registry(
-                context,
-                image,
-                publish::own_tag(&prepared.name, lower),
-                rendered,
-            )
-            .await?;
+            let own_tag = publish::own_tag(&prepared.name, lower);
+            warnings = tag_in_registry(context, image, own_tag, rendered).await?;
         }
         tag_in_streams(context, &pool.name_any(), image, &prepared.name, rendered).await?;
 
@@ -145,7 +149,8 @@ impl Publisher {
             } else {
                 Ok(())
             };
-            last.tagged = Some(Vec::from_iter(shown.err()));
+            warnings.extend(shown.err());
+            last.tagged = Some(warnings);
         }
 
         if last.sealed_at.elapsed() > SEAL_EVERY {
@@ -230,7 +235,7 @@ impl Parts<'_> {
         let earlier = images.find(|earlier| earlier.image == output.image);
 
         let ((), rendered_image, suppliers_image, secrets, ()) = tokio::try_join!(
-            push_image(context, stream, &output, earlier),
+            push_image(context, &output, earlier),
             self.store_rendered(context, earlier),
             self.store_suppliers(context),
             seal(context, self.pool, prepared),
@@ -332,7 +337,6 @@ pub async fn sign(context: &Context, image: &ImageRef) -> Result<()> {
 /// Going back to an earlier image uploads nothing.
 async fn push_image(
     context: &Context,
-    stream: &str,
     output: &Output,
     earlier: Option<&BuiltImage>,
 ) -> Result<()> {
@@ -348,12 +352,31 @@ async fn push_image(
         return Ok(());
     }
 
-    let repository = context.builder.workspace.repository(stream)?;
-    context
-        .appender()
-        .push(assembled, &repository)
-        .await
-        .map(drop)
+    // By digest, as a tag may be immutable. The image gets its own tag straight afterwards.
+    let name = Name::from(&output.image);
+    context.appender().push(assembled, &name).await.map(drop)
+}
+
+/// The MCO pulls after the drain, and with the cluster's logins alone.
+async fn check_mco_can_pull(context: &Context, image: &ImageRef) -> Result<()> {
+    let Some(credentials) = context.cluster.openshift_logins().await? else {
+        return Ok(());
+    };
+    let access = Access {
+        credentials,
+        pushes_to: None,
+        copies: None,
+        ..context.registry().access()
+    };
+
+    let registry = Registry::new(access, logged_progress());
+    registry.manifest(&image.into()).await.with_context(|| {
+        format!(
+            "the MCO could not pull {image}; add a login for its registry to Secret \
+             {OPENSHIFT_CONFIG}/{OPENSHIFT_PULL_SECRET}"
+        )
+    })?;
+    Ok(())
 }
 
 async fn external(
@@ -367,6 +390,12 @@ async fn external(
         exists,
         "ImageStream {stream}: {image} does not exist; tag another image"
     );
+
+    // The node says what is wrong with a record that cannot be read.
+    let layer = context.appender().layer_of(image).await.ok().flatten();
+    if let Some(why) = layer.and_then(|layer| publish::refusal(&stream, image, &layer.record)) {
+        anyhow::bail!(Unfit(why));
+    }
 
     let mut image = image.clone();
     if publish::must_be_copied(&image, context.settings()) {
@@ -412,30 +441,41 @@ async fn seal(
     Ok(Some(name))
 }
 
-/// A registry may collect a manifest that no tag points at.
+/// A registry may collect a manifest that no tag points at. Returns warnings.
 async fn tag_in_registry(
     context: &Context,
     image: &ImageRef,
     own_tag: String,
     rendered: &ImageRef,
-) -> Result<()> {
-    let registry = context.registry();
-    let tagged = registry.resolve(&Name::from(image).at(&own_tag)).await.ok();
+) -> Result<Vec<String>> {
+    let tag = Name::from(image).at(&own_tag);
+    let tagged = context.registry().resolve(&tag).await.ok();
     let own_tag = publish::free_tag(own_tag, tagged.as_ref(), image);
+    set_tag(context, image, &own_tag).await?;
 
-    for (image, tag) in [
-        (image, own_tag.as_str()),
-        (image, LATEST),
-        (rendered, LATEST),
-    ] {
-        let tag = Name::from(image).at(tag);
-
-        if registry.resolve(&tag).await.ok().as_ref() != Some(image) {
-            let manifest = context.appender().manifest(&image.into()).await?;
-            registry.put_manifest(&tag, &manifest).await?;
+    let mut warnings = Vec::new();
+    for image in [image, rendered] {
+        match set_tag(context, image, LATEST).await {
+            Err(error) if may_be_immutable(&error) => warnings.push(format!(
+                "the registry does not move {}:{LATEST}, which nodes do not need; exempt that tag \
+                 from immutability",
+                image.repository()
+            )),
+            moved => moved?,
         }
     }
-    Ok(())
+    Ok(warnings)
+}
+
+async fn set_tag(context: &Context, image: &ImageRef, tag: &str) -> Result<()> {
+    let registry = context.registry();
+    let tag = Name::from(image).at(tag);
+    if registry.resolve(&tag).await.ok().as_ref() == Some(image) {
+        return Ok(());
+    }
+
+    let manifest = context.appender().manifest(&image.into()).await?;
+    registry.put_manifest(&tag, &manifest).await
 }
 
 async fn tag_in_streams(

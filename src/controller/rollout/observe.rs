@@ -81,12 +81,7 @@ fn mco_facts(context: &Context, pool: &str, updater: NodeUpdater) -> McoFacts {
     };
 
     if updater == NodeUpdater::Mco {
-        facts.pools = caches
-            .pools
-            .all()
-            .iter()
-            .map(|pool| Arc::clone(&pool.object))
-            .collect();
+        facts.pools = context.pools();
         facts.configs = caches.configs.all();
     }
     facts

@@ -3,6 +3,8 @@
 //! [`sources`] lists where it may come from. The builder asks each in turn, and [`choose`] then
 //! says whether the pool takes the answer now, or waits for `laminate approve`.
 
+use std::sync::Arc;
+
 use kube::ResourceExt;
 use serde_json::json;
 
@@ -12,11 +14,16 @@ use super::tags::{self, NamedImage};
 use crate::api::layered_pool::BaseUpdates;
 use crate::api::names;
 use crate::api::reference::ImageRef;
-use crate::api::stream::{self, LATEST};
+use crate::api::sha256_hex;
+use crate::api::stream::{self, LATEST, Stream};
+use crate::plan::release::{DEFAULT_STREAM, McoBase};
 
 /// Annotation on `<pool>-base`, with the setting that chose it. A new setting needs no approval; a
 /// moved tag does.
 pub const CHOSEN_BY: &str = "laminate.dev/chosen-by";
+/// Annotation on the same stream, with the [`verification`] of its image.
+const VERIFIED: &str = "laminate.dev/verified.v1";
+const FIRST_RELEASES_CHOICE: &str = "release";
 
 #[derive(Debug, PartialEq)]
 pub struct BaseSource {
@@ -35,11 +42,20 @@ pub enum Origin {
 pub struct Base {
     pub image: ImageRef,
     pub waiting: Option<ImageRef>,
+    /// Why the pool does not take a newer one.
+    pub fault: Option<String>,
     /// `None` while it is not known what chose `image`.
     chosen_by: Option<String>,
 }
 
-/// The pool's own base, else a MachineConfig's, else the release's, else the cluster's.
+/// What `spec.baseVerification` makes of an image.
+#[derive(Clone)]
+pub enum Trust {
+    Trusted,
+    Refused(String),
+}
+
+/// The pool's own base, else a MachineConfig's, else what the MCO would give it, else the cluster's.
 pub fn sources(
     facts: &ImageFacts<'_>,
     streams: Streams<'_>,
@@ -73,9 +89,7 @@ pub fn sources(
 
     let os_image = facts.rendered.os_image_url.as_deref();
     let of_config = os_image.map(|image| named(image, "a MachineConfig's spec.osImageURL"));
-    let of_release = facts
-        .release_base
-        .map(|image| named(image, "the release's base"));
+    let of_mco = facts.mco_base.map(|base| named(&base.image, &base.place));
 
     let default = names::DEFAULT_BASE_STREAM;
     let of_cluster = of_setting(default, default_base, "the setting base")
@@ -84,7 +98,7 @@ pub fn sources(
     let all = [
         (setting.unwrap_or(&external), own),
         (os_image.unwrap_or_default(), of_config),
-        ("release", of_release),
+        (facts.mco_base.map_or("", |base| &base.chosen_by), of_mco),
         (default, Some(of_cluster)),
     ];
     let source = |(chosen_by, origin): (&str, Option<Origin>)| {
@@ -109,38 +123,86 @@ pub fn choose(
 
     // Without the record, the stream that the base came from may have been deleted too.
     let is_manual = facts.layered.spec.base_updates == BaseUpdates::Manual;
-    let needs_approval = was_chosen_by.is_none_or(|before| is_manual && before == chosen_by)
+    let is_held = |before: &str| match before {
+        // That release overlooked `osImageURL` and inherited streams. An upgrade must move no pool.
+        FIRST_RELEASES_CHOICE => is_manual || is_correction(facts.mco_base, &chosen_by),
+        names::DEFAULT_BASE_STREAM if is_correction(facts.mco_base, &chosen_by) => true,
+        _ => is_manual && before == chosen_by,
+    };
+    let needs_approval = was_chosen_by.is_none_or(is_held)
         && approved.is_none_or(|approved| approved != newest.digest());
 
     match in_use(facts, streams) {
         Some(image) if needs_approval && image.digest() != newest.digest() => Base {
             image,
             waiting: Some(newest),
+            fault: None,
             chosen_by: was_chosen_by.map(str::to_owned),
         },
         _ => Base {
             image: newest,
             waiting: None,
+            fault: None,
             chosen_by: Some(chosen_by),
         },
     }
 }
 
+/// The base that the pool has, on which edits go on while a newer one is refused.
+pub fn in_place_of(facts: &ImageFacts<'_>, streams: Streams<'_>, why: &str) -> Option<Base> {
+    let own = streams(&stream::name(&facts.name(), stream::BASE));
+    let chosen_by = own.as_ref().and_then(|own| own.annotation(CHOSEN_BY));
+
+    Some(Base {
+        image: in_use(facts, streams)?,
+        waiting: None,
+        fault: Some(format!("{why}; until then the pool keeps its base")),
+        chosen_by: chosen_by.map(str::to_owned),
+    })
+}
+
+/// Stands for this image having passed under the pool's keys. `None` if the pool has none.
+pub fn verification(facts: &ImageFacts<'_>, image: &ImageRef) -> Option<String> {
+    let keys = &facts.layered.spec.base_verification.as_ref()?.public_keys;
+
+    Some(sha256_hex(
+        json!([image.digest(), keys]).to_string().as_bytes(),
+    ))
+}
+
+/// The base in use is not verified again, as its registry may have dropped the signature since.
+pub fn was_verified(pool: &str, streams: Streams<'_>, verification: &str) -> bool {
+    let own = streams(&stream::name(pool, stream::BASE));
+
+    own.is_some_and(|own| own.annotation(VERIFIED) == Some(verification))
+}
+
 /// Records the choice in `<pool>-base`.
-pub fn pin(pool: &str, streams: Streams<'_>, base: &Base) -> Vec<Action> {
-    let name = stream::name(pool, stream::BASE);
+pub fn pin(facts: &ImageFacts<'_>, streams: Streams<'_>, base: &Base) -> Vec<Action> {
+    let name = stream::name(&facts.name(), stream::BASE);
     let mut actions = vec![Action::Tag {
         stream: name.clone(),
         tag: LATEST,
         image: base.image.clone(),
     }];
 
-    if streams(&name).is_some_and(|own| own.annotation(CHOSEN_BY) != base.chosen_by.as_deref()) {
-        let patch = json!({"metadata": {"annotations": {CHOSEN_BY: base.chosen_by}}});
+    let verified = verification(facts, &base.image);
+    let is_recorded = |own: Arc<Stream>| {
+        own.annotation(CHOSEN_BY) == base.chosen_by.as_deref()
+            && own.annotation(VERIFIED) == verified.as_deref()
+    };
+
+    if !streams(&name).is_none_or(is_recorded) {
+        let annotations = json!({CHOSEN_BY: base.chosen_by, VERIFIED: verified});
+        let patch = json!({"metadata": {"annotations": annotations}});
         actions.push(Action::PatchStream(name, patch));
     }
 
     actions
+}
+
+fn is_correction(mco_base: Option<&McoBase>, chosen_by: &str) -> bool {
+    chosen_by != DEFAULT_STREAM && mco_base.is_some_and(|base| base.chosen_by == chosen_by)
 }
 
 fn in_use(facts: &ImageFacts<'_>, streams: Streams<'_>) -> Option<ImageRef> {
@@ -152,8 +214,6 @@ fn in_use(facts: &ImageFacts<'_>, streams: Streams<'_>) -> Option<ImageRef> {
 
 #[cfg(test)]
 mod tests {
-    use std::sync::Arc;
-
     use super::*;
     use crate::plan::build::stages::tests::Inputs;
     use crate::plan::history::tests::product;
@@ -163,8 +223,9 @@ mod tests {
         let mut inputs = Inputs::default();
         inputs.layered.spec.base_image = Some("own".into());
         inputs.rendered.os_image_url = Some("of-config".into());
+        let of_mco = mco_base("of-mco");
         let facts = ImageFacts {
-            release_base: Some("of-release"),
+            mco_base: Some(&of_mco),
             ..inputs.facts()
         };
 
@@ -174,7 +235,38 @@ mod tests {
             .iter()
             .map(|source| source.chosen_by.as_str())
             .collect();
-        assert_eq!(names, ["own", "of-config", "release", "coreos"]);
+        assert_eq!(names, ["own", "of-config", "of-mco", "coreos"]);
+    }
+
+    fn mco_base(chosen_by: &str) -> McoBase {
+        McoBase {
+            image: "example.com/os".into(),
+            chosen_by: chosen_by.into(),
+            place: String::new(),
+        }
+    }
+
+    #[test]
+    fn a_base_that_the_first_release_overlooked_waits_for_approval() {
+        let (inputs, previous) = (Inputs::default(), product(1));
+        let own = json!({"metadata": {"annotations": {CHOSEN_BY: "release"}}});
+        let own = Arc::new(stream::tests::stream(own));
+        let waits = |chosen_by: &str| {
+            let of_mco = mco_base(chosen_by);
+            let facts = ImageFacts {
+                previous: Some(&previous),
+                mco_base: Some(&of_mco),
+                ..inputs.facts()
+            };
+            let streams = |_: &str| Some(Arc::clone(&own));
+
+            choose(&facts, &streams, chosen_by.into(), ImageRef::numbered(7))
+                .waiting
+                .is_some()
+        };
+
+        assert!(waits("example.com/users"));
+        assert!(!waits(DEFAULT_STREAM));
     }
 
     #[test]

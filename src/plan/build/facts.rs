@@ -12,6 +12,7 @@ use crate::api::pool::MachineConfigPool;
 use crate::api::revision::BuiltImage;
 use crate::api::stream::Stream;
 use crate::config::rendered::Rendered;
+use crate::plan::release::McoBase;
 
 /// Finds a stream by its name.
 pub type Streams<'a> = &'a (dyn Fn(&str) -> Option<Arc<Stream>> + Sync);
@@ -21,8 +22,8 @@ pub struct ImageFacts<'a> {
     pub pool: &'a MachineConfigPool,
     pub layered: &'a LayeredPool,
     pub rendered: &'a Rendered,
-    /// The OS image of the release, where there is an MCO.
-    pub release_base: Option<&'a str>,
+    /// What an MCO would boot the pool from, where there is one.
+    pub mco_base: Option<&'a McoBase>,
     /// The last image that was made from the pool's inputs.
     pub previous: Option<&'a BuiltImage>,
     /// What container builds are for. With none, all that the base has.

@@ -37,7 +37,29 @@ impl Inputs<'_> {
         ];
         all.extend(self.context.map(Value::from));
 
-        format!("{:.32}", sha256_hex(json!(all).to_string().as_bytes()))
+        short_hash(&json!(all))
+    }
+
+    /// The ConfigMaps that the build mounts. A Secret holds a login, and a new login is no reason
+    /// to reboot a pool.
+    pub fn config_maps(&self) -> Vec<Volume> {
+        if self.dockerfile.is_none() {
+            return Vec::new();
+        }
+
+        let mut volumes = self.volumes.to_vec();
+        volumes.extend(self.config.iter().flat_map(|config| config.spec.volumes()));
+        volumes.retain(|volume| !volume.is_secret);
+
+        volumes
+    }
+
+    /// [`Self::hash`], with a fingerprint of what the [`Self::config_maps`] hold.
+    pub fn hash_with(&self, contents: Option<&str>) -> String {
+        match contents {
+            Some(contents) => short_hash(&json!([self.hash(), contents])),
+            None => self.hash(),
+        }
     }
 
     /// The items of a list in `dockerStrategy`, as they are stored.
@@ -48,4 +70,8 @@ impl Inputs<'_> {
 
         list.map(Vec::as_slice).unwrap_or_default()
     }
+}
+
+fn short_hash(value: &Value) -> String {
+    format!("{:.32}", sha256_hex(value.to_string().as_bytes()))
 }

@@ -13,6 +13,7 @@ pub mod base;
 pub mod context;
 pub mod facts;
 pub mod inputs;
+pub mod native;
 pub mod objects;
 pub mod output;
 pub mod recipe;

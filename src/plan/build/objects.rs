@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 use super::action::Action;
 use super::facts::Streams;
-use super::{base, recipe};
+use super::{base, native, recipe};
 use crate::api::build::{self, BuildConfig, Platform, Volume};
 use crate::api::layered_pool::LayeredPoolSpec;
 use crate::api::names::{self, RECREATED};
@@ -74,6 +74,11 @@ pub fn of_pool(
             }
             Some(config) if is_marked(&config) && (is_in_spec || has_dockerfile(&config)) => {
                 actions.push(Action::PatchConfig(name, unmark()));
+            }
+            Some(config) if facts.platform == Platform::OpenShift => {
+                let fresh = new_config(facts, pool, suffix);
+                let patch = native::settings_patch(&config, &fresh["spec"], facts.settings);
+                actions.extend(patch.map(|patch| Action::PatchConfig(name, patch)));
             }
             Some(_) => {}
         }
@@ -188,7 +193,7 @@ fn new_stream(facts: &ObjectFacts<'_>, name: &str, pool: Option<&MachineConfigPo
 
 /// With no triggers: OpenShift's would build again for an image that was built before, and miss an
 /// edited Dockerfile.
-fn new_config(facts: &ObjectFacts<'_>, pool: &MachineConfigPool, suffix: &str) -> Value {
+pub(super) fn new_config(facts: &ObjectFacts<'_>, pool: &MachineConfigPool, suffix: &str) -> Value {
     let registry = &facts.settings.registry;
     let repository = registry.repository_of(&stream::name(&pool.name_any(), suffix));
     let image = |tag: &str| json!({"kind": "DockerImage", "name": format!("{repository}:{tag}")});

@@ -83,6 +83,13 @@ impl BuildReport {
         }
     }
 
+    pub fn refused(why: String) -> Self {
+        Self {
+            fault: Some(why),
+            ..Self::default()
+        }
+    }
+
     pub fn without_base(pool: &str) -> Self {
         Self::of(BuildOutcome::Waiting(format!(
             "there is no base image; run `laminate install --base IMAGE`, or set spec.baseImage on \
@@ -94,6 +101,7 @@ impl BuildReport {
         Self {
             base: Some(base.image.clone()),
             waiting_base: base.waiting.clone(),
+            fault: base.fault.clone(),
             packages: stages.packages.clone(),
             dockerfile: stages.custom.dockerfile.clone(),
             warnings: stages.warnings.clone(),

@@ -23,7 +23,7 @@ use crate::image::layer;
 const FIRST_RETRY_SECONDS: u64 = 10;
 const SHORTEST_POLL: Duration = Duration::from_millis(250);
 const LONGEST_POLL: Duration = Duration::from_secs(5);
-/// How soon an edit of a build's context is noticed. The controller may not watch Secrets.
+/// How soon an edit of a build's context or volume is noticed. The controller may not watch Secrets.
 const CONTEXT_POLL: Duration = Duration::from_secs(3);
 
 pub struct StageFacts<'a> {
@@ -31,6 +31,10 @@ pub struct StageFacts<'a> {
     pub below: &'a ImageRef,
     /// The hash of all that the user has said of the stage.
     pub inputs: &'a str,
+    /// The same without what its ConfigMaps hold, which is the first release's hash.
+    pub inputs_by_name: &'a str,
+    /// What would bring the volumes of OpenShift's BuildConfig up to date with the settings.
+    pub volumes_patch: Option<Action>,
     /// The Dockerfile of its BuildConfig, if that exists.
     pub shown_dockerfile: Option<&'a str>,
     /// Oldest first.
@@ -93,7 +97,7 @@ pub fn next(facts: &StageFacts<'_>) -> StageStep {
 
     let mut step = conclude(facts, result.as_ref());
     if let StageStep::Rest(report) = &mut step
-        && !facts.stage.context.is_empty()
+        && (facts.inputs != facts.inputs_by_name || !facts.stage.context.is_empty())
     {
         report.poll = Some(
             report
@@ -271,11 +275,20 @@ fn conclude(facts: &StageFacts<'_>, result: Option<&ImageRef>) -> StageStep {
         }
     }
 
-    let create = StageAction::Create {
+    // The volumes are among the inputs, so they change only when a build is due anyway. That build
+    // starts in the next pass, which has the new inputs.
+    let patch = facts.volumes_patch.clone().map(StageAction::Other);
+    let has_patched =
+        |done: &StageAction| matches!(done, StageAction::Other(Action::PatchConfig(..)));
+    let action = patch.unwrap_or(StageAction::Create {
         tries: failed.map_or(0, |build| build.tries()) + 1,
-    };
-    if !facts.done.iter().any(|done| done.repeats(&create)) {
-        return StageStep::Act(create);
+    });
+    if !facts
+        .done
+        .iter()
+        .any(|done| done.repeats(&action) || has_patched(done))
+    {
+        return StageStep::Act(action);
     }
 
     report.state = StageState::Building(format!("a Build of {} is starting", facts.stage.config));
@@ -323,7 +336,17 @@ fn tried<'a>(facts: &'a StageFacts<'_>) -> impl DoubleEndedIterator<Item = &'a A
 }
 
 fn has_these_inputs(facts: &StageFacts<'_>, build: &Build) -> bool {
-    facts.stage.dockerfile.is_some() && build.annotation(build::INPUTS) == Some(facts.inputs)
+    let inputs = build.annotation(build::INPUTS);
+
+    // An upgrade must neither cancel that release's last Build nor try it again.
+    let is_newest = facts
+        .builds
+        .last()
+        .is_some_and(|newest| newest.name() == build.name());
+    let is_first_releases =
+        is_newest && build.verdict().is_none() && inputs == Some(facts.inputs_by_name);
+
+    facts.stage.dockerfile.is_some() && (inputs == Some(facts.inputs) || is_first_releases)
 }
 
 #[cfg(test)]
@@ -373,6 +396,8 @@ mod tests {
                 stage: &stage,
                 below: &ImageRef::numbered(0),
                 inputs: "these",
+                inputs_by_name: "these",
+                volumes_patch: None,
                 shown_dockerfile: None,
                 builds,
                 result: looked_up,

@@ -10,6 +10,8 @@ use super::{context, recipe};
 use crate::api::build::{self, BuildConfig, Platform, Volume};
 use crate::api::names;
 use crate::api::pool::MachineConfigPool;
+use crate::api::reference::ImageRef;
+use crate::api::revision::BuiltImage;
 use crate::api::settings::Settings;
 use crate::api::stream::{self, CONTENT, CUSTOM, EXTERNAL};
 use crate::config::rendered::Rendered;
@@ -50,6 +52,8 @@ pub struct Stage {
     /// The config files to add to the image below first.
     pub visible: Rendered,
     pub architectures: Vec<String>,
+    /// What the pool's last image stands on.
+    pub last_images: Vec<ImageRef>,
     /// Whether the BuildConfig's Dockerfile is laminate's to write.
     pub is_ours: bool,
     /// Whether its image is a part of the pool's, and so is tagged `built`.
@@ -108,6 +112,12 @@ pub fn list(
         stream: stream::name(&pool, suffix),
         dockerfile,
         architectures: facts.architectures.to_vec(),
+        last_images: facts
+            .previous
+            .into_iter()
+            .flat_map(BuiltImage::images)
+            .cloned()
+            .collect(),
         ..Stage::default()
     };
 
@@ -260,7 +270,7 @@ pub mod tests {
                 pool: &self.pool,
                 layered: &self.layered,
                 rendered: &self.rendered,
-                release_base: None,
+                mco_base: None,
                 previous: None,
                 architectures: &[],
                 dockerfile: None,

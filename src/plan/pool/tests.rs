@@ -300,7 +300,7 @@ fn a_restore_is_not_called_done_while_nobody_can_do_it() {
         .insert(names::RESTORE.into(), String::new());
     cluster.mco = Mco::Present {
         evidence: "its Lease exists".into(),
-        base: None,
+        release: Default::default(),
     };
 
     assert_holds(&mut cluster, "WaitingToRestore");

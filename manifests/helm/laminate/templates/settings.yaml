@@ -4,5 +4,6 @@ kind: ConfigMap
 metadata:
   name: laminate-settings
   namespace: {{ .Release.Namespace }}
+  labels: {{ .Values.labels | default dict | toJson }}
 data:
-  settings.yaml: {{ toYaml .Values.settings | quote }}
+  settings.yaml: {{ include "laminate.settings" . | quote }}

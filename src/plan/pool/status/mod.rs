@@ -14,7 +14,9 @@ use super::step::PoolPlan;
 use crate::api::condition::{self, Condition};
 use crate::api::event::Event;
 use crate::api::fault::{Fault, FaultReason};
-use crate::api::layered_pool::{IN_PROGRESS, LayeredPoolStatus, READY, RECONCILING, STALLED};
+use crate::api::layered_pool::{
+    IN_PROGRESS, LayeredPoolStatus, OFF_RELEASE, READY, RECONCILING, STALLED,
+};
 use crate::api::pool::{self, PoolStatus};
 use crate::api::rollout::NodesStatus;
 use crate::api::wait::Wait;
@@ -22,7 +24,7 @@ use crate::api::{clip, describe, some_of};
 use crate::plan::disruption::Rules;
 use crate::plan::image_task::ImageState;
 use crate::plan::mode::NodeUpdater;
-use crate::plan::{inputs, rollout};
+use crate::plan::{handover, inputs, release, rollout};
 
 const LISTED_WARNINGS: usize = 50;
 const WARNING_LIMIT: usize = 1000;
@@ -169,6 +171,20 @@ fn lost_target(facts: &PoolFacts) -> Option<Fault> {
     (is_target && facts.image.wait.is_none()).then(|| FaultReason::ImageMissing.because(why))
 }
 
+fn off_release(facts: &PoolFacts) -> Option<String> {
+    let has_override = facts
+        .mco
+        .existing
+        .as_deref()
+        .is_some_and(handover::is_override);
+    if facts.mode.updater != NodeUpdater::Mco || !has_override {
+        return None;
+    }
+
+    let base = facts.history().target()?.spec.product.base.as_ref();
+    release::mismatch(facts.pool(), &facts.mco.pools, &facts.mode.release, base)
+}
+
 fn image_wait(facts: &PoolFacts, plan: &PoolPlan) -> Option<Wait> {
     let is_making_images = facts.pool().is_layered() && facts.mode.updater.image_mode().is_some();
     if !is_making_images || facts.objects.obstacle().is_some() {
@@ -217,6 +233,7 @@ impl<'a> Findings<'a> {
             facts.objects.name_problem.as_slice(),
             &facts.image.warnings,
             facts.image.upkeep_warning.as_slice(),
+            off_release(facts).as_slice(),
             &nodes.warnings,
         ]
         .concat();
@@ -295,6 +312,10 @@ impl<'a> Findings<'a> {
         }
 
         let mut message = "every node runs the newest revision".to_owned();
+        let target = self.facts.history().target();
+        if target.is_some_and(|target| target.spec.product.is_external()) {
+            message += ", an image built elsewhere, which no edit of a MachineConfig changes";
+        }
         if !self.nodes.unwell.is_empty() {
             message += &format!("; not healthy: {}", some_of(&self.nodes.unwell, 3));
         }
@@ -318,6 +339,7 @@ impl<'a> Findings<'a> {
         ));
         conditions.push(Condition::new(READY, is_ready, &reason, &message));
         conditions.extend(self.kstatus_conditions(&reason, &message));
+        conditions.extend(self.release_condition(old));
 
         let mut status = LayeredPoolStatus {
             mode: facts.mode.updater.mode().to_owned(),
@@ -350,6 +372,19 @@ impl<'a> Findings<'a> {
         }
 
         status
+    }
+
+    /// A pool that was never beside an MCO does not have it.
+    fn release_condition(&self, old: &LayeredPoolStatus) -> Option<Condition> {
+        if let Some(why) = off_release(self.facts) {
+            return Some(Condition::new(OFF_RELEASE, true, "OtherBase", &why));
+        }
+
+        let was_shown = old
+            .conditions
+            .iter()
+            .any(|condition| condition.kind == OFF_RELEASE);
+        was_shown.then(|| Condition::new(OFF_RELEASE, false, "AsExpected", ""))
     }
 
     /// A fault counts even while the pool moves, as in an automatic rollback.
