@@ -9,6 +9,7 @@ VERSION = $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 
 ARCHITECTURES ?=
 IMAGE ?=
+CHARTS ?=
 SEED ?= 1
 # Twelve of each of the 17 kinds.
 FAULTS ?= 204
@@ -18,7 +19,7 @@ STEPS ?=
 GROUPS ?=
 RELEASED_BIN ?=
 
-.PHONY: demo test check lab lab-down debug release dist image manifests e2e-upgrade e2e-cluster e2e-node e2e-vm bench chaos fuzz
+.PHONY: demo test check lab lab-down debug release dist image chart manifests e2e-upgrade e2e-cluster e2e-node e2e-vm bench chaos fuzz
 
 demo: debug
 	$(LAB) demo
@@ -58,6 +59,10 @@ dist: release
 
 image: release
 	hack/image.sh $(IMAGE)
+
+chart:
+	hack/tools.sh chart
+	hack/chart.sh "$(IMAGE)" "$(CHARTS)"
 
 manifests:
 	UPDATE_MANIFESTS=1 cargo test --locked --workspace --lib the_generated_manifests

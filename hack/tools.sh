@@ -2,7 +2,7 @@
 # Makes the programs that a lab needs available in target/tools/bin. Each is taken from PATH if it is
 # there, else from the system's packages, else from conda-forge through micromamba.
 #
-#   tools.sh [lab] [test] [cluster] [vm]
+#   tools.sh [lab] [test] [chart] [cluster] [vm]
 set -euo pipefail
 
 tools=$(cd "$(dirname "$0")/.." && pwd)/target/tools
@@ -16,7 +16,11 @@ lab=(
     kube-apiserver::kubernetes-server kube-controller-manager::kubernetes-server kube-scheduler::kubernetes-server
     kubectl::kubernetes-client oc::openshift-cli crane::crane buildah::buildah
 )
-test=(shellcheck:shellcheck:shellcheck htpasswd:apache2-utils: skopeo:skopeo: cosign::cosign helm::kubernetes-helm promtool:prometheus:)
+chart=(helm::kubernetes-helm)
+test=(
+    shellcheck:shellcheck:shellcheck htpasswd:apache2-utils: skopeo:skopeo: cosign::cosign promtool:prometheus:
+    ignition-validate:ignition: tinyproxy:tinyproxy-bin:
+)
 cluster=(
     containerd:containerd: runc:runc: ip:iproute2: nft:nftables: mmdebstrap:mmdebstrap: rpmbuild:rpm: createrepo_c:createrepo-c:
     cni:containernetworking-plugins: kubelet::kubernetes-node
@@ -38,10 +42,11 @@ wanted=()
 for group in "${@:-lab}"; do
     case $group in
     lab) wanted+=("${lab[@]}") ;;
-    test) wanted+=("${test[@]}") ;;
+    test) wanted+=("${test[@]}" "${chart[@]}") ;;
+    chart) wanted+=("${chart[@]}") ;;
     cluster) wanted+=("${cluster[@]}") ;;
     vm) wanted+=("${lab[@]}" "${cluster[@]}" "${vm[@]}") ;;
-    *) echo "tools.sh: $group is not lab, test, cluster or vm" >&2 && exit 2 ;;
+    *) echo "tools.sh: $group is not lab, test, chart, cluster or vm" >&2 && exit 2 ;;
     esac
 done
 
