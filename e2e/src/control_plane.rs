@@ -21,6 +21,7 @@ use crate::{NAMESPACE, Process, Run, Sandbox};
 
 pub const SERVICE_RANGE: &str = "10.96.0.0/24";
 pub const SERVICE_ADDRESS: &str = "10.96.0.1";
+const IPV6_SERVICE_RANGE: &str = "fd00:96::/112";
 const AUDIT_LOG: &str = "logs/audit.log";
 const TOKEN_SECONDS: u64 = 365 * 24 * 3600;
 
@@ -102,7 +103,7 @@ impl ControlPlane {
             authority,
             exits: Exits::default(),
             sandbox: sandbox.clone(),
-            address: format!("{}:{port}", sandbox.address()),
+            address: sandbox.endpoint(port),
             relays: BTreeMap::new(),
             helpers: Vec::new(),
         };
@@ -249,8 +250,14 @@ impl ControlPlane {
             "users": [{"name": name, "user": user}],
         });
 
-        let file = format!("kubeconfigs/{name}");
-        self.sandbox.write(&file, config.to_string())
+        // In one step, since a role that is just starting may have the same file.
+        let file = self.sandbox.dir().join(format!("kubeconfigs/{name}"));
+        let draft = self
+            .sandbox
+            .write(&format!("kubeconfigs/{name}.new"), config.to_string())?;
+        fs::rename(draft, &file)?;
+
+        Ok(file)
     }
 
     /// What the controller manager and the scheduler have in common.
@@ -327,10 +334,16 @@ fn serving_flags(sandbox: &Sandbox, authority: &Authority) -> Result<Vec<String>
         "--enable-aggregator-routing"
     };
 
+    let services = if address.is_ipv6() {
+        IPV6_SERVICE_RANGE
+    } else {
+        SERVICE_RANGE
+    };
+
     Ok(vec![
         format!("--bind-address={address}"),
         format!("--advertise-address={address}"),
-        format!("--service-cluster-ip-range={SERVICE_RANGE}"),
+        format!("--service-cluster-ip-range={services}"),
         flag("tls-cert-file", &serving.certificate),
         flag("tls-private-key-file", &serving.key),
         endpoints.into(),

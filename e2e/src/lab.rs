@@ -88,7 +88,7 @@ impl Lab {
         let api = plane.api.clone();
         api.create("machineconfigpools", &objects::pool("worker"))?;
 
-        let metrics = format!("{}:{}", sandbox.address(), sandbox.port()?);
+        let metrics = sandbox.endpoint(sandbox.port()?);
         let args = controller_args(&metrics);
         let controller = role(&plane, "controller", "controller", &args)?;
         let oc_server = if options.oc_api {
@@ -179,6 +179,21 @@ impl Lab {
 
         self.api.patch("layeredpools", "worker", &patch)?;
         Ok(())
+    }
+
+    /// Runs `laminate install` with these settings, and waits until the controller has restarted.
+    pub fn change_settings(&self, settings: &Value) -> Result<()> {
+        let file = self
+            .sandbox
+            .write("more-settings.json", settings.to_string())?;
+        let starts = self.controller.starts();
+
+        let mut install = self.laminate(&["install", "--no-wait", "--settings"]);
+        install.arg(file).run()?;
+
+        wait_until("the controller to take up its settings", || {
+            Ok(self.controller.starts() > starts)
+        })
     }
 
     /// Applies a worker's MachineConfig of these files.

@@ -20,6 +20,7 @@ pub mod objects;
 pub mod pki;
 pub mod process;
 pub mod proxy;
+pub mod quirks;
 mod real_node;
 pub mod registry;
 pub mod relay;

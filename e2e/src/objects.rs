@@ -129,3 +129,28 @@ pub fn merge(target: &mut Value, patch: &Value) {
         }
     }
 }
+
+/// `login` is `user:password` in base64.
+pub fn login_secret(name: &str, host: &str, login: &str) -> Value {
+    let logins = json!({"auths": {host: {"auth": login}}});
+
+    json!({
+        "apiVersion": "v1",
+        "kind": "Secret",
+        "metadata": {"name": name},
+        "type": "kubernetes.io/dockerconfigjson",
+        "stringData": {".dockerconfigjson": logins.to_string()},
+    })
+}
+
+/// Another operator's kind, in version `v1`.
+pub fn schemaless_crd(group: &str, kind: &str, scope: &str) -> Value {
+    let plural = format!("{}s", kind.to_lowercase());
+    let schema = json!({"type": "object", "x-kubernetes-preserve-unknown-fields": true});
+    let version = json!({"name": "v1", "served": true, "storage": true, "schema": {"openAPIV3Schema": schema}});
+
+    json!({
+        "metadata": {"name": format!("{plural}.{group}")},
+        "spec": {"group": group, "scope": scope, "names": {"kind": kind, "plural": plural}, "versions": [version]},
+    })
+}

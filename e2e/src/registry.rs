@@ -46,7 +46,9 @@ impl Registry {
 
     /// A fixed port is safe only in a sandbox that has a network of its own.
     pub fn start_on(sandbox: &Sandbox, port: u16, overrides: &Value) -> Result<Self> {
-        let host = format!("{}:{port}", sandbox.address());
+        let address = sandbox.endpoint(port);
+        // buildah does not read an IPv6 address in an image's name.
+        let host = address.replace("[::1]", "localhost");
         let name = format!("registry-{port}");
         let storage = sandbox.subdir(&name)?;
 
@@ -54,7 +56,7 @@ impl Registry {
             "version": "0.1",
             "log": {"level": "info"},
             "storage": {"filesystem": {"rootdirectory": storage}, "delete": {"enabled": true}},
-            "http": {"addr": host, "secret": "lab"},
+            "http": {"addr": address, "secret": "lab"},
         });
         merge(&mut config, overrides);
         let config_file = sandbox.write(&format!("{name}.json"), config.to_string())?;

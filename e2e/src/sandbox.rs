@@ -6,7 +6,7 @@
 use std::ffi::OsStr;
 use std::fs;
 use std::hash::{BuildHasher, RandomState};
-use std::net::{Ipv4Addr, TcpListener, UdpSocket};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, UdpSocket};
 use std::ops::Range;
 use std::os::unix::fs::DirBuilderExt;
 use std::os::unix::process::CommandExt;
@@ -23,6 +23,8 @@ use crate::{lock, tools};
 /// restarts.
 const PORTS: Range<u64> = 12_000..32_000;
 
+const HOSTS: &str = "hosts";
+
 /// The variables through which a command could find the user's own settings.
 const USER_SETTINGS: [&str; 5] = [
     "DOCKER_CONFIG",
@@ -31,7 +33,7 @@ const USER_SETTINGS: [&str; 5] = [
     "XDG_CONFIG_HOME",
     "XDG_CACHE_HOME",
 ];
-const PROXIES: [&str; 3] = ["http_proxy", "https_proxy", "all_proxy"];
+const PROXIES: [&str; 4] = ["http_proxy", "https_proxy", "all_proxy", "no_proxy"];
 
 /// Clones share it, and the last one removes it.
 #[derive(Clone)]
@@ -44,13 +46,15 @@ struct Inner {
     /// A UDP socket with the number of a TCP port reserves that number against other sandboxes.
     reservations: Mutex<Vec<UdpSocket>>,
     network: OnceLock<Network>,
+    /// Where its servers listen, if that is not IPv4's loopback.
+    address: OnceLock<IpAddr>,
     /// The laminate to run, if it is not the one under test.
     binary: Mutex<Option<PathBuf>>,
+    variables: Mutex<Vec<(String, String)>>,
 }
 
 struct Network {
     namespace: PathBuf,
-    address: Ipv4Addr,
 }
 
 impl Sandbox {
@@ -105,7 +109,9 @@ impl Sandbox {
             janitor,
             reservations: Mutex::default(),
             network: OnceLock::new(),
+            address: OnceLock::new(),
             binary: Mutex::default(),
+            variables: Mutex::default(),
         }))
     }
 
@@ -148,18 +154,29 @@ impl Sandbox {
     }
 
     /// The address that this sandbox's servers listen on.
-    pub fn address(&self) -> Ipv4Addr {
-        match self.0.network.get() {
-            Some(network) => network.address,
-            None => Ipv4Addr::LOCALHOST,
-        }
+    pub fn address(&self) -> IpAddr {
+        let chosen = self.0.address.get().copied();
+
+        chosen.unwrap_or(Ipv4Addr::LOCALHOST.into())
+    }
+
+    /// That address with a port, as it stands in a URL.
+    pub fn endpoint(&self, port: u16) -> String {
+        SocketAddr::new(self.address(), port).to_string()
+    }
+
+    /// From now on, servers listen on IPv6's loopback, and for commands `localhost` is that alone.
+    pub fn move_to_ipv6(&self) -> Result<()> {
+        self.0.address.get_or_init(|| Ipv6Addr::LOCALHOST.into());
+
+        self.write(HOSTS, "::1 localhost\n")?;
+        Ok(())
     }
 
     /// From now on, commands run in this network namespace, and servers listen on this address.
     pub fn move_to_network(&self, namespace: PathBuf, address: Ipv4Addr) {
-        let network = Network { namespace, address };
-
-        self.0.network.get_or_init(|| network);
+        self.0.network.get_or_init(|| Network { namespace });
+        self.0.address.get_or_init(|| address.into());
     }
 
     /// A command whose home and temporary files are in the sandbox, so that it meets none of the
@@ -167,6 +184,7 @@ impl Sandbox {
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = match self.0.network.get() {
             Some(network) => network.command(program),
+            None if self.address().is_ipv6() => with_hosts(&self.dir().join(HOSTS), program),
             None => tools::command(program),
         };
 
@@ -178,8 +196,14 @@ impl Sandbox {
         for name in PROXIES {
             command.env_remove(name).env_remove(name.to_uppercase());
         }
+        command.envs(lock(&self.0.variables).clone());
 
         command
+    }
+
+    /// Commands that are made from now on have this variable.
+    pub fn set_env(&self, name: &str, value: &str) {
+        lock(&self.0.variables).push((name.to_owned(), value.to_owned()));
     }
 
     /// The laminate that this sandbox runs: the one under test, unless `use_binary` named another.
@@ -239,6 +263,18 @@ impl Network {
         command.arg(program);
         command
     }
+}
+
+/// The program sees this file as `/etc/hosts`, in a mount namespace of its own.
+fn with_hosts(hosts: &Path, program: impl AsRef<OsStr>) -> Command {
+    // By their paths, as the caller may change PATH.
+    let find = |name: &str| tools::find(name).unwrap_or_else(|_| name.into());
+    let script = r#""$1" --bind "$2" /etc/hosts && shift 2 && exec "$@""#;
+
+    let mut command = tools::command(find("unshare"));
+    command.args(["--mount", "/bin/sh", "-c", script, "sh"]);
+    command.arg(find("mount")).arg(hosts).arg(program);
+    command
 }
 
 impl Drop for Inner {

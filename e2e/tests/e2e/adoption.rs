@@ -5,27 +5,13 @@ use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::PathBuf;
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 use laminate_e2e::node::Machine;
 use laminate_e2e::watch::NodeWatch;
-use laminate_e2e::{Lab, Layer, Run, data_url, files_config, kubelet, tools, wait_for, wait_until};
-use serde_json::{Value, json};
+use laminate_e2e::{Lab, Layer, Run, data_url, files_config, kubelet, tools, wait_until};
+use serde_json::json;
 
-use crate::{assert_has, ignition, live, roll_out};
-
-/// Waits until a finding of `laminate doctor worker` has these words, and returns it.
-fn doctor_says(lab: &Lab, check: &str, words: &str) -> Result<Value> {
-    let is_wanted = |finding: &&Value| {
-        finding["check"] == check && finding["message"].to_string().contains(words)
-    };
-
-    wait_for(words, || {
-        let mut doctor = lab.laminate(&["doctor", "worker", "-o", "json"]);
-        let findings: Vec<Value> = serde_json::from_str(&doctor.outcome()?.stdout)?;
-        let found = findings.iter().find(is_wanted);
-        found.cloned().ok_or(anyhow!("{findings:?}"))
-    })
-}
+use crate::{assert_has, doctor_says, ignition, live, roll_out};
 
 #[test]
 fn doctor_names_what_a_node_would_refuse_while_nothing_is_disturbed() -> Result<()> {

@@ -4,10 +4,10 @@
 use std::process::Command;
 
 use anyhow::{Result, ensure};
-use laminate_e2e::{Lab, Layer, Options, Run, holds, wait_for, wait_until};
+use laminate_e2e::{Lab, Options, Run, holds, wait_for, wait_until};
 use serde_json::json;
 
-use crate::{assert_has, file, ignition, live};
+use crate::{assert_has, file, ignition, live, push_marked_base, settle_on_mark};
 
 /// The BuildConfig that holds the user's Dockerfile.
 const CUSTOM: &str = "worker-build-mco-content-custom";
@@ -280,23 +280,9 @@ fn bases_streams_and_packages_take_effect() -> Result<()> {
     a_label_selects_another_stream(&lab)?;
     withdraw_the_external_image(&lab)?;
     a_build_sees_its_inputs_where_the_node_will(&lab)?;
+    an_edit_of_a_mounted_config_map_is_built(&lab)?;
     packages_need_a_package_manager(&lab)?;
     a_volume_needs_its_secret(&lab)
-}
-
-/// Pushes the lab's base with a file that tells it from others, and returns it by digest.
-fn push_marked_base(lab: &Lab, mark: &str, tag: &str) -> Result<String> {
-    let layer = Layer::default().file("/usr/share/mark", 0o644, mark);
-    lab.registry.push_layer(&lab.base.pinned, &layer, tag)
-}
-
-#[track_caller]
-fn settle_on_mark(lab: &Lab, mark: &str) -> Result<()> {
-    lab.settle("worker")?;
-
-    let found = lab.nodes()[0].text("/usr/share/mark");
-    assert_eq!(found.unwrap_or_default(), mark);
-    Ok(())
 }
 
 fn a_moved_base_waits_for_approval(lab: &Lab) -> Result<()> {
@@ -337,6 +323,7 @@ fn an_external_image_replaces_the_configs(lab: &Lab) -> Result<()> {
     settle_on_mark(lab, "external")?;
     assert!(lab.nodes()[0].text("/etc/a").is_none());
     lab.expect("ConfigWarnings", "MachineConfigs are not applied")?;
+    lab.expect("Ready", "no edit of a MachineConfig changes")?;
     Ok(())
 }
 
@@ -375,6 +362,31 @@ fn a_build_sees_its_inputs_where_the_node_will(lab: &Lab) -> Result<()> {
     // The unfit input made one Build, and not one after another.
     assert_eq!(lab.api.list("builds")?.len(), 2);
     Ok(())
+}
+
+fn an_edit_of_a_mounted_config_map_is_built(lab: &Lab) -> Result<()> {
+    let config_map = json!({"metadata": {"name": "mounted"}, "data": {"mark": "one"}});
+    lab.api.create("configmaps", &config_map)?;
+    let volume = json!({
+        "name": "a",
+        "source": {"configMap": {"name": "mounted"}},
+        "mounts": [{"destinationPath": "/run/a"}],
+    });
+    let spec = json!({
+        "source": {"dockerfile": "RUN cp /run/a/mark /usr/share/mark"},
+        "strategy": {"dockerStrategy": {"volumes": [volume]}},
+    });
+    lab.api
+        .patch("buildconfigs", CUSTOM, &json!({"spec": spec}))?;
+    settle_on_mark(lab, "one")?;
+
+    lab.api
+        .patch("configmaps", "mounted", &json!({"data": {"mark": "two"}}))?;
+
+    wait_until("the new contents", || {
+        Ok(lab.nodes()[0].text("/usr/share/mark").as_deref() == Some("two"))
+    })?;
+    lab.settle("worker")
 }
 
 fn packages_need_a_package_manager(lab: &Lab) -> Result<()> {

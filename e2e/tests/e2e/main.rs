@@ -5,23 +5,31 @@
 //! function below its test, and starts from what the step before it left.
 
 mod adoption;
+mod bases;
 mod builds;
 mod built;
 mod configs;
 mod corpus;
 mod crashes;
+mod differential;
 mod everyday;
 mod health;
 mod history;
 mod host;
 mod install;
+mod mco;
+mod networks;
+mod packagings;
 mod registries;
 mod rollouts;
 mod security;
+mod services;
 mod upgrades;
 
-use anyhow::Result;
-use laminate_e2e::{Lab, data_url, holds, machine_config, wait_until};
+use std::path::PathBuf;
+
+use anyhow::{Result, anyhow};
+use laminate_e2e::{Lab, Layer, Run, data_url, holds, machine_config, tools, wait_for, wait_until};
 use serde_json::{Value, json};
 
 /// A worker's MachineConfig with these Ignition sections.
@@ -78,6 +86,39 @@ fn without_ostree_argument(command_line: &str) -> String {
         .filter(|word| !word.starts_with("ostree="))
         .collect();
     arguments.join(" ")
+}
+
+/// Waits until a finding of `laminate doctor worker` has these words, and returns it.
+fn doctor_says(lab: &Lab, check: &str, words: &str) -> Result<Value> {
+    let is_wanted = |finding: &&Value| {
+        finding["check"] == check && finding["message"].to_string().contains(words)
+    };
+
+    wait_for(words, || {
+        let mut doctor = lab.laminate(&["doctor", "worker", "-o", "json"]);
+        let findings: Vec<Value> = serde_json::from_str(&doctor.outcome()?.stdout)?;
+        let found = findings.iter().find(is_wanted);
+        found.cloned().ok_or(anyhow!("{findings:?}"))
+    })
+}
+
+/// Pushes the lab's base with a file that tells it from others, and returns it by digest.
+fn push_marked_base(lab: &Lab, mark: &str, tag: &str) -> Result<String> {
+    let layer = Layer::default().file("/usr/share/mark", 0o644, mark);
+    lab.registry.push_layer(&lab.base.pinned, &layer, tag)
+}
+
+#[track_caller]
+fn settle_on_mark(lab: &Lab, mark: &str) -> Result<()> {
+    lab.settle("worker")?;
+
+    let found = lab.nodes()[0].text("/usr/share/mark");
+    assert_eq!(found.unwrap_or_default(), mark);
+    Ok(())
+}
+
+fn manifest(path: &str) -> PathBuf {
+    tools::repository().join("manifests").join(path)
 }
 
 #[track_caller]
