@@ -48,17 +48,27 @@ pub fn begin(
         now: Timestamp::now(),
     };
     let mut attempt = turn::attempt(staged, terms, start);
-
-    // Not at the staging, which may have been days ago.
-    let (tree, current) = (attempt.from.tree(host)?, locked.journal.managed());
     if attempt.to.goal != Goal::Original {
-        attempt.to.displaced =
-            ownership::displaced(host, &tree, current, &attempt.to, &attempt.undo)?;
+        note_nodes_own(host, &locked.journal, &mut attempt)?;
     }
 
     locked.journal.begin(attempt);
     locked.reserve()?;
     locked.save()
+}
+
+/// Now and not at the staging, which may have been days ago.
+fn note_nodes_own(host: &Host, journal: &Journal, attempt: &mut Attempt) -> Result<()> {
+    let tree = attempt.from.tree(host)?;
+    let to = &mut attempt.to;
+
+    to.displaced = ownership::displaced(host, &tree, journal.managed(), to, &attempt.undo)?;
+
+    if let Some(original) = &journal.original {
+        let directories = ownership::own_directories(host, &tree, &to.wanted(), &original.files)?;
+        to.restored.extend(directories);
+    }
+    Ok(())
 }
 
 /// Takes the attempt as far as it can go without waiting.

@@ -113,6 +113,36 @@ pub fn displaced(
     Ok(displaced)
 }
 
+/// The node's own directories above what changes in `/etc`. Where an image has such a directory too,
+/// ostree would give it the image's mode and owner, and drop it with that image.
+pub fn own_directories(
+    host: &Host,
+    booted_tree: &Root,
+    wanted: &Files,
+    original: &Files,
+) -> Result<Files> {
+    let above: BTreeSet<&str> = wanted
+        .keys()
+        .flat_map(|key| paths::ancestors(key))
+        .collect();
+    let mut own = Files::new();
+
+    for path in above.into_iter().filter(|path| path.starts_with("/etc/")) {
+        let was_made = original.get(path) == Some(&FileState::Absent);
+        if was_made || wanted.contains_key(path) {
+            continue;
+        }
+
+        let found = host.node(path, false)?;
+        if matches!(found, FileState::Directory { .. })
+            && !is_images(host, booted_tree, path, &found)?
+        {
+            own.insert(path.to_owned(), found);
+        }
+    }
+    Ok(own)
+}
+
 /// Those of the `restored` that a boot must put back. To ostree, one that was the same as the last
 /// image's was no change of the node's.
 pub fn lost_in_boot(host: &Host, booted_tree: &Root, restored: &Files) -> Result<Files> {

@@ -76,7 +76,8 @@ pub struct Revision {
     /// What the node had of its own at paths that are now in `files`.
     #[serde(default, skip_serializing_if = "Files::is_empty")]
     pub displaced: Files,
-    /// What comes back of that, as its config has gone. Each is the node's again after a boot.
+    /// What comes back of that, as its config has gone, and the node's own directories in `/etc`.
+    /// Each is looked after until the next boot.
     #[serde(default, skip_serializing_if = "Files::is_empty")]
     pub restored: Files,
     /// What changes among the files that builds put in `/var`. Each is set once, too.

@@ -252,7 +252,10 @@ fn unit(random: &mut Random, name: &str) -> Value {
     match random.below(6) {
         0 | 1 => json!({"name": name, "enabled": false}),
         2 if has_own_file => json!({"name": name, "mask": true}),
-        3 if has_own_file => json!({"name": name, "enabled": true, "contents": contents}),
+        // No layer knows of the node's own link to sshd.
+        3 if has_own_file && name != "sshd.service" => {
+            json!({"name": name, "enabled": true, "contents": contents})
+        }
         4 if has_own_file => json!({"name": name, "enabled": true, "dropins": [dropin]}),
         _ => json!({"name": name, "enabled": true}),
     }

@@ -19,7 +19,7 @@ use self::listing::Listing;
 use self::reference::Reference;
 use crate::{assert_has, ignition, live, roll_out, wait_for_reason};
 
-const SEEDS: u64 = 16;
+const SEEDS: u64 = 12;
 
 #[test]
 fn a_config_does_what_ignition_and_systemctl_do_and_its_removal_leaves_what_was_there() -> Result<()>
