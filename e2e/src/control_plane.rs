@@ -149,10 +149,14 @@ impl ControlPlane {
         fs::remove_dir_all(self.sandbox.dir().join("etcd"))?;
         fs::remove_file(self.sandbox.dir().join(api::SOCKET))?;
 
-        for process in processes {
+        // The controller manager gives up on an API server that is slow to start.
+        let (servers_and_proxy, controllers) = processes.split_at(3);
+        for process in servers_and_proxy {
             process.start()?;
         }
-        self.wait_until_ready()
+        self.wait_until_ready()?;
+
+        controllers.iter().try_for_each(|process| process.start())
     }
 
     /// Starts the controller manager and the scheduler, without waiting for them.

@@ -43,7 +43,7 @@ pub use lab::{Lab, Options, role};
 pub use objects::{annotation, condition, data_url, files_config, holds, machine_config, merge};
 pub use process::Process;
 pub use registry::Registry;
-pub use sandbox::Sandbox;
+pub use sandbox::{Sandbox, with_hosts};
 pub use tools::Run;
 pub use wait::{PATIENCE, require, wait_for, wait_until, wait_within};
 

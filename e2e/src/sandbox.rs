@@ -266,7 +266,7 @@ impl Network {
 }
 
 /// The program sees this file as `/etc/hosts`, in a mount namespace of its own.
-fn with_hosts(hosts: &Path, program: impl AsRef<OsStr>) -> Command {
+pub fn with_hosts(hosts: &Path, program: impl AsRef<OsStr>) -> Command {
     // By their paths, as the caller may change PATH.
     let find = |name: &str| tools::find(name).unwrap_or_else(|_| name.into());
     let script = r#""$1" --bind "$2" /etc/hosts && shift 2 && exec "$@""#;

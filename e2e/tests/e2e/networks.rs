@@ -1,9 +1,13 @@
 //! The main story on IPv6, and behind a real HTTP proxy.
 
+use std::fs;
 use std::net::TcpStream;
 
 use anyhow::Result;
-use laminate_e2e::{Lab, Options, Process, Run, Sandbox, role, scrape, story};
+use laminate_e2e::pki::Authority;
+use laminate_e2e::{
+    Lab, Options, Process, Registry, Run, Sandbox, role, scrape, story, with_hosts,
+};
 use serde_json::json;
 
 use crate::assert_has;
@@ -51,15 +55,17 @@ fn a_role_answers_in_both_families(lab: &Lab) -> Result<()> {
 #[test]
 fn the_story_holds_behind_a_proxy() -> Result<()> {
     let lab = Lab::with_nodes(1)?;
-    let (proxy, url) = start_tinyproxy(&lab)?;
+    let port = lab.sandbox.port()?;
+    let _registry = start_hidden_registry(&lab, port)?;
+    let (proxy, url) = start_tinyproxy(&lab, port)?;
 
+    let repository = format!("{HIDDEN_REGISTRY}:{port}/laminate");
     lab.change_settings(&json!({
-        "registry": {"repository": format!("{HIDDEN_REGISTRY}/laminate"), "insecure": [HIDDEN_REGISTRY]},
-        "proxy": {"HTTP_PROXY": url, "HTTPS_PROXY": url},
+        "registry": {"repository": repository, "caConfigMap": "authority"},
+        "proxy": {"HTTPS_PROXY": url},
     }))?;
 
     // The administrator's own commands go by the environment.
-    lab.sandbox.set_env("HTTP_PROXY", &url);
     lab.sandbox.set_env("HTTPS_PROXY", &url);
     story::tell(&lab, &|_| {})?;
 
@@ -88,8 +94,20 @@ fn commands_reach_the_cluster_through_it(lab: &Lab, proxy: &Process, url: &str) 
     Ok(())
 }
 
-/// It makes tunnels to the API server's port alone. Returns it with its URL.
-fn start_tinyproxy(lab: &Lab) -> Result<(Process, String)> {
+/// With TLS, from a CA that it puts in a ConfigMap.
+fn start_hidden_registry(lab: &Lab, port: u16) -> Result<Registry> {
+    let authority = Authority::new(&lab.sandbox, "hidden")?;
+    let pem = fs::read_to_string(&authority.0.certificate)?;
+    let config_map = json!({"metadata": {"name": "authority"}, "data": {"ca.crt": pem}});
+    lab.api.create("configmaps", &config_map)?;
+
+    let pair = authority.issue("server", "/CN=registry", &format!("DNS:{HIDDEN_REGISTRY}"))?;
+    let tls = json!({"certificate": pair.certificate, "key": pair.key});
+    Registry::start_on(&lab.sandbox, port, &json!({"http": {"tls": tls}}))
+}
+
+/// It makes tunnels to that registry's port and the API server's alone. Returns it with its URL.
+fn start_tinyproxy(lab: &Lab, registry_port: u16) -> Result<(Process, String)> {
     let port = lab.sandbox.port()?;
     let (_, api_port) = lab.plane.address().rsplit_once(':').unwrap();
     let lines = [
@@ -99,13 +117,16 @@ fn start_tinyproxy(lab: &Lab) -> Result<(Process, String)> {
         "Timeout 600".to_owned(),
         "LogLevel Connect".to_owned(),
         format!("ConnectPort {api_port}"),
-        format!("Upstream http {} \"{HIDDEN_REGISTRY}\"", lab.registry.host),
+        format!("ConnectPort {registry_port}"),
     ];
     let config = lab
         .sandbox
         .write("tinyproxy.conf", lines.join("\n") + "\n")?;
+    let hosts = lab
+        .sandbox
+        .write("proxy-hosts", format!("127.0.0.1 {HIDDEN_REGISTRY}\n"))?;
 
-    let mut command = lab.sandbox.command("tinyproxy");
+    let mut command = with_hosts(&hosts, "tinyproxy");
     command.args(["-d", "-c"]).arg(config);
     let proxy = lab.sandbox.spawn("tinyproxy", command)?;
 
