@@ -10,6 +10,8 @@ VERSION = $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 ARCHITECTURES ?=
 IMAGE ?=
 CHARTS ?=
+# One more than there are cores, since a lab spends much of its time waiting.
+TEST_THREADS ?= $(shell echo $$(($$(nproc) + 1)))
 SEED ?= 1
 # Twelve of each of the 17 kinds.
 FAULTS ?= 204
@@ -26,7 +28,7 @@ demo: debug
 
 test: check
 	cargo build --locked --workspace
-	cargo test --locked --workspace
+	cargo test --locked --workspace -- --test-threads=$(TEST_THREADS)
 
 check:
 	hack/tools.sh lab test
