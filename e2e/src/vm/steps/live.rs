@@ -54,7 +54,7 @@ pub fn set_kubelet(scene: &Scene) -> Result<()> {
 /// The unit comes and goes under a rule that restarts it.
 pub fn delete_unit(scene: &Scene) -> Result<()> {
     let Scene { admin, guest, .. } = scene;
-    let unit = "site.service";
+    let unit = "visitor.service";
     let restart = json!({"type": "Restart", "restart": {"serviceName": unit}});
     let rules = json!({"units": [{"name": unit, "actions": [restart]}]});
     admin.api.patch(
@@ -65,7 +65,7 @@ pub fn delete_unit(scene: &Scene) -> Result<()> {
 
     let path = format!("/etc/systemd/system/{unit}");
     let contents =
-        "[Service]\nExecStart=/usr/bin/sleep infinity\nExecStop=/usr/bin/touch /run/site-stopped\n";
+        "[Service]\nExecStart=/usr/bin/sleep infinity\nExecStop=/usr/bin/touch /run/visitor-left\n";
     apply_live(scene, "35-unit", &[(&path, contents)])?;
     guest.run(&format!("systemctl is-active {unit}"))?;
 
@@ -76,7 +76,7 @@ pub fn delete_unit(scene: &Scene) -> Result<()> {
         "systemctl show --value --property=ActiveState {unit}"
     ))?;
     ensure!(state.trim() == "inactive", "{unit} is {state}");
-    guest.run("test -e /run/site-stopped")?;
+    guest.run("test -e /run/visitor-left")?;
     guest.expect_absent(&path)
 }
 
