@@ -74,6 +74,26 @@ pub fn add_unit(entries: &mut BTreeMap<String, Entry>, unit: &Unit) {
     }
 }
 
+/// The paths at which [`add_unit`] will put the unit's own text in place of another entry.
+pub fn overridden_by(entries: &BTreeMap<String, Entry>, unit: &Unit) -> Vec<String> {
+    let mut texts = vec![(unit.path(), &unit.contents)];
+    for (name, contents) in &unit.dropins {
+        texts.push((unit.dropin_path(name), contents));
+    }
+
+    let mut overridden = Vec::new();
+    for (path, contents) in texts {
+        if let Some(declared) = entries.get(&path)
+            && let Some(own) = unit_file(contents.as_deref())
+            && own.kind != declared.kind
+        {
+            overridden.push(path);
+        }
+    }
+
+    overridden
+}
+
 fn file_kind(file: File, fetched: &Fetched, budget: &mut Budget) -> Result<Kind> {
     let is_emptied = file.overwrite == Some(true) && file.append.is_empty();
     let replaces_base = file.contents.is_some() || is_emptied;

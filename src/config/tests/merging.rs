@@ -57,6 +57,29 @@ fn an_entry_of_another_kind_inherits_nothing() {
 }
 
 #[test]
+fn a_unit_wins_over_a_later_file_with_a_warning() {
+    let dropins = json!([{"name": "10-a.conf", "contents": "own"}]);
+    let unit = json!([{"name": "a.service", "contents": "own", "dropins": dropins}]);
+    let unit = units("a", unit);
+
+    for path in [
+        "/etc/systemd/system/a.service",
+        "/etc/systemd/system/a.service.d/10-a.conf",
+    ] {
+        let other = files("b", json!([file(path, "other")]));
+        let rendering = render(&[unit.clone(), other]).unwrap();
+
+        let entry = &rendering.rendered.entries[path];
+        assert_eq!(entry.kind, Kind::File("own".into()));
+        assert_eq!(rendering.warnings.len(), 1);
+        assert!(rendering.warnings[0].contains(&format!("{path}: it is declared under both")));
+
+        let same = files("b", json!([file(path, "own")]));
+        assert!(render(&[unit.clone(), same]).unwrap().warnings.is_empty());
+    }
+}
+
+#[test]
 fn spec_2_keeps_the_last_duplicate_and_overrides_nothing_with_defaults() {
     let masked = units("a", json!([{"name": "a.service", "mask": true}]));
     let old = json!({
