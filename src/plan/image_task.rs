@@ -156,10 +156,14 @@ impl Edits {
 
 impl ImageState {
     /// With nothing made, and nothing wrong with the inputs.
+    ///
+    /// The status shows the wait only once the hold is over. Without it, the pool would count as up
+    /// to date until this task had made the image of the edits that were held.
     pub fn holding(observed: Option<ObservedInputs>, configs: String) -> Self {
         Self {
             observed,
             configs,
+            wait: Some(Wait::Publishing),
             ..Self::default()
         }
     }

@@ -2,6 +2,8 @@
 //!
 //! The pools are those of `plan::simulation`, at rest on image 10. Image 20 takes a reboot.
 
+use std::sync::Arc;
+
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use kube::ResourceExt;
 
@@ -11,6 +13,7 @@ use crate::api::layered_pool::{IN_PROGRESS, READY};
 use crate::api::revision::{ImageMode, Trigger};
 use crate::api::{condition, names};
 use crate::plan::history::saved::{self, SaveStep};
+use crate::plan::image_task::ImageState;
 use crate::plan::mode::Mco;
 use crate::plan::simulation::Cluster;
 
@@ -75,6 +78,42 @@ fn a_refused_look_for_the_mco_changes_nothing() {
 
     cluster.mco = Mco::Absent;
     assert_eq!(cluster.settle().images(), [20; 2]);
+}
+
+#[test]
+fn a_pool_is_not_ready_between_the_end_of_a_hold_and_its_image() {
+    type Hold = fn(&mut Cluster);
+    let holds: [(Hold, &str); 2] = [
+        (
+            |cluster| cluster.mco = Mco::Forbidden("ControllerConfig".into()),
+            "Undecided",
+        ),
+        (
+            |cluster| cluster.has_cluster_key = false,
+            "ClusterKeyMissing",
+        ),
+    ];
+    let reason = |facts: &PoolFacts| {
+        let conditions = status::of(facts, &finish(facts), None).layered.conditions;
+        let ready = conditions.into_iter().find(|found| found.kind == READY);
+
+        ready.unwrap().reason
+    };
+
+    for (hold, said) in holds {
+        let mut cluster = Cluster::running(1);
+        let mut after = cluster.observe(Vec::new());
+
+        hold(&mut cluster);
+        let mut during = cluster.observe(Vec::new());
+
+        let held = ImageState::holding(Some(during.inputs.clone()), String::new());
+        during.image = Arc::new(held);
+        after.image = Arc::clone(&during.image);
+
+        assert_eq!(reason(&during), said);
+        assert_eq!(reason(&after), "Publishing");
+    }
 }
 
 #[test]
