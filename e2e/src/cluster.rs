@@ -252,6 +252,10 @@ impl Cluster {
         }});
         self.api.patch("layeredpools", "worker", &spec)?;
 
+        // The BuildConfig still has the Dockerfile of the builds before.
+        self.expect("Degraded", "remove one of them")?;
+        self.set_dockerfile("")?;
+
         wait_until("the build", || Ok(self.revision()? != before))
     }
 
