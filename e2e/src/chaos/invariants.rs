@@ -216,7 +216,9 @@ impl Chaos {
         let mut find = tools::command("find");
         find.arg(self.registry.storage());
         find.args(["-name", "data", "-size", "-20k"]);
-        find.args(["-exec", "gzip", "-cdf", "{}", "+"]);
+
+        // One gzip for each, since it stops at the first file that ends too soon.
+        find.args(["-exec", "gzip", "-cdf", "{}", ";"]);
 
         // An upload that was cut short does not unpack, which is no failure.
         Ok(find.outcome()?.stdout)

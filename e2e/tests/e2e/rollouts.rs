@@ -97,13 +97,20 @@ fn a_blocked_drain_is_named_and_ends_with_its_revision(lab: &Lab) -> Result<()> 
     let message = lab.expect("InProgress", "web-budget")?;
     assert_has(&message, "pod default/web-");
 
-    wait_until("one node to be protected, and two to repel pods", || {
-        let nodes = json!(lab.api.list("nodes")?).to_string();
-        let protected = nodes.matches(r#""karpenter.sh/do-not-disrupt":"true""#);
-        let tainted = nodes.matches(r#""key":"laminate.dev/drained-soon""#);
+    wait_until(
+        "one node to be protected, and the rest to repel pods",
+        || {
+            let nodes = json!(lab.api.list("nodes")?).to_string();
+            let protected = nodes.matches(r#""karpenter.sh/do-not-disrupt":"true""#);
+            let tainted = nodes.matches(r#""key":"laminate.dev/drained-soon""#);
 
-        Ok((protected.count(), tainted.count()) == (1, 2))
-    })?;
+            // A node without pods may have staged first, and had its turn.
+            let machines = lab.nodes();
+            let done = machines.iter().filter(|node| node.text("/etc/a").is_some());
+
+            Ok(protected.count() == 1 && tainted.count() + done.count() == 2)
+        },
+    )?;
 
     lab.api.delete("machineconfigs", "50-a")?;
     lab.settle("worker")?;
