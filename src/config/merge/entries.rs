@@ -51,13 +51,17 @@ pub fn warnings(path: &str, entry: &Entry) -> Vec<String> {
 /// Adds a unit's file or mask, and its drop-ins.
 ///
 /// As on an MCO node, a unit wins over a file at its path. One that only removes something
-/// leaves such a file alone.
-pub fn add_unit(entries: &mut BTreeMap<String, Entry>, unit: &Unit) {
+/// leaves such a file alone. Returns the paths where its text took the place of something else.
+pub fn add_unit(entries: &mut BTreeMap<String, Entry>, unit: &Unit) -> Vec<String> {
+    let mut overridden = Vec::new();
+
+    if let Some(file) = unit_file(unit.contents.as_deref()) {
+        overridden.extend(replace(entries, unit.path(), file));
+    }
+
     if unit.is_masked() {
         let mask = Kind::Link(MASK_TARGET.to_owned());
         entries.insert(unit.path(), Entry::plain(mask));
-    } else if let Some(file) = unit_file(unit.contents.as_deref()) {
-        entries.insert(unit.path(), file);
     } else if unit.mask == Some(false) {
         entries
             .entry(unit.path())
@@ -67,31 +71,20 @@ pub fn add_unit(entries: &mut BTreeMap<String, Entry>, unit: &Unit) {
     for (name, contents) in &unit.dropins {
         let path = unit.dropin_path(name);
         if let Some(file) = unit_file(contents.as_deref()) {
-            entries.insert(path, file);
+            overridden.extend(replace(entries, path, file));
         } else {
             entries.entry(path).or_insert(Entry::plain(Kind::Absent));
         }
     }
-}
-
-/// The paths at which [`add_unit`] will put the unit's own text in place of another entry.
-pub fn overridden_by(entries: &BTreeMap<String, Entry>, unit: &Unit) -> Vec<String> {
-    let mut texts = vec![(unit.path(), &unit.contents)];
-    for (name, contents) in &unit.dropins {
-        texts.push((unit.dropin_path(name), contents));
-    }
-
-    let mut overridden = Vec::new();
-    for (path, contents) in texts {
-        if let Some(declared) = entries.get(&path)
-            && let Some(own) = unit_file(contents.as_deref())
-            && own.kind != declared.kind
-        {
-            overridden.push(path);
-        }
-    }
 
     overridden
+}
+
+/// Returns the path if something different was declared there.
+fn replace(entries: &mut BTreeMap<String, Entry>, path: String, file: Entry) -> Option<String> {
+    let declared = entries.insert(path.clone(), file)?;
+
+    (declared.kind != entries[&path].kind).then_some(path)
 }
 
 fn file_kind(file: File, fetched: &Fetched, budget: &mut Budget) -> Result<Kind> {

@@ -155,14 +155,13 @@ impl Merger {
 
     fn render_units(&mut self) {
         for unit in take(&mut self.units).into_values() {
-            for path in entries::overridden_by(&self.rendered.entries, &unit) {
+            for path in entries::add_unit(&mut self.rendered.entries, &unit) {
                 self.warn(
                     &path,
                     "it is declared under both storage and systemd.units, and the unit wins \
                      whatever the order; declare it under systemd.units alone",
                 );
             }
-            entries::add_unit(&mut self.rendered.entries, &unit);
 
             match unit.enabled {
                 Some(true) if unit.is_masked() => {
