@@ -19,7 +19,7 @@ lab=(
 chart=(helm::kubernetes-helm)
 test=(
     shellcheck:shellcheck:shellcheck htpasswd:apache2-utils: skopeo:skopeo: cosign::cosign promtool:prometheus:
-    ignition-validate:ignition: tinyproxy:tinyproxy-bin:
+    ignition-validate:ignition: tinyproxy:tinyproxy-bin: rpmbuild:rpm: dpkg-query:dpkg: sqlite3:sqlite3: pyspdxtools::spdx-tools
 )
 cluster=(
     containerd:containerd: runc:runc: ip:iproute2: nft:nftables: mmdebstrap:mmdebstrap: rpmbuild:rpm: createrepo_c:createrepo-c:
