@@ -180,7 +180,7 @@ impl Layer {
     }
 
     /// Adds the files beneath `source` at `path`, with mode 0644.
-    fn copy(mut self, source: &Path, path: &str) -> Result<Self> {
+    pub(crate) fn copy(mut self, source: &Path, path: &str) -> Result<Self> {
         if !source.is_dir() {
             return Ok(self.file(path, 0o644, fs::read(source)?));
         }
@@ -200,7 +200,7 @@ impl Layer {
         self
     }
 
-    fn write(&self, root: &Path) -> Result<()> {
+    pub(crate) fn write(&self, root: &Path) -> Result<()> {
         for (relative, entry) in &self.0 {
             let path = root.join(relative);
 

@@ -17,6 +17,7 @@ mod lab;
 mod network;
 pub mod node;
 pub mod objects;
+pub mod packages;
 pub mod pki;
 pub mod process;
 pub mod proxy;
