@@ -17,8 +17,9 @@ printf '#!/bin/sh\n[ "${CARGO_PKG_NAME:-}" != laminate ] || set -- "$@" %s\nexec
 chmod +x "$wrapper"
 RUSTC_WRAPPER=$wrapper cargo build --manifest-path fuzz/Cargo.toml --target-dir target
 
-mkdir -p fuzz/corpus/{machine_configs,unit_file,layer_facts} fuzz/artifacts
+mkdir -p fuzz/corpus/{machine_configs,butane,unit_file,layer_facts} fuzz/artifacts
 cp ../shared/corpus/machineconfigs/* fuzz/corpus/machine_configs 2>/dev/null || true
+cp fuzz/seeds/*.bu ../shared/corpus/butane/*.{bu,ign} fuzz/corpus/butane 2>/dev/null || true
 printf 'a@.service\n[Install]\nWantedBy=b-%%i.target \\\n c.target\nAlias=d@.service\nAlso=e.timer\nDefaultInstance=f\n' >fuzz/corpus/unit_file/seed
 tar --create --file fuzz/corpus/layer_facts/seed -C e2e/base etc
 

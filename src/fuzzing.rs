@@ -12,8 +12,9 @@ use serde_json::json;
 use crate::api::image_name::Name;
 use crate::api::reference::ImageRef;
 use crate::api::span::Span;
+use crate::config::files::{Objects, Reader};
 use crate::config::source::Fetched;
-use crate::config::{self, Input, data_url, documents, kernel_arguments, paths};
+use crate::config::{self, Input, data_url, kernel_arguments, paths};
 use crate::image::facts::Facts;
 use crate::image::{layer, scan};
 use crate::plan::build::recipe;
@@ -22,13 +23,28 @@ use crate::registry::credentials::Credentials;
 
 /// A file of MachineConfigs, all the way to a layer.
 pub fn machine_configs(bytes: &[u8]) {
-    let objects = documents::parse(bytes).unwrap_or_default();
-    let inputs: Vec<Input> = objects
-        .into_iter()
-        .filter_map(|object| documents::input(object, "file", "name").ok())
-        .collect();
+    if let Ok(configs) = read_configs(bytes) {
+        let _ = make_layer(&configs);
+    }
+}
 
-    let _ = make_layer(&inputs);
+/// A Butane or Ignition file, which means the same once `convert` has printed it.
+pub fn butane(bytes: &[u8]) {
+    let meaning = |configs: &[Input]| {
+        let rendering = config::check(configs).ok()?.merge(&Fetched::new()).ok()?;
+        Some(rendering.rendered.to_bytes())
+    };
+
+    for config in read_configs(bytes).unwrap_or_default() {
+        let object = json!({"kind": "MachineConfig", "spec": config.spec});
+        let Some(expected) = meaning(&[config]) else {
+            continue;
+        };
+
+        let printed = serde_saphyr::to_string(&object).expect("a config can be printed");
+        let again = read_configs(printed.as_bytes()).expect("a printed config can be read");
+        assert_eq!(meaning(&again), Some(expected));
+    }
 }
 
 pub fn data_url(text: &str) {
@@ -51,10 +67,8 @@ pub fn unit_file(text: &str) {
     });
     let input = Input {
         name: "name".to_owned(),
-        origin: None,
-        labels: BTreeMap::new(),
         spec,
-        strays: Vec::new(),
+        ..Input::default()
     };
 
     let _ = make_layer(&[input]);
@@ -90,6 +104,19 @@ pub fn words(text: &str) {
     let _ = Credentials::parse(text.as_bytes());
     let _ = Challenge::parse(text);
     let _ = recipe::custom_dockerfile(text);
+}
+
+fn read_configs(bytes: &[u8]) -> Result<Vec<Input>> {
+    let child = br#"{"ignition": {"version": "3.4.0"}, "storage": {"files": [{"path": "/a"}]}}"#;
+    let mut local: BTreeMap<&str, &[u8]> = BTreeMap::from([
+        ("a", &b"text\n"[..]),
+        ("child", child),
+        ("tree/b", b"#!/bin/sh\n"),
+        ("tree/c/d", b"\xff"),
+    ]);
+
+    let found = Reader::new(&mut local, "worker").read("file", "name", bytes);
+    Ok(Objects::gather([found])?.configs)
 }
 
 fn use_facts(stored: Bytes) {

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::json;
 
 use super::offline::OfflineArgs;
-use super::output::{self, OutputArgs};
+use super::output::OutputArgs;
 use super::transfers;
 use crate::api::image_name::Name;
 use crate::build::append::cache::CacheArgs;
@@ -88,9 +88,7 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     if !assembled.is_bootable {
         warnings.push(format!("--base: {NO_KERNEL}"));
     }
-    for warning in &warnings {
-        output::warning(warning);
-    }
+    args.input.read.warn(&warnings)?;
 
     appender.push(&assembled, &tag).await?;
 

@@ -1,113 +1,99 @@
-//! Reads Kubernetes objects from files, directories and standard input.
+//! Reads files, directories and standard input, and has the flags of every command that does so.
 //!
-//! `plan` lays them over the cluster's. `render` and `build` have no cluster, and get them through
-//! `offline`.
+//! `config::files` finds the configs in them. `plan` lays those over the cluster's. The commands
+//! that have no cluster get them through `offline`.
 
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use serde_json::Value;
 
+use super::files_dir::FilesDir;
 use super::output;
-use crate::config::{Input, documents};
-use crate::install::title;
+use crate::api::count;
+use crate::config::documents;
+use crate::config::files::{Found, Objects, Reader};
 
 const MAX_DEPTH: usize = 32;
+/// The files that are read in a directory. What each holds is told by its content.
+const EXTENSIONS: [&str; 7] = ["yaml", "yml", "json", "bu", "butane", "fcc", "ign"];
 
-#[derive(Default)]
-pub struct Objects {
-    pub configs: Vec<Input>,
-    pub others: Vec<Value>,
-    /// Of those among the others that were meant to change nodes.
-    pub warnings: Vec<String>,
+#[derive(clap::Args)]
+pub struct ReadArgs {
+    /// The directory that Butane's `local` paths start from, and cannot leave
+    #[arg(short = 'd', long, value_name = "DIR")]
+    pub files_dir: Option<PathBuf>,
+    /// Fail if there is any warning
+    #[arg(long)]
+    strict: bool,
 }
 
-pub fn read(paths: &[PathBuf]) -> Result<Objects> {
-    let mut objects = Objects::default();
-    for path in paths {
-        objects.read_path(path, 0)?;
-    }
-    Ok(objects)
-}
-
-impl Objects {
-    fn read_path(&mut self, path: &Path, depth: usize) -> Result<()> {
-        if path == Path::new("-") {
-            return self.read_file(std::io::stdin().lock(), "standard input", "stdin");
-        }
-        if path.is_dir() {
-            return self.read_directory(path, depth);
-        }
-
-        let origin = path.display().to_string();
-        let stem = path.file_stem().unwrap_or_default().to_string_lossy();
-        let file = File::open(path).with_context(|| format!("reading {origin}"))?;
-
-        self.read_file(file, &origin, &stem)
+impl ReadArgs {
+    /// Butane and Ignition configs that name no role get `role`.
+    pub fn read(&self, paths: &[PathBuf], role: &str) -> Result<Objects> {
+        read(paths, self.files_dir.as_deref(), role)
     }
 
-    fn read_directory(&mut self, directory: &Path, depth: usize) -> Result<()> {
-        let shown = directory.display();
+    /// Prints the warnings, and under `--strict` fails for them.
+    pub fn warn(&self, warnings: &[String]) -> Result<()> {
+        for warning in warnings {
+            output::warning(warning);
+        }
+
         ensure!(
-            depth <= MAX_DEPTH,
-            "{shown} lies more than {MAX_DEPTH} directories deep; look for a symbolic link that \
-             loops"
+            !self.strict || warnings.is_empty(),
+            "--strict allows no warning, and got {}",
+            count(warnings.len(), "warning")
         );
-
-        let entries = visible_entries(directory).with_context(|| format!("reading {shown}"))?;
-        for entry in entries {
-            let extension = entry.extension().unwrap_or_default();
-            let extension = extension.to_string_lossy().to_lowercase();
-
-            if entry.is_dir() || matches!(extension.as_str(), "yaml" | "yml" | "json") {
-                self.read_path(&entry, depth + 1)?;
-            } else if extension == "bu" {
-                let file = entry.display();
-                output::warning(&format!(
-                    "{file}: skipped; run Butane files through butane first"
-                ));
-            }
-        }
         Ok(())
     }
+}
 
-    /// A MachineConfig without a name is called after `stem`.
-    fn read_file(&mut self, reader: impl Read, origin: &str, stem: &str) -> Result<()> {
-        // One byte more than is allowed, so that the parser sees that there is too much.
-        let mut limited = reader.take(documents::MAX_BYTES as u64 + 1);
-        let mut bytes = Vec::new();
-        limited
-            .read_to_end(&mut bytes)
-            .with_context(|| format!("reading {origin}"))?;
+pub fn read(paths: &[PathBuf], files_dir: Option<&Path>, role: &str) -> Result<Objects> {
+    let mut local = FilesDir::open(files_dir)?;
+    let mut reader = Reader::new(&mut local, role);
 
-        let mut nameless = 0;
-        for object in documents::parse(&bytes).with_context(|| origin.to_owned())? {
-            if documents::kind(&object) != "MachineConfig" {
-                ensure!(
-                    !is_mislabelled(&object),
-                    "{origin}: an object is not of kind MachineConfig; add that kind, or run a \
-                     Butane file through butane"
-                );
-                if let Some(why) = why_skipped(&object) {
-                    self.warnings
-                        .push(format!("{origin}: {} is skipped: {why}", title(&object)));
-                }
-                self.others.push(object);
-                continue;
-            }
-
-            let fallback = fallback_name(stem, nameless);
-            let config =
-                documents::input(object, origin, &fallback).with_context(|| origin.to_owned())?;
-            if config.name == fallback {
-                nameless += 1;
-            }
-            self.configs.push(config);
+    let mut found = Vec::new();
+    for path in paths {
+        let mut files = Vec::new();
+        if let Err(error) = list_files(path, 0, &mut files) {
+            found.push((path.clone(), Found::error(format!("{error:#}"))));
         }
-        Ok(())
+
+        for file in files {
+            let contents = read_file(&mut reader, &file);
+            found.push((file, contents));
+        }
     }
+
+    // What a Butane config takes in is part of that config, even if it lies among the others.
+    found.retain(|(file, _)| paths.contains(file) || !local.has_read(file));
+
+    Ok(Objects::gather(found.into_iter().map(|(_, found)| found))?)
+}
+
+fn list_files(path: &Path, depth: usize, files: &mut Vec<PathBuf>) -> Result<()> {
+    if is_standard_input(path) || !path.is_dir() {
+        files.push(path.to_owned());
+        return Ok(());
+    }
+
+    let shown = path.display();
+    ensure!(
+        depth <= MAX_DEPTH,
+        "{shown} lies more than {MAX_DEPTH} directories deep; look for a symbolic link that loops"
+    );
+
+    for entry in visible_entries(path).with_context(|| format!("reading {shown}"))? {
+        let extension = entry.extension().unwrap_or_default();
+        let extension = extension.to_string_lossy().to_lowercase();
+
+        if entry.is_dir() || EXTENSIONS.contains(&extension.as_str()) {
+            list_files(&entry, depth + 1, files)?;
+        }
+    }
+    Ok(())
 }
 
 /// In name order, without those that start with a dot.
@@ -124,60 +110,31 @@ fn visible_entries(directory: &Path) -> std::io::Result<Vec<PathBuf>> {
     Ok(paths)
 }
 
-/// Padded, so that the nameless objects of one file merge in the file's order.
-fn fallback_name(stem: &str, nameless_before: usize) -> String {
-    if nameless_before == 0 {
-        stem.to_owned()
+fn read_file(reader: &mut Reader<'_>, path: &Path) -> Found {
+    let (shown, stem, bytes) = if is_standard_input(path) {
+        let bytes = limited_bytes(std::io::stdin().lock());
+        ("standard input".into(), "stdin".into(), bytes)
     } else {
-        format!("{stem}-{:05}", nameless_before + 1)
+        let stem = path.file_stem().unwrap_or_default().to_string_lossy();
+        let bytes = File::open(path).and_then(limited_bytes);
+        (path.to_string_lossy(), stem, bytes)
+    };
+
+    match bytes {
+        Ok(bytes) => reader.read(&shown, &stem, &bytes),
+        Err(error) => Found::error(format!("reading {shown}: {error}")),
     }
 }
 
-fn why_skipped(object: &Value) -> Option<&'static str> {
-    let data = object["data"].as_object().into_iter().flatten();
-    let mut texts = data.filter_map(|(_, text)| text.as_str());
+/// One byte more than is allowed, so that the parser sees that there is too much.
+fn limited_bytes(source: impl Read) -> std::io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    let mut limited = source.take(documents::MAX_BYTES as u64 + 1);
+    limited.read_to_end(&mut bytes)?;
 
-    match documents::kind(object) {
-        "KubeletConfig" | "ContainerRuntimeConfig" => {
-            Some("only the MCO applies that kind; put its settings in a MachineConfig's file")
-        }
-        "ConfigMap" if texts.any(|text| text.contains("machineconfiguration.openshift.io/v1")) => {
-            Some("give the config that it holds as an object of its own")
-        }
-        _ => None,
-    }
+    Ok(bytes)
 }
 
-/// Whether an object of another kind was meant as a MachineConfig, and so must not be passed over.
-fn is_mislabelled(object: &Value) -> bool {
-    let api_version = object["apiVersion"].as_str().unwrap_or_default();
-    let is_in_mco_group = api_version.starts_with("machineconfiguration.");
-    let has_ignition = object["spec"]["config"]["ignition"].is_object();
-    let is_butane = object["variant"].is_string();
-
-    match documents::kind(object) {
-        "" => is_in_mco_group || has_ignition || is_butane,
-        kind => kind.eq_ignore_ascii_case("MachineConfig") || (is_in_mco_group && has_ignition),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn what_was_meant_for_nodes_and_is_not_read_is_named() {
-        let objects = "\
-            {kind: KubeletConfig, metadata: {name: pods}}\n---\n\
-            {kind: ConfigMap, metadata: {name: plain}, data: {a: b}}\n---\n\
-            {kind: ConfigMap, metadata: {name: wrapped}, \
-             data: {config: 'apiVersion: machineconfiguration.openshift.io/v1'}}";
-        let mut read = Objects::default();
-
-        read.read_file(objects.as_bytes(), "a.yaml", "a").unwrap();
-
-        assert_eq!(read.warnings.len(), 2, "{:?}", read.warnings);
-        assert!(read.warnings[0].contains("pods is skipped"));
-        assert!(read.warnings[1].contains("wrapped is skipped"));
-    }
+fn is_standard_input(path: &Path) -> bool {
+    path == Path::new("-")
 }

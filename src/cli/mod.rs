@@ -9,11 +9,13 @@ mod blame;
 mod build;
 mod completions;
 mod controller;
+mod convert;
 mod daemon;
 mod diff;
 mod disable;
 mod doctor;
 mod enable;
+mod files_dir;
 mod forget;
 mod history;
 mod input;
@@ -82,6 +84,7 @@ enum Command {
     Approve(approve::Args),
     Repair(repair::Args),
     Render(render::Args),
+    Convert(convert::Args),
     Build(build::Args),
     Completions(completions::Args),
     Controller(controller::Args),
@@ -131,6 +134,7 @@ async fn dispatch(command: Command, cluster: &ClusterArgs) -> Result<ExitCode> {
         Command::Approve(args) => approve::run(args, cluster).await,
         Command::Repair(args) => repair::run(args, cluster).await,
         Command::Render(args) => render::run(args).await,
+        Command::Convert(args) => convert::run(&args),
         Command::Build(args) => build::run(args).await,
         Command::Completions(args) => completions::run(&args),
         Command::Controller(args) => controller::run(args, cluster).await,

@@ -1,4 +1,4 @@
-//! What `render` and `build` share: choosing MachineConfigs from files, and merging them.
+//! What the commands without a cluster share: choosing MachineConfigs from files, and merging them.
 //!
 //! This does for files what a cluster does for its objects: it selects by pool, and keeps one of
 //! each object.
@@ -7,23 +7,27 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use serde_json::Value;
 
-use super::input;
+use super::input::ReadArgs;
 use crate::api::pool::{PoolSpec, selects};
 use crate::api::{names, some_of};
 use crate::build::render::Renderer;
-use crate::config::{Input, Rendering, documents};
+use crate::config::files::Objects;
+use crate::config::{Input, Rendering};
+
+pub const DEFAULT_POOL: &str = "worker";
 
 /// The flags that `render` and `build` share.
 #[derive(clap::Args)]
 pub struct OfflineArgs {
-    /// YAML or JSON files, directories of them, or - for standard input
+    /// MachineConfig, Butane or Ignition files, directories of them, or - for standard input
     #[arg(required = true, value_name = "FILE")]
     files: Vec<PathBuf>,
     /// Use only the MachineConfigs that this pool selects
     #[arg(long, value_name = "POOL")]
     pool: Option<String>,
+    #[command(flatten)]
+    pub read: ReadArgs,
     /// Fetch remote sources whose URL starts with this
     #[arg(long, value_name = "PREFIX")]
     allow_remote: Vec<String>,
@@ -32,64 +36,66 @@ pub struct OfflineArgs {
 impl OfflineArgs {
     /// The pool that the result is named for.
     pub fn pool(&self) -> &str {
-        self.pool.as_deref().unwrap_or("worker")
+        self.pool.as_deref().unwrap_or(DEFAULT_POOL)
     }
 
     pub async fn render(&self) -> Result<Rendering> {
-        let objects = input::read(&self.files)?;
-        let mut configs = objects.configs;
-        let mut warnings = objects.warnings;
-
-        let cure = warnings
-            .first()
-            .map_or("check the kind and the file names", String::as_str);
-        ensure!(
-            !configs.is_empty(),
-            "{}: no MachineConfig is there; {cure}",
-            self.file_names()
-        );
+        let mut given = self.read.read(&self.files, self.pool())?;
+        ensure_configs(&given, &self.files)?;
 
         if let Some(pool) = &self.pool {
-            warnings.extend(unlabelled_warnings(&configs, pool));
-            keep_selected(&mut configs, pool, &objects.others)?;
+            keep_selected(&mut given, pool)?;
+            ensure!(
+                !given.configs.is_empty(),
+                "pool {pool} selects none of the MachineConfigs; label them {}: {pool}",
+                names::ROLE
+            );
         }
-        warnings.extend(same_name_warnings(&configs));
-        drop_repeats(&mut configs);
+        given.warnings.extend(same_name_warnings(&given.configs));
+        drop_repeats(&mut given.configs);
 
         let renderer = Renderer::new(self.allow_remote.clone());
-        let mut rendering = renderer.render(&configs).await?;
-        rendering.warnings.extend(warnings);
+        let mut rendering = renderer.render(&given.configs).await?;
+        rendering.warnings.extend(given.warnings);
         Ok(rendering)
-    }
-
-    fn file_names(&self) -> String {
-        let names = self.files.iter().map(|path| path.display().to_string());
-
-        some_of(&names.collect::<Vec<_>>(), 3)
     }
 }
 
-/// By the selector of a MachineConfigPool among `others`, or else by the usual roles.
-fn keep_selected(configs: &mut Vec<Input>, pool: &str, others: &[Value]) -> Result<()> {
-    let given = others.iter().rfind(|object| {
-        documents::kind(object) == "MachineConfigPool" && object["metadata"]["name"] == pool
-    });
+/// `given` is what `files` hold.
+pub fn ensure_configs(given: &Objects, files: &[PathBuf]) -> Result<()> {
+    let names: Vec<String> = files
+        .iter()
+        .map(|path| path.display().to_string())
+        .collect();
+    let first_warning = given.warnings.first().map(String::as_str);
 
-    match given {
+    ensure!(
+        !given.configs.is_empty(),
+        "{}: no MachineConfig is there; {}",
+        some_of(&names, 3),
+        first_warning.unwrap_or("check the kind and the file names")
+    );
+    Ok(())
+}
+
+/// By the selector of a MachineConfigPool among the objects, or else by the usual roles.
+pub fn keep_selected(given: &mut Objects, pool: &str) -> Result<()> {
+    given
+        .warnings
+        .extend(unlabelled_warnings(&given.configs, pool));
+
+    match given.find("MachineConfigPool", pool) {
         Some(object) => {
             let spec: PoolSpec = serde_json::from_value(object["spec"].clone())
                 .with_context(|| format!("MachineConfigPool {pool}: spec"))?;
             let selector = spec.machine_config_selector.as_ref();
-            configs.retain(|config| selects(selector, &config.labels));
+            given
+                .configs
+                .retain(|config| selects(selector, &config.labels));
         }
-        None => configs.retain(|config| has_usual_role(config, pool)),
+        None => given.configs.retain(|config| has_usual_role(config, pool)),
     }
 
-    ensure!(
-        !configs.is_empty(),
-        "pool {pool} selects none of the MachineConfigs; label them {}: {pool}",
-        names::ROLE
-    );
     Ok(())
 }
 
@@ -126,7 +132,7 @@ fn same_name_warnings(configs: &[Input]) -> Vec<String> {
             warnings.push(format!(
                 "{}: {} has one of that name too; both are merged, but a cluster would keep one",
                 config.title(),
-                earlier.origin.as_deref().unwrap_or_default()
+                earlier.file()
             ));
         }
     }
@@ -134,7 +140,7 @@ fn same_name_warnings(configs: &[Input]) -> Vec<String> {
 }
 
 /// The same object given twice is one object.
-fn drop_repeats(configs: &mut Vec<Input>) {
-    configs.sort_by_key(|config| (config.name.clone(), config.origin.clone()));
+pub fn drop_repeats(configs: &mut Vec<Input>) {
+    configs.sort_by_key(|config| (config.name.clone(), config.file().to_owned()));
     configs.dedup_by(|a, b| a.name == b.name && a.labels == b.labels && a.spec == b.spec);
 }

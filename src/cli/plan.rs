@@ -15,7 +15,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use super::input::{self, Objects};
+use super::input::ReadArgs;
 use super::output::{self, OutputArgs, STRONG, paint};
 use super::pools::{self, ImageArgs, Pool, PoolArg};
 use super::preview::{Preview, Previewer, Proposal};
@@ -30,6 +30,7 @@ use crate::build::workspace::Workspace;
 use crate::cluster::nodes::{self, SlimNode};
 use crate::cluster::sealing::ClusterKey;
 use crate::cluster::{Cluster, ClusterArgs, mco};
+use crate::config::files::Objects;
 use crate::config::{Input, documents};
 use crate::install::title;
 use crate::plan::build::recipe;
@@ -61,6 +62,8 @@ pub struct Args {
     #[arg(long)]
     detailed_exitcode: bool,
     #[command(flatten)]
+    read: ReadArgs,
+    #[command(flatten)]
     output: OutputArgs,
     #[command(flatten)]
     images: ImageArgs,
@@ -80,7 +83,7 @@ struct Proposed<'a> {
 }
 
 pub async fn run(args: Args, cluster: &ClusterArgs) -> Result<ExitCode> {
-    let given = input::read(&args.files)?;
+    let given = args.read.read(&args.files, &args.pool.pool)?;
     let has_object = !given.configs.is_empty() || !given.others.is_empty();
     ensure!(
         args.files.is_empty() || has_object,
@@ -102,10 +105,10 @@ pub async fn run(args: Args, cluster: &ClusterArgs) -> Result<ExitCode> {
         previews.push(proposed.preview(&previewer, pool).await?);
     }
 
-    let of_previews = previews.iter().flat_map(|preview| &preview.warnings);
-    for warning in proposed.warnings().iter().chain(of_previews) {
-        output::warning(warning);
-    }
+    let mut warnings = proposed.warnings();
+    warnings.extend(previews.iter().flat_map(|preview| preview.warnings.clone()));
+    args.read.warn(&warnings)?;
+
     args.output.report(&previews, || {
         previews
             .iter()

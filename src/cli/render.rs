@@ -18,9 +18,10 @@ use crate::config::{Rendering, UnitSwitches, Written};
 const EXAMPLES: &str = "\
 Examples:
   laminate render configs/ --pool worker
+  laminate render chrony.bu --files-dir files --strict
   kubectl get mc -o yaml | laminate render - -o json";
 
-/// Check and merge MachineConfigs, with no cluster
+/// Check and merge MachineConfigs, Butane and Ignition, with no cluster
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
@@ -69,9 +70,7 @@ struct User {
 
 pub async fn run(args: Args) -> Result<ExitCode> {
     let rendering = args.input.render().await?;
-    for warning in &rendering.warnings {
-        output::warning(warning);
-    }
+    args.input.read.warn(&rendering.warnings)?;
 
     let report = Report::new(rendering, args.input.pool())?;
     args.output.report(&report, || report.for_people())?;

@@ -11,6 +11,7 @@ use tracing_subscriber::prelude::*;
 
 use super::output;
 use crate::api::describe;
+use crate::config::Errors;
 
 /// The roles wait far more than they compute, and each thread costs an idle daemon memory.
 const WORKER_THREADS: usize = 2;
@@ -26,9 +27,23 @@ pub fn run(is_role: bool, command: impl Future<Output = Result<ExitCode>>) -> Ex
             ExitCode::FAILURE
         }
         Err(error) => {
-            output::error(&describe(&error));
+            print_error(&error);
             ExitCode::FAILURE
         }
+    }
+}
+
+fn print_error(error: &anyhow::Error) {
+    let Some(errors) = error.downcast_ref::<Errors>() else {
+        output::error(&describe(error));
+        return;
+    };
+
+    for message in errors.messages() {
+        output::error(message);
+    }
+    if errors.is_full() {
+        output::progress("there may be more; mend these first");
     }
 }
 

@@ -30,13 +30,20 @@ pub struct Budget {
 impl Budget {
     /// Counts the contents of one file.
     pub fn spend(&mut self, bytes: usize) -> Result<()> {
+        // A file that is too large counts as well, so that many such end the reading.
+        let total = self.spend_on_total(bytes);
         ensure!(
             bytes <= MAX_FILE_BYTES,
             "the contents exceed the limit of {} MiB; {SHIP_ELSEWHERE}",
             MAX_FILE_BYTES / MIB
         );
 
-        self.spend_on_total(bytes)
+        total
+    }
+
+    /// Whether spending has failed for the total.
+    pub fn is_exceeded(&self) -> bool {
+        self.spent > MAX_TOTAL_BYTES
     }
 
     /// Counts contents to which the limit for one file does not apply.

@@ -1,16 +1,22 @@
 //! Turns MachineConfigs into one rendered config, from which `image` makes a layer.
 //!
-//! `documents` reads files into [`Input`]s. [`check`] decodes each input alone. The caller then
+//! `files` finds the [`Input`]s in people's files. [`check`] decodes each alone. The caller then
 //! fetches the remote files, since nothing here uses the network, and [`Checked::merge`] joins
 //! everything into a [`Rendering`]. Last, `secrets` takes the credentials out of it.
 
 pub mod budget;
+mod butane;
 pub mod data_url;
 mod decode;
 pub mod documents;
+mod errors;
 mod export;
+mod fields;
+pub mod files;
+mod includes;
 mod input;
 pub mod kernel_arguments;
+pub mod local;
 mod merge;
 pub mod paths;
 pub mod registries_conf;
@@ -22,9 +28,10 @@ pub mod source;
 pub mod tests;
 pub mod trust;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 
 use self::budget::Budget;
+pub use self::errors::Errors;
 pub use self::input::Input;
 pub use self::rendering::{Rendering, SSH_KEYS, UnitSwitches, Written};
 use self::source::{Fetched, Remote};
@@ -37,6 +44,7 @@ pub struct Checked {
     budget: Budget,
 }
 
+/// Fails with [`Errors`] for what is wrong in the configs.
 pub fn check(inputs: &[Input]) -> Result<Checked> {
     ensure!(
         inputs.len() <= MAX_CONFIGS,
@@ -49,10 +57,17 @@ pub fn check(inputs: &[Input]) -> Result<Checked> {
 
     let mut budget = Budget::default();
     let mut specs = Vec::new();
+    let mut errors = Errors::default();
     for input in ordered {
-        let spec = decode::spec(input, &mut budget).with_context(|| input.title())?;
-        specs.push(spec);
+        match decode::spec(input, &mut budget) {
+            Ok(spec) => specs.push(spec),
+            Err(found) => errors.add_all(found),
+        }
+        if errors.is_full() {
+            break;
+        }
     }
+    errors.into_result()?;
 
     Ok(Checked { specs, budget })
 }
@@ -61,6 +76,11 @@ impl Checked {
     /// What must be fetched before [`Self::merge`].
     pub fn remotes(&self) -> Vec<&Remote> {
         self.specs.iter().flat_map(decode::Spec::remotes).collect()
+    }
+
+    /// Those that need no merge.
+    pub fn warnings(&self) -> impl Iterator<Item = &String> {
+        self.specs.iter().flat_map(|spec| &spec.warnings)
     }
 
     pub fn merge(self, fetched: &Fetched) -> Result<Rendering> {

@@ -1,4 +1,5 @@
-//! `laminate render` against real MachineConfigs, and what Ignition makes of each.
+//! `laminate render` against real MachineConfigs and Butane files, and what Ignition and Butane
+//! make of each.
 //!
 //! The corpus lies beside the checkout, and its README describes the expected results.
 
@@ -51,6 +52,65 @@ fn every_object_means_what_ignition_says() -> Result<()> {
 
     assert_eq!(checked, 164);
     Ok(())
+}
+
+#[test]
+#[cfg_attr(not(has_shared_data), ignore = "needs ../shared/corpus")]
+fn every_butane_file_means_what_butanes_output_means_however_it_is_saved() -> Result<()> {
+    let sandbox = Sandbox::new()?;
+
+    let mut checked = 0;
+    for entry in fs::read_dir(tools::shared("corpus/butane")?)? {
+        let path = entry?.path();
+        if path.extension().is_none_or(|extension| extension != "bu") {
+            continue;
+        }
+
+        let output = read_offline(&path.with_extension("yaml"));
+        let output = output.or_else(|_| read_offline(&path.with_extension("ign")))?;
+        let expected = meaning(&sandbox, output.as_bytes())?;
+
+        let text = read_offline(&path)?;
+        for saved in as_editors_save(&text) {
+            assert_eq!(meaning(&sandbox, &saved)?, expected, "{path:?}");
+        }
+
+        let mut convert = sandbox.laminate(&["convert", "-"])?;
+        let converted = convert.outcome_with(text.as_bytes())?.stdout;
+        assert_eq!(
+            meaning(&sandbox, converted.as_bytes())?,
+            expected,
+            "{path:?}"
+        );
+        checked += 1;
+    }
+
+    assert_eq!(checked, 21);
+    Ok(())
+}
+
+/// A file with a remote source gets that source's address as its contents, so nothing is fetched.
+fn read_offline(path: &Path) -> Result<String> {
+    let text = fs::read_to_string(path)?.replace(r#"source: "https://"#, r#"source: "data:,"#);
+
+    Ok(text.replace(r#""source":"https://"#, r#""source":"data:,"#))
+}
+
+/// All that `render` reports but the warnings, which name lines and fields as they were written.
+fn meaning(sandbox: &Sandbox, file: &[u8]) -> Result<Value> {
+    let mut render = sandbox.laminate(&["render", "-", "-o", "json"])?;
+    let mut report: Value = serde_json::from_str(&render.run_with(file)?)?;
+
+    report["warnings"] = Value::Null;
+    Ok(report)
+}
+
+fn as_editors_save(text: &str) -> [Vec<u8>; 4] {
+    let windows = text.replace('\n', "\r\n");
+    let marked = format!("\u{feff}{windows}");
+    let powershell = marked.encode_utf16().flat_map(u16::to_le_bytes).collect();
+
+    [text.into(), windows.into(), marked.into(), powershell]
 }
 
 #[test]

@@ -13,6 +13,7 @@ mod corpus;
 mod crashes;
 mod differential;
 mod everyday;
+mod files;
 mod health;
 mod history;
 mod host;

@@ -4,82 +4,82 @@
 
 use anyhow::{Result, bail};
 
-use super::fields::Fields;
 use crate::config::budget::Budget;
 use crate::config::data_url;
+use crate::config::fields::Fields;
 use crate::config::source::{Packing, Remote, Source};
 
-/// `title` names the config, for messages about a fetch.
-pub fn source(fields: &mut Fields<'_>, title: &str, budget: &mut Budget) -> Result<Option<Source>> {
-    refuse_butane(fields)?;
-    let packing = packing(fields)?;
-    let headers = fields.list("httpHeaders", http_header)?;
+pub fn source(fields: &mut Fields<'_>, budget: &mut Budget) -> Option<Source> {
+    refuse_butane(fields);
+    let packing = packing(fields);
+    let headers = fields.list("httpHeaders", http_header);
 
-    let Some(url) = fields.text("source")? else {
+    let Some(url) = fields.text("source") else {
         if packing != Packing::default() {
             fields.warn(
                 "source",
                 "it is missing, so compression and verification have no effect",
             );
         }
-        return Ok(None);
+        return None;
     };
 
     if url.starts_with("http://") || url.starts_with("https://") {
         let remote = Remote {
-            place: format!("{title}: {}", fields.place_of("source")),
+            place: fields.describe("source"),
             url: url.to_owned(),
             headers,
             packing,
         };
-        return Ok(Some(Source::Remote(Box::new(remote))));
+        return Some(Source::Remote(Box::new(remote)));
     }
 
-    let at_source = |error| fields.error("source", error);
-    let packed = inline(url).map_err(at_source)?;
-    let bytes = packing.unpack(packed.into(), budget).map_err(at_source)?;
+    // That has been reported, and nothing more may be decompressed.
+    if budget.is_exceeded() {
+        return None;
+    }
 
-    Ok(Some(Source::Inline(bytes)))
+    let packed = fields.check("source", inline(url))?;
+    let bytes = fields.check("source", packing.unpack(packed.into(), budget))?;
+
+    Some(Source::Inline(bytes))
 }
 
-fn refuse_butane(fields: &mut Fields<'_>) -> Result<()> {
+fn refuse_butane(fields: &mut Fields<'_>) {
     for field in ["inline", "local"] {
         if fields.has(field) {
-            return Err(fields.error(
+            fields.refuse(
                 field,
                 "this is Butane's field, and would leave the file empty; \
-                 run the file through butane, or give the contents as `source: data:;base64,…`",
-            ));
+                 write the whole config as Butane, or give the contents as \
+                 `source: data:;base64,…`",
+            );
         }
     }
-
-    Ok(())
 }
 
-fn packing(fields: &mut Fields<'_>) -> Result<Packing> {
-    let gzip = match fields.non_empty("compression")? {
-        None => false,
-        Some("gzip") => true,
-        Some(other) => {
-            let problem = format!("{other:?} is unknown; use gzip, or none");
-            return Err(fields.error("compression", problem));
-        }
-    };
+fn packing(fields: &mut Fields<'_>) -> Packing {
+    let compression = fields.non_empty("compression");
+    if let Some(other) = compression.filter(|name| *name != "gzip") {
+        let problem = format!("{other:?} is unknown; use gzip, or none");
+        fields.refuse("compression", problem);
+    }
+
     let hash = fields.object("verification", |verification| {
         verification.non_empty("hash")
-    })?;
+    });
 
-    Ok(Packing {
-        gzip,
+    Packing {
+        gzip: compression == Some("gzip"),
         hash: hash.map(str::to_owned),
-    })
+    }
 }
 
-fn http_header(header: &mut Fields<'_>) -> Result<(String, String)> {
+fn http_header(header: &mut Fields<'_>) -> Option<(String, String)> {
     let name = header.required("name")?;
-    let value = header.text("value")?.unwrap_or_default();
+    let value = header.text("value").unwrap_or_default();
 
-    Ok((name.to_owned(), value.to_owned()))
+    Some((name.to_owned(), value.to_owned()))
 }
 
 fn inline(url: &str) -> Result<Vec<u8>> {

@@ -1,10 +1,8 @@
 //! Decodes the fields of a MachineConfig's spec that stand beside its Ignition config.
 
-use anyhow::Result;
-
-use super::fields::Fields;
 use crate::api::clip;
 use crate::api::layered_pool::check_package;
+use crate::config::fields::Fields;
 use crate::config::kernel_arguments;
 
 /// x86's limit for the whole command line is 2,048 bytes, and others have less.
@@ -20,14 +18,14 @@ pub struct Machine {
     pub os_image_url: Option<String>,
 }
 
-pub fn machine(spec: &mut Fields<'_>) -> Result<Machine> {
+pub fn machine(spec: &mut Fields<'_>) -> Machine {
     let machine = Machine {
-        kernel_arguments: arguments(spec)?,
-        extensions: extensions(spec)?,
-        kernel_type: kernel_type(spec)?,
-        fips: fips(spec)?,
+        kernel_arguments: arguments(spec),
+        extensions: extensions(spec),
+        kernel_type: kernel_type(spec),
+        fips: fips(spec),
         os_image_url: spec
-            .non_empty("osImageURL")?
+            .non_empty("osImageURL")
             .map(|url| url.trim().to_owned()),
     };
 
@@ -36,20 +34,20 @@ pub fn machine(spec: &mut Fields<'_>) -> Result<Machine> {
         "not used; name that image in the setting builds.extensionsImage",
     );
 
-    Ok(machine)
+    machine
 }
 
-fn arguments(spec: &mut Fields<'_>) -> Result<Vec<String>> {
+fn arguments(spec: &mut Fields<'_>) -> Vec<String> {
     let mut entries = Vec::new();
-    for entry in spec.texts("kernelArguments")? {
+    for entry in spec.texts("kernelArguments") {
         if let Some(problem) = argument_problem(entry) {
             let shown = clip(entry, 200);
-            return Err(spec.error("kernelArguments", format!("{shown:?} {problem}")));
+            spec.refuse("kernelArguments", format!("{shown:?} {problem}"));
         }
         entries.push(entry.to_owned());
     }
 
-    Ok(entries)
+    entries
 }
 
 fn argument_problem(entry: &str) -> Option<&'static str> {
@@ -69,29 +67,29 @@ fn argument_problem(entry: &str) -> Option<&'static str> {
     }
 }
 
-fn extensions(spec: &mut Fields<'_>) -> Result<Vec<String>> {
+fn extensions(spec: &mut Fields<'_>) -> Vec<String> {
     let mut names = Vec::new();
-    for name in spec.texts("extensions")? {
-        check_package(name).map_err(|error| spec.error("extensions", error))?;
+    for name in spec.texts("extensions") {
+        spec.check("extensions", check_package(name));
         names.push(name.to_owned());
     }
 
-    Ok(names)
+    names
 }
 
-fn kernel_type(spec: &mut Fields<'_>) -> Result<Option<String>> {
-    match spec.text("kernelType")? {
-        None => Ok(None),
-        Some(known @ ("" | "default" | "realtime" | "64k-pages")) => Ok(Some(known.to_owned())),
-        Some(other) => {
-            let problem = format!("{other:?} is unknown; use default, realtime or 64k-pages");
-            Err(spec.error("kernelType", problem))
-        }
+fn kernel_type(spec: &mut Fields<'_>) -> Option<String> {
+    let kernel = spec.text("kernelType")?;
+
+    if !matches!(kernel, "" | "default" | "realtime" | "64k-pages") {
+        let problem = format!("{kernel:?} is unknown; use default, realtime or 64k-pages");
+        spec.refuse("kernelType", problem);
     }
+
+    Some(kernel.to_owned())
 }
 
-fn fips(spec: &mut Fields<'_>) -> Result<Option<bool>> {
-    let fips = spec.flag("fips")?;
+fn fips(spec: &mut Fields<'_>) -> Option<bool> {
+    let fips = spec.flag("fips");
     if fips == Some(true) {
         spec.warn(
             "fips",
@@ -99,5 +97,5 @@ fn fips(spec: &mut Fields<'_>) -> Result<Option<bool>> {
         );
     }
 
-    Ok(fips)
+    fips
 }

@@ -2,31 +2,34 @@
 //!
 //! The API server keeps only the number, so a forgotten leading zero must be told from the value.
 
-use anyhow::Result;
-
-use super::fields::Fields;
 use super::version::Version;
+use crate::config::fields::Fields;
 
 const MAX_MODE: u32 = 0o7777;
 /// Legal as decimal numbers, but far likelier meant as octal.
 const SUSPECT: [u32; 5] = [400, 404, 440, 444, 500];
 
-pub fn mode(fields: &mut Fields<'_>, version: Version) -> Result<Option<u32>> {
-    let Some(mode) = fields.number("mode")? else {
-        return Ok(None);
-    };
+pub fn mode(fields: &mut Fields<'_>, field: &'static str, version: Version) -> Option<u32> {
+    let mode = fields.number(field)?;
 
     if let Some(problem) = problem(mode, version) {
-        return Err(fields.error("mode", problem));
+        fields.refuse(field, problem);
+        return None;
     }
 
     if is_suspect(mode)
         && let Some(hint) = octal_hint(mode)
     {
-        fields.warn("mode", hint);
+        fields.warn(field, hint);
+    } else if mode > 0o777 && version < Version::V3_6 {
+        let problem = format!(
+            "0{mode:o} has a setuid, setgid or sticky bit, which laminate applies but Ignition \
+             itself drops; use Ignition's spec 3.6.0, or Butane's fcos 1.7.0"
+        );
+        fields.warn(field, problem);
     }
 
-    Ok(Some(mode))
+    Some(mode)
 }
 
 fn problem(mode: u32, version: Version) -> Option<String> {

@@ -4,15 +4,14 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::Result;
 use bytes::Bytes;
 
 use super::contents::source;
-use super::fields::Fields;
 use super::mode::mode;
 use super::version::Version;
 use crate::api::clip;
 use crate::config::budget::Budget;
+use crate::config::fields::Fields;
 use crate::config::paths::{self, MAX_PATH_BYTES};
 use crate::config::rendered::Owner;
 use crate::config::source::Source;
@@ -21,6 +20,8 @@ use crate::config::source::Source;
 #[derive(Clone, Debug)]
 pub struct Node {
     pub path: String,
+    /// Where its config has it, for messages.
+    pub pointer: String,
     pub kind: NodeKind,
     pub mode: Option<u32>,
     pub user: Option<Owner>,
@@ -56,34 +57,27 @@ impl Node {
     }
 }
 
-pub fn nodes(
-    storage: &mut Fields<'_>,
-    version: Version,
-    title: &str,
-    budget: &mut Budget,
-) -> Result<Vec<Node>> {
+pub fn nodes(storage: &mut Fields<'_>, version: Version, budget: &mut Budget) -> Vec<Node> {
     storage.warn_if_given(
         &["disks", "raid", "filesystems", "luks"],
         "an image cannot carry this, so it is not applied; set it up when a machine is installed",
     );
 
     let mut nodes = storage.list("files", |fields| {
-        node(fields, version, |fields| {
-            file(fields, version, title, budget)
-        })
-    })?;
+        node(fields, version, |fields| file(fields, version, budget))
+    });
     let directories = storage.list("directories", |fields| {
-        node(fields, version, |_| Ok(NodeKind::Directory))
-    })?;
-    let links = storage.list("links", |fields| node(fields, version, link))?;
+        node(fields, version, |_| NodeKind::Directory)
+    });
+    let links = storage.list("links", |fields| node(fields, version, link));
     nodes.extend(directories);
     nodes.extend(links);
 
     if version.is_2() {
-        return Ok(join_duplicates(nodes));
+        return join_duplicates(nodes);
     }
 
-    Ok(nodes)
+    nodes
 }
 
 /// Spec 2.2 may name a path twice, and writes each entry in turn: a later one replaces, or appends.
@@ -112,34 +106,37 @@ fn join_duplicates(nodes: Vec<Node>) -> Vec<Node> {
 fn node(
     fields: &mut Fields<'_>,
     version: Version,
-    read_kind: impl FnOnce(&mut Fields<'_>) -> Result<NodeKind>,
-) -> Result<Node> {
-    let path = path(fields)?;
+    read_kind: impl FnOnce(&mut Fields<'_>) -> NodeKind,
+) -> Option<Node> {
+    let path = path(fields);
     if version.is_2() {
-        check_filesystem(fields)?;
+        check_filesystem(fields);
     }
     // Valid on every kind, though it matters only to a file.
-    fields.flag("overwrite")?;
+    fields.flag("overwrite");
 
-    let kind = read_kind(fields)?;
+    let kind = read_kind(fields);
     let mode = match kind {
         NodeKind::Link(_) => None,
-        NodeKind::File(_) | NodeKind::Directory => mode(fields, version)?,
+        NodeKind::File(_) | NodeKind::Directory => mode(fields, "mode", version),
     };
+    let user = fields.object("user", owner);
+    let group = fields.object("group", owner);
 
-    Ok(Node {
-        path,
+    Some(Node {
+        path: path?,
+        pointer: fields.pointer(),
         kind,
         mode,
-        user: fields.object("user", owner)?,
-        group: fields.object("group", owner)?,
+        user,
+        group,
     })
 }
 
-fn path(fields: &mut Fields<'_>) -> Result<String> {
+fn path(fields: &mut Fields<'_>) -> Option<String> {
     let written = fields.required("path")?;
-    let path = paths::clean(written).map_err(|error| fields.error("path", error))?;
-    paths::check_not_reserved(&path).map_err(|error| fields.error("path", error))?;
+    let path = fields.check("path", paths::clean(written))?;
+    fields.check("path", paths::check_not_reserved(&path))?;
 
     fields.set_name(&path);
     if paths::is_volatile(&path) {
@@ -149,51 +146,45 @@ fn path(fields: &mut Fields<'_>) -> Result<String> {
         );
     }
 
-    Ok(path)
+    Some(path)
 }
 
-fn check_filesystem(fields: &mut Fields<'_>) -> Result<()> {
-    let problem = match fields.non_empty("filesystem")? {
-        Some("root") => return Ok(()),
+fn check_filesystem(fields: &mut Fields<'_>) {
+    let problem = match fields.non_empty("filesystem") {
+        Some("root") => return,
         Some(other) => format!("{other:?} is not in an image; use root"),
         None => "spec 2.2 requires it; add `filesystem: root`".to_owned(),
     };
 
-    Err(fields.error("filesystem", problem))
+    fields.refuse("filesystem", problem);
 }
 
-fn file(
-    fields: &mut Fields<'_>,
-    version: Version,
-    title: &str,
-    budget: &mut Budget,
-) -> Result<NodeKind> {
-    let contents = fields.object("contents", |contents| source(contents, title, budget))?;
+fn file(fields: &mut Fields<'_>, version: Version, budget: &mut Budget) -> NodeKind {
+    let contents = fields.object("contents", |contents| source(contents, budget));
     let mut file = File {
         contents,
         append: Vec::new(),
-        overwrite: fields.flag("overwrite")?,
+        overwrite: fields.flag("overwrite"),
     };
 
     if version.is_2() {
         // Here a file without a source is empty, and `append` is a flag on the contents.
         let contents = file.contents.take().unwrap_or(Source::Inline(Bytes::new()));
-        if fields.flag("append")? == Some(true) {
+        if fields.flag("append") == Some(true) {
             file.append.push(contents);
             file.overwrite = Some(false);
         } else {
             file.contents = Some(contents);
         }
     } else {
-        let sources = fields.list("append", |item| source(item, title, budget))?;
-        file.append = sources.into_iter().flatten().collect();
+        file.append = fields.list("append", |item| source(item, budget));
     }
 
-    Ok(NodeKind::File(file))
+    NodeKind::File(file)
 }
 
-fn link(fields: &mut Fields<'_>) -> Result<NodeKind> {
-    let target = fields.non_empty("target")?;
+fn link(fields: &mut Fields<'_>) -> NodeKind {
+    let target = fields.non_empty("target");
 
     if let Some(target) = target
         && (target.contains(char::is_control) || target.len() > MAX_PATH_BYTES)
@@ -201,24 +192,24 @@ fn link(fields: &mut Fields<'_>) -> Result<NodeKind> {
         let shown = clip(target, 200);
         let problem =
             format!("{shown:?} holds a control character or exceeds {MAX_PATH_BYTES} bytes");
-        return Err(fields.error("target", problem));
+        fields.refuse("target", problem);
     }
 
-    Ok(NodeKind::Link(Link {
+    NodeKind::Link(Link {
         target: target.map(str::to_owned),
-        hard: fields.flag("hard")?,
-    }))
+        hard: fields.flag("hard"),
+    })
 }
 
 /// An ID wins over a name.
-fn owner(fields: &mut Fields<'_>) -> Result<Option<Owner>> {
-    let id = fields.number("id")?;
-    let name = fields.non_empty("name")?;
+fn owner(fields: &mut Fields<'_>) -> Option<Owner> {
+    let id = fields.number("id");
+    let name = fields.non_empty("name");
 
-    Ok(match (id, name) {
+    match (id, name) {
         (Some(id), _) => Some(Owner::Id(id)),
         (None, Some("root")) => Some(Owner::Id(0)),
         (None, Some(name)) => Some(Owner::Name(name.to_owned())),
         (None, None) => None,
-    })
+    }
 }

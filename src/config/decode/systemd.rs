@@ -6,14 +6,17 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 
-use super::fields::Fields;
+use super::duplicate;
 use super::version::Version;
 use crate::config::budget::Budget;
+use crate::config::fields::Fields;
 use crate::config::paths::{self, UNIT_DIRECTORY};
 
 #[derive(Clone, Debug, Default)]
 pub struct Unit {
     pub name: String,
+    /// Where its config has it, for messages.
+    pub pointer: String,
     pub contents: Option<String>,
     pub enabled: Option<bool>,
     pub mask: Option<bool>,
@@ -51,14 +54,14 @@ impl Unit {
     }
 }
 
-pub fn units(section: &mut Fields<'_>, version: Version, budget: &mut Budget) -> Result<Vec<Unit>> {
-    let units = section.list("units", |fields| unit(fields, version, budget))?;
+pub fn units(section: &mut Fields<'_>, version: Version, budget: &mut Budget) -> Vec<Unit> {
+    let units = section.list("units", |fields| unit(fields, version, budget));
 
     if version.is_2() {
-        return Ok(join_duplicates(units));
+        return join_duplicates(units);
     }
 
-    Ok(units)
+    units
 }
 
 /// In spec 2.2 the last unit of a name wins, with the drop-ins of all.
@@ -76,21 +79,22 @@ fn join_duplicates(units: Vec<Unit>) -> Vec<Unit> {
     by_name.into_values().collect()
 }
 
-fn unit(fields: &mut Fields<'_>, version: Version, budget: &mut Budget) -> Result<Unit> {
+fn unit(fields: &mut Fields<'_>, version: Version, budget: &mut Budget) -> Option<Unit> {
     let mut unit = Unit {
         name: fields.required("name")?.to_owned(),
+        pointer: fields.pointer(),
         ..Unit::default()
     };
-    check_name(&unit).map_err(|error| fields.error("name", error))?;
+    fields.check("name", check_name(&unit))?;
     fields.set_name(&unit.name);
 
-    unit.contents = contents(fields, version, budget)?;
-    unit.enabled = fields.flag("enabled")?;
-    unit.mask = fields.flag("mask")?;
+    unit.contents = contents(fields, version, budget);
+    unit.enabled = fields.flag("enabled");
+    unit.mask = fields.flag("mask");
 
     // Spec 2.2 also has the older `enable`. There and in `mask`, false is the same as unset.
     if version.is_2() {
-        let enable = fields.flag("enable")?;
+        let enable = fields.flag("enable");
         if unit.enabled.is_none() && enable == Some(true) {
             unit.enabled = Some(true);
         }
@@ -101,9 +105,9 @@ fn unit(fields: &mut Fields<'_>, version: Version, budget: &mut Budget) -> Resul
 
     fields.list("dropins", |dropin| {
         add_dropin(&mut unit, dropin, version, budget)
-    })?;
+    });
 
-    Ok(unit)
+    Some(unit)
 }
 
 fn check_name(unit: &Unit) -> Result<()> {
@@ -118,38 +122,31 @@ fn add_dropin(
     dropin: &mut Fields<'_>,
     version: Version,
     budget: &mut Budget,
-) -> Result<()> {
+) -> Option<()> {
     let name = dropin.required("name")?;
     if name.contains('/') || !name.ends_with(".conf") {
         let problem = format!("{name:?} is no drop-in's name; end it in .conf, without slashes");
-        return Err(dropin.error("name", problem));
+        dropin.refuse("name", problem);
+        return None;
     }
-    paths::clean(&unit.dropin_path(name)).map_err(|error| dropin.error("name", error))?;
+    dropin.check("name", paths::clean(&unit.dropin_path(name)))?;
 
-    let contents = contents(dropin, version, budget)?;
+    let contents = contents(dropin, version, budget);
     if unit.dropins.contains_key(name) && !version.is_2() {
-        return Err(dropin.duplicate("name", name));
+        dropin.refuse("name", duplicate(name));
     }
     unit.dropins.insert(name.to_owned(), contents);
 
-    Ok(())
+    Some(())
 }
 
-fn contents(
-    fields: &mut Fields<'_>,
-    version: Version,
-    budget: &mut Budget,
-) -> Result<Option<String>> {
-    let Some(text) = fields.text("contents")? else {
-        return Ok(None);
-    };
-    if version.is_2() && text.is_empty() {
-        return Ok(None);
+fn contents(fields: &mut Fields<'_>, version: Version, budget: &mut Budget) -> Option<String> {
+    let text = fields.text("contents")?;
+    if budget.is_exceeded() || (version.is_2() && text.is_empty()) {
+        return None;
     }
 
-    budget
-        .spend(text.len())
-        .map_err(|error| fields.error("contents", error))?;
+    fields.check("contents", budget.spend(text.len()))?;
 
-    Ok(Some(text.to_owned()))
+    Some(text.to_owned())
 }

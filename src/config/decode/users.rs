@@ -4,8 +4,8 @@
 
 use anyhow::{Result, ensure};
 
-use super::fields::Fields;
 use super::version::Version;
+use crate::config::fields::Fields;
 
 /// What Ignition can say of an account, and only a first boot acts on.
 const ACCOUNT_FIELDS: [&str; 12] = [
@@ -26,6 +26,8 @@ const ACCOUNT_FIELDS: [&str; 12] = [
 #[derive(Clone, Debug)]
 pub struct User {
     pub name: String,
+    /// Where its config has it, for messages.
+    pub pointer: String,
     pub ssh_keys: Vec<String>,
     /// Whether the config has a list of keys, be it empty.
     pub lists_keys: bool,
@@ -33,7 +35,7 @@ pub struct User {
     pub password_hash: Option<String>,
 }
 
-pub fn users(passwd: &mut Fields<'_>, version: Version) -> Result<Vec<User>> {
+pub fn users(passwd: &mut Fields<'_>, version: Version) -> Vec<User> {
     passwd.warn_if_given(
         &["groups"],
         "not applied, since an image cannot change a node's accounts; use a sysusers.d file",
@@ -42,9 +44,9 @@ pub fn users(passwd: &mut Fields<'_>, version: Version) -> Result<Vec<User>> {
     passwd.list("users", |fields| user(fields, version))
 }
 
-fn user(fields: &mut Fields<'_>, version: Version) -> Result<User> {
+fn user(fields: &mut Fields<'_>, version: Version) -> Option<User> {
     let name = fields.required("name")?;
-    check_name(name, version).map_err(|error| fields.error("name", error))?;
+    fields.check("name", check_name(name, version));
     fields.set_name(name);
 
     fields.warn_if_given(
@@ -52,11 +54,12 @@ fn user(fields: &mut Fields<'_>, version: Version) -> Result<User> {
         "not applied: laminate sets only SSH keys and passwords; use a sysusers.d file",
     );
 
-    Ok(User {
+    Some(User {
         name: name.to_owned(),
-        password_hash: password_hash(fields)?,
+        pointer: fields.pointer(),
+        password_hash: password_hash(fields),
         lists_keys: fields.is_list("sshAuthorizedKeys"),
-        ssh_keys: ssh_keys(fields)?,
+        ssh_keys: ssh_keys(fields),
     })
 }
 
@@ -75,22 +78,20 @@ fn check_name(name: &str, version: Version) -> Result<()> {
     Ok(())
 }
 
-fn password_hash(fields: &mut Fields<'_>) -> Result<Option<String>> {
-    let Some(hash) = fields.text("passwordHash")?.map(str::trim) else {
-        return Ok(None);
-    };
+fn password_hash(fields: &mut Fields<'_>) -> Option<String> {
+    let hash = fields.text("passwordHash")?.trim();
 
     if hash.contains(|c: char| c == ':' || c.is_control()) {
         let problem = "it holds a colon or a line break; make it with `openssl passwd -6`";
-        return Err(fields.error("passwordHash", problem));
+        fields.refuse("passwordHash", problem);
     }
 
-    Ok(Some(hash.to_owned()))
+    Some(hash.to_owned())
 }
 
 /// An item may hold several keys, one on each line.
-fn ssh_keys(fields: &mut Fields<'_>) -> Result<Vec<String>> {
-    let items = fields.texts("sshAuthorizedKeys")?;
+fn ssh_keys(fields: &mut Fields<'_>) -> Vec<String> {
+    let items = fields.texts("sshAuthorizedKeys");
 
     let mut keys = Vec::new();
     for line in items.into_iter().flat_map(str::lines) {
@@ -100,5 +101,5 @@ fn ssh_keys(fields: &mut Fields<'_>) -> Result<Vec<String>> {
         }
     }
 
-    Ok(keys)
+    keys
 }

@@ -12,6 +12,7 @@ pub enum Version {
     V3_3,
     V3_4,
     V3_5,
+    V3_6,
 }
 
 impl Version {
@@ -24,8 +25,9 @@ impl Version {
             "3.3.0" => Ok(Self::V3_3),
             "3.4.0" => Ok(Self::V3_4),
             "3.5.0" => Ok(Self::V3_5),
-            "" => bail!("it is missing; set it to 3.4.0, or to 2.2.0 or any of 3.0.0 to 3.5.0"),
-            _ => bail!("{text:?} is not supported; use 2.2.0, or one of 3.0.0 to 3.5.0"),
+            "3.6.0" => Ok(Self::V3_6),
+            "" => bail!("it is missing; set it to 3.4.0, or to 2.2.0 or any of 3.0.0 to 3.6.0"),
+            _ => bail!("{text:?} is not supported; use 2.2.0, or one of 3.0.0 to 3.6.0"),
         }
     }
 

@@ -1,24 +1,39 @@
 //! Reads the Kubernetes objects in a YAML or JSON file, as kubectl reads them.
 //!
-//! This is the first step for configs that come from files. Those in a cluster skip it.
+//! `files` then tells what each object is. Configs in a cluster skip both steps.
 
-mod encoding;
-mod machine_config;
+pub mod encoding;
 mod node_count;
+mod position;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 use serde_json::{Deserializer, Value};
 use serde_saphyr::options::DuplicateKeyPolicy;
 
-pub use self::machine_config::input;
+pub use self::position::{Position, pointer_to};
 
 pub const MAX_BYTES: usize = 64 << 20;
 /// Mappings, lists, keys and scalars, each of which takes far more room in memory than as text.
 const MAX_NODES: usize = 2_000_000;
 const MAX_DOCUMENTS: usize = 50_000;
 
+/// What a file holds.
+pub struct Documents {
+    /// With `List`s opened.
+    pub objects: Vec<(Position, Value)>,
+    /// The line and name of the first key that a YAML mapping has twice. The later value is kept.
+    pub repeated_key: Option<(u64, String)>,
+}
+
 /// The objects in YAML or JSON, with `List`s opened.
 pub fn parse(bytes: &[u8]) -> Result<Vec<Value>> {
+    let objects = read("", bytes)?.objects;
+
+    Ok(objects.into_iter().map(|(_, object)| object).collect())
+}
+
+/// `file` is the name that positions show. Errors do not have it.
+pub fn read(file: &str, bytes: &[u8]) -> Result<Documents> {
     ensure!(
         bytes.len() <= MAX_BYTES,
         "it is larger than the limit of {} MiB; split it",
@@ -26,17 +41,23 @@ pub fn parse(bytes: &[u8]) -> Result<Vec<Value>> {
     );
 
     let text = encoding::decode(bytes)?;
+    let mut repeated_key = None;
     let documents = match json(&text)? {
         Some(documents) => documents,
-        None => yaml(&text)?,
+        None => yaml(&text, &mut repeated_key)?,
     };
 
+    let whole = Position::of_file(file, text);
     let mut objects = Vec::new();
     for (index, document) in documents.into_iter().enumerate() {
-        add_objects(document, &mut objects).with_context(|| format!("document {}", index + 1))?;
+        add_objects(whole.join(&format!("/{index}")), document, &mut objects)
+            .map_err(|error| anyhow!("document {}: {error}", index + 1))?;
     }
 
-    Ok(objects)
+    Ok(Documents {
+        objects,
+        repeated_key,
+    })
 }
 
 pub fn kind(object: &Value) -> &str {
@@ -61,10 +82,26 @@ fn json(text: &str) -> Result<Option<Vec<Value>>> {
     Ok(documents.ok())
 }
 
-fn yaml(text: &str) -> Result<Vec<Value>> {
+fn yaml(text: &str, repeated_key: &mut Option<(u64, String)>) -> Result<Vec<Value>> {
+    let parse = |policy| {
+        serde_saphyr::from_str_multiple_with_options(text, yaml_options(policy)).map_err(Box::new)
+    };
+
+    let mut documents = parse(DuplicateKeyPolicy::Error);
+    if let Err(error) = &documents
+        && let serde_saphyr::Error::DuplicateMappingKey { key, location } = error.as_ref()
+    {
+        *repeated_key = Some((location.line(), key.clone().unwrap_or_default()));
+        documents = parse(DuplicateKeyPolicy::LastWins);
+    }
+
+    documents.map_err(|error| anyhow!("not valid YAML: {error}"))
+}
+
+fn yaml_options(duplicate_keys: DuplicateKeyPolicy) -> serde_saphyr::Options {
     let mut options = serde_saphyr::Options::default();
     options.legacy_octal_numbers = true;
-    options.duplicate_keys = DuplicateKeyPolicy::LastWins;
+    options.duplicate_keys = duplicate_keys;
     // A snippet could quote a secret.
     options.with_snippet = false;
 
@@ -76,27 +113,34 @@ fn yaml(text: &str) -> Result<Vec<Value>> {
         budget.enforce_alias_anchor_ratio = false;
     }
 
-    serde_saphyr::from_str_multiple_with_options(text, options)
-        .map_err(|error| anyhow!("not valid YAML: {error}"))
+    options
 }
 
-fn add_objects(document: Value, objects: &mut Vec<Value>) -> Result<()> {
-    let items = match document {
+fn add_objects(
+    position: Position,
+    document: Value,
+    objects: &mut Vec<(Position, Value)>,
+) -> Result<()> {
+    let (position, items) = match document {
         Value::Null => return Ok(()),
-        Value::Array(items) => items,
-        Value::Object(_) if kind(&document).ends_with("List") => list_items(document),
+        Value::Array(items) => (position, items),
+        Value::Object(_) if is_list(&document) => (position.join("/items"), list_items(document)),
         Value::Object(_) => {
-            objects.push(document);
+            objects.push((position, document));
             return Ok(());
         }
         _ => bail!("it is a single value, not a Kubernetes object"),
     };
 
-    for item in items {
-        add_objects(item, objects)?;
+    for (index, item) in items.into_iter().enumerate() {
+        add_objects(position.join(&format!("/{index}")), item, objects)?;
     }
 
     Ok(())
+}
+
+fn is_list(object: &Value) -> bool {
+    kind(object).ends_with("List")
 }
 
 /// The API server leaves the kind off the items of a typed list, so this puts it back.

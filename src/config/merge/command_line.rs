@@ -5,6 +5,7 @@
 
 use anyhow::{Result, bail};
 
+use crate::config::input::Title;
 use crate::config::kernel_arguments;
 
 /// x86 keeps 2,048 bytes of a command line. ostree's own argument, without which no node boots,
@@ -18,13 +19,13 @@ pub struct CommandLine {
     /// One argument each, in merge order.
     pub arguments: Vec<String>,
     /// The config that adds the most, which messages name.
-    largest_title: String,
+    largest_title: Title,
     largest_bytes: usize,
 }
 
 impl CommandLine {
     /// `entries` are as the config wrote them, and each may hold several arguments.
-    pub fn add(&mut self, title: &str, entries: &[String]) {
+    pub fn add(&mut self, title: &Title, entries: &[String]) {
         let arguments: Vec<String> = entries
             .iter()
             .flat_map(|entry| kernel_arguments::split(entry))
@@ -32,7 +33,7 @@ impl CommandLine {
 
         let bytes = length(&arguments);
         if bytes > self.largest_bytes {
-            self.largest_title = title.to_owned();
+            self.largest_title = title.clone();
             self.largest_bytes = bytes;
         }
 

@@ -12,12 +12,13 @@ mod tree;
 use std::collections::{BTreeMap, BTreeSet};
 use std::mem::take;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 
 use self::command_line::CommandLine;
 use self::suppliers::Suppliers;
 use super::budget::{Budget, MAX_PATHS};
 use super::decode::{Machine, Node, Spec, Unit, User};
+use super::errors::Errors;
 use super::rendered::{Password, Rendered};
 use super::rendering::{Rendering, SSH_KEYS, UnitSwitches, Written};
 use super::source::Fetched;
@@ -34,6 +35,7 @@ struct Merger {
     written: Written,
     /// The users whose keys some config lists.
     with_key_list: BTreeSet<String>,
+    errors: Errors,
     warnings: Vec<String>,
 }
 
@@ -49,10 +51,13 @@ pub fn merge(specs: Vec<Spec>, fetched: &Fetched, mut budget: Budget) -> Result<
         "the configs declare {paths} paths, and the limit is {MAX_PATHS}"
     );
 
-    merger.render_nodes(fetched, &mut budget)?;
+    merger.render_nodes(fetched, &mut budget);
     merger.render_units();
-    tree::check(&merger.rendered, &merger.suppliers, &mut budget)?;
-    merger.render_machine()?;
+    merger.check_tree(&mut budget);
+    if let Err(error) = merger.render_machine() {
+        merger.errors.add(format!("{error:#}"));
+    }
+    take(&mut merger.errors).into_result()?;
 
     Ok(merger.finish())
 }
@@ -78,7 +83,7 @@ impl Merger {
     }
 
     fn add_node(&mut self, node: Node) {
-        self.suppliers.add(node.path.clone());
+        self.suppliers.add(node.path.clone(), &node.pointer);
 
         let merged = match self.nodes.remove(&node.path) {
             Some(earlier) => overlay::node(earlier, node),
@@ -89,10 +94,10 @@ impl Merger {
 
     fn add_unit(&mut self, unit: Unit) {
         for dropin in unit.dropins.keys() {
-            self.suppliers.add(unit.dropin_path(dropin));
+            self.suppliers.add(unit.dropin_path(dropin), &unit.pointer);
         }
         if unit.contents.is_some() || unit.enabled.is_some() || unit.mask.is_some() {
-            self.suppliers.add(unit.path());
+            self.suppliers.add(unit.path(), &unit.pointer);
         }
 
         let earlier = self.units.remove(&unit.name).unwrap_or_default();
@@ -102,7 +107,7 @@ impl Merger {
 
     fn add_user(&mut self, user: User) {
         if !user.ssh_keys.is_empty() {
-            self.suppliers.add(SSH_KEYS.to_owned());
+            self.suppliers.add(SSH_KEYS.to_owned(), &user.pointer);
         }
 
         if user.lists_keys {
@@ -139,18 +144,32 @@ impl Merger {
         }
     }
 
-    fn render_nodes(&mut self, fetched: &Fetched, budget: &mut Budget) -> Result<()> {
+    fn render_nodes(&mut self, fetched: &Fetched, budget: &mut Budget) {
         for (path, node) in take(&mut self.nodes) {
-            let entry = entries::of_node(node, fetched, budget)
-                .with_context(|| self.suppliers.blame(&path))?;
+            if budget.is_exceeded() || self.errors.is_full() {
+                break;
+            }
+
+            let entry = match entries::of_node(node, fetched, budget) {
+                Ok(entry) => entry,
+                Err(error) => {
+                    let place = self.suppliers.blame(&path);
+                    self.errors.add(format!("{place}: {error:#}"));
+                    continue;
+                }
+            };
 
             for problem in entries::warnings(&path, &entry) {
                 self.warn(&path, &problem);
             }
             self.rendered.entries.insert(path, entry);
         }
+    }
 
-        Ok(())
+    fn check_tree(&mut self, budget: &mut Budget) {
+        if let Err(errors) = tree::check(&self.rendered, &self.suppliers, budget) {
+            self.errors.add_all(errors);
+        }
     }
 
     fn render_units(&mut self) {

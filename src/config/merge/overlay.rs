@@ -15,6 +15,7 @@ pub fn node(earlier: Node, later: Node) -> Node {
 
     Node {
         path: later.path,
+        pointer: later.pointer,
         kind,
         mode: later.mode.or(earlier.mode),
         user: later.user.or(earlier.user),
@@ -31,6 +32,7 @@ pub fn unit(earlier: Unit, later: Unit) -> Unit {
 
     Unit {
         name: later.name,
+        pointer: later.pointer,
         contents: later.contents.or(earlier.contents),
         enabled: later.enabled.or(earlier.enabled),
         mask: later.mask.or(earlier.mask),

@@ -2,32 +2,42 @@
 
 use std::collections::BTreeMap;
 
+use crate::config::input::Title;
+
 #[derive(Default)]
 pub struct Suppliers {
     /// In merge order.
     configs: Vec<Config>,
+    by_path: BTreeMap<String, Mentions>,
+}
+
+#[derive(Default)]
+struct Mentions {
     /// Indices into `configs`.
-    by_path: BTreeMap<String, Vec<usize>>,
+    indices: Vec<usize>,
+    /// Where the last of them has it.
+    pointer: String,
 }
 
 struct Config {
     name: String,
-    title: String,
+    title: Title,
 }
 
 impl Suppliers {
     /// The paths that are added from now on are this config's.
-    pub fn start_config(&mut self, name: String, title: String) {
+    pub fn start_config(&mut self, name: String, title: Title) {
         self.configs.push(Config { name, title });
     }
 
-    pub fn add(&mut self, path: String) {
+    pub fn add(&mut self, path: String, pointer: &str) {
         let current = self.configs.len() - 1;
-        let indices = self.by_path.entry(path).or_default();
+        let mentions = self.by_path.entry(path).or_default();
 
-        if indices.last() != Some(&current) {
-            indices.push(current);
+        if mentions.indices.last() != Some(&current) {
+            mentions.indices.push(current);
         }
+        pointer.clone_into(&mut mentions.pointer);
     }
 
     pub fn path_count(&self) -> usize {
@@ -36,10 +46,13 @@ impl Suppliers {
 
     /// The start of a message about `path`: the last config that names it, and the path.
     pub fn blame(&self, path: &str) -> String {
-        match self.by_path.get(path).and_then(|indices| indices.last()) {
-            Some(&last) => format!("{}: {path}", self.configs[last].title),
-            None => path.to_owned(),
+        if let Some(Mentions { indices, pointer }) = self.by_path.get(path)
+            && let Some(&last) = indices.last()
+        {
+            return format!("{}: {path}", self.configs[last].title.at(pointer));
         }
+
+        path.to_owned()
     }
 
     pub fn config_names(&self) -> Vec<String> {
@@ -51,7 +64,7 @@ impl Suppliers {
 
     pub fn into_names_by_path(self) -> BTreeMap<String, Vec<String>> {
         let mut by_path = BTreeMap::new();
-        for (path, indices) in self.by_path {
+        for (path, Mentions { indices, .. }) in self.by_path {
             let names = indices
                 .iter()
                 .map(|&index| self.configs[index].name.clone());

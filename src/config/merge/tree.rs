@@ -3,19 +3,26 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 
 use super::suppliers::Suppliers;
 use crate::api::clip;
 use crate::config::budget::{Budget, PathBudget};
+use crate::config::errors::Errors;
 use crate::config::paths;
 use crate::config::rendered::{Kind, Rendered};
 
-pub fn check(rendered: &Rendered, suppliers: &Suppliers, budget: &mut Budget) -> Result<()> {
-    count_paths(rendered, suppliers)?;
+pub fn check(
+    rendered: &Rendered,
+    suppliers: &Suppliers,
+    budget: &mut Budget,
+) -> Result<(), Errors> {
+    let alone = |error| Errors::from(format!("{error:#}"));
+
+    count_paths(rendered, suppliers).map_err(alone)?;
     check_nesting(rendered, suppliers)?;
 
-    count_hard_links(rendered, suppliers, budget)
+    count_hard_links(rendered, suppliers, budget).map_err(alone)
 }
 
 fn count_paths(rendered: &Rendered, suppliers: &Suppliers) -> Result<()> {
@@ -58,21 +65,27 @@ fn count_hard_links(rendered: &Rendered, suppliers: &Suppliers, budget: &mut Bud
 }
 
 /// Nothing may lie beneath a file, and no link may lead to itself.
-fn check_nesting(rendered: &Rendered, suppliers: &Suppliers) -> Result<()> {
+fn check_nesting(rendered: &Rendered, suppliers: &Suppliers) -> Result<(), Errors> {
+    let mut errors = Errors::default();
+
     for (path, entry) in &rendered.entries {
-        if let Some(file) = paths::ancestors(path).find(|above| is_file(rendered, above)) {
-            bail!(
-                "{}: it lies beneath {file}, which is declared as a file; move one of them",
-                suppliers.blame(path)
-            );
+        if errors.is_full() {
+            break;
         }
 
-        if matches!(entry.kind, Kind::Link(_)) {
-            resolve(rendered, path).with_context(|| suppliers.blame(path))?;
+        if let Some(file) = paths::ancestors(path).find(|above| is_file(rendered, above)) {
+            errors.add(format!(
+                "{}: it lies beneath {file}, which is declared as a file; move one of them",
+                suppliers.blame(path)
+            ));
+        } else if matches!(entry.kind, Kind::Link(_))
+            && let Err(error) = resolve(rendered, path)
+        {
+            errors.add(format!("{}: {error:#}", suppliers.blame(path)));
         }
     }
 
-    Ok(())
+    errors.into_result()
 }
 
 /// Where `path` leads by the declared links alone.

@@ -2,8 +2,8 @@
 
 use serde_json::json;
 
-use super::{file, files, hard_links, input, links, refusal, render};
-use crate::config::Input;
+use super::{file, files, gzip, gzip_contents, hard_links, input, links, refusal, render};
+use crate::config::{Errors, Input};
 
 fn one_mib_at(path: &str) -> Input {
     files("file", json!([file(path, &"a".repeat(1 << 20))]))
@@ -37,6 +37,27 @@ fn a_hard_link_counts_through_other_links() {
     ]);
 
     assert!(error.contains("/etc/link-0254: a hard link"), "{error}");
+}
+
+fn count_errors(inputs: &[Input]) -> usize {
+    let errors: Errors = render(inputs).unwrap_err().downcast().unwrap();
+
+    errors.messages().len()
+}
+
+#[test]
+fn reading_stops_at_a_hundred_errors() {
+    let nameless = files("a", json!(vec![json!({}); 70]));
+
+    assert_eq!(count_errors(&[nameless.clone(), nameless]), 100);
+}
+
+#[test]
+fn nothing_is_decompressed_once_the_total_is_exceeded() {
+    let bomb = gzip_contents(&gzip(&vec![0; 1 << 20]).repeat(65));
+    let bombs = (0..50).map(|index| json!({"path": format!("/etc/{index}"), "contents": bomb}));
+
+    assert_eq!(count_errors(&[files("a", bombs.collect())]), 4);
 }
 
 #[test]

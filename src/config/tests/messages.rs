@@ -108,9 +108,9 @@ fn bad_unit_names_are_refused() {
 
 #[test]
 fn an_unknown_ignition_version_is_refused() {
-    let config = versioned("bad", "3.6.0", json!({}));
+    let config = versioned("bad", "3.7.0", json!({}));
 
-    assert_refused(config, "version: \"3.6.0\" is not supported");
+    assert_refused(config, "version: \"3.7.0\" is not supported");
 }
 
 #[test]
@@ -157,11 +157,43 @@ fn nothing_is_dropped_in_silence() {
 }
 
 #[test]
+fn special_bits_apply_from_3_4_and_are_warned_about_before_3_6() {
+    for (version, warnings) in [("3.4.0", 1), ("3.5.0", 1), ("3.6.0", 0)] {
+        let directory = json!({"path": "/var/a", "mode": 0o1777});
+        let config = versioned(
+            "a",
+            version,
+            json!({"storage": {"directories": [directory]}}),
+        );
+
+        let rendering = render(&[config]).unwrap();
+
+        assert_eq!(rendering.rendered.entries["/var/a"].mode, Some(0o1777));
+        assert_eq!(rendering.warnings.len(), warnings, "{version}");
+        for warning in rendering.warnings {
+            assert!(warning.contains("Ignition itself drops"), "{warning}");
+        }
+    }
+}
+
+#[test]
+fn a_status_has_the_first_error_and_counts_the_others() {
+    let error = refusal(&[files("a", json!([{"path": "b", "mode": 644}, {}]))]);
+
+    assert_eq!(
+        error,
+        "MachineConfig a: spec.config.storage.files[0].path: \"b\" is relative; start it with / \
+         (`laminate render` lists 2 more errors)"
+    );
+}
+
+#[test]
 fn special_bits_typed_as_decimal_are_warned_about() {
     let count_warnings = |mode: u32| {
         let mut file = file("/etc/a", "a");
         file["mode"] = json!(mode);
-        render(&[files("a", json!([file]))]).unwrap().warnings.len()
+        let config = versioned("a", "3.6.0", json!({"storage": {"files": [file]}}));
+        render(&[config]).unwrap().warnings.len()
     };
 
     for decimal in [1777, 2644, 2700, 1750] {

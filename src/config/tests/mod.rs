@@ -1,11 +1,13 @@
 //! Tests of rendering as a whole, and the helpers with which other modules' tests make configs.
 
+mod butane;
+mod includes;
 mod limits;
 mod merging;
 mod messages;
+mod reading;
 mod spelling;
 
-use std::collections::BTreeMap;
 use std::io::Write;
 
 use anyhow::Result;
@@ -30,10 +32,8 @@ pub fn seeded(cases: u32) -> Config {
 pub fn input(name: &str, spec: Value) -> Input {
     Input {
         name: name.into(),
-        origin: None,
-        labels: BTreeMap::new(),
         spec,
-        strays: Vec::new(),
+        ..Input::default()
     }
 }
 

@@ -4,10 +4,11 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Result, bail};
 use serde_json::Value;
 
-use crate::config::input::Input;
+use crate::config::documents::pointer_to;
+use crate::config::errors::Errors;
+use crate::config::input::{Input, Origin};
 
 const TOP_LEVEL_FIELDS: [&str; 5] = ["apiVersion", "kind", "metadata", "spec", "status"];
 /// `spec` itself is here to catch it in another case.
@@ -21,53 +22,53 @@ const SPEC_FIELDS: [&str; 7] = [
     "osImageURL",
 ];
 
-/// A MachineConfig as an input. One without a name gets `fallback`.
-pub fn input(mut object: Value, origin: &str, fallback: &str) -> Result<Input> {
-    let name = name(&object)?.unwrap_or(fallback).to_owned();
-    let labels = labels(&object);
-    let strays = unknown_fields(&object);
+/// The name is empty if the object has none.
+pub fn input(mut object: Value, mut origin: Origin) -> (Input, Errors) {
     let spec = object["spec"].take();
+    let metadata = &object["metadata"];
+    let strays = unknown_fields(&object);
+    origin.annotations = texts(&metadata["annotations"]);
 
-    if let Some(stray) = strays.iter().find(|field| is_misplaced(field, &spec)) {
-        bail!(
-            "MachineConfig {name}: {stray} is not a top-level field; \
-             check its spelling, or indent it under spec"
-        );
-    }
-
-    Ok(Input {
-        name,
-        origin: Some(origin.to_owned()),
-        labels,
-        spec,
-        strays,
-    })
-}
-
-fn name(object: &Value) -> Result<Option<&str>> {
-    match object.pointer("/metadata/name") {
-        None | Some(Value::Null) => Ok(None),
-        Some(Value::String(name)) if name.is_empty() => Ok(None),
-        Some(Value::String(name)) => Ok(Some(name)),
-        Some(other) => bail!("metadata.name is {other}, not a string; put it in quotes"),
-    }
-}
-
-fn labels(object: &Value) -> BTreeMap<String, String> {
-    let Some(Value::Object(given)) = object.pointer("/metadata/labels") else {
-        return BTreeMap::new();
+    let mut errors = Errors::default();
+    let mut refuse = |pointer: &str, problem: String| {
+        errors.add(format!("{}: {problem}", origin.position.join(pointer)));
     };
 
-    let mut labels = BTreeMap::new();
-    for (key, value) in given {
+    let name = &metadata["name"];
+    if !name.is_null() && !name.is_string() {
+        let problem = format!("metadata.name is {name}, not a string; put it in quotes");
+        refuse("/metadata/name", problem);
+    }
+    for stray in strays.iter().filter(|field| is_misplaced(field, &spec)) {
+        let problem = format!(
+            "{stray} is not a top-level field of a MachineConfig; \
+             check its spelling, or indent it under spec"
+        );
+        refuse(&pointer_to("", stray), problem);
+    }
+
+    let input = Input {
+        name: name.as_str().unwrap_or_default().to_owned(),
+        origin: Some(origin),
+        labels: texts(&metadata["labels"]),
+        spec,
+        strays,
+    };
+    (input, errors)
+}
+
+/// A mapping's values as text.
+fn texts(mapping: &Value) -> BTreeMap<String, String> {
+    let mut texts = BTreeMap::new();
+    for (key, value) in mapping.as_object().into_iter().flatten() {
         let text = match value {
             Value::String(text) => text.clone(),
             other => other.to_string(),
         };
-        labels.insert(key.clone(), text);
+        texts.insert(key.clone(), text);
     }
 
-    labels
+    texts
 }
 
 fn unknown_fields(object: &Value) -> Vec<String> {
