@@ -9,15 +9,12 @@ use serde_json::json;
 
 use super::offline::OfflineArgs;
 use super::output::OutputArgs;
-use super::transfers;
+use super::pools::ImageArgs;
 use crate::api::image_name::Name;
-use crate::build::append::cache::CacheArgs;
-use crate::build::append::{Appender, Recipe};
+use crate::build::append::Recipe;
 use crate::config::rendered::Rendered;
 use crate::config::secrets::{self, Patterns};
 use crate::image::bootable::NO_KERNEL;
-use crate::registry::Registry;
-use crate::registry::access::{Access, AccessArgs};
 
 const EXAMPLES: &str = "\
 Example:
@@ -42,9 +39,7 @@ pub struct Args {
     #[command(flatten)]
     output: OutputArgs,
     #[command(flatten)]
-    cache: CacheArgs,
-    #[command(flatten)]
-    access: AccessArgs,
+    images: ImageArgs,
 }
 
 pub async fn run(args: Args) -> Result<ExitCode> {
@@ -55,7 +50,7 @@ pub async fn run(args: Args) -> Result<ExitCode> {
         "--tag: {tag} names a digest, which only the build can tell; give a tag"
     );
     let secret_paths = Patterns::new(&args.secret_path).context("--secret-path")?;
-    let appender = appender(&args)?;
+    let appender = args.images.offline_appender()?;
 
     // The base is looked up while the files are read.
     let registry = appender.registry.clone();
@@ -101,14 +96,6 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     });
     args.output.report(&report, || format!("{image}\n"))?;
     Ok(ExitCode::SUCCESS)
-}
-
-fn appender(args: &Args) -> Result<Appender> {
-    let mut access = Access::default();
-    args.access.add_to(&mut access)?;
-
-    let registry = Registry::new(access, transfers::progress());
-    Ok(Appender::new(registry, args.cache.open()))
 }
 
 /// A warning for each field that a config layer cannot carry.

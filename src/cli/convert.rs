@@ -13,7 +13,8 @@ use super::input::ReadArgs;
 use super::offline::{self, DEFAULT_POOL};
 use super::output::{self, Format, OutputArgs};
 use crate::api::{machine_config, names, some_of};
-use crate::config::{self, Errors, Input, documents, files};
+use crate::config::files::{self, Other};
+use crate::config::{self, Errors, Input, documents};
 
 /// `kubectl apply` keeps a copy of the object in an annotation, and these have a limit.
 const MAX_APPLIED_BYTES: usize = 256 << 10;
@@ -139,11 +140,10 @@ fn size_warning(config: &Input, object: &Value) -> Option<String> {
 }
 
 /// That is no fault of the files, so it is no warning.
-fn name_what_is_left_out(others: &[Value]) {
-    let objects = others
-        .iter()
-        .filter(|other| !documents::kind(other).is_empty());
-    let titles: Vec<String> = objects.map(files::title).collect();
+fn name_what_is_left_out(others: &[Other]) {
+    let objects = others.iter().map(|other| &other.object);
+    let with_kind = objects.filter(|object| !documents::kind(object).is_empty());
+    let titles: Vec<String> = with_kind.map(files::title).collect();
 
     if !titles.is_empty() {
         let titles = some_of(&titles, 5);

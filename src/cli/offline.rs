@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 
 use super::input::ReadArgs;
 use crate::api::pool::{PoolSpec, selects};
@@ -86,8 +86,7 @@ pub fn keep_selected(given: &mut Objects, pool: &str) -> Result<()> {
 
     match given.find("MachineConfigPool", pool) {
         Some(object) => {
-            let spec: PoolSpec = serde_json::from_value(object["spec"].clone())
-                .with_context(|| format!("MachineConfigPool {pool}: spec"))?;
+            let spec: PoolSpec = object.spec()?;
             let selector = spec.machine_config_selector.as_ref();
             given
                 .configs
@@ -121,7 +120,7 @@ fn unlabelled_warnings(configs: &[Input], pool: &str) -> Vec<String> {
     warnings
 }
 
-fn same_name_warnings(configs: &[Input]) -> Vec<String> {
+pub fn same_name_warnings(configs: &[Input]) -> Vec<String> {
     let mut by_name: BTreeMap<&str, &Input> = BTreeMap::new();
     let mut warnings = Vec::new();
 

@@ -116,6 +116,13 @@ pub fn labelled_warning(line: &str) -> String {
     format!("{} {}", paint(BUSY, "warning:"), one_line(line))
 }
 
+/// Text for people as it would be written, without the styles from [`paint`].
+pub fn plain(text: &str) -> String {
+    let pieces = text.split(STYLE_MARK.as_str());
+
+    pieces.step_by(2).map(without_controls).collect()
+}
+
 /// Joins the lines of a report, so that none of them becomes two.
 pub fn lines(lines: &[String]) -> String {
     lines.iter().map(|line| one_line(line) + "\n").collect()

@@ -1,7 +1,7 @@
 //! `laminate plan`
 //!
 //! This lays the user's files over the cluster's objects, as `kubectl apply` would, and prints what
-//! `preview` makes of each pool that they touch.
+//! `preview` makes of each pool that they touch. With `--before`, `compare` makes the preview.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -15,14 +15,17 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
+use super::compare::{BeforeArgs, Comparison};
 use super::input::ReadArgs;
-use super::output::{self, OutputArgs, STRONG, paint};
+use super::markdown;
+use super::output::{self, Format};
 use super::pools::{self, ImageArgs, Pool, PoolArg};
 use super::preview::{Preview, Previewer, Proposal};
 use crate::api::layered_pool::{LayeredPool, LayeredPoolSpec};
 use crate::api::machine_config::{self, MachineConfig};
 use crate::api::pool::{MachineConfigPool, selects};
-use crate::api::{build, count, names, stream};
+use crate::api::revision::BuiltImage;
+use crate::api::{build, names, stream};
 use crate::build::builder::Builder;
 use crate::build::catalog::{Catalog, Kinds};
 use crate::build::render::input_of;
@@ -44,18 +47,19 @@ const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  laminate plan worker -f chrony.yaml\n  \
     laminate plan worker --delete 50-motd --detailed-exitcode\n  \
-    laminate plan worker --base registry.example.com/os/coreos:next")]
+    laminate plan worker --base registry.example.com/os/coreos:next\n  \
+    laminate plan worker --before main/configs -f configs -o markdown")]
 pub struct Args {
     #[command(flatten)]
     pool: PoolArg,
-    /// MachineConfigs to add or replace. A LayeredPool, pool or custom BuildConfig among them
+    /// Configs to add or replace. A LayeredPool, pool or custom BuildConfig among them
     /// counts too
     #[arg(short, long = "filename", value_name = "FILE", num_args = 1..)]
     files: Vec<PathBuf>,
     /// A MachineConfig to delete
     #[arg(long, value_name = "NAME")]
     delete: Vec<String>,
-    /// A base for POOL
+    /// A base for POOL. With --before, the base that both sides stand on
     #[arg(long, value_name = "REF")]
     base: Option<String>,
     /// Exit with 2 if anything would change, 0 if nothing would, and 1 on an error
@@ -64,9 +68,19 @@ pub struct Args {
     #[command(flatten)]
     read: ReadArgs,
     #[command(flatten)]
-    output: OutputArgs,
+    before: BeforeArgs,
+    /// Print for scripts, or for a pull request
+    #[arg(short, long, value_name = "FORMAT")]
+    output: Option<PlanFormat>,
     #[command(flatten)]
     images: ImageArgs,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum PlanFormat {
+    Json,
+    Yaml,
+    Markdown,
 }
 
 /// The cluster as it would be, with the user's files applied.
@@ -83,44 +97,77 @@ struct Proposed<'a> {
 }
 
 pub async fn run(args: Args, cluster: &ClusterArgs) -> Result<ExitCode> {
-    let given = args.read.read(&args.files, &args.pool.pool)?;
+    let (previews, warnings) = if args.before.before.is_empty() {
+        against_cluster(&args, cluster).await?
+    } else {
+        let preview = args.comparison().preview().await?;
+        let warnings = preview.warnings.clone();
+        (vec![preview], warnings)
+    };
+    args.read.warn(&warnings)?;
+
+    match args.output {
+        Some(PlanFormat::Json) => output::print_encoded(&Format::Json.encode(&previews)?)?,
+        Some(PlanFormat::Yaml) => output::print_encoded(&Format::Yaml.encode(&previews)?)?,
+        Some(PlanFormat::Markdown) => output::print(&markdown::report(&previews, &warnings))?,
+        None => {
+            let texts: Vec<String> = previews.iter().map(Preview::for_people).collect();
+            output::print(&texts.join("\n"))?;
+        }
+    }
+
+    if args.detailed_exitcode && previews.iter().any(|preview| preview.changed) {
+        return Ok(ExitCode::from(2));
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+impl Args {
+    fn comparison(&self) -> Comparison<'_> {
+        Comparison {
+            pool: &self.pool.pool,
+            before: &self.before,
+            after: &self.files,
+            read: &self.read,
+            base: self.base.as_deref(),
+            images: &self.images,
+        }
+    }
+}
+
+/// A preview of each pool that the files touch, and all warnings.
+async fn against_cluster(
+    args: &Args,
+    cluster: &ClusterArgs,
+) -> Result<(Vec<Preview>, Vec<String>)> {
+    let name = &args.pool.pool;
+    let given = args.read.read(&args.files, name)?;
     let has_object = !given.configs.is_empty() || !given.others.is_empty();
     ensure!(
         args.files.is_empty() || has_object,
         "the files hold no object"
     );
 
-    let cluster = args.pool.open(cluster).await?.cluster;
+    let cluster = match given.find("MachineConfigPool", name) {
+        Some(_) => cluster.connect().await?,
+        None => args.pool.open(cluster).await?.cluster,
+    };
     let (proposed, previewer) = tokio::try_join!(
-        Proposed::read(&args, &cluster, given),
-        previewer(&args, &cluster)
+        Proposed::read(args, &cluster, given),
+        previewer(args, &cluster)
     )?;
 
     let mut previews = Vec::new();
-    for pool in proposed
-        .pools
-        .iter()
-        .filter(|pool| proposed.is_previewed(pool))
-    {
-        previews.push(proposed.preview(&previewer, pool).await?);
-    }
-
     let mut warnings = proposed.warnings();
-    warnings.extend(previews.iter().flat_map(|preview| preview.warnings.clone()));
-    args.read.warn(&warnings)?;
-
-    args.output.report(&previews, || {
-        previews
-            .iter()
-            .map(for_people)
-            .collect::<Vec<_>>()
-            .join("\n")
-    })?;
-
-    if args.detailed_exitcode && previews.iter().any(|preview| preview.changed) {
-        return Ok(ExitCode::from(2));
+    for pool in &proposed.pools {
+        if proposed.is_previewed(pool) {
+            let preview = proposed.preview(&previewer, pool).await?;
+            warnings.extend_from_slice(&preview.warnings);
+            previews.push(preview);
+        }
     }
-    Ok(ExitCode::SUCCESS)
+
+    Ok((previews, warnings))
 }
 
 async fn previewer(args: &Args, cluster: &Cluster) -> Result<Previewer> {
@@ -155,6 +202,7 @@ impl<'a> Proposed<'a> {
             let object = find(&given, "MachineConfigPool", &pool.name_any());
             pool.spec = overlaid(&pool.spec, pool.annotations(), object)?;
         }
+        pools.extend(new_pools(&given, &pools)?);
         pools.sort_by_key(|pool| pool.name_any() != args.pool.pool);
 
         let configs_before: Vec<Input> = stored.iter().map(|config| input_of(config)).collect();
@@ -178,7 +226,8 @@ impl<'a> Proposed<'a> {
     fn is_touched(&self, pool: &MachineConfigPool) -> bool {
         let name = pool.name_any();
 
-        selected(pool, &self.configs) != selected(pool, &self.configs_before)
+        is_new(pool)
+            || selected(pool, &self.configs) != selected(pool, &self.configs_before)
             || self.dockerfile(&name).is_some()
             || find(&self.given, "LayeredPool", &name).is_some()
     }
@@ -226,11 +275,33 @@ impl<'a> Proposed<'a> {
                 self.nodes.iter(),
             ),
             history: stored.history().await?,
+            elsewhere: self.images_of_other_pools(pool).await?,
             mco_base: self.mco_base(&previewer.mode, pool)?,
             layered,
             nodes,
         };
-        previewer.preview(&proposal).await
+        let mut preview = previewer.preview(&proposal).await?;
+
+        if is_new(pool) {
+            let note = "the cluster has no such pool yet; its nodes come from other pools";
+            preview.notes.insert(0, note.to_owned());
+        }
+        Ok(preview)
+    }
+
+    /// For a new pool, whose nodes run those.
+    async fn images_of_other_pools(&self, pool: &MachineConfigPool) -> Result<Vec<BuiltImage>> {
+        let mut images = Vec::new();
+        if !is_new(pool) {
+            return Ok(images);
+        }
+
+        for other in self.pools.iter().filter(|other| other.is_layered()) {
+            let history = Pool::new(&self.cluster, other.clone()).history().await?;
+            let revisions = history.newest_first();
+            images.extend(revisions.map(|revision| revision.spec.product.clone()));
+        }
+        Ok(images)
     }
 
     fn mco_base(&self, mode: &ModeChoice, pool: &MachineConfigPool) -> Result<Option<McoBase>> {
@@ -333,10 +404,32 @@ fn applied(before: &[Input], given: &[Input], deleted: &[String]) -> Result<Vec<
 
 /// The last such object among the files.
 fn find<'a>(given: &'a Objects, kind: &str, name: &str) -> Option<&'a Value> {
-    given
-        .others
-        .iter()
-        .rfind(|object| documents::kind(object) == kind && object["metadata"]["name"] == name)
+    given.find(kind, name).map(|found| &found.object)
+}
+
+/// The pools among the files that the cluster does not have.
+fn new_pools(given: &Objects, stored: &[MachineConfigPool]) -> Result<Vec<MachineConfigPool>> {
+    let mut by_name = BTreeMap::new();
+
+    for other in &given.others {
+        let metadata = &other.object["metadata"];
+        let name = metadata["name"].as_str().unwrap_or_default();
+        let is_stored = stored.iter().any(|pool| pool.name_any() == name);
+
+        if documents::kind(&other.object) == "MachineConfigPool" && !is_stored {
+            let mut pool = MachineConfigPool::new(name, other.spec()?);
+            pool.metadata.labels = serde_json::from_value(metadata["labels"].clone())
+                .with_context(|| format!("MachineConfigPool {name}: metadata.labels"))?;
+            by_name.insert(name, pool);
+        }
+    }
+
+    Ok(by_name.into_values().collect())
+}
+
+/// Whether it exists only among the files.
+fn is_new(pool: &MachineConfigPool) -> bool {
+    pool.uid().is_none()
 }
 
 fn is_selected(pool: &MachineConfigPool, config: &Input) -> bool {
@@ -388,61 +481,6 @@ fn drop_removed(live: &mut Value, last: &Value, new: &Value) {
             _ => drop(live.remove(key)),
         }
     }
-}
-
-fn for_people(preview: &Preview) -> String {
-    let take_over = if preview.take_over {
-        " (not yet layered; this is its take-over)"
-    } else {
-        ""
-    };
-    let heading = paint(STRONG, &format!("Pool {}{take_over}", preview.pool));
-
-    let changes = if preview.changed {
-        preview.changes.for_people()
-    } else {
-        "\nNo changes.".to_owned()
-    };
-
-    let mut lines = Vec::new();
-    if preview.changed {
-        lines.push(match &preview.build {
-            Some(config) => format!("Build:  a container build of {config} will run"),
-            None => "Build:  none, only the config layer".to_owned(),
-        });
-    }
-
-    lines.extend(node_lines(preview));
-    if preview.changed {
-        lines.push(format!("Why:    {}", preview.reason));
-    }
-    lines.extend(preview.notes.iter().map(|note| format!("Note:   {note}")));
-
-    format!("{heading}\n{changes}\n{}", output::lines(&lines))
-}
-
-fn node_lines(preview: &Preview) -> Vec<String> {
-    let nodes = &preview.nodes;
-    if !preview.changed && nodes.reboot + nodes.drain + nodes.live == 0 {
-        return Vec::new();
-    }
-
-    let mut live = "apply it live".to_owned();
-    if !preview.actions.is_empty() {
-        live += &format!(" ({})", preview.actions.join(", "));
-    }
-
-    let groups = [
-        (nodes.reboot, "drain and reboot".to_owned()),
-        (nodes.drain, format!("drain, then {live}")),
-        (nodes.live, live),
-        (nodes.unchanged, "not be disturbed".to_owned()),
-    ];
-
-    let groups = groups.into_iter().filter(|(number, _)| *number > 0);
-    groups
-        .map(|(number, what)| format!("Nodes:  {} will {what}", count(number, "node")))
-        .collect()
 }
 
 #[cfg(test)]

@@ -293,6 +293,15 @@ impl ImageArgs {
             Err(_) => Ok(appender),
         }
     }
+
+    /// With only this machine's logins.
+    pub fn offline_appender(&self) -> Result<Appender> {
+        let mut access = Access::default();
+        self.access.add_to(&mut access)?;
+
+        let registry = Registry::new(access, transfers::progress());
+        Ok(Appender::new(registry, self.cache.open()))
+    }
 }
 
 async fn cluster_access(cluster: &Cluster, settings: &Settings) -> Access {

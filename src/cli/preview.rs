@@ -31,6 +31,8 @@ use crate::plan::mode::{ModeChoice, NodeUpdater};
 use crate::plan::release::McoBase;
 use crate::plan::rollout::node::NodeView;
 
+pub const BUILD_REBOOTS: &str = "a container build changes the system";
+
 /// One pool as it would be.
 pub struct Proposal<'a> {
     pub pool: &'a MachineConfigPool,
@@ -40,6 +42,8 @@ pub struct Proposal<'a> {
     pub nodes: Vec<&'a NodeView>,
     pub architectures: &'a [String],
     pub history: History,
+    /// The images of other pools that its nodes may come from.
+    pub elsewhere: Vec<BuiltImage>,
     pub mco_base: Option<McoBase>,
 }
 
@@ -116,7 +120,11 @@ impl Previewer {
         };
         let old = self.snapshot(built).await?;
 
-        let mut worst = self.verdict(&next, &old, built.map(|built| &built.image), &rules);
+        // A pool with no image yet costs what its nodes do.
+        let mut worst = match built {
+            None if !moving.is_empty() => Verdict::nothing(),
+            _ => self.verdict(&next, &old, built.map(|built| &built.image), &rules),
+        };
         let mut counts = NodeCounts {
             unchanged: proposal.nodes.len() - moving.values().sum::<usize>(),
             ..NodeCounts::default()
@@ -125,7 +133,8 @@ impl Previewer {
             let mut images = proposal
                 .history
                 .newest_first()
-                .map(|revision| &revision.spec.product);
+                .map(|revision| &revision.spec.product)
+                .chain(&proposal.elsewhere);
             let from = self
                 .snapshot(images.find(|built| Some(&built.image) == runs))
                 .await?;
@@ -303,7 +312,7 @@ impl Previewer {
         if !next.differs_from(runs) {
             Verdict::nothing()
         } else if next.build.is_some() {
-            Verdict::reboot("a container build changes the system")
+            Verdict::reboot(BUILD_REBOOTS)
         } else if self.is_mcos() {
             Verdict::reboot(MCO_REBOOTS)
         } else {

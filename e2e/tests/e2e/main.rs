@@ -21,6 +21,7 @@ mod install;
 mod mco;
 mod networks;
 mod packagings;
+mod previews;
 mod registries;
 mod rollouts;
 mod security;

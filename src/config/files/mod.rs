@@ -6,6 +6,7 @@
 
 mod kinds;
 mod machine_config;
+mod specs;
 mod twins;
 
 use serde_json::{Value, json};
@@ -24,8 +25,14 @@ use crate::api::names;
 #[derive(Default)]
 pub struct Objects {
     pub configs: Vec<Input>,
-    pub others: Vec<Value>,
+    pub others: Vec<Other>,
     pub warnings: Vec<String>,
+}
+
+/// An object that is no config.
+pub struct Other {
+    pub object: Value,
+    position: Position,
 }
 
 pub struct Reader<'a> {
@@ -39,7 +46,7 @@ pub struct Reader<'a> {
 #[derive(Default)]
 pub struct Found {
     candidates: Vec<Candidate>,
-    others: Vec<Value>,
+    others: Vec<Other>,
     errors: Errors,
     warnings: Vec<String>,
     /// How many of the configs are named after the file.
@@ -93,12 +100,12 @@ impl<'a> Reader<'a> {
                 };
                 found.add_config(candidate, stem);
             }
-            Class::Other => found.others.push(object),
+            Class::Other => found.add_other(Other { object, position }),
             Class::Skipped(why) => {
                 let title = title(&object);
                 let warning = format!("{position}: {title} is skipped: {why}");
                 found.warnings.push(warning);
-                found.others.push(object);
+                found.add_other(Other { object, position });
             }
             Class::Mistaken(problem) => {
                 let position = position.join("/kind");
@@ -213,6 +220,14 @@ impl Found {
         self.candidates.push(candidate);
     }
 
+    fn add_other(&mut self, other: Other) {
+        if documents::kind(&other.object) == "LayeredPool" {
+            self.warnings.extend(other.layered_pool_warnings());
+        }
+
+        self.others.push(other);
+    }
+
     /// kubectl takes the later value, and Butane refuses the file.
     fn add_repeated_key(&mut self, problem: String) {
         let mut candidates = self.candidates.iter_mut();
@@ -262,10 +277,10 @@ impl Objects {
     }
 
     /// The last such object.
-    pub fn find(&self, kind: &str, name: &str) -> Option<&Value> {
-        self.others
-            .iter()
-            .rfind(|object| documents::kind(object) == kind && object["metadata"]["name"] == name)
+    pub fn find(&self, kind: &str, name: &str) -> Option<&Other> {
+        self.others.iter().rfind(|Other { object, .. }| {
+            documents::kind(object) == kind && object["metadata"]["name"] == name
+        })
     }
 }
 

@@ -206,6 +206,30 @@ storage: {size: 1Gi}
 }
 
 #[test]
+fn a_layered_pool_is_checked_against_its_schema() {
+    let layered = "\
+kind: LayeredPool
+metadata: {name: a}
+spec:
+  secretPath: [/etc/key]
+  packages: null
+  disruption:
+    files:
+    - {path: /etc/a, actions: [{type: Restart, restart: {serviceName: a, now: true}}]}
+    - {path: /etc/b, actions: [{type: Bounce}]}
+";
+
+    assert_start_with(
+        &gather(&[("a.yaml", layered)], 1).unwrap().warnings,
+        &[
+            "a.yaml:8: LayeredPool a: spec.disruption.files[0].actions[0].restart.now: unknown",
+            "a.yaml:4: LayeredPool a: spec.secretPath: unknown field",
+            "a.yaml:9: LayeredPool a: spec.disruption.files[1].actions[0].type: unknown variant",
+        ],
+    );
+}
+
+#[test]
 fn the_objects_in_a_config_map_are_found() {
     let config_map = format!(
         "\

@@ -1,0 +1,95 @@
+//! A preview in words, for a terminal. `markdown` shows the same facts.
+
+use super::output::{self, STRONG, paint};
+use super::preview::Preview;
+use crate::api::count;
+use crate::api::disruption::Disruption;
+
+impl Preview {
+    pub fn for_people(&self) -> String {
+        let take_over = if self.take_over {
+            " (not yet layered; this is its take-over)"
+        } else {
+            ""
+        };
+        let heading = paint(STRONG, &format!("Pool {}{take_over}", self.pool));
+
+        let changes = if self.changed {
+            self.changes.for_people()
+        } else {
+            "\nNo changes.".to_owned()
+        };
+
+        let notes = self.notes.iter().map(|note| ("Note", note.clone()));
+        let mut lines = Vec::new();
+        for (label, text) in self.facts().into_iter().chain(notes) {
+            lines.push(format!("{:<7} {text}", format!("{label}:")));
+        }
+
+        format!("{heading}\n{changes}\n{}", output::lines(&lines))
+    }
+
+    /// What would happen, each with its label.
+    pub fn facts(&self) -> Vec<(&'static str, String)> {
+        let mut facts = Vec::new();
+
+        if self.changed {
+            let build = match &self.build {
+                Some(config) => format!("a container build of {config} will run"),
+                None => "none, only the config layer".to_owned(),
+            };
+            facts.push(("Build", build));
+        }
+
+        facts.extend(self.node_facts().into_iter().map(|fact| ("Nodes", fact)));
+        if self.changed {
+            facts.push(("Why", self.reason.clone()));
+        }
+
+        facts
+    }
+
+    fn node_facts(&self) -> Vec<String> {
+        let nodes = &self.nodes;
+        let disturbed = nodes.reboot + nodes.drain + nodes.live;
+        if !self.changed && disturbed == 0 {
+            return Vec::new();
+        }
+
+        // As with no cluster.
+        if disturbed + nodes.unchanged == 0 {
+            return vec![format!(
+                "each will {}",
+                self.what_a_node_does(self.disruption)
+            )];
+        }
+
+        let groups = [
+            (nodes.reboot, Disruption::Reboot),
+            (nodes.drain, Disruption::Drain),
+            (nodes.live, Disruption::Live),
+            (nodes.unchanged, Disruption::None),
+        ];
+        let fact = |(number, disruption)| {
+            let nodes = count(number, "node");
+            format!("{nodes} will {}", self.what_a_node_does(disruption))
+        };
+
+        let groups = groups.into_iter().filter(|(number, _)| *number > 0);
+        groups.map(fact).collect()
+    }
+
+    fn what_a_node_does(&self, disruption: Disruption) -> String {
+        let mut live = "apply it live".to_owned();
+        if !self.actions.is_empty() {
+            live += &format!(" ({})", self.actions.join(", "));
+        }
+
+        match disruption {
+            Disruption::Reboot => "drain and reboot".to_owned(),
+            Disruption::Drain => format!("drain, then {live}"),
+            Disruption::Live => live,
+            Disruption::None => "not be disturbed".to_owned(),
+        }
+    }
+}

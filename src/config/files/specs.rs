@@ -1,0 +1,94 @@
+//! Reads the spec of an object in a file into its type, and checks a LayeredPool's as the API
+//! server would. With no cluster, nothing else would find a misspelt `secretPaths`.
+
+use anyhow::{Result, anyhow};
+use kube::CustomResourceExt;
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+use serde_path_to_error::Segment;
+
+use super::{Other, title};
+use crate::api::layered_pool::{LayeredPool, LayeredPoolSpec};
+use crate::config::documents::pointer_to;
+
+impl Other {
+    /// Null is absence, as for `kubectl apply`.
+    pub fn spec<T: DeserializeOwned>(&self) -> Result<T> {
+        let mut spec = json!({});
+        if !self.object["spec"].is_null() {
+            json_patch::merge(&mut spec, &self.object["spec"]);
+        }
+
+        serde_path_to_error::deserialize(spec).map_err(|error| {
+            let keys = error.path().iter().map(|segment| match segment {
+                Segment::Seq { index } => index.to_string(),
+                other => other.to_string(),
+            });
+            let keys: Vec<String> = keys.collect();
+
+            anyhow!(self.message(&keys, &error.inner().to_string()))
+        })
+    }
+
+    /// For an object of the kind LayeredPool.
+    pub(super) fn layered_pool_warnings(&self) -> Vec<String> {
+        let crd = json!(LayeredPool::crd());
+        let schema = &crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]["spec"];
+
+        let mut warnings = Vec::new();
+        self.find_unknown_fields(&self.object["spec"], schema, &[], &mut warnings);
+        if let Err(error) = self.spec::<LayeredPoolSpec>() {
+            warnings.push(error.to_string());
+        }
+
+        warnings
+    }
+
+    /// `keys` lead from the spec to `value`.
+    fn find_unknown_fields(
+        &self,
+        value: &Value,
+        schema: &Value,
+        keys: &[String],
+        warnings: &mut Vec<String>,
+    ) {
+        let and = |key: String| [keys, &[key]].concat();
+
+        for (index, item) in value.as_array().into_iter().flatten().enumerate() {
+            self.find_unknown_fields(item, &schema["items"], &and(index.to_string()), warnings);
+        }
+
+        // A mapping without a list of fields, such as labels, takes any key.
+        let Some(known) = schema["properties"].as_object() else {
+            return;
+        };
+        for (key, field) in value.as_object().into_iter().flatten() {
+            let keys = and(key.clone());
+
+            match known.get(key) {
+                Some(schema) => self.find_unknown_fields(field, schema, &keys, warnings),
+                None => warnings.push(self.message(
+                    &keys,
+                    "unknown field, which has no effect; check its spelling and indentation",
+                )),
+            }
+        }
+    }
+
+    /// About the field that `keys` lead to from the spec.
+    fn message(&self, keys: &[String], problem: &str) -> String {
+        let mut pointer = "/spec".to_owned();
+        let mut field = "spec".to_owned();
+
+        for key in keys {
+            pointer = pointer_to(&pointer, key);
+            field = match key.parse::<usize>() {
+                Ok(index) => format!("{field}[{index}]"),
+                Err(_) => format!("{field}.{key}"),
+            };
+        }
+
+        let position = self.position.join(&pointer);
+        format!("{position}: {}: {field}: {problem}", title(&self.object))
+    }
+}
