@@ -15,6 +15,7 @@ lab=(
     setpriv:util-linux: systemctl:systemd: systemd-tmpfiles:systemd: static-busybox:busybox-static: netavark:netavark:
     kube-apiserver::kubernetes-server kube-controller-manager::kubernetes-server kube-scheduler::kubernetes-server
     kubectl::kubernetes-client oc::openshift-cli crane::crane buildah::buildah
+    prometheus:prometheus:prometheus curl:curl:curl
 )
 chart=(helm::kubernetes-helm)
 test=(

@@ -189,6 +189,11 @@ impl Cluster {
         self.edit_live()?;
         say("An edit reached both nodes live.");
 
+        self.steer_with_jobs()?;
+        say(
+            "Jobs prepared and checked each turn once, across a new leader. A failed check went back.",
+        );
+
         let report = wait_for("a clean bill", || self.laminate(&["doctor"])?.run())?;
         say(&report);
         Ok(())
@@ -299,6 +304,59 @@ impl Cluster {
         }
         ensure!(self.api.list("jobs")?.is_empty(), "a Job is left");
         Ok(())
+    }
+
+    /// Each Job prints its turn. The check fails for the second of two edits.
+    fn steer_with_jobs(&self) -> Result<()> {
+        const PRINT: &str = "echo $LAMINATE_POOL $LAMINATE_NODE $LAMINATE_REVISION";
+        let good = self.revision()?.as_u64().unwrap_or_default() + 1;
+        let bad = good + 1;
+
+        let image = self.registry.reference("pause");
+        let check = format!("{PRINT}; [ $LAMINATE_REVISION != {bad} ]");
+        self.plane.apply(objects::cron_job(
+            "prepare",
+            &image,
+            &format!("{PRINT}; sleep 2"),
+        ))?;
+        self.plane
+            .apply(objects::cron_job("smoke", &image, &check))?;
+
+        let job = |name: &str| json!([{"name": name, "job": {"cronJob": name}}]);
+        let rollout = json!({"gates": job("prepare"), "checks": job("smoke")});
+        let patch = json!({"spec": {"rollout": rollout}});
+        self.api.patch("layeredpools", "worker", &patch)?;
+
+        self.write_file("3")?;
+        self.expect("InProgress", "is running")?;
+        self.kill_leader()?;
+        self.settle()?;
+
+        for role in ["gate", "check"] {
+            let selector = format!("app.kubernetes.io/component={role}");
+            let jobs = self
+                .kubectl(&["get", "jobs", "-o=name", "-l", &selector])
+                .run()?;
+
+            let logs = jobs.lines().map(|job| self.kubectl(&["logs", job]).run());
+            let mut logs = logs.collect::<Result<Vec<String>>>()?;
+            logs.sort();
+            let expected = [1, 2].map(|node| format!("worker node-{node} {good}"));
+            ensure!(logs == expected, "the Jobs of the {role} said {logs:?}");
+        }
+
+        self.write_file("4")?;
+        self.expect("Degraded", "check smoke failed: Job check-smoke-")?;
+        wait_until("the way back", || {
+            let back = self
+                .api
+                .get("poolrevisions", &format!("worker-{}", bad + 1))?;
+            Ok(back["status"]["outcome"] == "Succeeded")
+        })?;
+        self.all_have("/etc/a", "3")?;
+
+        self.write_file("3")?;
+        self.settle()
     }
 }
 

@@ -20,6 +20,7 @@ pub mod objects;
 pub mod packages;
 pub mod pki;
 pub mod process;
+pub mod prometheus;
 pub mod proxy;
 pub mod quirks;
 mod real_node;

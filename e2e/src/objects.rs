@@ -143,6 +143,23 @@ pub fn login_secret(name: &str, host: &str, login: &str) -> Value {
     })
 }
 
+/// A suspended CronJob in laminate's namespace, for a gate or a check. Its Jobs run `script` once.
+pub fn cron_job(name: &str, image: &str, script: &str) -> Value {
+    let container = json!({"name": name, "image": image, "command": ["/usr/bin/sh", "-c", script]});
+    let pod = json!({"spec": {"restartPolicy": "Never", "containers": [container]}});
+
+    json!({
+        "apiVersion": "batch/v1",
+        "kind": "CronJob",
+        "metadata": {"name": name, "namespace": crate::NAMESPACE},
+        "spec": {
+            "schedule": "@yearly",
+            "suspend": true,
+            "jobTemplate": {"spec": {"backoffLimit": 0, "template": pod}},
+        },
+    })
+}
+
 /// Another operator's kind, in version `v1`.
 pub fn schemaless_crd(group: &str, kind: &str, scope: &str) -> Value {
     let plural = format!("{}s", kind.to_lowercase());

@@ -2,6 +2,7 @@
 //!
 //! It has the name of its MachineConfigPool. The doc comments of its fields become the CRD's.
 
+use jiff::Timestamp;
 use kube::CustomResource;
 use kube::api::DynamicObject;
 use schemars::JsonSchema;
@@ -192,6 +193,10 @@ pub struct LayeredPoolStatus {
     /// What the configs ask for that is unknown, looks mistaken or cannot be carried.
     pub warnings: Vec<String>,
     pub nodes: NodesStatus,
+    /// Since when no node has failed, or been unhealthy outside its turn. A pool that comes after
+    /// this one counts its soak from then.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub well_since: Option<Timestamp>,
     pub conditions: Vec<Condition>,
 }
 

@@ -16,12 +16,14 @@ pub mod names;
 pub mod node;
 pub mod parsed;
 pub mod pool;
+pub mod probe;
 pub mod reference;
 pub mod revision;
 pub mod rollout;
 pub mod settings;
 pub mod span;
 pub mod stream;
+pub mod turn;
 pub mod wait;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};

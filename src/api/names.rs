@@ -34,6 +34,9 @@ pub const FINALIZER: &str = "laminate.dev/nodes";
 /// Annotation whose every new value lets failed images be tried again.
 pub const RESUME: &str = "laminate.dev/resume";
 
+/// Annotation with the pinned revision that may skip windows and the canary.
+pub const ROLLBACK_NOW: &str = "laminate.dev/rollback-now";
+
 /// Annotation with the digest of a moved base that may be used.
 pub const APPROVED_BASE: &str = "laminate.dev/approved-base";
 
@@ -60,6 +63,8 @@ pub const ORDER: &str = "laminate.dev/order";
 /// Annotation on a node whose turn it is: `true` if laminate cordoned it, `kept` if someone else
 /// had.
 pub const CORDONED: &str = "laminate.dev/cordoned";
+/// Annotation with the state of its gates and checks, on their Jobs too. Its name has its version.
+pub const TURN: &str = "laminate.dev/turn.v1";
 /// Label with the node's place in the rollout.
 pub const STATE_LABEL: &str = "laminate.dev/state";
 /// Taint that keeps evicted pods off a node which is drained next.
@@ -93,7 +98,8 @@ pub const REPORT: &str = "laminate.dev/report";
 pub const REPAIR: &str = "laminate.dev/repair";
 
 /// What goes from a node when laminate lets it go, besides [`CORDONED`].
-pub const NODE_ANNOTATIONS: [&str; 9] = [
+pub const NODE_ANNOTATIONS: [&str; 10] = [
+    TURN,
     DESIRED_IMAGE,
     STAGE_IMAGE,
     ORDER,
@@ -114,6 +120,8 @@ pub const CONTROL_PLANE_ROLES: [&str; 2] = [
 // On a Node, written by an administrator.
 /// Annotation that lets the daemon take a host that the MCO once managed.
 pub const ADOPT: &str = "laminate.dev/adopt";
+/// Annotation that keeps the node from having a turn. Its value is shown as the reason.
+pub const HOLD: &str = "laminate.dev/hold";
 
 // On an image.
 pub const IMAGE_CONFIG_LABEL: &str = "machineconfig";

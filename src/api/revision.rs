@@ -58,7 +58,8 @@ pub struct RevisionSpec {
     /// Which change needs that.
     #[serde(default)]
     pub disruption_reason: String,
-    /// Built while the pool was pinned, and so never rolled out under this number.
+    /// Built while the pool was pinned, or while an earlier edit soaked in another pool, and so
+    /// never rolled out under this number.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub held: bool,
     #[serde(flatten)]
@@ -166,9 +167,36 @@ pub struct RevisionStatus {
     pub soaked: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub finished_at: Option<Timestamp>,
+    /// When only nodes that are held were left.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub only_held_since: Option<Timestamp>,
+    /// How the pool of `spec.rollout.after` has tried this edit.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub earlier: Option<EarlierTrial>,
 }
 
-/// `Held`: built while the pool was pinned. `Superseded`: replaced before every node ran it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct EarlierTrial {
+    pub pool: String,
+    /// That pool's first revision that passed with the edit.
+    pub revision: u64,
+    pub passed_at: Timestamp,
+    /// Whether that revision drained its nodes.
+    pub drains: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub objected: Option<Objected>,
+}
+
+/// What a check of the earlier pool saw at the end of the soak.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Objected {
+    pub message: String,
+    /// When it is asked again.
+    pub until: Timestamp,
+}
+
+/// `Held`: never rolled out under this number. `Superseded`: replaced before every node ran it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub enum Outcome {
     #[default]
@@ -186,6 +214,10 @@ impl Trigger {
             self,
             Self::Rollback | Self::AutomaticRollback | Self::Resume
         )
+    }
+
+    pub fn is_going_back(self) -> bool {
+        matches!(self, Self::Rollback | Self::AutomaticRollback)
     }
 }
 
@@ -291,6 +323,17 @@ impl PoolRevision {
             _ if self.spec.held => Outcome::Held,
             Some(status) => status.outcome,
             None => self.status_or_default().outcome,
+        }
+    }
+
+    /// When every node that is not held had passed on it, and at least one had.
+    pub fn passed_at(&self) -> Option<Timestamp> {
+        let status = self.known_status().filter(|status| status.proven)?;
+
+        match status.outcome {
+            Outcome::Succeeded => status.only_held_since.or(status.finished_at),
+            Outcome::RollingOut | Outcome::Superseded => status.only_held_since,
+            Outcome::Failed | Outcome::Held => None,
         }
     }
 

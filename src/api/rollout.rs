@@ -1,11 +1,14 @@
 //! The rollout's part of a LayeredPool: its settings and its status.
 
-use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
-use schemars::JsonSchema;
 use std::collections::BTreeMap;
 
+use jiff::Timestamp;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
+use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::probe::{Check, Probe};
 use super::span::Span;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -30,6 +33,29 @@ pub struct RolloutSpec {
     #[schemars(range(min = 1))]
     pub failure_threshold: u32,
     pub on_failure: OnFailure,
+    /// The pool that must have tried an edit before this one takes it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub after: Option<After>,
+    /// Groups of nodes, each of which finishes before the next begins. Nodes in none go last.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub order: Vec<LabelSelector>,
+    /// Asked before each node's turn. One that objects delays the turn.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 16))]
+    pub gates: Vec<Probe>,
+    /// Asked after each node's turn. One that does not pass within `nodeTimeout` fails the node.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 16))]
+    pub checks: Vec<Check>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct After {
+    /// Another layered pool.
+    pub pool: String,
+    /// How long that pool must stay well once it has finished.
+    #[serde(default)]
+    pub soak: Span,
 }
 
 impl Default for RolloutSpec {
@@ -44,6 +70,10 @@ impl Default for RolloutSpec {
             node_timeout: Span::seconds(15 * 60),
             failure_threshold: 2,
             on_failure: OnFailure::Rollback,
+            after: None,
+            order: Vec::new(),
+            gates: Vec::new(),
+            checks: Vec::new(),
         }
     }
 }
@@ -108,6 +138,35 @@ pub struct NodesStatus {
     pub failed_to_uninstall: Vec<String>,
     /// What each listed node is doing or waiting for.
     pub messages: BTreeMap<String, String>,
+    /// What nodes wait for, the commonest first.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub waits: Vec<NodesWaiting>,
+    /// How fast the rollout under way has gone.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pace: Option<Pace>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct NodesWaiting {
+    /// As the `InProgress` condition would give it.
+    pub reason: String,
+    pub count: u32,
+    /// The message of the first of them.
+    pub message: String,
+}
+
+/// Time in which no node has a turn, as in a soak or outside a window, is not counted.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Pace {
+    pub revision: u64,
+    /// How many nodes needed no turn, or had theirs before this was counted.
+    pub done_at_start: u32,
+    /// The time in which some node had a turn, up to `busySince`.
+    pub busy_milliseconds: u64,
+    /// Set while some node has a turn.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub busy_since: Option<Timestamp>,
 }
 
 /// A node's place in a rollout: the list that it is in, and the value of its state label.
@@ -151,8 +210,8 @@ impl NodeState {
 }
 
 impl NodesStatus {
-    const LISTED: usize = 50;
-    const MESSAGE_LIMIT: usize = 600;
+    pub const LISTED: usize = 50;
+    pub const MESSAGE_LIMIT: usize = 600;
 
     pub fn new<'a>(nodes: impl Iterator<Item = (&'a str, NodeState, &'a str)>) -> Self {
         let mut status = Self {

@@ -18,6 +18,9 @@ use super::reference::ImageRef;
 
 /// The reason that the metric `laminate_pool_drain_blocked` follows.
 pub const DRAIN_BLOCKED: &str = "DrainBlocked";
+pub const HELD: &str = "Held";
+/// The reasons of a pool whose image is not yet that of its inputs.
+pub const MAKING_IMAGE: [&str; 4] = ["Settling", "Building", "WaitingForBase", "Publishing"];
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Wait {
@@ -62,6 +65,17 @@ pub enum Wait {
     OriginalImage {
         node: String,
     },
+    /// With what the earlier pool has yet to do, or what is wrong with it.
+    After {
+        pool: String,
+        why: String,
+    },
+    /// The target has finished, and a later edit is about to take its place.
+    LaterEdit,
+    /// The pool is leaving, and a check's Job is still owed for this Job.
+    Undoing {
+        job: String,
+    },
 
     // One node's turn.
     Window {
@@ -105,6 +119,36 @@ pub enum Wait {
         node: String,
         obstacle: String,
     },
+    Held {
+        node: String,
+        reason: String,
+    },
+    /// An earlier group of `order` has not finished.
+    Order {
+        node: String,
+    },
+
+    // Gates and checks.
+    AskingGates,
+    Gate {
+        gate: String,
+        seen: String,
+    },
+    /// The node's turn has begun, with a gate's Job.
+    Preparing {
+        node: String,
+        gate: String,
+        doing: String,
+    },
+    Check {
+        node: String,
+        check: String,
+        seen: String,
+    },
+    NoAnswer {
+        probe: String,
+        why: String,
+    },
 }
 
 /// Which of several waits the pool shows: the greatest.
@@ -119,6 +163,8 @@ pub enum Priority {
     Stopped,
     /// Some node is in its turn.
     Moving,
+    /// A node is in its turn, and a gate's Job or a check is under way.
+    Probing,
     /// A node is in its turn, and cannot get on.
     Blocked,
 }
@@ -146,6 +192,12 @@ impl Wait {
             Self::Kubelet { .. } => "NodeNotReady",
             Self::NewerDaemon { .. } => "NewerDaemon",
             Self::Drain { .. } => DRAIN_BLOCKED,
+            Self::After { .. } => "WaitingForPool",
+            Self::Held { .. } => HELD,
+            Self::Order { .. } => "WaitingForOrder",
+            Self::Gate { .. } | Self::Preparing { .. } => "WaitingForGate",
+            Self::Check { .. } | Self::Undoing { .. } => "Checking",
+            Self::NoAnswer { .. } => "NoAnswer",
             Self::Progress { .. }
             | Self::Finishing { .. }
             | Self::OriginalImage { .. }
@@ -154,24 +206,32 @@ impl Wait {
             | Self::ControlPlane { .. }
             | Self::ControllerGoesLast
             | Self::SetAside
+            | Self::AskingGates
+            | Self::LaterEdit
             | Self::LiveLimit => "RollingOut",
         }
     }
 
     pub fn priority(&self) -> Priority {
         match self {
-            Self::Drain { .. } => Priority::Blocked,
+            Self::Drain { .. } | Self::NoAnswer { .. } => Priority::Blocked,
+            Self::Preparing { .. } | Self::Check { .. } => Priority::Probing,
             Self::Progress { .. } => Priority::Moving,
             Self::RevisionFailed | Self::ImageMissing(_) => Priority::Stopped,
             Self::NodeFailed { .. } => Priority::NodeFailed,
-            Self::Zone(_) | Self::ControllerGoesLast | Self::SetAside | Self::LiveLimit => {
-                Priority::Behind
-            }
+            Self::Zone(_)
+            | Self::ControllerGoesLast
+            | Self::SetAside
+            | Self::LiveLimit
+            | Self::Order { .. }
+            | Self::Held { .. }
+            | Self::AskingGates => Priority::Behind,
             _ => Priority::Queue,
         }
     }
 
     /// Whether the node only waits in line, and so gets its turn as soon as others have had theirs.
+    /// A gate counts, or each time that it closed would cost a write to every Node.
     pub fn is_in_line(&self) -> bool {
         matches!(
             self,
@@ -180,6 +240,10 @@ impl Wait {
                 | Self::Zone(_)
                 | Self::ControlPlane { .. }
                 | Self::ControllerGoesLast
+                | Self::Order { .. }
+                | Self::AskingGates
+                | Self::Gate { .. }
+                | Self::NoAnswer { .. }
         )
     }
 
@@ -192,6 +256,9 @@ impl Wait {
                 | Self::Retrying(_)
                 | Self::Budget { .. }
                 | Self::OneAtATime { .. }
+                | Self::Order { .. }
+                | Self::Preparing { .. }
+                | Self::Check { .. }
         );
 
         !is_routine && self.reason() != "RollingOut"
@@ -261,6 +328,25 @@ impl fmt::Display for Wait {
                  upgrade"
             ),
             Self::Drain { node, obstacle } => write!(f, "draining {node}: {obstacle}"),
+            Self::After { pool, why } => write!(f, "waiting for pool {pool}: {why}"),
+            Self::LaterEdit => f.write_str("taking up a later edit"),
+            Self::Undoing { job } => write!(
+                f,
+                "starting the checks' Jobs that are owed for Job {job}; to go without them, \
+                 delete it"
+            ),
+            Self::Held { node, reason } if reason.is_empty() => write!(f, "{node} is held"),
+            Self::Held { node, reason } => write!(f, "{node} is held: {reason}"),
+            Self::Order { node } => write!(f, "waiting for {node}, which is earlier in the order"),
+            Self::AskingGates => f.write_str("asking the gates"),
+            Self::Gate { gate, seen } => write!(f, "waiting for gate {gate}: {seen}"),
+            Self::Preparing { node, gate, doing } => {
+                write!(f, "preparing {node} for gate {gate}: {doing}")
+            }
+            Self::Check { node, check, seen } => {
+                write!(f, "waiting for check {check} on {node}: {seen}")
+            }
+            Self::NoAnswer { probe, why } => write!(f, "waiting, as {probe} has no answer: {why}"),
         }
     }
 }

@@ -51,15 +51,27 @@ pub async fn run(args: Args, cluster: &ClusterArgs) -> Result<ExitCode> {
     let now = Timestamp::now();
     let mut entries = Vec::new();
     let mut rows = Vec::new();
+    let mut failures = Vec::new();
     for revision in history.newest_first() {
         let is_current = target == Some(revision.number());
         entries.push(entry(revision, is_current));
         rows.push(row(revision, is_current, now));
+        failures.extend(failure(revision));
     }
 
-    args.output
-        .report(&entries, || output::table(&HEADER, rows))?;
+    args.output.report(&entries, || {
+        let gap = if failures.is_empty() { "" } else { "\n" };
+        output::table(&HEADER, rows) + gap + &output::lines(&failures)
+    })?;
     Ok(ExitCode::SUCCESS)
+}
+
+/// Which node and check failed the revision, and what that saw.
+fn failure(revision: &PoolRevision) -> Option<String> {
+    let why = revision.status_or_default().message;
+
+    (revision.outcome() == Outcome::Failed)
+        .then(|| format!("revision {} failed on {why}", revision.number()))
 }
 
 fn row(revision: &PoolRevision, is_current: bool, now: Timestamp) -> Vec<String> {

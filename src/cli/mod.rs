@@ -19,6 +19,7 @@ mod enable;
 mod files_dir;
 mod forget;
 mod history;
+mod hold;
 mod input;
 mod install;
 mod install_flags;
@@ -82,6 +83,8 @@ enum Command {
     Plan(plan::Args),
     Rollback(rollback::Args),
     Resume(resume::Args),
+    Hold(hold::HoldArgs),
+    Release(hold::ReleaseArgs),
     Rebuild(rebuild::Args),
     Logs(logs::Args),
     Approve(approve::Args),
@@ -132,6 +135,8 @@ async fn dispatch(command: Command, cluster: &ClusterArgs) -> Result<ExitCode> {
         Command::Plan(args) => plan::run(args, cluster).await,
         Command::Rollback(args) => rollback::run(args, cluster).await,
         Command::Resume(args) => resume::run(args, cluster).await,
+        Command::Hold(args) => hold::hold(args, cluster).await,
+        Command::Release(args) => hold::release(args, cluster).await,
         Command::Rebuild(args) => rebuild::run(args, cluster).await,
         Command::Logs(args) => logs::run(args, cluster).await,
         Command::Approve(args) => approve::run(args, cluster).await,

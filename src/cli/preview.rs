@@ -28,7 +28,9 @@ use crate::plan::diff::{self, Snapshot};
 use crate::plan::disruption::{self, Rules, Verdict};
 use crate::plan::history::{History, Steering};
 use crate::plan::mode::{ModeChoice, NodeUpdater};
+use crate::plan::probe;
 use crate::plan::release::McoBase;
+use crate::plan::rollout::forecast;
 use crate::plan::rollout::node::NodeView;
 
 pub const BUILD_REBOOTS: &str = "a container build changes the system";
@@ -97,6 +99,8 @@ impl Previewer {
         let name = proposal.pool.name_any();
         let rules = Rules::new(&proposal.layered.spec.disruption)
             .with_context(|| format!("LayeredPool {name}"))?;
+        probe::settings::check(&proposal.layered.spec.rollout)
+            .with_context(|| format!("LayeredPool {name}"))?;
 
         let prepared = self.render(proposal).await?;
         let report = self
@@ -149,6 +153,12 @@ impl Previewer {
         let mut warnings = [prepared.warnings, report.warnings.clone(), next.warnings].concat();
         warnings.extend(disruption::unknown_units(&worst.steps, &next.snapshot));
 
+        let mut notes = self.notes(proposal, &report);
+        if is_changed && !self.is_mcos() {
+            let spec = &proposal.layered.spec.rollout;
+            notes.extend(forecast::notes(spec, &proposal.nodes, worst.disruption));
+        }
+
         let files = diff::between(&old, &next.snapshot);
         Ok(Preview {
             pool: name,
@@ -160,7 +170,7 @@ impl Previewer {
             reason: worst.reason,
             actions: worst.steps.iter().map(ToString::to_string).collect(),
             nodes: counts,
-            notes: self.notes(proposal, &report),
+            notes,
             warnings,
             changes: Changes::new(built, report.base.as_ref(), &report.packages, files),
         })
@@ -201,6 +211,7 @@ impl Previewer {
             previous: proposal.built(),
             architectures: proposal.architectures,
             dockerfile: proposal.dockerfile,
+            is_earlier_making_image: false,
         }
     }
 

@@ -30,7 +30,7 @@ pub async fn run(args: Args, cluster: &ClusterArgs) -> Result<ExitCode> {
     pool.layered().await?;
 
     let patch = json!({
-        "metadata": {"annotations": {names::RESUME: super::token()}},
+        "metadata": {"annotations": {names::RESUME: super::token(), names::ROLLBACK_NOW: null}},
         "spec": {"pinnedRevision": null},
     });
     pool.patch_settings(&patch).await?;

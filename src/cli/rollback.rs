@@ -10,6 +10,7 @@ use serde_json::json;
 use super::output;
 use super::pools::{Pool, PoolArg};
 use super::wait::WaitArgs;
+use crate::api::names;
 use crate::api::revision::{Outcome, PoolRevision};
 use crate::cluster::ClusterArgs;
 use crate::plan::history::History;
@@ -17,7 +18,8 @@ use crate::plan::history::History;
 const EXAMPLES: &str = "\
 Examples:
   laminate rollback worker           Step back one good revision; repeat to go further
-  laminate rollback worker --to 7";
+  laminate rollback worker --to 7
+  laminate rollback worker --now     Do not wait for a window or a canary";
 
 /// Pin a pool to an earlier revision, with no build
 #[derive(clap::Args)]
@@ -28,6 +30,9 @@ pub struct Args {
     /// The revision to pin [default: the previous good one]
     #[arg(long, value_name = "N")]
     to: Option<u64>,
+    /// Skip windows and the canary. A rollback that is under way is hurried, and goes no further back
+    #[arg(long)]
+    now: bool,
     #[command(flatten)]
     wait: WaitArgs,
 }
@@ -37,17 +42,25 @@ pub async fn run(args: Args, cluster: &ClusterArgs) -> Result<ExitCode> {
     let name = &pool.name;
     let (layered, history) = tokio::try_join!(pool.layered(), pool.history())?;
 
-    let revision = match args.to {
-        Some(number) => history.get(name, number)?,
-        None => previous_good(&pool, &history, layered.spec.pinned_revision)?,
+    let pin = layered.spec.pinned_revision;
+    let to_hurry = history.rollback_under_way(pin).filter(|_| args.now);
+
+    let revision = match (args.to, to_hurry) {
+        (Some(number), _) => history.get(name, number)?,
+        (None, Some(revision)) => revision,
+        (None, None) => previous_good(&pool, &history, pin)?,
     };
     let number = revision.number();
     if revision.outcome() == Outcome::Failed {
         output::warning(&format!("revision {number} failed when it was rolled out"));
     }
 
-    let pin = json!({"spec": {"pinnedRevision": number}});
-    pool.patch_settings(&pin).await?;
+    let hurried = args.now.then(|| number.to_string());
+    let patch = json!({
+        "metadata": {"annotations": {names::ROLLBACK_NOW: hurried}},
+        "spec": {"pinnedRevision": number},
+    });
+    pool.patch_settings(&patch).await?;
     output::print(&format!(
         "pool {name} is pinned to revision {number} ({}); `laminate resume {name}` follows the \
          configs again\n",

@@ -4,7 +4,7 @@
 
 use std::process::ExitCode;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use futures::future::{join_all, try_join_all};
 use kube::ResourceExt;
 use serde::Serialize;
@@ -14,10 +14,11 @@ use super::pools::{self, Pool, PoolList, Unreadable};
 use super::wait::{self, WaitArgs};
 use crate::api::condition::{Condition, holding};
 use crate::api::layered_pool::{IN_PROGRESS, LayeredPool, LayeredPoolStatus, READY};
-use crate::api::names;
 use crate::api::pool::{self, MachineConfigPool};
 use crate::api::reference::ImageRef;
-use crate::api::rollout::NodeState;
+use crate::api::rollout::{NodeState, NodesStatus, NodesWaiting};
+use crate::api::wait::Wait;
+use crate::api::{count, names};
 use crate::cluster::nodes::{self, SlimNode};
 use crate::cluster::{Cluster, ClusterArgs};
 use crate::plan::rollout::node::NodeView;
@@ -25,6 +26,7 @@ use crate::plan::rollout::node::NodeView;
 const EXAMPLES: &str = "\
 Examples:
   laminate status
+  laminate status --watch
   laminate status worker infra --wait --timeout 30m";
 
 /// Show where each pool and node stands, and what it waits for
@@ -34,6 +36,9 @@ pub struct Args {
     /// The pools to show [default: all]
     #[arg(value_name = "POOL", add = pools::candidates())]
     pools: Vec<String>,
+    /// Keep showing each pool's progress; with --wait, until all are at rest
+    #[arg(short, long, conflicts_with = "output")]
+    watch: bool,
     #[command(flatten)]
     wait: WaitArgs,
     #[command(flatten)]
@@ -58,6 +63,7 @@ struct PoolReport {
     waiting_base: Option<ImageRef>,
     total: u32,
     installed: u32,
+    waits: Vec<NodesWaiting>,
     warnings: Vec<String>,
     conditions: Vec<Condition>,
     nodes: Vec<NodeReport>,
@@ -69,11 +75,24 @@ struct NodeReport {
     name: String,
     state: String,
     current_image: Option<ImageRef>,
+    /// The reason, if it is held.
+    hold: Option<String>,
     message: String,
 }
 
 pub async fn run(args: Args, cluster: &ClusterArgs) -> Result<ExitCode> {
     let cluster = cluster.connect().await?;
+
+    if args.watch {
+        let names = names_to_wait_for(&cluster, &args.pools).await?;
+        ensure!(
+            !names.is_empty(),
+            "no pool is layered; `laminate enable POOL` hands one to laminate"
+        );
+
+        args.wait.watch(&cluster, &names).await?;
+        return Ok(ExitCode::SUCCESS);
+    }
 
     // A failed wait is told last, after the report that explains it.
     let mut waited = Ok(());
@@ -173,6 +192,7 @@ impl PoolReport {
             pinned_revision,
             installed: status.nodes.count(NodeState::Installed),
             total: status.nodes.total,
+            waits: status.nodes.waits,
             state: state.reason,
             message: state.message,
             mode: status.mode,
@@ -232,6 +252,14 @@ impl PoolReport {
             notes.insert(0, self.message.clone());
         }
 
+        // The status has no room for the message of each node of a large pool.
+        if self.total as usize > NodesStatus::LISTED {
+            for wait in &self.waits {
+                let nodes = count(wait.count as usize, "node");
+                notes.push(format!("{nodes}: {}", wait.message));
+            }
+        }
+
         if let Some(pin) = self.pinned_revision
             && self.state != "Pinned"
         {
@@ -257,12 +285,23 @@ impl NodeReport {
     fn new(node: NodeView, status: &LayeredPoolStatus) -> Self {
         let state = node.labels.get(names::STATE_LABEL).cloned();
         let message = status.nodes.messages.get(&node.name).cloned();
+        let message = message.unwrap_or(node.annotations.reason);
+
+        let held = node.hold.clone().map(|reason| Wait::Held {
+            node: node.name.clone(),
+            reason,
+        });
+        let message = match held {
+            Some(held) if message.is_empty() => held.to_string(),
+            _ => message,
+        };
 
         Self {
             name: node.name,
             state: state.unwrap_or_default(),
             current_image: node.annotations.current_image,
-            message: message.unwrap_or(node.annotations.reason),
+            hold: node.hold,
+            message,
         }
     }
 

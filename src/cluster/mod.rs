@@ -6,6 +6,7 @@ mod deadline;
 pub mod events;
 pub mod mco;
 pub mod nodes;
+pub mod probes;
 pub mod registry;
 pub mod sealing;
 pub mod server;

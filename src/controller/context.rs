@@ -27,6 +27,7 @@ use crate::build::builder::Builder;
 use crate::build::catalog::Catalog;
 use crate::build::workspace::Workspace;
 use crate::cluster::events::Events;
+use crate::cluster::probes::Prober;
 use crate::cluster::sealing::ClusterKey;
 use crate::cluster::server::Probes;
 use crate::cluster::{Cluster, mco};
@@ -53,6 +54,7 @@ pub struct Context {
     pub events: Events,
     pub metrics: Arc<Metrics>,
     pub probes: Probes,
+    pub prober: Prober,
     /// `None` while its Secret is missing and this process has never seen it.
     key: Mutex<Option<ClusterKey>>,
     mode: Mutex<ModeChoice>,
@@ -82,6 +84,7 @@ impl Context {
             events: Events::new(&cluster, names::CONTROLLER),
             builder: builder(catalog, settings, cache, &metrics),
             members: Members::default(),
+            prober: Prober::default(),
             image_slots: Semaphore::new(PARALLEL_IMAGES),
             key: Mutex::default(),
             mode: Mutex::new(mode),

@@ -2,7 +2,8 @@
 //!
 //! Their names and labels are a part of the released interface, and the alert rules use them.
 
-use std::sync::Arc;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use jiff::Timestamp;
@@ -15,9 +16,9 @@ use prometheus_client::registry::Registry;
 use crate::api::build::Build;
 use crate::api::layered_pool::{IN_PROGRESS, LayeredPoolStatus, OFF_RELEASE};
 use crate::api::revision::{Outcome, Trigger};
-use crate::api::rollout::NodeState;
+use crate::api::rollout::{NodeState, NodesWaiting};
 use crate::api::wait::DRAIN_BLOCKED;
-use crate::api::{condition, time_between};
+use crate::api::{condition, lock, time_between};
 use crate::cluster::server::Probes;
 use crate::plan::pool::status::FAULT_CONDITIONS;
 
@@ -28,6 +29,9 @@ pub struct Metrics {
     revisions: Family<Labels, Counter>,
     rollouts: Family<Labels, Counter>,
     nodes: Family<Labels, Gauge>,
+    waiting: Family<Labels, Gauge>,
+    /// By pool: the reasons that `waiting` has a series for.
+    wait_reasons: Mutex<BTreeMap<String, BTreeSet<String>>>,
     degraded: Family<Labels, Gauge>,
     drain_blocked: Family<Labels, Gauge>,
     drifted: Family<Labels, Gauge>,
@@ -47,6 +51,8 @@ impl Metrics {
             revisions: Family::default(),
             rollouts: Family::default(),
             nodes: Family::default(),
+            waiting: Family::default(),
+            wait_reasons: Mutex::default(),
             degraded: Family::default(),
             drain_blocked: Family::default(),
             drifted: Family::default(),
@@ -99,6 +105,8 @@ impl Metrics {
                 .set(count.into());
         }
 
+        self.show_waits(pool, &status.nodes.waits);
+
         for kind in FAULT_CONDITIONS {
             let holds = condition::holding(&status.conditions, kind).is_some();
             self.degraded
@@ -130,9 +138,25 @@ impl Metrics {
             self.degraded.remove(&labels(pool, "condition", kind));
         }
 
+        self.show_waits(pool, &[]);
         self.drain_blocked.remove(&pool_label(pool));
         self.drifted.remove(&pool_label(pool));
         self.off_release.remove(&pool_label(pool));
+    }
+
+    /// A reason that no node has any more loses its series.
+    fn show_waits(&self, pool: &str, waits: &[NodesWaiting]) {
+        for wait in waits {
+            self.waiting
+                .get_or_create(&labels(pool, "reason", &wait.reason))
+                .set(wait.count.into());
+        }
+
+        let now: BTreeSet<String> = waits.iter().map(|wait| wait.reason.clone()).collect();
+        let before = lock(&self.wait_reasons).insert(pool.to_owned(), now.clone());
+        for gone in before.unwrap_or_default().difference(&now) {
+            self.waiting.remove(&labels(pool, "reason", gone));
+        }
     }
 
     fn add_to(&self, registry: &mut Registry) {
@@ -148,6 +172,11 @@ impl Metrics {
 
         for (name, help, gauge) in [
             ("pool_nodes", "A pool's nodes in each state", &self.nodes),
+            (
+                "pool_waiting_nodes",
+                "A pool's nodes that wait, by reason",
+                &self.waiting,
+            ),
             (
                 "pool_degraded",
                 "Whether a pool has this condition",

@@ -9,6 +9,7 @@
 //! `plan`, carry out the answer and report. Nothing in this module chooses.
 
 mod context;
+mod earlier;
 mod errors;
 mod image;
 mod leader;

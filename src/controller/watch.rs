@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use anyhow::Result;
+use k8s_openapi::api::batch::v1::Job;
 use kube::ResourceExt;
 use kube::api::DynamicObject;
 
@@ -20,6 +21,8 @@ use crate::build::catalog::{Catalog, Kinds};
 use crate::cluster::Cluster;
 use crate::cluster::cache::{Cache, Changed};
 use crate::cluster::nodes::{self, SlimNode};
+use crate::plan::probe::jobs::TurnJob;
+use crate::plan::probe::template;
 use crate::plan::rollout::node::NodeView;
 
 const MCO_API: &str = "machineconfiguration.openshift.io/v1";
@@ -33,11 +36,13 @@ pub struct Caches {
     pub layered: Arc<Cache<Parsed<LayeredPool>>>,
     pub revisions: Arc<Cache<StoredRevision>>,
     pub nodes: Arc<Cache<NodeView, SlimNode>>,
+    /// `None` for a Job that is not a gate's or a check's.
+    pub jobs: Arc<Cache<Option<Arc<TurnJob>>, Job>>,
 }
 
 impl Caches {
     pub async fn start(cluster: &Cluster, wakeups: &Arc<Wakeups>) -> Result<Self> {
-        let (configs, pools, layered, revisions, nodes) = tokio::try_join!(
+        let (configs, pools, layered, revisions, nodes, jobs) = tokio::try_join!(
             untyped(
                 cluster,
                 MCO_API,
@@ -72,6 +77,12 @@ impl Caches {
                 nodes::view,
                 on(wakeups, node_changed)
             ),
+            Cache::start(
+                cluster.own(),
+                "Job",
+                |job| template::read(job).map(Arc::new),
+                on(wakeups, job_changed)
+            ),
         )?;
 
         Ok(Self {
@@ -80,6 +91,7 @@ impl Caches {
             layered,
             revisions,
             nodes,
+            jobs,
         })
     }
 }
@@ -130,6 +142,12 @@ fn revision_changed(wakeups: &Wakeups, revision: &StoredRevision) {
 fn node_changed(wakeups: &Wakeups, node: &NodeView) {
     lock(&wakeups.changed_nodes).insert(node.name.clone());
     wakeups.supervisor.notify_one();
+}
+
+fn job_changed(wakeups: &Wakeups, job: &Option<Arc<TurnJob>>) {
+    if let Some(job) = job {
+        wakeups.of(&job.record.pool).rollout.notify_one();
+    }
 }
 
 fn on<T: 'static>(wakeups: &Arc<Wakeups>, changed: fn(&Wakeups, &T)) -> Changed<T> {

@@ -9,7 +9,8 @@ use kube::ResourceExt;
 
 use super::rollout;
 use super::rollout::node::NodeView;
-use super::rollout::node_plan::{self, NodePlan};
+use super::rollout::node_plan::NodePlan;
+use super::rollout::standstill;
 use crate::api::names;
 use crate::api::parsed::Parsed;
 use crate::api::pool::MachineConfigPool;
@@ -103,7 +104,7 @@ pub fn of(
 pub fn plan_unmanaged(node: &NodeView, membership: &Membership, now: Timestamp) -> NodePlan {
     match membership {
         Membership::Orphan => rollout::release_orphan(node, now),
-        _ => node_plan::hold(node),
+        _ => standstill::hold(node),
     }
 }
 

@@ -4,6 +4,7 @@
 //! Nothing here reads the clock, a file or the network: the time is an argument like any other.
 
 // The controller.
+pub mod after;
 pub mod build;
 pub mod cluster_key;
 pub mod collection;
@@ -17,6 +18,7 @@ pub mod membership;
 pub mod mode;
 pub mod ownership;
 pub mod pool;
+pub mod probe;
 pub mod publish;
 pub mod release;
 pub mod retention;

@@ -39,7 +39,8 @@ rules:
 - {apiGroups: [""], resources: [secrets], verbs: [get, create]}
 - {apiGroups: [""], resources: [configmaps], verbs: [get, create, patch, delete]}
 - {apiGroups: [""], resources: [pods/log], verbs: [get]}
-- {apiGroups: [batch], resources: [jobs], verbs: [get, create, delete]}
+- {apiGroups: [batch], resources: [jobs], verbs: [get, list, watch, create, patch, delete]}
+- {apiGroups: [batch], resources: [cronjobs], verbs: [get]}
 - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, create, update]}
 - {apiGroups: [laminate.dev, image.openshift.io], resources: [imagestreams], verbs: [get, list, watch, create, patch, delete]}
 - {apiGroups: [laminate.dev, build.openshift.io], resources: [buildconfigs, builds], verbs: [get, list, watch, create, patch, delete]}

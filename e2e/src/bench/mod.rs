@@ -14,7 +14,7 @@ use anyhow::{Result, bail};
 
 use self::workload::Workload;
 
-const GROUPS: [&str; 5] = ["render", "scale", "images", "nodes", "buildah"];
+const GROUPS: [&str; 6] = ["render", "scale", "steering", "images", "nodes", "buildah"];
 
 /// Runs the named groups of rows, or all if none is named.
 pub fn run(names: &[&str]) -> Result<()> {
@@ -28,6 +28,9 @@ pub fn run(names: &[&str]) -> Result<()> {
     }
     if wants("scale") {
         scale::nodes()?;
+    }
+    if wants("steering") {
+        scale::steered_nodes()?;
     }
 
     let needs_workload = wants("images") || wants("nodes") || wants("buildah");

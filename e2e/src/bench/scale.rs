@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 
 use super::{Samples, megabytes, row, time};
 use crate::objects::{self, MCO};
+use crate::prometheus::Prometheus;
 use crate::{
     Api, Lab, Options, Run, Sandbox, annotation, api, files_config, holds, lock, wait_within,
 };
@@ -49,16 +50,21 @@ fn time_rendering(sandbox: &Sandbox, count: usize) -> Result<Samples> {
 }
 
 pub fn nodes() -> Result<()> {
-    let few = measure_rollout(500)?;
-    let many = measure_rollout(5000)?;
+    let few = measure_rollout(500, false)?;
+    let many = measure_rollout(5000, false)?;
 
     let ratio = many / few;
     println!("    CPU per node at 5,000 against 500: ratio {ratio:.2}");
     Ok(())
 }
 
+/// The same with a gate and a check, each of which asks a real Prometheus about every node.
+pub fn steered_nodes() -> Result<()> {
+    measure_rollout(5000, true).map(drop)
+}
+
 /// Rolls a live change out to `count` Nodes. Returns the controller's CPU seconds per node.
-fn measure_rollout(count: usize) -> Result<f64> {
+fn measure_rollout(count: usize, is_steered: bool) -> Result<f64> {
     let lab = Lab::start(Options {
         nodes: 0,
         has_controllers: false,
@@ -76,6 +82,11 @@ fn measure_rollout(count: usize) -> Result<f64> {
     lab.controller.start()?;
     wait_for_pools(api, 1, nodes_per_pool)?;
 
+    let prometheus = is_steered.then(|| steer_every_pool(&lab)).transpose()?;
+    let with = prometheus
+        .as_ref()
+        .map_or("", |_| ", with a gate and a check");
+
     imitate_daemons(api)?;
     let pid = lab.controller.pid().context("the controller is down")?;
     let before = Counters::read(api, pid)?;
@@ -89,7 +100,7 @@ fn measure_rollout(count: usize) -> Result<f64> {
     let writes = (after.writes - before.writes) / count as f64;
     let memory = megabytes(pid, "VmHWM").unwrap_or(0.0);
     println!(
-        "{count} Nodes in {POOLS} pools: a live rollout in {seconds:.0} s; \
+        "{count} Nodes in {POOLS} pools{with}: a live rollout in {seconds:.0} s; \
          {writes:.2} writes and {:.2} ms of CPU per node; peak memory {memory:.0} MB",
         cpu * 1000.0
     );
@@ -106,6 +117,19 @@ fn edit_every_pool(api: &Api, text: &str) -> Result<()> {
         api.apply("machineconfigs", &config)?;
     }
     Ok(())
+}
+
+fn steer_every_pool(lab: &Lab) -> Result<Prometheus> {
+    let prometheus = Prometheus::start(lab)?;
+    let gate = prometheus.probe("quiet", r#"ALERTS{node="$node"}"#);
+    let mut check = prometheus.probe("errors", r#"web_errors{node="$node"} > 0"#);
+    check["for"] = json!("5s");
+
+    let patch = json!({"spec": {"rollout": {"gates": [gate], "checks": [check]}}});
+    for pool in (0..POOLS).map(pool_name) {
+        lab.api.patch("layeredpools", &pool, &patch)?;
+    }
+    Ok(prometheus)
 }
 
 fn create_pools(api: &Api) -> Result<()> {

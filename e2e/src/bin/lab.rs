@@ -28,7 +28,10 @@ fn main() -> Result<()> {
         ["down"] => down(&lab_dir()?),
         ["demo"] => {
             say("Starting etcd, kube-apiserver, a registry, the controller and three nodes.");
-            story::tell(&Lab::with_nodes(3)?, &say)
+            story::tell(&Lab::with_nodes(3)?, &say)?;
+
+            say("\nStarting a second cluster, with two pools and a Prometheus.");
+            story::staging::tell(&Lab::with_nodes(2)?, &say).map(drop)
         }
         ["chaos", seed, faults] => {
             chaos::run(seed.parse()?, faults.parse()?, &say)?;

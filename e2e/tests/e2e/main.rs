@@ -26,6 +26,7 @@ mod registries;
 mod rollouts;
 mod security;
 mod services;
+mod steering;
 mod upgrades;
 
 use std::path::PathBuf;

@@ -71,6 +71,32 @@ fn allow_unavailable_pods(lab: &Lab, count: u32) -> Result<()> {
     Ok(())
 }
 
+/// Or a node without any might stage first, and have its turn.
+fn put_a_pod_on_every_node(lab: &Lab) -> Result<()> {
+    for node in lab.nodes() {
+        let name = format!("web-on-{}", node.name);
+        let labels = json!({"app": "web", "node": node.name});
+        let pod = json!({"nodeName": node.name, "containers": [{"name": "web", "image": "web"}]});
+        let template = json!({"metadata": {"labels": labels}, "spec": pod});
+        let spec = json!({"selector": {"matchLabels": labels}, "template": template});
+
+        let replica_set = json!({"metadata": {"name": name}, "spec": spec});
+        lab.api.create("default/replicasets", &replica_set)?;
+        wait_until("its pod", || {
+            Ok(lab.api.get("default/replicasets", &name)?["status"]["readyReplicas"] == 1)
+        })?;
+    }
+    Ok(())
+}
+
+fn remove_pods_of_nodes(lab: &Lab) -> Result<()> {
+    for node in lab.nodes() {
+        let name = format!("web-on-{}", node.name);
+        lab.api.delete("default/replicasets", &name)?;
+    }
+    Ok(())
+}
+
 fn pod_names(lab: &Lab) -> Result<Vec<Value>> {
     let pods = lab.api.list("default/pods")?;
     let names = pods.iter().map(|pod| pod["metadata"]["name"].clone());
@@ -92,6 +118,7 @@ fn a_reboot_evicts_every_pod(lab: &Lab) -> Result<()> {
 
 fn a_blocked_drain_is_named_and_ends_with_its_revision(lab: &Lab) -> Result<()> {
     allow_unavailable_pods(lab, 0)?;
+    put_a_pod_on_every_node(lab)?;
 
     lab.write_files("50-a", &[("/etc/a", "1")])?;
     let message = lab.expect("InProgress", "web-budget")?;
@@ -104,18 +131,14 @@ fn a_blocked_drain_is_named_and_ends_with_its_revision(lab: &Lab) -> Result<()> 
             let protected = nodes.matches(r#""karpenter.sh/do-not-disrupt":"true""#);
             let tainted = nodes.matches(r#""key":"laminate.dev/drained-soon""#);
 
-            // A node without pods may have staged first, and had its turn.
-            let machines = lab.nodes();
-            let done = machines.iter().filter(|node| node.text("/etc/a").is_some());
-
-            Ok(protected.count() == 1 && tainted.count() + done.count() == 2)
+            Ok((protected.count(), tainted.count()) == (1, 2))
         },
     )?;
 
     lab.api.delete("machineconfigs", "50-a")?;
     lab.settle("worker")?;
     assert_eq!(cordoned_nodes(lab)?, Vec::<String>::new());
-    Ok(())
+    remove_pods_of_nodes(lab)
 }
 
 /// It stays through a restart of the controller too.

@@ -326,8 +326,17 @@ spec:
           - jobs
           verbs:
           - get
+          - list
+          - watch
           - create
+          - patch
           - delete
+        - apiGroups:
+          - batch
+          resources:
+          - cronjobs
+          verbs:
+          - get
         - apiGroups:
           - coordination.k8s.io
           resources:

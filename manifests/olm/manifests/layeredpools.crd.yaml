@@ -301,6 +301,22 @@ spec:
                   nodeTimeout: 15m
                   onFailure: Rollback
                 properties:
+                  after:
+                    description: The pool that must have tried an edit before this one takes it.
+                    nullable: true
+                    properties:
+                      pool:
+                        description: Another layered pool.
+                        type: string
+                      soak:
+                        default: 0s
+                        description: How long that pool must stay well once it has finished.
+                        minLength: 1
+                        pattern: ^(0|([0-9]{1,5}d)?([0-9]{1,7}h)?([0-9]{1,7}m)?([0-9]{1,9}s)?([0-9]{1,9}ms)?)$
+                        type: string
+                    required:
+                    - pool
+                    type: object
                   canary:
                     description: >-
                       The nodes that go first, and how long they must stay healthy before the rest
@@ -318,6 +334,110 @@ spec:
                         pattern: ^(0|([0-9]{1,5}d)?([0-9]{1,7}h)?([0-9]{1,7}m)?([0-9]{1,9}s)?([0-9]{1,9}ms)?)$
                         type: string
                     type: object
+                  checks:
+                    description: >-
+                      Asked after each node's turn. One that does not pass within `nodeTimeout` fails
+                      the node.
+                    items:
+                      description: One question about a node. It has one of `prometheus`, `pods` and `job`.
+                      properties:
+                        for:
+                          description: How long a `prometheus` check must stay quiet. The default is `1m`.
+                          minLength: 1
+                          nullable: true
+                          pattern: ^(0|([0-9]{1,5}d)?([0-9]{1,7}h)?([0-9]{1,7}m)?([0-9]{1,9}s)?([0-9]{1,9}ms)?)$
+                          type: string
+                        job:
+                          description: Objects until a Job succeeds, which is started once a turn.
+                          nullable: true
+                          properties:
+                            cronJob:
+                              description: >-
+                                A suspended CronJob in laminate's namespace, whose template the Job is made
+                                from.
+                              type: string
+                          required:
+                          - cronJob
+                          type: object
+                        name:
+                          description: What status and history call it, in lower-case letters, digits and hyphens.
+                          type: string
+                        only:
+                          description: With `Drain`, it applies only to turns that drain or reboot.
+                          enum:
+                          - Drain
+                          - null
+                          nullable: true
+                          type: string
+                        pods:
+                          description: Objects while a pod with these labels, of any namespace, runs on the node.
+                          nullable: true
+                          properties:
+                            matchExpressions:
+                              description: >-
+                                matchExpressions is a list of label selector requirements. The requirements are
+                                ANDed.
+                              items:
+                                description: >-
+                                  A label selector requirement is a selector that contains values, a key, and an
+                                  operator that relates the key and values.
+                                properties:
+                                  key:
+                                    description: key is the label key that the selector applies to.
+                                    type: string
+                                  operator:
+                                    description: >-
+                                      operator represents a key's relationship to a set of values. Valid operators
+                                      are In, NotIn, Exists and DoesNotExist.
+                                    type: string
+                                  values:
+                                    description: >-
+                                      values is an array of string values. If the operator is In or NotIn, the values
+                                      array must be non-empty. If the operator is Exists or DoesNotExist, the values
+                                      array must be empty. This array is replaced during a strategic merge patch.
+                                    items:
+                                      type: string
+                                    type: array
+                                required:
+                                - key
+                                - operator
+                                type: object
+                              type: array
+                            matchLabels:
+                              additionalProperties:
+                                type: string
+                              description: >-
+                                matchLabels is a map of {key,value} pairs. A single {key,value} in the
+                                matchLabels map is equivalent to an element of matchExpressions, whose key field is
+                                "key", the operator is "In", and the values array contains only "value". The
+                                requirements are ANDed.
+                              type: object
+                          type: object
+                        prometheus:
+                          description: Objects while an instant query returns any series.
+                          nullable: true
+                          properties:
+                            query:
+                              description: PromQL, in which `$node` is the node's name.
+                              type: string
+                            secret:
+                              description: |-
+                                A Secret in laminate's namespace, with `token` or with `username` and `password`, and with
+                                `ca.crt` if the server has a private CA.
+                              nullable: true
+                              type: string
+                            url:
+                              description: The server, without `/api/v1/query`.
+                              type: string
+                          required:
+                          - query
+                          - url
+                          type: object
+                      required:
+                      - name
+                      type: object
+                    maxItems: 16
+                    type: array
                   drain:
                     default:
                       force: false
@@ -333,6 +453,102 @@ spec:
                     format: uint32
                     minimum: 1.0
                     type: integer
+                  gates:
+                    description: Asked before each node's turn. One that objects delays the turn.
+                    items:
+                      description: One question about a node. It has one of `prometheus`, `pods` and `job`.
+                      properties:
+                        job:
+                          description: Objects until a Job succeeds, which is started once a turn.
+                          nullable: true
+                          properties:
+                            cronJob:
+                              description: >-
+                                A suspended CronJob in laminate's namespace, whose template the Job is made
+                                from.
+                              type: string
+                          required:
+                          - cronJob
+                          type: object
+                        name:
+                          description: What status and history call it, in lower-case letters, digits and hyphens.
+                          type: string
+                        only:
+                          description: With `Drain`, it applies only to turns that drain or reboot.
+                          enum:
+                          - Drain
+                          - null
+                          nullable: true
+                          type: string
+                        pods:
+                          description: Objects while a pod with these labels, of any namespace, runs on the node.
+                          nullable: true
+                          properties:
+                            matchExpressions:
+                              description: >-
+                                matchExpressions is a list of label selector requirements. The requirements are
+                                ANDed.
+                              items:
+                                description: >-
+                                  A label selector requirement is a selector that contains values, a key, and an
+                                  operator that relates the key and values.
+                                properties:
+                                  key:
+                                    description: key is the label key that the selector applies to.
+                                    type: string
+                                  operator:
+                                    description: >-
+                                      operator represents a key's relationship to a set of values. Valid operators
+                                      are In, NotIn, Exists and DoesNotExist.
+                                    type: string
+                                  values:
+                                    description: >-
+                                      values is an array of string values. If the operator is In or NotIn, the values
+                                      array must be non-empty. If the operator is Exists or DoesNotExist, the values
+                                      array must be empty. This array is replaced during a strategic merge patch.
+                                    items:
+                                      type: string
+                                    type: array
+                                required:
+                                - key
+                                - operator
+                                type: object
+                              type: array
+                            matchLabels:
+                              additionalProperties:
+                                type: string
+                              description: >-
+                                matchLabels is a map of {key,value} pairs. A single {key,value} in the
+                                matchLabels map is equivalent to an element of matchExpressions, whose key field is
+                                "key", the operator is "In", and the values array contains only "value". The
+                                requirements are ANDed.
+                              type: object
+                          type: object
+                        prometheus:
+                          description: Objects while an instant query returns any series.
+                          nullable: true
+                          properties:
+                            query:
+                              description: PromQL, in which `$node` is the node's name.
+                              type: string
+                            secret:
+                              description: |-
+                                A Secret in laminate's namespace, with `token` or with `username` and `password`, and with
+                                `ca.crt` if the server has a private CA.
+                              nullable: true
+                              type: string
+                            url:
+                              description: The server, without `/api/v1/query`.
+                              type: string
+                          required:
+                          - query
+                          - url
+                          type: object
+                      required:
+                      - name
+                      type: object
+                    maxItems: 16
+                    type: array
                   healthyUnits:
                     default:
                     - kubelet.service
@@ -365,6 +581,57 @@ spec:
                     - Rollback
                     - Halt
                     type: string
+                  order:
+                    description: >-
+                      Groups of nodes, each of which finishes before the next begins. Nodes in none
+                      go last.
+                    items:
+                      description: >-
+                        A label selector is a label query over a set of resources. The result of
+                        matchLabels and matchExpressions are ANDed. An empty label selector matches all
+                        objects. A null label selector matches no objects.
+                      properties:
+                        matchExpressions:
+                          description: >-
+                            matchExpressions is a list of label selector requirements. The requirements are
+                            ANDed.
+                          items:
+                            description: >-
+                              A label selector requirement is a selector that contains values, a key, and an
+                              operator that relates the key and values.
+                            properties:
+                              key:
+                                description: key is the label key that the selector applies to.
+                                type: string
+                              operator:
+                                description: >-
+                                  operator represents a key's relationship to a set of values. Valid operators
+                                  are In, NotIn, Exists and DoesNotExist.
+                                type: string
+                              values:
+                                description: >-
+                                  values is an array of string values. If the operator is In or NotIn, the values
+                                  array must be non-empty. If the operator is Exists or DoesNotExist, the values
+                                  array must be empty. This array is replaced during a strategic merge patch.
+                                items:
+                                  type: string
+                                type: array
+                            required:
+                            - key
+                            - operator
+                            type: object
+                          type: array
+                        matchLabels:
+                          additionalProperties:
+                            type: string
+                          description: >-
+                            matchLabels is a map of {key,value} pairs. A single {key,value} in the
+                            matchLabels map is equivalent to an element of matchExpressions, whose key field is
+                            "key", the operator is "In", and the values array contains only "value". The
+                            requirements are ANDed.
+                          type: object
+                      type: object
+                    type: array
                   windows:
                     description: When nodes may be disturbed. With none, at any time.
                     items:
@@ -501,6 +768,33 @@ spec:
                     default: {}
                     description: What each listed node is doing or waiting for.
                     type: object
+                  pace:
+                    description: How fast the rollout under way has gone.
+                    nullable: true
+                    properties:
+                      busyMilliseconds:
+                        default: 0
+                        description: The time in which some node had a turn, up to `busySince`.
+                        format: uint64
+                        minimum: 0.0
+                        type: integer
+                      busySince:
+                        description: Set while some node has a turn.
+                        format: date-time
+                        nullable: true
+                        type: string
+                      doneAtStart:
+                        default: 0
+                        description: How many nodes needed no turn, or had theirs before this was counted.
+                        format: uint32
+                        minimum: 0.0
+                        type: integer
+                      revision:
+                        default: 0
+                        format: uint64
+                        minimum: 0.0
+                        type: integer
+                    type: object
                   total:
                     default: 0
                     format: uint32
@@ -520,6 +814,26 @@ spec:
                     default: []
                     items:
                       type: string
+                    type: array
+                  waits:
+                    description: What nodes wait for, the commonest first.
+                    items:
+                      properties:
+                        count:
+                          format: uint32
+                          minimum: 0.0
+                          type: integer
+                        message:
+                          description: The message of the first of them.
+                          type: string
+                        reason:
+                          description: As the `InProgress` condition would give it.
+                          type: string
+                      required:
+                      - count
+                      - message
+                      - reason
+                      type: object
                     type: array
                 type: object
               observedBuildInputs:
@@ -553,6 +867,13 @@ spec:
                 items:
                   type: string
                 type: array
+              wellSince:
+                description: |-
+                  Since when no node has failed, or been unhealthy outside its turn. A pool that comes after
+                  this one counts its soak from then.
+                format: date-time
+                nullable: true
+                type: string
             type: object
         required:
         - spec

@@ -78,7 +78,9 @@ spec:
                 description: Which change needs that.
                 type: string
               held:
-                description: Built while the pool was pinned, and so never rolled out under this number.
+                description: |-
+                  Built while the pool was pinned, or while an earlier edit soaked in another pool, and so
+                  never rolled out under this number.
                 type: boolean
               image:
                 pattern: ^[^@ ]+@sha256:[0-9a-f]{64}$
@@ -199,6 +201,43 @@ spec:
                 format: date-time
                 nullable: true
                 type: string
+              earlier:
+                description: How the pool of `spec.rollout.after` has tried this edit.
+                nullable: true
+                properties:
+                  drains:
+                    description: Whether that revision drained its nodes.
+                    type: boolean
+                  objected:
+                    description: What a check of the earlier pool saw at the end of the soak.
+                    nullable: true
+                    properties:
+                      message:
+                        type: string
+                      until:
+                        description: When it is asked again.
+                        format: date-time
+                        type: string
+                    required:
+                    - message
+                    - until
+                    type: object
+                  passedAt:
+                    format: date-time
+                    type: string
+                  pool:
+                    type: string
+                  revision:
+                    description: That pool's first revision that passed with the edit.
+                    format: uint64
+                    minimum: 0.0
+                    type: integer
+                required:
+                - drains
+                - passedAt
+                - pool
+                - revision
+                type: object
               failedUnder:
                 description: |-
                   The LayeredPool's resume annotation when the revision failed. Another value allows a new
@@ -212,9 +251,14 @@ spec:
               message:
                 default: ""
                 type: string
+              onlyHeldSince:
+                description: When only nodes that are held were left.
+                format: date-time
+                nullable: true
+                type: string
               outcome:
                 default: RollingOut
-                description: "`Held`: built while the pool was pinned. `Superseded`: replaced before every node ran it."
+                description: "`Held`: never rolled out under this number. `Superseded`: replaced before every node ran it."
                 enum:
                 - RollingOut
                 - Succeeded

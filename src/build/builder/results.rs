@@ -15,7 +15,11 @@ use crate::api::reference::ImageRef;
 use crate::build::workspace::{StageRun, Workspace};
 use crate::plan::build::objects::BUILDING;
 use crate::plan::build::stage;
-use crate::registry::unless_absent;
+use crate::registry::{refusal, unless_absent};
+
+/// How a result's tag begins. A pool's own build wins over one that it has borrowed.
+const BUILT: &str = "built";
+const BORROWED: &str = "borrowed";
 
 /// By tag: what the registry was seen to hold.
 #[derive(Default)]
@@ -28,18 +32,33 @@ impl Results {
 
     /// What these inputs have built, if that serves the pool's architectures.
     pub async fn find(&self, workspace: &Workspace, run: StageRun<'_>) -> Result<Option<ImageRef>> {
-        let Some(image) = self.tagged(workspace, &tag(workspace, run)?).await? else {
-            return Ok(None);
+        self.serving(workspace, run, &tag(workspace, run)?).await
+    }
+
+    /// What they have built in the earlier pool, or else what was last borrowed from there. A
+    /// preview does not copy it.
+    pub async fn borrow(
+        &self,
+        workspace: &Workspace,
+        run: StageRun<'_>,
+        is_preview: bool,
+    ) -> Result<Option<ImageRef>> {
+        let own_tag = borrowed_tag(workspace, run)?;
+        let borrowed = self.serving(workspace, run, &own_tag).await?;
+        let Some(offered) = self.offered(workspace, run).await? else {
+            return Ok(borrowed);
         };
 
-        let wanted = &run.stage.architectures;
-        let built = workspace.appender.architectures(&image).await?;
-        if wanted.iter().all(|wanted| built.contains(wanted)) {
-            return Ok(Some(image));
+        if borrowed.as_ref().map(ImageRef::digest) == Some(offered.digest()) {
+            return Ok(borrowed);
+        }
+        if is_preview {
+            return Ok(Some(offered));
         }
 
-        let offered = workspace.appender.architectures(run.below).await?;
-        Ok(stage::serves(&built, wanted, &offered).then_some(image))
+        let copy = workspace.appender.copy(&offered, &own_tag).await?;
+        lock(&self.0).insert(own_tag.to_string(), copy.clone());
+        Ok(Some(copy))
     }
 
     /// The first release knew a build's ConfigMaps by name alone. The result that is in use stands
@@ -100,7 +119,11 @@ impl Results {
             return Ok(Verdict::Superseded);
         };
 
-        if let Some(before) = self.find(workspace, run).await?
+        let before = match self.find(workspace, run).await? {
+            Some(own) => Some(own),
+            None => self.borrow(workspace, run, false).await?,
+        };
+        if let Some(before) = before
             && before != built
             && appender.lower(&before).await?.trees() == appender.lower(&built).await?.trees()
         {
@@ -113,6 +136,46 @@ impl Results {
 
         lock(&self.0).insert(tag.to_string(), built);
         Ok(Verdict::Accepted)
+    }
+
+    /// The earlier pool may have borrowed it in its turn.
+    async fn offered(&self, workspace: &Workspace, run: StageRun<'_>) -> Result<Option<ImageRef>> {
+        let Some(lender) = &run.stage.lender else {
+            return Ok(None);
+        };
+        let repository = workspace.repository(&lender.stream)?;
+
+        for kind in [BUILT, BORROWED] {
+            let tag = repository.at(&format!("{kind}-{}", run.inputs));
+
+            match self.serving(workspace, run, &tag).await {
+                Ok(None) => {}
+                // Quay's answer for a repository that nothing was pushed to yet.
+                Err(error) if refusal(&error) == Some(401) => {}
+                found => return found,
+            }
+        }
+        Ok(None)
+    }
+
+    async fn serving(
+        &self,
+        workspace: &Workspace,
+        run: StageRun<'_>,
+        tag: &Name,
+    ) -> Result<Option<ImageRef>> {
+        let Some(image) = self.tagged(workspace, tag).await? else {
+            return Ok(None);
+        };
+
+        let wanted = &run.stage.architectures;
+        let built = workspace.appender.architectures(&image).await?;
+        if wanted.iter().all(|wanted| built.contains(wanted)) {
+            return Ok(Some(image));
+        }
+
+        let offered = workspace.appender.architectures(run.below).await?;
+        Ok(stage::serves(&built, wanted, &offered).then_some(image))
     }
 
     async fn tagged(&self, workspace: &Workspace, tag: &Name) -> Result<Option<ImageRef>> {
@@ -134,7 +197,11 @@ impl Results {
 fn tag(workspace: &Workspace, run: StageRun<'_>) -> Result<Name> {
     Ok(workspace
         .repository(&run.stage.stream)?
-        .at(&format!("built-{}", run.inputs)))
+        .at(&format!("{BUILT}-{}", run.inputs)))
+}
+
+fn borrowed_tag(workspace: &Workspace, run: StageRun<'_>) -> Result<Name> {
+    Ok(tag(workspace, run)?.at(&format!("{BORROWED}-{}", run.inputs)))
 }
 
 fn inherited_tag(workspace: &Workspace, run: StageRun<'_>) -> Result<Name> {

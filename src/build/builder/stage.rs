@@ -108,13 +108,13 @@ impl Builder {
             return Ok(found);
         }
 
-        let inherited = self.results.find_by_name(workspace, run).await?;
-        if let Some(image) = &inherited
-            && !self.is_preview
-        {
-            self.results.inherit(workspace, run, image).await?;
+        let Some(inherited) = self.results.find_by_name(workspace, run).await? else {
+            return self.results.borrow(workspace, run, self.is_preview).await;
+        };
+        if !self.is_preview {
+            self.results.inherit(workspace, run, &inherited).await?;
         }
-        Ok(inherited)
+        Ok(Some(inherited))
     }
 
     async fn volumes_fingerprint(&self, config_maps: &[Volume]) -> Result<Option<String>> {

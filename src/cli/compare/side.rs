@@ -66,6 +66,7 @@ impl Reader<'_> {
             architectures: &spec.architectures,
             dockerfile: custom
                 .and_then(|custom| custom.object["spec"]["source"]["dockerfile"].as_str()),
+            is_earlier_making_image: false,
         };
         let stages = stages::list(&facts, None, &Settings::default(), Platform::Crd)?;
 

@@ -5,6 +5,7 @@
 mod installation;
 mod node;
 mod pool;
+mod probes;
 mod registry;
 
 use std::process::ExitCode;

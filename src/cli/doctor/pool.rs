@@ -4,7 +4,7 @@ use anyhow::{Context, Result, bail};
 use kube::ResourceExt;
 use kube::api::ListParams;
 
-use super::{Finding, node};
+use super::{Finding, node, probes};
 use crate::api::condition::holding;
 use crate::api::layered_pool::{IN_PROGRESS, LayeredPool};
 use crate::api::pool::{self, MachineConfigPool};
@@ -15,7 +15,8 @@ use crate::plan::mode::NodeUpdater;
 use crate::plan::rollout::node::NodeView;
 
 /// The reasons for waiting that time alone does not end.
-const STUCK_REASONS: [&str; 4] = [
+const STUCK_REASONS: [&str; 5] = [
+    "NoAnswer",
     "WaitingForBase",
     "DrainBlocked",
     "ImageMissing",
@@ -81,9 +82,12 @@ async fn of_pool(cluster: &Cluster, name: &str, members: &[&NodeView]) -> Result
     }
 
     let mut findings = vec![Finding::new(&check, health)];
-    // Beside an MCO the nodes have no daemon to ask.
-    let status = layered.and_then(|layered| layered.status);
+    // Beside an MCO no gate is asked, and the nodes have no daemon.
+    let status = layered.as_ref().and_then(|layered| layered.status.as_ref());
     if status.is_none_or(|status| status.mode != NodeUpdater::Mco.mode()) {
+        if let Some(layered) = &layered {
+            findings.extend(probes::findings(cluster, name, layered, members).await);
+        }
         findings.extend(members.iter().map(|member| node::finding(member)));
     }
 

@@ -1,11 +1,13 @@
 //! `--wait`: following pools until they come to rest.
 //!
 //! `watch` keeps a copy of the objects, `decision` says what they mean for one pool, and this
-//! module prints that and keeps the time.
+//! module prints that and keeps the time. `live` and `view` are the same for `status --watch`.
 
 mod decision;
+mod live;
 #[cfg(test)]
 mod tests;
+mod view;
 mod watch;
 
 use std::collections::BTreeMap;
@@ -41,6 +43,21 @@ impl WaitArgs {
         }
 
         until_rest(cluster, &[pool.to_owned()], self.timeout).await
+    }
+
+    /// Only with `--wait` is running out of time a failure.
+    pub async fn watch(self, cluster: &Cluster, pools: &[String]) -> Result<()> {
+        let showing = live::show(cluster, pools, self.wait);
+        let limit = self.timeout.timeout.unwrap_or_default();
+        if limit.duration().is_zero() {
+            return showing.await;
+        }
+
+        match tokio::time::timeout(limit.duration(), showing).await {
+            Ok(outcome) => outcome,
+            Err(_) if self.wait => bail!("timed out after {limit}"),
+            Err(_) => Ok(()),
+        }
     }
 }
 

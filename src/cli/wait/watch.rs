@@ -97,6 +97,11 @@ impl Watches {
         self.tasks.next().await
     }
 
+    /// Whether no watch has to list anew.
+    pub fn are_listed(&self) -> bool {
+        self.tasks.unlisted.is_empty()
+    }
+
     /// Every MachineConfig, without its spec.
     pub fn configs(&self) -> Vec<MachineConfig> {
         let mut configs = Vec::new();

@@ -29,6 +29,7 @@ use self::fallback::Fallback;
 use self::publish::Publisher;
 use self::render::Renders;
 use super::context::Context;
+use super::earlier;
 use super::errors::{self, classify};
 use super::wakeups::PoolWakeups;
 use crate::api::build::{self, Phase};
@@ -41,6 +42,7 @@ use crate::api::stream;
 use crate::api::wait::Wait;
 use crate::build::render::Prepared;
 use crate::cluster::backoff::Backoff;
+use crate::plan::after::Earlier;
 use crate::plan::build::facts::ImageFacts;
 use crate::plan::build::recipe;
 use crate::plan::build::report::BuildReport;
@@ -340,6 +342,10 @@ impl ImageTask {
             previous: job.previous(),
             architectures: &self.architectures(job.layered),
             dockerfile: None,
+            is_earlier_making_image: matches!(
+                earlier::observe(context, job.layered),
+                Some(Earlier::Found(earlier)) if earlier.is_making_image()
+            ),
         };
         let mut report = context
             .builder

@@ -2,6 +2,7 @@
 //!
 //! Each write goes through a cache, so the next observation sees it without waiting for the watch.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
@@ -64,6 +65,16 @@ pub async fn step(
         }
         PoolStep::LookForImage(image) => {
             memory.image_lookup = Some(look_for_image(context, facts, image).await);
+            Ok(())
+        }
+        PoolStep::Ask(_, questions) => {
+            let asked_at = Timestamp::now();
+            let replies = context.prober.ask(&context.cluster, &questions).await;
+
+            let answers = Arc::make_mut(&mut memory.answers);
+            for (question, reply) in replies {
+                answers.record(question, reply, asked_at);
+            }
             Ok(())
         }
     }

@@ -5,6 +5,7 @@
 
 mod drain;
 mod execute;
+mod jobs;
 mod nodes;
 mod observe;
 mod report;
@@ -114,6 +115,7 @@ impl RolloutTask {
     /// Takes the steps that come before the nodes. `None` if the pool is gone.
     async fn take_steps(&mut self) -> Option<(PoolFacts, Box<PoolPlan>)> {
         let mut tried = Vec::new();
+        Arc::make_mut(&mut self.memory.answers).begin_pass(Timestamp::now());
 
         loop {
             let image = Arc::clone(&self.image.borrow());
@@ -144,8 +146,9 @@ impl RolloutTask {
 
     async fn finish(&mut self, facts: &PoolFacts, plan: &PoolPlan) -> anyhow::Result<()> {
         let context = &self.context;
-        let (nodes, outcomes) = tokio::join!(
+        let (nodes, jobs, outcomes) = tokio::join!(
             nodes::write_pool(context, facts, plan),
+            jobs::write(context, facts, &plan.jobs),
             execute::outcomes(context, facts, &plan.outcomes)
         );
 
@@ -164,7 +167,7 @@ impl RolloutTask {
             force,
         );
 
-        nodes.and(outcomes)
+        nodes.and(jobs).and(outcomes)
     }
 
     fn pause_after(&mut self, error: Option<&StepError>) -> Option<Duration> {

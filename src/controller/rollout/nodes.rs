@@ -83,6 +83,7 @@ async fn tend_once(context: &Context) -> Result<()> {
     let orders = Orders {
         template: None,
         image: None,
+        last_good: None,
         grant: &|_, _| None,
     };
 

@@ -9,12 +9,16 @@ use jiff::Timestamp;
 
 use crate::api::error::StepError;
 use crate::api::layered_pool::{LayeredPool, LayeredPoolSpec};
+use crate::api::turn::JobRecord;
 use crate::controller::context::Context;
+use crate::controller::earlier;
 use crate::plan::drain::Drain;
 use crate::plan::handover;
 use crate::plan::image_task::ImageState;
 use crate::plan::mode::NodeUpdater;
 use crate::plan::pool::facts::{ImageLookup, McoFacts, PoolFacts, StepKind};
+use crate::plan::probe::answers::Answers;
+use crate::plan::probe::jobs::Jobs;
 use crate::plan::rollout::node::NodeView;
 
 /// Each of these may be lost at any time.
@@ -23,6 +27,7 @@ pub struct Memory {
     last_settings: Option<Arc<LayeredPool>>,
     last_number: u64,
     pub image_lookup: Option<ImageLookup>,
+    pub answers: Arc<Answers>,
 }
 
 impl Memory {
@@ -53,6 +58,9 @@ impl Memory {
             last_settings: self.last_settings.clone(),
             last_number: self.last_number,
             image_lookup: self.image_lookup.clone(),
+            answers: Arc::clone(&self.answers),
+            jobs: jobs(context, name),
+            earlier: earlier::observe(context, &layered),
             mode: inputs.mode.clone(),
             mco: mco_facts(context, name, inputs.mode.updater),
             other_control_plane: other_control_plane(context, &nodes),
@@ -71,6 +79,21 @@ impl Memory {
         self.last_number = facts.highest_number();
         Some(facts)
     }
+}
+
+fn jobs(context: &Context, pool: &str) -> Jobs {
+    let all = context.caches.jobs.all();
+    let of_turns = all.iter().filter_map(|job| job.as_ref().clone());
+
+    let is_open = |record: &JobRecord| {
+        let node = context.caches.nodes.get(&record.node);
+        let open = node.as_ref().and_then(|node| node.turns.open.as_ref());
+
+        open.is_some_and(|turn| turn.id == record.turn)
+    };
+
+    let own = of_turns.filter(|job| job.record.pool == pool);
+    Jobs::new(own.collect(), is_open)
 }
 
 fn mco_facts(context: &Context, pool: &str, updater: NodeUpdater) -> McoFacts {

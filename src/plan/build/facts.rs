@@ -30,6 +30,8 @@ pub struct ImageFacts<'a> {
     pub architectures: &'a [String],
     /// For a preview: a custom Dockerfile to use instead of the BuildConfig's.
     pub dockerfile: Option<&'a str>,
+    /// Whether the pool that this one comes after may yet finish a build that both need.
+    pub is_earlier_making_image: bool,
 }
 
 impl ImageFacts<'_> {

@@ -22,6 +22,7 @@ use crate::image::layer;
 /// After a failure that may pass. It doubles with each try, up to 64 times this.
 const FIRST_RETRY_SECONDS: u64 = 10;
 const SHORTEST_POLL: Duration = Duration::from_millis(250);
+const LENDER_POLL: Duration = Duration::from_secs(1);
 const LONGEST_POLL: Duration = Duration::from_secs(5);
 /// How soon an edit of a build's context or volume is noticed. The controller may not watch Secrets.
 const CONTEXT_POLL: Duration = Duration::from_secs(3);
@@ -273,6 +274,13 @@ fn conclude(facts: &StageFacts<'_>, result: Option<&ImageRef>) -> StageStep {
         if report.poll != Some(Duration::ZERO) {
             return StageStep::Rest(report);
         }
+    }
+
+    if let Some(lender) = facts.stage.lender.as_ref().filter(|lender| lender.is_busy) {
+        let doing = format!("waiting for pool {}, whose build may serve", lender.pool);
+        report.state = StageState::Building(doing);
+        report.poll = Some(LENDER_POLL);
+        return StageStep::Rest(report);
     }
 
     // The volumes are among the inputs, so they change only when a build is due anyway. That build

@@ -52,12 +52,22 @@ pub struct Stage {
     /// The config files to add to the image below first.
     pub visible: Rendered,
     pub architectures: Vec<String>,
+    pub lender: Option<Lender>,
     /// What the pool's last image stands on.
     pub last_images: Vec<ImageRef>,
     /// Whether the BuildConfig's Dockerfile is laminate's to write.
     pub is_ours: bool,
     /// Whether its image is a part of the pool's, and so is tagged `built`.
     pub is_followed: bool,
+}
+
+/// The same stage of the pool that this one comes after. What it has built from the same inputs is
+/// used, so that the later pool gets the very layers that were tried.
+#[derive(Debug, Default)]
+pub struct Lender {
+    pub pool: String,
+    pub stream: String,
+    pub is_busy: bool,
 }
 
 impl Selection {
@@ -106,12 +116,20 @@ pub fn list(
     let visible = recipe::visible(spec, facts.rendered).with_context(in_pool)?;
     let extensions_image = settings.builds.extensions_image.as_deref();
 
+    let earlier = spec.rollout.after.as_ref().map(|after| &after.pool);
+    let earlier = earlier.filter(|earlier| names::is_pool_name(earlier) && **earlier != pool);
+
     let stage = |suffix: &str, dockerfile: Option<String>| Stage {
         pool: pool.clone(),
         config: build::config_name(&pool, suffix),
         stream: stream::name(&pool, suffix),
         dockerfile,
         architectures: facts.architectures.to_vec(),
+        lender: earlier.map(|earlier| Lender {
+            pool: earlier.clone(),
+            stream: stream::name(earlier, suffix),
+            is_busy: facts.is_earlier_making_image,
+        }),
         last_images: facts
             .previous
             .into_iter()
@@ -274,6 +292,7 @@ pub mod tests {
                 previous: None,
                 architectures: &[],
                 dockerfile: None,
+                is_earlier_making_image: false,
             }
         }
 

@@ -83,7 +83,7 @@ impl History {
         Self(revisions)
     }
 
-    pub fn newest_first(&self) -> impl Iterator<Item = &PoolRevision> {
+    pub fn newest_first(&self) -> impl Iterator<Item = &PoolRevision> + Clone {
         self.0.iter().rev().map(Arc::as_ref)
     }
 
@@ -153,10 +153,14 @@ impl History {
 
     /// Where a rollback from `from` leads: the good revision before it with another image.
     /// From an entry that is itself a move, that is counted from the revision it moved to, so
-    /// repeated rollbacks go ever further back.
+    /// repeated rollbacks go ever further back. A held revision was first run by that move.
     pub fn previous_good(&self, from: &PoolRevision) -> Option<&PoolRevision> {
+        let is_first_run = |moved_to: u64| {
+            let is_held = self.find(moved_to).is_some_and(|origin| origin.spec.held);
+            is_held && from.spec.trigger == Trigger::Resume
+        };
         let start = match from.spec.restores {
-            Some(moved_to) if from.spec.trigger.is_move() => moved_to,
+            Some(moved_to) if from.spec.trigger.is_move() && !is_first_run(moved_to) => moved_to,
             _ => from.number(),
         };
 
@@ -168,6 +172,49 @@ impl History {
         let target = self.target()?;
 
         self.good_before(target.number(), target)
+    }
+
+    /// The revision that the pool is going back to, or is pinned to and has yet to set out for.
+    pub fn rollback_under_way(&self, pin: Option<u64>) -> Option<&PoolRevision> {
+        let target = self.target()?;
+        let pinned = pin.and_then(|pin| self.find(pin));
+        if pinned.is_some_and(|pinned| pinned.image() != target.image()) {
+            return pinned;
+        }
+
+        let is_open = target.outcome() == Outcome::RollingOut && target.passed_at().is_none();
+        let restored = self.find(target.spec.restores?).unwrap_or(target);
+        (is_open && target.spec.trigger.is_going_back()).then_some(restored)
+    }
+
+    /// The last revision below this number that a node has passed on, and that has not failed.
+    pub fn last_proven_before(&self, number: u64) -> Option<&PoolRevision> {
+        self.newest_first().find(|revision| {
+            revision.number() < number
+                && revision.outcome() != Outcome::Failed
+                && is_proven(revision)
+        })
+    }
+
+    /// The held images that are newer than any that the pool has gone forward to, newest first.
+    pub fn queued(&self) -> Vec<&PoolRevision> {
+        let target = self.target().map(PoolRevision::image);
+        if self.latest_built().map(PoolRevision::image) == target {
+            return Vec::new();
+        }
+
+        let origin = |revision: &PoolRevision| match revision.spec.trigger {
+            _ if revision.spec.held => None,
+            Trigger::Rollback | Trigger::AutomaticRollback => None,
+            Trigger::Resume => revision.spec.restores,
+            _ => Some(revision.number()),
+        };
+        let reached = self.newest_first().filter_map(origin).max();
+
+        let newer = self
+            .newest_first()
+            .filter(|revision| revision.spec.held && Some(revision.number()) > reached);
+        newer.filter(|held| Some(held.image()) != target).collect()
     }
 
     /// Whether the pool has run this image well, and is on it or was sent back to it.
@@ -345,7 +392,7 @@ impl History {
         Some(Entry::move_to(revision, trigger, cause))
     }
 
-    fn automatic_rollback(&self, steering: Steering<'_>) -> Option<Entry> {
+    pub fn automatic_rollback(&self, steering: Steering<'_>) -> Option<Entry> {
         let failed = self.target()?;
         if failed.outcome() != Outcome::Failed || steering.on_failure != OnFailure::Rollback {
             return None;

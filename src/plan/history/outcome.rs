@@ -6,7 +6,7 @@ use jiff::Timestamp;
 
 use super::History;
 use crate::api::event::Event;
-use crate::api::revision::{Outcome, PoolRevision, RevisionStatus};
+use crate::api::revision::{EarlierTrial, Outcome, PoolRevision, RevisionStatus};
 use crate::plan::rollout::facts::Soak;
 
 /// What a pass has seen of the target's rollout.
@@ -16,8 +16,10 @@ pub struct Progress {
     pub total: usize,
     /// Whether nothing is left to wait for, not even a soak.
     pub is_complete: bool,
+    pub lacks_only_held: bool,
     pub failure: Option<String>,
     pub soak: Soak,
+    pub earlier: Option<EarlierTrial>,
 }
 
 /// A status to write.
@@ -84,8 +86,14 @@ pub fn of_target(
         soaking_since: progress.soak.since,
         canary_down_since: progress.soak.down_since,
         soaked: progress.soak.is_over,
+        only_held_since: old.only_held_since,
+        earlier: progress.earlier,
         ..RevisionStatus::default()
     };
+
+    if progress.lacks_only_held && status.proven {
+        status.only_held_since.get_or_insert(now);
+    }
 
     if let Some(why) = progress.failure {
         status.outcome = Outcome::Failed;

@@ -4,17 +4,22 @@
 
 use std::time::Duration;
 
-use super::facts::{PoolFacts, StepKind};
+use jiff::Timestamp;
+
+use super::facts::{PoolFacts, Purpose, StepKind};
 use super::step::{PoolPlan, PoolStep};
-use super::{Decision, edits, first, hold};
+use super::{Decision, edits, first, hold, steering};
 use crate::api::layered_pool::{IN_PROGRESS, READY};
 use crate::api::node::{Goal, Order, PROTOCOL_VERSION};
 use crate::api::reference::ImageRef;
-use crate::api::revision::{Outcome, PoolRevision};
+use crate::api::revision::{EarlierTrial, Outcome, PoolRevision};
 use crate::api::wait::Wait;
 use crate::api::{condition, names, time_between};
 use crate::plan::handover;
 use crate::plan::history::outcome::{self, Progress};
+use crate::plan::probe::answers::Asking;
+use crate::plan::probe::jobs::JobEdit;
+use crate::plan::probe::{Question, trial};
 use crate::plan::rollout::facts::{RolloutFacts, Target};
 use crate::plan::rollout::{self, Plan};
 
@@ -30,19 +35,30 @@ pub fn roll_out(facts: &PoolFacts) -> Decision {
         return Ok(hold(facts, None));
     }
 
+    let next_trial = try_probes(facts)?;
     let Some(revision) = facts.history().target() else {
-        return Ok(PoolPlan::default());
+        return Ok(PoolPlan {
+            wake_at: next_trial,
+            ..PoolPlan::default()
+        });
     };
+
+    let mut asking = Asking::new(&facts.answers, facts.now);
+    let clearance = steering::clearance(facts, revision, &mut asking);
+    let (questions, next_look) = asking.finish();
+    ask(facts, Purpose::Earlier, questions)?;
+
     let order = order(facts);
-    let plan = rollout::decide(
+    let mut plan = rollout::decide(
         &rollout_facts(facts, &order),
-        &target(facts, revision),
+        &target(facts, revision, clearance.wait),
         &facts.views(),
     );
+    ask(facts, Purpose::Turns, std::mem::take(&mut plan.questions))?;
 
     let status = outcome::of_target(
         revision,
-        progress(&plan),
+        progress(&plan, clearance.trial),
         facts.steering().resume,
         facts.now,
     );
@@ -59,9 +75,15 @@ pub fn roll_out(facts: &PoolFacts) -> Decision {
         )?;
     }
 
+    let times = [plan.wake_at, next_trial, next_look];
+    plan.wake_at = times.into_iter().flatten().min();
+    if steering::has_queue(facts) {
+        plan.wait.get_or_insert(Wait::LaterEdit);
+    }
+
     Ok(PoolPlan {
         outcomes: other,
-        ..for_nodes(plan, order)
+        ..for_nodes(facts, plan, order)
     })
 }
 
@@ -72,15 +94,23 @@ pub fn leave(facts: &PoolFacts) -> Decision {
     let pool = facts.pool();
     let order = order(facts);
     let rollout_facts = rollout_facts(facts, &order);
-    let plan = if pool.wants_restore() {
+    let mut plan = if pool.wants_restore() {
         rollout::decide(&rollout_facts, &Target::original(), &facts.views())
     } else {
         rollout::release(&rollout_facts, &facts.views())
     };
+    ask(facts, Purpose::Turns, std::mem::take(&mut plan.questions))?;
+
+    // The pool's tasks end with its finalizer, and nobody would start those Jobs then.
+    let indebted = facts.jobs.indebted();
+    if let Some(job) = indebted {
+        let job = job.name.clone();
+        plan.wait.get_or_insert(Wait::Undoing { job });
+    }
 
     let is_held = pool.has_finalizer() || pool.wants_restore();
     let are_nodes_free = facts.nodes.iter().all(|node| !node.is_marked());
-    if is_held && are_nodes_free && has_last_status(facts) {
+    if is_held && are_nodes_free && indebted.is_none() && has_last_status(facts) {
         first(facts, Some(edits::clear_conditions(facts)))?;
 
         if facts.errors().next().is_none() {
@@ -94,7 +124,29 @@ pub fn leave(facts: &PoolFacts) -> Decision {
         }
     }
 
-    Ok(for_nodes(plan, order))
+    Ok(for_nodes(facts, plan, order))
+}
+
+/// Returns when the next trial is due.
+fn try_probes(facts: &PoolFacts) -> Decision<Option<Timestamp>> {
+    let is_going_back = facts.history().target().is_some_and(|target| {
+        target.spec.trigger.is_going_back() && target.outcome() == Outcome::RollingOut
+    });
+
+    let mut asking = Asking::new(&facts.answers, facts.now);
+    let spec = &facts.layered.spec.rollout;
+    trial::keep_up(spec, is_going_back, &facts.answers, &mut asking);
+
+    let (questions, due) = asking.finish();
+    ask(facts, Purpose::Trial, questions)?;
+    Ok(due)
+}
+
+/// What is left to ask after that waits for the next pass.
+fn ask(facts: &PoolFacts, purpose: Purpose, questions: Vec<Question>) -> Decision<()> {
+    let step = (!questions.is_empty()).then_some(PoolStep::Ask(purpose, questions));
+
+    first(facts, step)
 }
 
 /// The pool's tasks end with its finalizer, so the LayeredPool must have had its last word by then.
@@ -132,11 +184,13 @@ fn rollout_facts<'a>(facts: &'a PoolFacts, order: &'a Order) -> RolloutFacts<'a>
         own_node: facts.own_node.as_deref(),
         other_control_plane: &facts.other_control_plane,
         drains: &facts.drains,
+        answers: &facts.answers,
+        jobs: &facts.jobs,
         now: facts.now,
     }
 }
 
-fn target(facts: &PoolFacts, revision: &PoolRevision) -> Target {
+fn target(facts: &PoolFacts, revision: &PoolRevision, after: Option<Wait>) -> Target {
     let status = revision.status_or_default();
     let image = revision.image();
 
@@ -146,24 +200,34 @@ fn target(facts: &PoolFacts, revision: &PoolRevision) -> Target {
         _ => None,
     };
 
+    let last_good = facts.history().last_good();
+
     Target {
         goal: Goal::Image(image.clone()),
+        revision: Some(revision.number()),
+        last_good: last_good.map(|good| (Goal::Image(good.image().clone()), good.number())),
+        drains: revision.spec.disruption.needs_drain(),
+        is_going_back: revision.spec.trigger.is_going_back(),
+        is_hurried: steering::is_hurried(facts, revision),
         has_secrets: revision.spec.product.secrets.is_some(),
         is_proven: status.proven,
         is_return: facts.history().is_return(revision),
         can_fail: outcome::is_open(revision, facts.nodes.len()),
         soak: outcome::soak(&status),
         barred,
+        after,
     }
 }
 
-fn progress(plan: &Plan) -> Progress {
+fn progress(plan: &Plan, earlier: Option<EarlierTrial>) -> Progress {
     Progress {
         done: plan.nodes.iter().filter(|node| node.is_done).count(),
         total: plan.nodes.len(),
         is_complete: plan.wait.is_none(),
         failure: plan.failure.clone(),
         soak: plan.soak.clone(),
+        lacks_only_held: plan.lacks_only_held,
+        earlier,
     }
 }
 
@@ -184,8 +248,11 @@ fn needs_lookup(facts: &PoolFacts, image: &ImageRef, plan: &Plan) -> bool {
     places_cordon || !is_known
 }
 
-fn for_nodes(plan: Plan, order: Order) -> PoolPlan {
+fn for_nodes(facts: &PoolFacts, plan: Plan, order: Order) -> PoolPlan {
+    let starts = plan.jobs.into_iter().map(JobEdit::Start);
+
     PoolPlan {
+        jobs: starts.chain(facts.jobs.upkeep()).collect(),
         nodes: Some(plan.nodes),
         order: Some(order),
         wait: plan.wait,

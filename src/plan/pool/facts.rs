@@ -15,11 +15,14 @@ use crate::api::machine_config::MachineConfig;
 use crate::api::pool::MachineConfigPool;
 use crate::api::reference::ImageRef;
 use crate::api::revision::Trigger;
+use crate::plan::after::Earlier;
 use crate::plan::drain::Drain;
 use crate::plan::history::{History, Newest, Steering};
 use crate::plan::image_task::ImageState;
 use crate::plan::inputs::ObservedInputs;
 use crate::plan::mode::ModeChoice;
+use crate::plan::probe::answers::Answers;
+use crate::plan::probe::jobs::Jobs;
 use crate::plan::rollout::node::NodeView;
 
 #[derive(Clone)]
@@ -41,6 +44,11 @@ pub struct PoolFacts {
     /// Where the controller runs.
     pub own_node: Option<String>,
     pub drains: BTreeMap<String, Drain>,
+    /// What gates and checks have answered, and the Jobs of the pool's turns.
+    pub answers: Arc<Answers>,
+    pub jobs: Jobs,
+    /// What `spec.rollout.after` names, if it is set.
+    pub earlier: Option<Earlier>,
     /// Of nodes that the pool selects, and does not manage.
     pub membership_warnings: Vec<String>,
     pub image_lookup: Option<ImageLookup>,
@@ -77,8 +85,20 @@ pub enum StepKind {
     EditPool,
     ClearConditions,
     LookForImage,
-    /// The writes to nodes and outcomes that end a pass.
+    Ask(Purpose),
+    /// The writes to nodes, Jobs and outcomes that end a pass.
     Finish,
+}
+
+/// Each of these depends on the answers to those before it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    /// Whether each gate and check can be answered at all.
+    Trial,
+    /// Whether the earlier pool is still well at the end of its soak.
+    Earlier,
+    /// The nodes' gates and checks.
+    Turns,
 }
 
 impl PoolFacts {

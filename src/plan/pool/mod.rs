@@ -13,6 +13,7 @@ pub mod facts;
 pub mod name;
 pub mod objects;
 pub mod status;
+mod steering;
 pub mod step;
 #[cfg(test)]
 mod tests;
@@ -93,7 +94,7 @@ fn follow_history(facts: &PoolFacts) -> Decision {
         return Ok(hold_in_doubt(facts, doubt));
     }
 
-    if let Some(entry) = facts.history().next(facts.newest(), facts.steering()) {
+    if let Some(entry) = steering::next_entry(facts) {
         first(facts, Some(PoolStep::AddRevision(Box::new(entry))))?;
         return Ok(hold_for_history(facts));
     }

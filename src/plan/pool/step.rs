@@ -5,7 +5,7 @@
 use jiff::Timestamp;
 use serde_json::Value;
 
-use super::facts::{PoolFacts, StepKind};
+use super::facts::{PoolFacts, Purpose, StepKind};
 use crate::api::fault::Fault;
 use crate::api::layered_pool::LayeredPool;
 use crate::api::node::Order;
@@ -14,6 +14,8 @@ use crate::api::wait::Wait;
 use crate::plan::handover::OverrideEdit;
 use crate::plan::history::entry::Entry;
 use crate::plan::history::outcome::StatusEdit;
+use crate::plan::probe::Question;
+use crate::plan::probe::jobs::JobEdit;
 use crate::plan::rollout::node_plan::NodePlan;
 use crate::plan::rollout::patch::{Granter, Orders};
 
@@ -45,6 +47,7 @@ pub enum PoolStep {
     ClearConditions(Value),
     /// Asks the registry whether it still has the target.
     LookForImage(ImageRef),
+    Ask(Purpose, Vec<Question>),
 }
 
 #[derive(Debug, Default)]
@@ -54,6 +57,7 @@ pub struct PoolPlan {
     pub nodes: Option<Vec<NodePlan>>,
     /// What is the same in every node's order. `None` keeps each node's own.
     pub order: Option<Order>,
+    pub jobs: Vec<JobEdit>,
     pub wait: Option<Wait>,
     pub fault: Option<Fault>,
     /// Whether the pool's target is in doubt, so that its status must keep the last known one.
@@ -73,6 +77,7 @@ impl PoolStep {
             Self::EditPool(_) => StepKind::EditPool,
             Self::ClearConditions(_) => StepKind::ClearConditions,
             Self::LookForImage(_) => StepKind::LookForImage,
+            Self::Ask(purpose, _) => StepKind::Ask(*purpose),
         }
     }
 }
@@ -80,11 +85,12 @@ impl PoolStep {
 impl PoolPlan {
     /// What goes into the order of every node of this plan.
     pub fn orders<'a>(&'a self, facts: &'a PoolFacts, grant: Granter<'a>) -> Orders<'a> {
-        let target = facts.history().target().map(|target| &target.spec.product);
+        let history = facts.history();
 
         Orders {
             template: self.order.as_ref(),
-            image: target,
+            image: history.target().map(|target| &target.spec.product),
+            last_good: history.last_good().map(|good| &good.spec.product),
             grant,
         }
     }

@@ -5,10 +5,13 @@
 
 use jiff::Timestamp;
 
-use super::facts::{RolloutFacts, Soak, Target};
+use super::facts::Soak;
 use super::node::Health;
-use super::progress::Member;
+use super::probing::Probing;
+use super::progress::{Course, Member};
+use crate::api::probe::Role;
 use crate::api::wait::Wait;
+use crate::plan::probe::{self, Occasion, Question, Reply};
 
 #[derive(Default)]
 pub struct Canary {
@@ -18,10 +21,13 @@ pub struct Canary {
     /// Until the soak is over: what the others wait for.
     pub wait: Option<Wait>,
     pub failure: Option<String>,
+    /// Canaries that a check objects to at the end of the soak. They are judged anew.
+    pub doubted: Vec<String>,
     pub wake_at: Option<Timestamp>,
 }
 
-pub fn follow(facts: &RolloutFacts<'_>, target: &Target, members: &[Member<'_>]) -> Canary {
+pub fn follow(members: &[Member<'_>], probing: &mut Probing) -> Canary {
+    let Probing { facts, target, .. } = *probing;
     let over = |soak: Soak| Canary {
         soak,
         ..Canary::default()
@@ -30,8 +36,9 @@ pub fn follow(facts: &RolloutFacts<'_>, target: &Target, members: &[Member<'_>])
     let Some(settings) = &facts.spec.canary else {
         return over(target.soak.clone());
     };
-    let wanted = members.len().min(settings.nodes as usize);
-    if wanted == 0 || target.is_return || target.soak.is_over {
+    let candidates = members.iter().filter(|member| !member.is_held());
+    let wanted = candidates.count().min(settings.nodes as usize);
+    if wanted == 0 || target.is_return || target.is_hurried || target.soak.is_over {
         return over(target.soak.clone());
     }
 
@@ -68,11 +75,8 @@ pub fn follow(facts: &RolloutFacts<'_>, target: &Target, members: &[Member<'_>])
     }
 
     let soaked_at = soak.since.map(|since| settings.soak.after(since));
-    if soaked_at.is_some_and(|time| time <= facts.now) {
-        return over(Soak {
-            is_over: true,
-            ..soak
-        });
+    if let Some(soaked_at) = soaked_at.filter(|time| *time <= facts.now) {
+        return end_soak(soak, soaked_at, probing);
     }
 
     let timeout = facts.spec.node_timeout;
@@ -92,7 +96,46 @@ pub fn follow(facts: &RolloutFacts<'_>, target: &Target, members: &[Member<'_>])
             node: member.node.name.clone(),
         })),
         failure,
+        doubted: Vec::new(),
         wake_at: soaked_at.or(fails_at),
+    }
+}
+
+/// The soak is over once the `prometheus` checks are still quiet about every canary.
+fn end_soak(mut soak: Soak, soaked_at: Timestamp, probing: &mut Probing) -> Canary {
+    let occasion = Occasion {
+        drains: probing.target.drains,
+        is_going_back: probing.target.is_going_back,
+    };
+    let mut wait = None;
+    let mut doubted = Vec::new();
+
+    for check in occasion.rechecks(probing.facts.spec) {
+        for node in &soak.canaries {
+            let question = Question::of(&check.probe, node);
+
+            match question.and_then(|question| probing.asking.once_since(question, soaked_at)) {
+                Some(Reply::Quiet) => continue,
+                Some(Reply::Objects(_)) => doubted.push(node.clone()),
+                Some(Reply::Refused(why) | Reply::Unavailable(why)) => {
+                    wait = Some(Wait::NoAnswer {
+                        probe: probe::title(Role::Check, &check.probe),
+                        why: why.clone(),
+                    });
+                }
+                None => {}
+            }
+            wait.get_or_insert(Wait::Canary);
+        }
+    }
+
+    soak.is_over = wait.is_none();
+    Canary {
+        soak,
+        places_left: wait.is_some().then_some(0),
+        wait,
+        doubted,
+        ..Canary::default()
     }
 }
 
@@ -104,6 +147,7 @@ fn choose<'m, 'a>(
 ) -> Vec<&'m Member<'a>> {
     let under_way = members
         .iter()
+        .filter(|member| member.course == Course::Forward && !member.is_held())
         .filter(|member| member.is_done() || member.is_in_turn());
     let (mut canaries, mut others): (Vec<_>, Vec<_>) =
         under_way.partition(|member| named.contains(&member.node.name));

@@ -9,7 +9,7 @@ use jiff::Timestamp;
 
 use super::facts::{RolloutFacts, Target};
 use super::node::{Health, NodeView};
-use super::progress::{self, Member, NodeProgress};
+use super::progress::{self, Course, Member, NodeProgress};
 use crate::api::node::FailureKind;
 
 #[derive(Default)]
@@ -27,14 +27,20 @@ pub fn share_out<'a>(
     max_staging: usize,
 ) -> Downloads<'a> {
     let mut downloads = Downloads::default();
+    let (forward, others): (Vec<&Member<'a>>, Vec<&Member<'a>>) = members
+        .iter()
+        .filter(|member| member.progress == NodeProgress::Unasked)
+        .partition(|member| member.course == Course::Forward);
+
+    // They are few, and nothing that is wrong with the target concerns them.
+    let others = others.iter().map(|member| member.node.name.as_str());
+    downloads.starting.extend(others);
+
     if target.barred.is_some() {
         return downloads;
     }
 
-    let unasked = members
-        .iter()
-        .filter(|member| member.progress == NodeProgress::Unasked);
-    let mut queue: Vec<&NodeView> = unasked.map(|member| member.node).collect();
+    let mut queue: Vec<&NodeView> = forward.iter().map(|member| member.node).collect();
     queue.retain(|node| !lacks_key(node, target));
     queue.sort_by_key(|node| queued_since(node));
 

@@ -13,6 +13,8 @@ use crate::api::node::{Goal, Order};
 use crate::api::rollout::RolloutSpec;
 use crate::api::wait::Wait;
 use crate::plan::drain::Drain;
+use crate::plan::probe::answers::Answers;
+use crate::plan::probe::jobs::Jobs;
 
 pub struct RolloutFacts<'a> {
     pub spec: &'a RolloutSpec,
@@ -25,23 +27,37 @@ pub struct RolloutFacts<'a> {
     /// The control-plane nodes that are in other pools, or in none. They share the quorum.
     pub other_control_plane: &'a [Arc<NodeView>],
     pub drains: &'a BTreeMap<String, Drain>,
+    pub answers: &'a Answers,
+    pub jobs: &'a Jobs,
     pub now: Timestamp,
 }
 
 #[derive(Clone, Debug)]
 pub struct Target {
     pub goal: Goal,
+    /// The original image has no number.
+    pub revision: Option<u64>,
+    /// Where a node goes that may not stay on the target, or may not have it yet. With its number.
+    pub last_good: Option<(Goal, u64)>,
+    /// Whether it took a drain to get here from the previous target.
+    pub drains: bool,
     /// A node must have published its key before it can be given these.
     pub has_secrets: bool,
     /// Whether any node has passed its check on it.
     pub is_proven: bool,
     /// A return to an image that the pool has run needs no canary.
     pub is_return: bool,
+    /// Whether it is a rollback, which Prometheus is not asked about.
+    pub is_going_back: bool,
+    /// Whether it is a rollback that skips windows and the canary.
+    pub is_hurried: bool,
     /// Once its rollout has ended, a node that fails on it harms only itself.
     pub can_fail: bool,
     pub soak: Soak,
     /// Why no further node may take it.
     pub barred: Option<Wait>,
+    /// What the earlier pool has yet to do. Nodes download meanwhile.
+    pub after: Option<Wait>,
 }
 
 /// How far the canary has got. It is kept in the revision's status.
@@ -60,12 +76,25 @@ impl Target {
     pub fn original() -> Self {
         Self {
             goal: Goal::Original,
+            revision: None,
+            last_good: None,
+            drains: true,
             has_secrets: false,
             is_proven: true,
             is_return: true,
+            is_going_back: true,
+            is_hurried: false,
             can_fail: true,
             soak: Soak::default(),
             barred: None,
+            after: None,
+        }
+    }
+
+    pub fn revision_of(&self, goal: &Goal) -> Option<u64> {
+        match &self.last_good {
+            Some((last_good, revision)) if last_good == goal => Some(*revision),
+            _ => self.revision.filter(|_| self.goal == *goal),
         }
     }
 }

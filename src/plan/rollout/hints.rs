@@ -43,7 +43,7 @@ pub fn protect_during_turn(node: &NodeView, plan: &NodePlan, patch: &mut NodePat
 
 /// All of the Node's taints, if they are to change.
 pub fn taints(node: &NodeView, plan: &NodePlan) -> Option<Vec<Taint>> {
-    let is_configured = plan.is_done && plan.wanted.is_some();
+    let is_configured = plan.has_arrived && plan.wanted.is_some();
 
     let mut taints = node.taints.clone();
     taints.retain(|taint| match taint.key.as_str() {

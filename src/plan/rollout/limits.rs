@@ -15,8 +15,11 @@ use crate::api::rollout::RolloutSpec;
 use crate::api::wait::Wait;
 use crate::api::{describe, some_of};
 use crate::config::paths;
+use crate::plan::probe;
 
 pub struct Limits {
+    /// Stops every node that is headed for the target.
+    pub barred: Option<Wait>,
     /// Stops every node.
     pub stop: Option<Wait>,
     /// Stops all but nodes that are joining.
@@ -40,6 +43,8 @@ pub fn check(
     now: Timestamp,
 ) -> Result<()> {
     windows::opening(&spec.windows, now)?;
+
+    probe::settings::check(spec)?;
 
     check_share("spec.rollout.maxStaging", &spec.max_staging)?;
     check_share("spec.rollout.maxLive", &spec.max_live)?;
@@ -74,7 +79,9 @@ impl Limits {
             failure = failed_checks(members, threshold as usize).or(canary.failure.clone());
         }
 
-        let opening = windows::opening(&facts.spec.windows, facts.now).unwrap_or(Opening::Always);
+        let opening = windows::opening(&facts.spec.windows, facts.now).ok();
+        let opening = opening.filter(|_| !target.is_hurried);
+        let opening = opening.unwrap_or(Opening::Always);
         let (closed, wake_at) = match opening {
             Opening::Always => (None, None),
             Opening::Until(closes) => (None, Some(closes)),
@@ -84,7 +91,8 @@ impl Limits {
         let of_pool = |value: &IntOrString| share(value, members.len()).unwrap_or(1);
 
         Self {
-            stop: stop(facts, target, members, failure.is_some()),
+            barred: barred(target, failure.is_some()),
+            stop: stop(facts, target, members),
             closed,
             max_unavailable: facts.max_unavailable.map_or(1, of_pool),
             max_live: if is_proven {
@@ -103,27 +111,21 @@ impl Limits {
 
 /// The nodes that failed their check, if there are enough to condemn the revision.
 fn failed_checks(members: &[Member<'_>], threshold: usize) -> Option<String> {
-    let failed = members.iter().filter_map(|member| {
-        let failure = member.failure(FailureKind::Check)?;
-        Some(format!("{}: {}", member.node.name, failure.message))
-    });
+    let failed = members
+        .iter()
+        .filter_map(|member| Some(format!("{}: {}", member.node.name, member.failed_check()?)));
     let failed: Vec<String> = failed.collect();
 
     (failed.len() >= threshold).then(|| some_of(&failed, 2))
 }
 
-fn stop(
-    facts: &RolloutFacts<'_>,
-    target: &Target,
-    members: &[Member<'_>],
-    has_failed: bool,
-) -> Option<Wait> {
-    if target.barred.is_some() {
-        return target.barred.clone();
-    }
-    if has_failed {
-        return Some(Wait::RevisionFailed);
-    }
+fn barred(target: &Target, has_failed: bool) -> Option<Wait> {
+    let failed = has_failed.then_some(Wait::RevisionFailed);
+
+    target.barred.clone().or(failed).or(target.after.clone())
+}
+
+fn stop(facts: &RolloutFacts<'_>, target: &Target, members: &[Member<'_>]) -> Option<Wait> {
     if let Err(error) = check(facts.spec, facts.max_unavailable, facts.now) {
         return Some(Wait::InvalidSettings(describe(&error)));
     }

@@ -1,27 +1,41 @@
 //! A target, a pool's nodes and the time → what each node is told next.
 //!
 //! ```text
-//! progress    where each node stands, from its annotations
+//! order       which nodes go before which
+//! progress    where each node is headed and where it stands, from its annotations
 //! canary      which nodes go first, and how their soak is going
 //! limits      what holds for the whole pool: pause, windows, budget, a failed revision
 //! downloads   which nodes may download
 //! turns       which staged nodes may go, and why the others wait
+//! gates       whether the gates let such a node go
+//! checks      how the checks judge a node that has arrived
+//! probing     what those two ask, and which Jobs they start
 //! node_plan   all that → one node's order, cordon and message
+//! standstill  the same, for a pool that is leaving or on hold
 //! patch       that → a write to the Node
 //! hints       the part of that write which is for the scheduler and autoscalers
+//! forecast    what `laminate plan` says of all this
 //! ```
 //!
-//! Nothing is remembered between passes: every fact is on a Node or a PoolRevision.
+//! Nothing is remembered between passes: every verdict is on a Node, a Job or a PoolRevision.
 
 mod canary;
+mod checks;
 mod downloads;
 pub mod facts;
+pub mod forecast;
+mod gates;
 mod hints;
 mod limits;
 pub mod node;
 pub mod node_plan;
+mod order;
 pub mod patch;
+mod probing;
 mod progress;
+pub mod standstill;
+#[cfg(test)]
+mod steering_tests;
 #[cfg(test)]
 mod tests;
 mod turns;
@@ -34,12 +48,17 @@ use jiff::Timestamp;
 use self::facts::{RolloutFacts, Soak, Target};
 use self::limits::Limits;
 pub use self::limits::check;
-use self::node::{Health, NodeView};
+use self::node::NodeView;
 use self::node_plan::{NodePlan, Planner};
+use self::order::Groups;
+use self::probing::Probing;
 use self::progress::Member;
 use crate::api::node::Order;
 use crate::api::rollout::{NodeState, RolloutSpec};
 use crate::api::wait::Wait;
+use crate::plan::probe::Question;
+use crate::plan::probe::answers::Answers;
+use crate::plan::probe::jobs::{JobOrder, Jobs};
 
 #[derive(Clone, Debug, Default)]
 pub struct Plan {
@@ -50,41 +69,67 @@ pub struct Plan {
     /// Why the revision is bad, if it is.
     pub failure: Option<String>,
     pub soak: Soak,
+    /// Whether only nodes that are held keep it from being complete.
+    pub lacks_only_held: bool,
+    /// What to ask before deciding again.
+    pub questions: Vec<Question>,
+    pub jobs: Vec<JobOrder>,
     /// When time alone could change this plan.
     pub wake_at: Option<Timestamp>,
 }
 
 /// Moves the nodes towards the target.
 pub fn decide(facts: &RolloutFacts<'_>, target: &Target, nodes: &[&NodeView]) -> Plan {
+    let groups = Groups::new(facts.spec);
+    let groups: Vec<usize> = nodes.iter().map(|node| groups.of(node)).collect();
+
     let mut order: Vec<usize> = (0..nodes.len()).collect();
-    order.sort_by_key(|index| rank(nodes[*index], facts));
+    order.sort_by_key(|index| order::rank(nodes[*index], groups[*index], facts));
     let members: Vec<Member<'_>> = order
         .iter()
-        .map(|index| Member::new(nodes[*index], &target.goal, facts))
+        .map(|index| Member::new(nodes[*index], groups[*index], target, facts))
         .collect();
 
-    let canary = canary::follow(facts, target, &members);
+    let mut probing = Probing::new(facts, target);
+    let canary = canary::follow(&members, &mut probing);
     let limits = Limits::new(facts, target, &members, &canary);
-    let mut planner = Planner::new(facts, target, &members, &limits);
+    let mut planner = Planner::new(&members, &limits, &canary.doubted, probing);
 
     let mut planned: Vec<(usize, NodePlan)> = order
         .into_iter()
         .zip(&members)
         .map(|(index, member)| (index, planner.plan(member)))
         .collect();
-    let waits = planned.iter().filter_map(|(_, plan)| plan.wait.clone());
-    let first_wait = waits.rev().max_by_key(Wait::priority);
-    let first_wait = first_wait.or(facts.is_paused.then_some(Wait::PausedDownloads));
+    let waits = planned.iter().filter_map(|(_, plan)| plan.wait.as_ref());
+    let (held, waits): (Vec<&Wait>, Vec<&Wait>) =
+        waits.partition(|wait| matches!(wait, Wait::Held { .. }));
+    let done = planned.iter().filter(|(_, plan)| plan.is_done).count();
+    let are_others_done = done + held.len() == nodes.len();
+
+    let first_wait = waits.into_iter().rev().max_by_key(|wait| wait.priority());
+    let first_wait = if are_others_done {
+        canary.wait.as_ref().or(held.first().copied()).cloned()
+    } else {
+        let paused = facts.is_paused.then_some(Wait::PausedDownloads);
+        first_wait.cloned().or(paused).or(target.after.clone())
+    };
+    let lacks_only_held = are_others_done && !held.is_empty() && canary.wait.is_none();
+
+    let Probing { asking, starts, .. } = planner.probing;
+    let (questions, ask_at) = asking.finish();
 
     planned.sort_by_key(|(index, _)| *index);
     let planned: Vec<NodePlan> = planned.into_iter().map(|(_, plan)| plan).collect();
 
     Plan {
         wait: overall_wait(nodes, &planned, first_wait).or(canary.wait),
-        wake_at: next_time(facts, nodes, [canary.wake_at, limits.wake_at]),
+        wake_at: next_time(facts, nodes, [canary.wake_at, limits.wake_at, ask_at]),
         nodes: planned,
         failure: limits.failure,
         soak: canary.soak,
+        lacks_only_held,
+        questions,
+        jobs: starts,
     }
 }
 
@@ -92,7 +137,7 @@ pub fn decide(facts: &RolloutFacts<'_>, target: &Target, nodes: &[&NodeView]) ->
 pub fn release(facts: &RolloutFacts<'_>, nodes: &[&NodeView]) -> Plan {
     let planned: Vec<NodePlan> = nodes
         .iter()
-        .map(|node| node_plan::release(node, facts))
+        .map(|node| standstill::release(node, facts))
         .collect();
 
     Plan {
@@ -113,36 +158,20 @@ pub fn release_orphan(node: &NodeView, now: Timestamp) -> NodePlan {
         own_node: None,
         other_control_plane: &[],
         drains: &BTreeMap::new(),
+        answers: &Answers::default(),
+        jobs: &Jobs::default(),
         now,
     };
 
-    node_plan::release(node, &facts)
+    standstill::release(node, &facts)
 }
 
 /// For when the target or the settings are in doubt: turns under way end, and none begins.
 pub fn hold(nodes: &[&NodeView]) -> Plan {
     Plan {
-        nodes: nodes.iter().map(|node| node_plan::hold(node)).collect(),
+        nodes: nodes.iter().map(|node| standstill::hold(node)).collect(),
         ..Plan::default()
     }
-}
-
-/// Joining and broken nodes first; then zone by zone, oldest first; then those that someone has
-/// cordoned; the controller's own last.
-fn rank<'a>(node: &'a NodeView, facts: &RolloutFacts<'_>) -> impl Ord + use<'a> {
-    let is_broken = matches!(node.health, Health::NotReady | Health::Impaired);
-    let is_urgent = node.is_unconfigured || is_broken || node.has_failed();
-    let is_own = facts.own_node == Some(&node.name);
-
-    (
-        !is_urgent,
-        is_own,
-        node.is_set_aside(),
-        node.zone().is_none(),
-        node.zone(),
-        node.created,
-        &node.name,
-    )
 }
 
 fn overall_wait(

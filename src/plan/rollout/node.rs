@@ -7,11 +7,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Taint;
 
-use crate::api::names;
 use crate::api::node::{Goal, Leave, NodeAnnotations, is_control_plane};
 use crate::api::pool::{MachineConfigPool, selects};
+use crate::api::turn::TurnRecord;
+use crate::api::{clip, names};
 
 const ZONE: &str = "topology.kubernetes.io/zone";
+const HOLD_LIMIT: usize = 200;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct NodeView {
@@ -31,6 +33,9 @@ pub struct NodeView {
     pub protections: BTreeSet<&'static str>,
     pub own_protections: BTreeSet<&'static str>,
     pub annotations: NodeAnnotations,
+    /// Why an administrator keeps it from having a turn.
+    pub hold: Option<String>,
+    pub turns: TurnRecord,
 }
 
 /// From best to worst.
@@ -105,6 +110,12 @@ impl NodeView {
             protections: names::PROTECTIONS.into_iter().filter(has).collect(),
             own_protections: names::PROTECTIONS.into_iter().filter(is_listed).collect(),
             annotations: NodeAnnotations::read(annotations),
+            hold: annotations
+                .get(names::HOLD)
+                .map(|reason| clip(reason, HOLD_LIMIT)),
+            turns: annotations
+                .get(names::TURN)
+                .map_or_else(TurnRecord::default, |text| TurnRecord::read(text)),
             labels,
             ..Self::default()
         }
@@ -133,6 +144,16 @@ impl NodeView {
         self.health <= Health::Impaired
     }
 
+    /// Whether its kubelet says that something is wrong, which a new image may cure.
+    pub fn is_broken(&self) -> bool {
+        matches!(self.health, Health::NotReady | Health::Impaired)
+    }
+
+    /// A node that serves nothing may be the very thing that a gate sees.
+    pub fn skips_gates(&self) -> bool {
+        !self.is_ready() || self.is_unconfigured
+    }
+
     /// Whether workloads cannot count on it.
     pub fn is_down(&self) -> bool {
         self.health != Health::Good || self.is_unschedulable
@@ -150,17 +171,37 @@ impl NodeView {
 
     /// Whether the last revision that it tried failed on it.
     pub fn has_failed(&self) -> bool {
-        self.annotations
-            .report
-            .as_ref()
-            .is_some_and(|report| report.has_failed)
+        let report = self.annotations.report.as_ref();
+
+        report.is_some_and(|report| report.has_failed) || self.turns.failed_check.is_some()
     }
 
-    /// Whether it is cordoned for a turn, or has a permission that it may be using.
+    /// Whether it has a turn open, is cordoned for one, or has a permission that it may be using.
     pub fn is_moving(&self) -> bool {
         let desired = self.annotations.desired_goal();
+        let is_permitted = desired.is_some() && desired != self.annotations.current_goal();
 
-        self.cordon.is_some() || (desired.is_some() && desired != self.annotations.current_goal())
+        self.turns.open.is_some() || self.cordon.is_some() || is_permitted
+    }
+
+    /// Whether it runs the goal, or its turn for it has begun.
+    pub fn has_set_out_for(&self, goal: &Goal) -> bool {
+        let annotations = &self.annotations;
+        let is_goal = |other: Option<Goal>| other.as_ref() == Some(goal);
+
+        let is_staged = is_goal(annotations.staged_image.clone().map(Goal::Image));
+        let is_being_drained = self.cordon.is_some() && !self.written().is_drained && is_staged;
+        let open = self.turns.open.as_ref();
+
+        is_goal(annotations.current_goal())
+            || is_goal(annotations.desired_goal())
+            || is_being_drained
+            || open.is_some_and(|turn| turn.goal == *goal)
+    }
+
+    /// Whether its open turn is one that drains it. `None` if it has none.
+    pub fn open_turn_drains(&self) -> Option<bool> {
+        self.turns.open.as_ref().map(|turn| turn.drains)
     }
 
     /// Whether laminate has left anything on the node. The MCO's annotations alone do not say so.

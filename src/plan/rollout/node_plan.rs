@@ -2,15 +2,20 @@
 //!
 //! There is one function here for each state that a node can be in.
 
+use super::checks::{self, Followed};
 use super::downloads::{self, Downloads};
 use super::facts::{RolloutFacts, Target};
+use super::gates::{self, Admission, Gates};
 use super::limits::Limits;
 use super::node::{CordonOwner, Health, NodeView, Wanted};
-use super::progress::{self, Member, NodeProgress};
-use super::turns::Turns;
+use super::probing::Probing;
+use super::progress::{self, Course, Member, NodeProgress};
+use super::standstill::release;
+use super::turns::{self, Turns};
 use crate::api::disruption::Disruption;
 use crate::api::node::{Failure, FailureKind, Goal};
 use crate::api::rollout::NodeState;
+use crate::api::turn::{Turn, TurnPhase, TurnRecord};
 use crate::api::wait::Wait;
 use crate::plan::drain::Drain;
 
@@ -27,6 +32,12 @@ pub struct NodePlan {
     pub evict: bool,
     /// Whether only its place in the line keeps it from being drained.
     pub is_drained_soon: bool,
+    /// `None` leaves the node's record as it is.
+    pub turns: Option<TurnRecord>,
+    /// Whether it is headed for the last good image, and not for the target.
+    pub is_on_detour: bool,
+    /// Whether it runs where it was headed, though the pool's checks may not have passed it yet.
+    pub has_arrived: bool,
     pub is_done: bool,
 }
 
@@ -35,6 +46,10 @@ pub(super) struct Planner<'a> {
     facts: &'a RolloutFacts<'a>,
     target: &'a Target,
     turns: Turns<'a>,
+    gates: Gates<'a>,
+    pub probing: Probing<'a>,
+    /// The nodes whose `prometheus` checks are to judge them anew.
+    doubted: &'a [String],
     downloads: Downloads<'a>,
     /// Whether no node has passed on the target yet, so that the next is watched for longer.
     is_trial: bool,
@@ -45,7 +60,7 @@ pub(super) struct Planner<'a> {
 }
 
 impl NodePlan {
-    fn new(wanted: Wanted, state: NodeState, message: impl Into<String>) -> Self {
+    pub(super) fn new(wanted: Wanted, state: NodeState, message: impl Into<String>) -> Self {
         Self {
             wanted: Some(wanted),
             state,
@@ -53,6 +68,9 @@ impl NodePlan {
             wait: None,
             evict: false,
             is_drained_soon: false,
+            turns: None,
+            is_on_detour: false,
+            has_arrived: false,
             is_done: false,
         }
     }
@@ -65,11 +83,12 @@ impl NodePlan {
 
 impl<'a> Planner<'a> {
     pub fn new(
-        facts: &'a RolloutFacts<'a>,
-        target: &'a Target,
         members: &[Member<'a>],
         limits: &'a Limits,
+        doubted: &'a [String],
+        probing: Probing<'a>,
     ) -> Self {
+        let Probing { facts, target, .. } = probing;
         let [waiting, working, failed] = match target.goal {
             Goal::Original => [
                 NodeState::WaitingToUninstall,
@@ -86,7 +105,10 @@ impl<'a> Planner<'a> {
         Self {
             facts,
             target,
-            turns: Turns::new(facts, members, limits),
+            turns: Turns::new(members, limits, &probing),
+            gates: Gates::new(facts, members),
+            probing,
+            doubted,
             downloads: downloads::share_out(facts, target, members, limits.max_staging),
             is_trial: !limits.is_proven && !target.is_return,
             waiting,
@@ -97,28 +119,58 @@ impl<'a> Planner<'a> {
 
     pub fn plan(&mut self, member: &Member<'a>) -> NodePlan {
         let node = member.node;
+        let is_doubted = self.doubted.contains(&node.name);
+        let mut followed = checks::follow(member, is_doubted, &mut self.probing);
 
-        match member.progress {
-            NodeProgress::Unasked => self.unasked(node),
-            NodeProgress::Staging => self.staging(node),
-            NodeProgress::Staged(disruption) => self.staged(node, disruption),
-            NodeProgress::Applying => self.applying(node),
-            NodeProgress::Done => self.done(node),
-            NodeProgress::Failed(failure) => self.failed(node, failure),
+        let plan = match member.progress {
+            NodeProgress::Unasked => self.unasked(member),
+            NodeProgress::Staging => self.staging(member),
+            NodeProgress::Staged(disruption) => self.staged(member, disruption, &mut followed),
+            NodeProgress::Applying => self.applying(member),
+            NodeProgress::Checking | NodeProgress::Done => self.arrived(member, &followed),
+            NodeProgress::Failed(failure) => self.failed(member, failure),
             NodeProgress::Unreadable => self.waits_for(
                 node.written(),
                 Wait::NewerDaemon {
                     node: node.name.clone(),
                 },
             ),
+        };
+
+        NodePlan {
+            turns: Some(followed.record),
+            is_on_detour: *member.goal != self.target.goal,
+            ..self.explained(member, plan)
         }
     }
 
-    fn unasked(&self, node: &NodeView) -> NodePlan {
+    /// A failed check or a hold says more than the step that the node is at.
+    fn explained(&self, member: &Member<'_>, mut plan: NodePlan) -> NodePlan {
+        if let Course::Back(failed) = member.course {
+            plan.state = self.failed;
+            plan.message = match (&failed.back_to, member.progress) {
+                (None, _) => failed.message.clone(),
+                (_, NodeProgress::Done) => format!("{}; it went back", failed.message),
+                _ => format!("{}; it is going back: {}", failed.message, plan.message),
+            };
+        } else if let Some(held) = turns::held(member.node).filter(|_| member.is_held()) {
+            if !plan.state.is_failed() {
+                plan.message = held.to_string();
+            }
+            plan.wait = (!plan.is_done).then_some(held);
+            plan.is_drained_soon = false;
+        }
+
+        plan
+    }
+
+    fn unasked(&self, member: &Member<'_>) -> NodePlan {
+        let node = member.node;
+
         if self.downloads.starting.contains(node.name.as_str()) {
             let wanted = Wanted {
                 since: Some(self.facts.now),
-                ..self.asked(node)
+                ..asked(member)
             };
             return NodePlan::new(wanted, self.waiting, "downloading");
         }
@@ -138,13 +190,14 @@ impl<'a> Planner<'a> {
         NodePlan::new(queued, self.waiting, "waiting for its turn to download")
     }
 
-    fn staging(&self, node: &NodeView) -> NodePlan {
+    fn staging(&self, member: &Member<'_>) -> NodePlan {
+        let node = member.node;
         let message = match node.annotations.report {
             Some(_) => own_words(node, "downloading"),
             None => NO_DAEMON,
         };
 
-        self.unstaged(node, self.asked(node), message)
+        self.unstaged(node, asked(member), message)
     }
 
     /// The pool's status names such a node once it is silent or late.
@@ -166,25 +219,110 @@ impl<'a> Planner<'a> {
         }
     }
 
-    fn staged(&mut self, node: &'a NodeView, disruption: Disruption) -> NodePlan {
-        let is_being_drained = node.cordon.is_some() && disruption.needs_drain();
-        let turn = if is_being_drained {
-            self.turns.keep(node)
-        } else {
-            self.turns.take(node, disruption)
+    fn staged(
+        &mut self,
+        member: &Member<'a>,
+        disruption: Disruption,
+        followed: &mut Followed,
+    ) -> NodePlan {
+        let drains = disruption.needs_drain();
+        let unfinished_job = followed.wait.clone().filter(|_| followed.awaits_job);
+        let admission = match unfinished_job {
+            Some(wait) => Admission::Closed(wait),
+            None => self.admit(member, disruption),
         };
-        if let Err(wait) = turn {
-            return NodePlan {
-                is_drained_soon: disruption.needs_drain() && wait.is_in_line(),
-                ..self.waits_for(self.asked(node), wait)
+
+        let record = &mut followed.record;
+        let wait = match admission {
+            Admission::Open(turn) => {
+                record.open = self.moving_turn(member, disruption, turn).map(Box::new);
+                return self.in_turn(member, disruption);
+            }
+            Admission::Preparing(turn, wait) => {
+                record.open = Some(Box::new(turn));
+                return NodePlan {
+                    state: self.working,
+                    is_drained_soon: drains,
+                    ..self.waits_for(asked(member), wait)
+                };
+            }
+            Admission::Failed(failed) => {
+                let wait = gates::after_failure(&member.node.name, &failed);
+                record.failed_gate = Some(Box::new(failed));
+                wait
+            }
+            Admission::Unasked => Wait::AskingGates,
+            Admission::Closed(wait) => wait,
+        };
+
+        NodePlan {
+            is_drained_soon: drains && wait.is_in_line(),
+            ..self.waits_for(asked(member), wait)
+        }
+    }
+
+    /// The pool's own rules first, and then the gates, which are not asked once a drain has begun.
+    fn admit(&mut self, member: &Member<'a>, disruption: Disruption) -> Admission {
+        let drains = disruption.needs_drain();
+
+        if is_being_drained(member.node, disruption) {
+            return match self.turns.keep(member) {
+                Ok(()) => Admission::Open(member.turn_in(TurnPhase::Moving).cloned()),
+                Err(wait) => Admission::Closed(wait),
             };
         }
 
+        let preparing = member.turn_in(TurnPhase::Preparing);
+        if let Some(turn) = preparing.filter(|turn| turn.drains == drains) {
+            return match self.turns.keep_preparing(member, drains) {
+                Ok(()) => self.gates.prepare(member, turn, &mut self.probing),
+                Err(wait) => Admission::Closed(wait),
+            };
+        }
+
+        let admission = match self.turns.check(member, disruption) {
+            Err(wait) => Admission::Closed(wait),
+            Ok(()) if disruption == Disruption::None => Admission::Open(None),
+            Ok(()) => self.gates.admit(member, drains, &mut self.probing),
+        };
+        if !matches!(admission, Admission::Closed(_)) {
+            self.turns.take(member, disruption);
+        }
+        admission
+    }
+
+    /// A turn that nothing has prepared and nothing will check needs no record.
+    fn moving_turn(
+        &self,
+        member: &Member<'_>,
+        disruption: Disruption,
+        begun: Option<Turn>,
+    ) -> Option<Turn> {
+        if let Some(turn) = begun {
+            return Some(turn.enter(TurnPhase::Moving, self.facts.now));
+        }
+
+        // A change of nothing needs no check, unless it stands on one that has not passed.
+        let unjudged = member.node.open_turn_drains();
+        let is_unproven = unjudged.is_some() || member.node.turns.failed_check.is_some();
+        if disruption == Disruption::None && !is_unproven {
+            return None;
+        }
+
+        let drains = disruption.needs_drain() || unjudged == Some(true);
+        let occasion = self.probing.occasion(member, drains);
+        occasion.checks(self.facts.spec).next()?;
+
+        Some(self.probing.new_turn(member, drains, TurnPhase::Moving))
+    }
+
+    fn in_turn(&self, member: &Member<'_>, disruption: Disruption) -> NodePlan {
+        let node = member.node;
         let permitted = Wanted {
-            desired: Some(self.target.goal.clone()),
+            desired: Some(member.goal.clone()),
             since: Some(self.facts.now),
-            is_trial: self.is_trial,
-            ..self.asked(node)
+            is_trial: self.is_trial && member.course == Course::Forward,
+            ..asked(member)
         };
         if !disruption.needs_drain() {
             return NodePlan::new(permitted, self.working, "applying");
@@ -193,7 +331,7 @@ impl<'a> Planner<'a> {
         let cordon = Some(node.cordon_for_turn());
         let cordoned = Wanted {
             cordon,
-            ..self.asked(node)
+            ..asked(member)
         };
         let draining = NodePlan {
             evict: true,
@@ -201,7 +339,7 @@ impl<'a> Planner<'a> {
         };
 
         // A drain counts only under a cordon that is really there.
-        if !is_being_drained || !node.is_unschedulable {
+        if !is_being_drained(node, disruption) || !node.is_unschedulable {
             return draining;
         }
 
@@ -226,9 +364,10 @@ impl<'a> Planner<'a> {
         }
     }
 
-    fn applying(&self, node: &NodeView) -> NodePlan {
+    fn applying(&self, member: &Member<'_>) -> NodePlan {
+        let node = member.node;
         let mut wanted = self.timed(node, node.written());
-        wanted.stage = Some(self.target.goal.clone());
+        wanted.stage = Some(member.goal.clone());
         wanted.cordon = wanted.is_drained.then(|| node.cordon_for_turn());
 
         if progress::is_overdue(node, self.facts) {
@@ -246,7 +385,25 @@ impl<'a> Planner<'a> {
         NodePlan::new(wanted, self.working, own_words(node, "applying"))
     }
 
-    fn done(&self, node: &NodeView) -> NodePlan {
+    fn arrived(&self, member: &Member<'_>, followed: &Followed) -> NodePlan {
+        let node = member.node;
+        let plan = |state: NodeState, message: &str| NodePlan {
+            has_arrived: true,
+            ..NodePlan::new(asked(member), state, message)
+        };
+
+        if let Some(wait) = &followed.wait {
+            return NodePlan {
+                wait: Some(wait.clone()),
+                ..plan(self.working, &wait.to_string())
+            };
+        }
+        if let Some(failed) = &followed.record.failed_check {
+            return plan(self.failed, &failed.message);
+        }
+        if member.course == Course::Meanwhile {
+            return plan(self.waiting, "it runs the last good image");
+        }
         if self.target.goal == Goal::Original {
             return release(node, self.facts);
         }
@@ -254,11 +411,12 @@ impl<'a> Planner<'a> {
         let message = node.trouble().unwrap_or(&node.annotations.reason);
         NodePlan {
             is_done: true,
-            ..NodePlan::new(self.asked(node), NodeState::Installed, message)
+            ..plan(NodeState::Installed, message)
         }
     }
 
-    fn failed(&self, node: &NodeView, failure: &Failure) -> NodePlan {
+    fn failed(&self, member: &Member<'_>, failure: &Failure) -> NodePlan {
+        let node = member.node;
         let wanted = if self.downloads.requeued.contains(node.name.as_str()) {
             let idle = Wanted::idle(node, node.annotations.current_goal());
             Wanted {
@@ -266,17 +424,12 @@ impl<'a> Planner<'a> {
                 ..idle
             }
         } else if failure.kind == FailureKind::Pull {
-            self.timed(node, self.asked(node))
+            self.timed(node, asked(member))
         } else {
-            self.asked(node)
+            asked(member)
         };
 
         NodePlan::new(wanted, self.failed, &failure.message)
-    }
-
-    /// Asked to stage the target, and no more.
-    fn asked(&self, node: &NodeView) -> Wanted {
-        Wanted::idle(node, Some(self.target.goal.clone()))
     }
 
     /// With the node's clock left running, or started.
@@ -297,83 +450,17 @@ impl<'a> Planner<'a> {
     }
 }
 
-/// The daemon finishes what it has begun and says so; then every mark goes.
-pub(super) fn release(node: &NodeView, facts: &RolloutFacts<'_>) -> NodePlan {
-    let written = node.written();
-    let since = match written.since {
-        Some(since) if written.release => since,
-        _ => facts.now,
-    };
-
-    let wanted = Wanted {
-        stage: None,
-        desired: None,
-        since: Some(since),
-        release: true,
-        ..written
-    };
-    let plan = NodePlan::new(
-        wanted,
-        NodeState::Uninstalling,
-        "waiting for its daemon to finish",
-    );
-
-    if is_free(node, facts) {
-        return NodePlan {
-            wanted: None,
-            is_done: true,
-            ..plan
-        };
-    }
-    plan
+/// Asked to stage its goal, and no more.
+fn asked(member: &Member<'_>) -> Wanted {
+    Wanted::idle(member.node, Some(member.goal.clone()))
 }
 
-/// Whether nothing more can be expected of the node's daemon.
-fn is_free(node: &NodeView, facts: &RolloutFacts<'_>) -> bool {
-    let annotations = &node.annotations;
-    let has_daemon = annotations.report.is_some() || annotations.is_report_unreadable;
-    if annotations.order.is_none() || !has_daemon {
-        return true;
-    }
-
-    let is_idle = node.cordon.is_none() && annotations.desired_image == annotations.current_image;
-    if is_idle && node.health == Health::Silent {
-        return true;
-    }
-
-    let has_released = annotations
-        .report
-        .as_ref()
-        .is_some_and(|report| report.released);
-    node.written().release && (has_released || progress::is_overdue(node, facts))
-}
-
-/// A node that is applying carries on. Any other loses its cordon, and gets no permission.
-pub fn hold(node: &NodeView) -> NodePlan {
-    let written = node.written();
-    let order = node.annotations.order.clone().unwrap_or_default();
-
-    let is_busy = written.release
-        || node.annotations.is_report_unreadable
-        || progress::is_applying(node, &order);
-    if is_busy {
-        return NodePlan::new(written, NodeState::Installing, own_words(node, "applying"));
-    }
-
-    let idle = Wanted::idle(node, written.stage.clone());
-    if written.stage.is_some() && written.stage == node.annotations.current_goal() {
-        return NodePlan::new(idle, NodeState::Installed, "");
-    }
-
-    NodePlan::new(
-        idle,
-        NodeState::WaitingToInstall,
-        "waiting, since the pool is on hold",
-    )
+fn is_being_drained(node: &NodeView, disruption: Disruption) -> bool {
+    node.cordon.is_some() && disruption.needs_drain()
 }
 
 /// What the node's daemon says that it is doing.
-fn own_words<'a>(node: &'a NodeView, otherwise: &'a str) -> &'a str {
+pub(super) fn own_words<'a>(node: &'a NodeView, otherwise: &'a str) -> &'a str {
     match node.annotations.reason.as_str() {
         "" => otherwise,
         reason => reason,

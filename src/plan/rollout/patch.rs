@@ -28,8 +28,8 @@ pub struct NodePatch {
     pub unschedulable: Option<bool>,
     /// All of them, since the list is written whole.
     pub taints: Option<Vec<Taint>>,
-    /// A cordon or a permission is given only to the Node as it was seen: an administrator may have
-    /// cordoned it since.
+    /// A turn, a cordon or a permission is given only to the Node as it was seen: an administrator
+    /// may have cordoned or held it since.
     pub needs_same_version: bool,
 }
 
@@ -38,8 +38,10 @@ pub struct NodePatch {
 pub struct Orders<'a> {
     /// `None` keeps each node's own, and leaves alone a node that has none.
     pub template: Option<&'a Order>,
-    /// The image whose secrets are granted to the nodes that stage it.
+    /// The images whose secrets are granted to the nodes that stage them: the pool's target, and
+    /// the last good one for a node that is sent there instead.
     pub image: Option<&'a BuiltImage>,
+    pub last_good: Option<&'a BuiltImage>,
     pub grant: Granter<'a>,
 }
 
@@ -120,7 +122,7 @@ fn mark(
         trial: wanted.is_trial,
         since: wanted.since,
         leave: leave(wanted),
-        secrets: grant(node, wanted, orders),
+        secrets: grant(node, plan, wanted, orders),
         ..template.clone()
     };
 
@@ -139,6 +141,12 @@ fn mark(
         annotations.insert(names::DESIRED_IMAGE, desired.map(ImageRef::to_string));
     }
 
+    let turns = plan.turns.as_ref().filter(|turns| **turns != node.turns);
+    if let Some(turns) = turns {
+        annotations.insert(names::TURN, turns.to_annotation());
+    }
+    let opens_turn = turns.is_some_and(|turns| turns.open.is_some() && node.turns.open.is_none());
+
     if plan.is_done && node.names_a_config {
         annotations.extend([(names::DESIRED_CONFIG, None), (names::CURRENT_CONFIG, None)]);
     }
@@ -153,7 +161,7 @@ fn mark(
         labels: labels.into(),
         unschedulable: None,
         taints: None,
-        needs_same_version: wanted.desired != old.desired_goal(),
+        needs_same_version: opens_turn || wanted.desired != old.desired_goal(),
     })
 }
 
@@ -179,16 +187,19 @@ fn leave(wanted: &Wanted) -> Option<Leave> {
 }
 
 /// No two grants are alike, so one that still serves is kept.
-fn grant(node: &NodeView, wanted: &Wanted, orders: Orders<'_>) -> Option<Grant> {
+fn grant(node: &NodeView, plan: &NodePlan, wanted: &Wanted, orders: Orders<'_>) -> Option<Grant> {
     let held = node
         .annotations
         .order
         .as_ref()
         .and_then(|order| order.secrets.clone());
 
-    let staged = orders
-        .image
-        .filter(|built| image(&wanted.stage) == Some(&built.image));
+    let offered = if plan.is_on_detour {
+        orders.last_good
+    } else {
+        orders.image
+    };
+    let staged = offered.filter(|built| image(&wanted.stage) == Some(&built.image));
     let (Some(staged), Some(report)) = (staged, &node.annotations.report) else {
         return held;
     };

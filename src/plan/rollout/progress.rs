@@ -4,11 +4,12 @@
 
 use jiff::Timestamp;
 
-use super::facts::RolloutFacts;
+use super::facts::{RolloutFacts, Target};
 use super::node::{Health, NodeView};
 use crate::api::disruption::Disruption;
 use crate::api::node::{Failure, FailureKind, Goal, Order, Report};
 use crate::api::span::Span;
+use crate::api::turn::{FailedCheck, FailedGate, Turn, TurnPhase};
 
 const TIME_TO_REPORT: Span = Span::seconds(60);
 
@@ -20,38 +21,104 @@ pub enum NodeProgress<'a> {
     Staged(Disruption),
     /// It has a permission, for this goal or an earlier one, that it may be using.
     Applying,
+    /// It runs the goal, and the pool's checks have not passed it yet.
+    Checking,
     Done,
     Failed(&'a Failure),
     /// Its daemon is of a later release.
     Unreadable,
 }
 
+/// Where a node is headed.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Course<'a> {
+    /// To the pool's target.
+    Forward,
+    /// It has failed a check on the target, and leaves that if it has somewhere to go.
+    Back(&'a FailedCheck),
+    /// It has just joined, and takes the last good image while the target waits for another pool.
+    Meanwhile,
+}
+
 /// A node of the pool, and where it stands.
 pub struct Member<'a> {
     pub node: &'a NodeView,
+    /// Its place in `spec.rollout.order`.
+    pub group: usize,
+    pub course: Course<'a>,
+    pub goal: &'a Goal,
+    /// Towards `goal`.
     pub progress: NodeProgress<'a>,
 }
 
 impl<'a> Member<'a> {
-    pub fn new(node: &'a NodeView, goal: &Goal, facts: &RolloutFacts<'_>) -> Self {
-        Self {
+    pub fn new(
+        node: &'a NodeView,
+        group: usize,
+        target: &'a Target,
+        facts: &RolloutFacts<'_>,
+    ) -> Self {
+        let (course, goal) = course(node, target, facts.order);
+        let mut member = Self {
             node,
+            group,
+            course,
+            goal,
             progress: of(node, goal, facts.order),
+        };
+
+        let is_in_check = member.arrived_turn(facts).is_some();
+        if member.progress == NodeProgress::Done && (is_in_check || member.is_forgiven()) {
+            member.progress = NodeProgress::Checking;
         }
+        member
     }
 
+    /// Whether it has passed on the pool's target.
     pub fn is_done(&self) -> bool {
-        self.progress == NodeProgress::Done
+        self.progress == NodeProgress::Done && self.course == Course::Forward
     }
 
-    /// Whether it is being drained, or is applying.
+    /// Whether it is being prepared or drained, is applying, or is being checked.
     pub fn is_in_turn(&self) -> bool {
         match self.progress {
-            NodeProgress::Applying => true,
-            NodeProgress::Staged(_) => self.node.cordon.is_some(),
+            NodeProgress::Applying | NodeProgress::Checking => true,
+            NodeProgress::Staged(_) => {
+                self.node.cordon.is_some() || self.turn_in(TurnPhase::Preparing).is_some()
+            }
             NodeProgress::Unreadable => self.node.is_moving(),
             _ => false,
         }
+    }
+
+    /// Whether only its daemon knows how far it has got.
+    pub fn is_out_of_sight(&self) -> bool {
+        matches!(
+            self.progress,
+            NodeProgress::Applying | NodeProgress::Unreadable
+        )
+    }
+
+    /// Whether an administrator holds it, and it has no turn to finish.
+    pub fn is_held(&self) -> bool {
+        let is_finishing = self.is_out_of_sight() || self.progress == NodeProgress::Checking;
+
+        self.node.hold.is_some() && !is_finishing
+    }
+
+    /// Its open turn, if that is for its goal and in this phase.
+    pub fn turn_in(&self, phase: TurnPhase) -> Option<&'a Turn> {
+        let turn = self.node.turns.open.as_deref()?;
+
+        (turn.goal == *self.goal && turn.phase == phase).then_some(turn)
+    }
+
+    /// Its open turn, if that is this pool's and has got the node where it was going.
+    pub fn arrived_turn(&self, facts: &RolloutFacts<'_>) -> Option<&'a Turn> {
+        let turn = self.node.turns.open.as_deref()?;
+        let has_arrived = self.node.annotations.current_goal().as_ref() == Some(&turn.goal);
+
+        (has_arrived && turn.pool == facts.order.pool).then_some(turn)
     }
 
     pub fn failure(&self, kind: FailureKind) -> Option<&'a Failure> {
@@ -59,6 +126,45 @@ impl<'a> Member<'a> {
             NodeProgress::Failed(failure) if failure.kind == kind => Some(failure),
             _ => None,
         }
+    }
+
+    /// What its own check or one of the pool's has against the target.
+    pub fn failed_check(&self) -> Option<&'a str> {
+        match self.course {
+            Course::Forward => Some(&self.failure(FailureKind::Check)?.message),
+            Course::Back(failed) => Some(&failed.message),
+            Course::Meanwhile => None,
+        }
+    }
+
+    pub fn failed_gate(&self) -> Option<&'a FailedGate> {
+        let failed = self.node.turns.failed_gate.as_deref()?;
+
+        (failed.goal == *self.goal).then_some(failed)
+    }
+
+    /// Whether it has failed a check on the target, and may now try again.
+    fn is_forgiven(&self) -> bool {
+        let failed = self.node.turns.failed_check.as_ref();
+
+        self.course == Course::Forward && failed.is_some_and(|failed| failed.goal == *self.goal)
+    }
+}
+
+fn course<'a>(node: &'a NodeView, target: &'a Target, order: &Order) -> (Course<'a>, &'a Goal) {
+    if let Some(failed) = node.turns.failed_check.as_deref()
+        && failed.goal == target.goal
+        && failed.retry == order.retry
+    {
+        let goal = failed.back_to.as_ref().unwrap_or(&target.goal);
+        return (Course::Back(failed), goal);
+    }
+
+    match &target.last_good {
+        Some((goal, _)) if node.is_unconfigured && target.after.is_some() => {
+            (Course::Meanwhile, goal)
+        }
+        _ => (Course::Forward, &target.goal),
     }
 }
 

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 
+use super::node::Health;
 use super::*;
 use crate::api::names;
 use crate::api::revision::Outcome;
@@ -14,7 +15,7 @@ use crate::api::span::Span;
 use crate::plan::simulation::{Cluster, Machine, goal};
 
 /// Runs the rollout to its end. Returns each set of nodes that were cordoned together.
-fn turns(cluster: &mut Cluster) -> Vec<Vec<usize>> {
+pub fn turns(cluster: &mut Cluster) -> Vec<Vec<usize>> {
     let mut turns = Vec::new();
 
     for _ in 0..100 {
@@ -47,7 +48,7 @@ fn with_canary() -> Cluster {
     cluster
 }
 
-fn outcome(cluster: &Cluster, revision: usize) -> Outcome {
+pub fn outcome(cluster: &Cluster, revision: usize) -> Outcome {
     cluster.revisions[revision - 1].outcome()
 }
 

@@ -1,14 +1,17 @@
 //! Whether a node that has staged the target may go now, and if not, what it waits for.
 //!
 //! This is where a node's turn is decided. Nodes ask one after another, in the rollout's order, and
-//! each turn that is given uses up a share of the pool's `limits`.
+//! each turn that is given uses up a share of the pool's `limits`. The `gates` are asked between
+//! [`Turns::check`] and [`Turns::take`], so that a node which they turn away uses up nothing.
 
 use std::sync::Arc;
 
 use super::facts::RolloutFacts;
+use super::gates;
 use super::limits::Limits;
 use super::node::{CordonOwner, Health, NodeView};
-use super::progress::{self, Member, NodeProgress};
+use super::probing::Probing;
+use super::progress::{self, Course, Member, NodeProgress};
 use crate::api::disruption::Disruption;
 use crate::api::node::FailureKind;
 use crate::api::some_of;
@@ -19,8 +22,10 @@ pub struct Turns<'a> {
     limits: &'a Limits,
     /// The nodes that count against `maxUnavailable`.
     unavailable: Vec<&'a str>,
-    /// A node that is cordoned for its turn, and has not been given up for lost.
-    draining: Option<&'a str>,
+    /// Those of them that still serve, and only have a place kept for their way back.
+    returning: Vec<&'a str>,
+    /// The nodes that are in a turn which drains them, and have not been given up for lost.
+    draining: Vec<&'a str>,
     /// One that has been.
     lost: Option<&'a str>,
     live_left: usize,
@@ -30,6 +35,8 @@ pub struct Turns<'a> {
     /// Of all pools, since they share the quorum.
     control_plane: Vec<&'a NodeView>,
     control_plane_moving: Vec<&'a str>,
+    /// The earliest group of `order` that has not finished, with a node of it that has not.
+    group: Option<(usize, &'a str)>,
     /// The zone whose turn it is, if any node is still to go.
     zone: Option<Option<&'a str>>,
     /// Whether any node but the controller's own is still to go.
@@ -39,24 +46,38 @@ pub struct Turns<'a> {
 }
 
 impl<'a> Turns<'a> {
-    pub fn new(facts: &'a RolloutFacts<'a>, members: &[Member<'a>], limits: &'a Limits) -> Self {
-        let in_turn = nodes_where(members, Member::is_in_turn);
-        let (drained, live): (Vec<&NodeView>, Vec<&NodeView>) =
-            in_turn.iter().partition(|node| node.cordon.is_some());
+    pub fn new(members: &[Member<'a>], limits: &'a Limits, probing: &Probing<'a>) -> Self {
+        let facts = probing.facts;
+        let drained = nodes_where(members, |member| {
+            member.is_in_turn() && is_in_draining_turn(member.node)
+        });
+        let live = nodes_where(members, |member| {
+            let has_turn = member.is_in_turn() || member.node.turns.open.is_some();
+            has_turn && !is_in_draining_turn(member.node)
+        });
 
-        let cordoned = nodes_where(members, |member| member.node.cordon.is_some());
+        let cordoned = nodes_where(members, |member| is_in_draining_turn(member.node));
         let (lost, draining): (Vec<&NodeView>, Vec<&NodeView>) = cordoned
             .iter()
             .partition(|node| progress::is_overdue(node, facts));
 
-        let mut pending = nodes_where(members, |member| is_pending(member, facts));
+        let unfinished = members
+            .iter()
+            .filter(|member| holds_up_later_groups(member, probing));
+        let leading = unfinished.min_by_key(|member| member.group);
+
+        // Within a group, nobody waits for a node that a gate keeps waiting.
+        let mut pending = nodes_where(members, |member| {
+            let is_leading = leading.is_some_and(|leading| leading.group == member.group);
+            is_leading && is_pending(member, facts) && !is_gated(member, probing)
+        });
         pending.retain(|node| facts.own_node != Some(&node.name));
         let is_present =
             |node: &&&NodeView| !node.written().is_drained || !progress::is_absent(node, facts);
         let leader = drained.iter().find(is_present).or(pending.first());
 
         let host_failures = nodes_where(members, |member| {
-            member.failure(FailureKind::Host).is_some()
+            member.failure(FailureKind::Host).is_some() && !member.is_held()
         });
 
         let others = facts.other_control_plane.iter().map(Arc::as_ref);
@@ -64,7 +85,7 @@ impl<'a> Turns<'a> {
         control_plane.extend(others.clone());
 
         let mut moving = nodes_where(members, |member| {
-            member.is_in_turn() || member.node.cordon.is_some()
+            member.is_in_turn() || member.node.cordon.is_some() || member.node.turns.open.is_some()
         });
         moving.retain(|node| node.is_control_plane());
         moving.extend(others.filter(|node| node.is_moving()));
@@ -73,13 +94,17 @@ impl<'a> Turns<'a> {
             facts,
             limits,
             unavailable: names(&nodes_where(members, uses_budget)),
-            draining: names(&draining).first().copied(),
+            returning: names(&nodes_where(members, |member| {
+                is_on_its_way_back(member) && !is_out(member)
+            })),
+            draining: names(&draining),
             lost: names(&lost).first().copied(),
             live_left: limits.max_live.saturating_sub(live.len()),
             host_failure: names(&host_failures).first().copied(),
             canaries_left: limits.canary.as_ref().map(|(left, _)| *left),
             control_plane,
             control_plane_moving: names(&moving),
+            group: leading.map(|member| (member.group, member.node.name.as_str())),
             zone: leader.map(|node| node.zone()),
             are_others_pending: !pending.is_empty(),
             are_serving_pending: pending.iter().chain(&draining).any(|node| is_serving(node)),
@@ -87,50 +112,98 @@ impl<'a> Turns<'a> {
     }
 
     /// Whether a node that is already being drained may carry on.
-    pub fn keep(&self, node: &NodeView) -> Result<(), Wait> {
-        unless(&self.limits.stop)?;
-        if node.is_unconfigured {
+    pub fn keep(&self, member: &Member<'_>) -> Result<(), Wait> {
+        self.check_stops(member)?;
+        if member.node.is_unconfigured {
             return Ok(());
         }
 
         unless(&self.limits.closed)?;
 
         // Asked at every pass, since another member may go down during a long drain.
-        self.check_quorum(node)
+        self.check_quorum(member.node)
     }
 
-    /// Gives the node its turn, if it may have one.
-    ///
-    /// A new condition goes among the `check_` calls, since the `take_` calls use up a share. One
-    /// that must also call off a drain goes in [`Self::keep`].
-    pub fn take(&mut self, node: &'a NodeView, disruption: Disruption) -> Result<(), Wait> {
-        if node.health == Health::Silent {
-            return Err(Wait::Kubelet {
-                node: node.name.clone(),
-            });
-        }
-        if disruption == Disruption::None || node.is_unconfigured {
-            return unless(&self.limits.stop);
-        }
+    /// The same for a node that a gate's Job is preparing. It is not cordoned yet, and so must still
+    /// fit in the budget.
+    pub fn keep_preparing(&self, member: &Member<'_>, drains: bool) -> Result<(), Wait> {
+        check_kubelet(member.node)?;
+        self.keep(member)?;
 
-        self.keep(node)?;
-        self.check_canary(node)?;
-        self.check_own_node(node)?;
+        if drains && !member.node.is_down() {
+            self.check_kept_place(member.node)?;
+        }
+        Ok(())
+    }
+
+    /// Whether the node may have a turn, as far as the pool's own rules go.
+    ///
+    /// A new condition goes here. One that must also call off a drain goes in [`Self::keep`].
+    pub fn check(&self, member: &Member<'_>, disruption: Disruption) -> Result<(), Wait> {
+        let node = member.node;
+
+        check_kubelet(node)?;
+        if takes_no_share(node, disruption) {
+            return self.check_stops(member);
+        }
+        self.keep(member)?;
+
+        // A node that has failed a check waits for nobody's place in the line.
+        if member.course == Course::Forward {
+            self.check_canary(node)?;
+            self.check_group(member)?;
+            self.check_own_node(node)?;
+        }
 
         if disruption.needs_drain() {
             self.check_set_aside(node)?;
-            self.take_budget(node)?;
+            self.check_budget(node)
         } else {
-            self.take_live()?;
+            self.check_live(member)
+        }
+    }
+
+    /// Uses up the share of a node that has passed [`Self::check`].
+    pub fn take(&mut self, member: &Member<'a>, disruption: Disruption) {
+        let node = member.node;
+        if takes_no_share(node, disruption) {
+            return;
         }
 
-        if node.is_ready() {
+        if disruption.needs_drain() {
+            self.take_budget(node);
+        } else if !has_live_place(node) {
+            self.live_left = self.live_left.saturating_sub(1);
+        }
+
+        if node.is_ready() && member.course == Course::Forward {
             self.canaries_left = self.canaries_left.map(|left| left.saturating_sub(1));
         }
         if node.is_control_plane() {
             self.control_plane_moving.push(&node.name);
         }
-        Ok(())
+    }
+
+    /// What nothing gets past.
+    fn check_stops(&self, member: &Member<'_>) -> Result<(), Wait> {
+        unless(&held(member.node))?;
+
+        if member.course == Course::Forward {
+            unless(&self.limits.barred)?;
+        }
+        unless(&self.limits.stop)
+    }
+
+    /// A broken node counts against the budget, so the earlier groups may be waiting for its fix.
+    fn check_group(&self, member: &Member<'_>) -> Result<(), Wait> {
+        match self.group {
+            Some((group, node)) if group < member.group && !member.node.is_broken() => {
+                Err(Wait::Order {
+                    node: node.to_owned(),
+                })
+            }
+            _ => Ok(()),
+        }
     }
 
     /// A node that is not Ready serves nothing, and may be waiting for just this fix.
@@ -184,17 +257,42 @@ impl<'a> Turns<'a> {
         }
     }
 
-    fn take_budget(&mut self, node: &'a NodeView) -> Result<(), Wait> {
-        if self.unavailable.contains(&node.name.as_str()) {
-            self.check_node_that_is_down(node)?;
+    fn check_budget(&self, node: &NodeView) -> Result<(), Wait> {
+        if !self.unavailable.contains(&node.name.as_str()) {
+            self.check_node_that_is_up(node)
+        } else if node.is_down() {
+            self.check_node_that_is_down(node)
         } else {
-            self.check_node_that_is_up(node)?;
+            self.check_kept_place(node)
+        }
+    }
+
+    /// For a node that counts already, and still serves. Others may have gone down since it got its
+    /// place.
+    fn check_kept_place(&self, node: &NodeView) -> Result<(), Wait> {
+        let still_serving = self.returning.iter().filter(|other| **other != node.name);
+
+        if self.unavailable.len() - still_serving.count() > self.limits.max_unavailable {
+            return Err(self.budget_is_used());
+        }
+        Ok(())
+    }
+
+    fn take_budget(&mut self, node: &'a NodeView) {
+        if !self.unavailable.contains(&node.name.as_str()) {
             self.unavailable.push(&node.name);
             self.zone = Some(node.zone());
         }
 
-        self.draining = Some(&node.name);
-        Ok(())
+        self.returning.retain(|other| *other != node.name);
+        self.draining.push(&node.name);
+    }
+
+    fn budget_is_used(&self) -> Wait {
+        Wait::Budget {
+            limit: self.limits.max_unavailable,
+            used_by: some_of(&self.unavailable, 3),
+        }
     }
 
     /// It counts against the budget already. But a cordoned or impaired node still runs pods, and a
@@ -204,7 +302,9 @@ impl<'a> Turns<'a> {
         let has_nothing_to_lose = !node.is_ready() && self.limits.is_proven;
 
         // The image may be why a node has not come back, so no further pods are put at risk.
-        let ahead = self.draining.or(self.lost.filter(|_| node.is_ready()));
+        let mut draining = self.draining.iter().copied();
+        let draining = draining.find(|other| *other != node.name);
+        let ahead = draining.or(self.lost.filter(|_| node.is_ready()));
 
         match ahead {
             Some(other) if !is_within_budget && !has_nothing_to_lose => Err(Wait::OneAtATime {
@@ -215,12 +315,8 @@ impl<'a> Turns<'a> {
     }
 
     fn check_node_that_is_up(&self, node: &NodeView) -> Result<(), Wait> {
-        let limit = self.limits.max_unavailable;
-        if self.unavailable.len() >= limit {
-            return Err(Wait::Budget {
-                limit,
-                used_by: some_of(&self.unavailable, 3),
-            });
+        if self.unavailable.len() >= self.limits.max_unavailable {
+            return Err(self.budget_is_used());
         }
 
         match self.zone {
@@ -231,26 +327,89 @@ impl<'a> Turns<'a> {
         }
     }
 
-    fn take_live(&mut self) -> Result<(), Wait> {
+    fn check_live(&self, member: &Member<'_>) -> Result<(), Wait> {
         if let Some(node) = self.host_failure {
             return Err(Wait::LiveFailure {
                 node: node.to_owned(),
             });
         }
 
-        self.live_left = self.live_left.checked_sub(1).ok_or(Wait::LiveLimit)?;
+        if self.live_left == 0 && !has_live_place(member.node) {
+            return Err(Wait::LiveLimit);
+        }
         Ok(())
     }
 }
 
-/// A cordon that this pass lifts still counts, so that the next is placed only after it is gone. A
-/// node that failed its check and came back well does not, or no second node could ever be tried.
-fn uses_budget(member: &Member<'_>) -> bool {
-    let node = member.node;
-    let is_out =
-        node.is_down() || node.cordon.is_some() || member.failure(FailureKind::Host).is_some();
+pub fn held(node: &NodeView) -> Option<Wait> {
+    Some(Wait::Held {
+        reason: node.hold.clone()?,
+        node: node.name.clone(),
+    })
+}
 
+fn check_kubelet(node: &NodeView) -> Result<(), Wait> {
+    if node.health == Health::Silent {
+        return Err(Wait::Kubelet {
+            node: node.name.clone(),
+        });
+    }
+
+    Ok(())
+}
+
+fn takes_no_share(node: &NodeView, disruption: Disruption) -> bool {
+    disruption == Disruption::None || node.is_unconfigured
+}
+
+fn is_in_draining_turn(node: &NodeView) -> bool {
+    node.cordon.is_some() || node.open_turn_drains() == Some(true)
+}
+
+/// A node that is still being checked on an earlier edit goes on to the next in the same place. So
+/// a fix reaches it without waiting for the check to fail.
+fn has_live_place(node: &NodeView) -> bool {
+    node.open_turn_drains() == Some(false)
+}
+
+fn uses_budget(member: &Member<'_>) -> bool {
+    is_out(member) || is_on_its_way_back(member)
+}
+
+/// A cordon or a turn that this pass ends still counts, so that the next begins only after it is
+/// gone. A node that failed a check and came back well does not, or no second node could ever be
+/// tried. Nor does one that is held, which is how an administrator lets the rest go past it.
+fn is_out(member: &Member<'_>) -> bool {
+    let node = member.node;
+    let is_unwell = node.is_down() || member.failure(FailureKind::Host).is_some();
+
+    let is_out = is_in_draining_turn(node) || (is_unwell && !member.is_held());
     is_out && !node.is_unconfigured
+}
+
+fn is_on_its_way_back(member: &Member<'_>) -> bool {
+    let has_failed = matches!(member.course, Course::Back(_));
+
+    has_failed && member.progress != NodeProgress::Done && !member.is_held()
+}
+
+/// Going forward, a group has not been tried until all of it has passed. Going back, the later
+/// groups wait only for nodes that can be expected to move.
+fn holds_up_later_groups(member: &Member<'_>, probing: &Probing) -> bool {
+    if probing.target.is_going_back {
+        return is_pending(member, probing.facts);
+    }
+
+    !member.is_done() && !member.is_held()
+}
+
+fn is_gated(member: &Member<'_>, probing: &Probing) -> bool {
+    let NodeProgress::Staged(disruption) = member.progress else {
+        return false;
+    };
+    let occasion = probing.occasion(member, disruption.needs_drain());
+
+    !member.is_in_turn() && gates::was_closed(member, occasion, probing.facts)
 }
 
 /// Whether it takes pods, or would but for its turn.
@@ -261,6 +420,7 @@ fn is_serving(node: &NodeView) -> bool {
 /// Whether it is still to go, and can be expected to.
 fn is_pending(member: &Member<'_>, facts: &RolloutFacts<'_>) -> bool {
     match member.progress {
+        _ if member.is_held() => false,
         NodeProgress::Done | NodeProgress::Failed(_) | NodeProgress::Unreadable => false,
         NodeProgress::Staged(_) => member.node.health != Health::Silent,
         _ => !progress::is_absent(member.node, facts),

@@ -7,8 +7,9 @@ use jiff::{SignedDuration, Timestamp};
 use kube::ResourceExt;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde_json::Value;
+use serde_json::{Value, json};
 
+use super::probes::Probes;
 use super::{Machine, invariants};
 use crate::api::condition::{self, Condition};
 use crate::api::error::{ErrorKind, StepError};
@@ -17,9 +18,10 @@ use crate::api::names;
 use crate::api::parsed::Parsed;
 use crate::api::pool::{DEGRADED, MachineConfigPool, PoolSpec};
 use crate::api::reference::ImageRef;
-use crate::api::revision::{BuiltImage, ImageMode, PoolRevision};
+use crate::api::revision::{BuiltImage, ImageMode, PoolRevision, Source};
 use crate::api::rollout::RolloutSpec;
 use crate::api::settings::Mode;
+use crate::plan::after::{Earlier, EarlierPool};
 use crate::plan::daemon::journal::Journal;
 use crate::plan::drain::Drain;
 use crate::plan::history::History;
@@ -33,6 +35,8 @@ use crate::plan::pool::facts::{ImageLookup, McoFacts, PoolFacts, StepKind};
 use crate::plan::pool::objects::PoolObjects;
 use crate::plan::pool::step::{Next, PoolPlan, PoolStep};
 use crate::plan::pool::{self, status};
+use crate::plan::probe::Question;
+use crate::plan::probe::answers::Answers;
 use crate::plan::rollout::node::NodeView;
 use crate::plan::rollout::patch;
 
@@ -50,9 +54,14 @@ pub struct Cluster {
     pub other_control_plane: Vec<Arc<NodeView>>,
     pub has_cluster_key: bool,
     pub mco: Mco,
+    pub probes: Probes,
+    /// The pool that this one comes after. It has a round in each of this one's.
+    pub earlier: Option<Box<Cluster>>,
 
     /// What the pool's inputs make. `None` if they do not render.
     pub newest: Option<BuiltImage>,
+    /// Whether the inputs have changed, and the image task has not said so yet.
+    pub is_image_behind: bool,
     pub is_registry_wiped: bool,
     /// The nodes on which a disruption budget keeps a pod.
     pub undrainable: BTreeSet<String>,
@@ -74,26 +83,35 @@ struct Memory {
     last_number: u64,
     image_lookup: Option<ImageLookup>,
     drains: BTreeMap<String, Drain>,
+    answers: Arc<Answers>,
 }
 
 impl Cluster {
     /// A pool that has just been labelled, with nodes `node-0` and so on.
     pub fn new(nodes: usize) -> Self {
-        let mut pool = MachineConfigPool::new("worker", PoolSpec::default());
+        Self::named("worker", nodes)
+    }
+
+    pub fn named(name: &str, nodes: usize) -> Self {
+        let prefix = if name == "worker" { "node" } else { name };
+        let mut pool = MachineConfigPool::new(name, PoolSpec::default());
         pool.labels_mut()
             .insert(names::LAYERED.to_owned(), String::new());
 
         Self {
             pool,
-            layered: Some(LayeredPool::new("worker", LayeredPoolSpec::default())),
+            layered: Some(LayeredPool::new(name, LayeredPoolSpec::default())),
             revisions: Vec::new(),
             machines: (0..nodes)
-                .map(|index| Machine::new(&format!("node-{index}")))
+                .map(|index| Machine::new(&format!("{prefix}-{index}")))
                 .collect(),
             other_control_plane: Vec::new(),
             has_cluster_key: true,
             mco: Mco::Absent,
+            probes: Probes::default(),
+            earlier: None,
             newest: None,
+            is_image_behind: false,
             is_registry_wiped: false,
             undrainable: BTreeSet::new(),
             refusals: 0.0,
@@ -116,10 +134,47 @@ impl Cluster {
 
     /// Changes the configs, so that they make this image.
     pub fn edit(&mut self, image: u64) -> &mut Self {
+        let source = Source {
+            name: "shared".to_owned(),
+            fingerprint: image.to_string(),
+        };
+
         self.newest = Some(BuiltImage {
             mode: Some(ImageMode::DaemonSet),
+            sources: vec![source],
             ..product(image)
         });
+        self
+    }
+
+    /// The same, of a config that the earlier pool selects too.
+    pub fn edit_both(&mut self, image: u64) -> &mut Self {
+        if let Some(earlier) = &mut self.earlier {
+            earlier.edit(image);
+        }
+        self.edit(image)
+    }
+
+    /// Merges these settings into `spec.rollout`.
+    pub fn steer(&mut self, settings: Value) -> &mut Self {
+        merge(self.rollout(), &settings);
+        self
+    }
+
+    pub fn come_after(&mut self, earlier: Cluster, soak: &str) {
+        self.steer(json!({"after": {"pool": earlier.pool.name_any(), "soak": soak}}));
+        self.earlier = Some(Box::new(earlier));
+    }
+
+    pub fn earlier(&mut self) -> &mut Cluster {
+        self.earlier.as_mut().unwrap()
+    }
+
+    pub fn resume(&mut self) -> &mut Self {
+        let token = self.writes.to_string();
+        let annotations = self.layered.as_mut().unwrap().annotations_mut();
+
+        annotations.insert(names::RESUME.to_owned(), token);
         self
     }
 
@@ -141,9 +196,40 @@ impl Cluster {
         self
     }
 
-    /// The controller and every daemon get one pass. No time goes by.
+    /// Lets this much time go by, and comes to rest at each step of it. The steps are longer while
+    /// no node has a turn open.
+    #[track_caller]
+    pub fn live(&mut self, seconds: i64) -> &mut Self {
+        let end = self.now + SignedDuration::from_secs(seconds);
+
+        while self.settle().now < end {
+            let left = end.duration_since(self.now).as_secs();
+            let step = if self.has_open_turn() {
+                10
+            } else {
+                10.max(left / 4)
+            };
+
+            self.wait(left.min(step));
+        }
+        self
+    }
+
+    pub fn has_open_turn(&self) -> bool {
+        let mut machines = self.all_machines().into_iter();
+
+        machines.any(|machine| machine.view().turns.open.is_some())
+    }
+
+    /// The controller, the Jobs and every daemon get one pass. No time goes by.
     pub fn round(&mut self) {
+        if let Some(earlier) = &mut self.earlier {
+            earlier.now = self.now;
+            earlier.round();
+        }
+
         self.pass();
+        self.probes.run_jobs();
 
         for machine in &mut self.machines {
             machine.pass(self.now);
@@ -167,10 +253,10 @@ impl Cluster {
         let mut quiet = 0;
 
         for _ in 0..MOST_ROUNDS {
-            let before = (self.writes, self.journals());
+            let before = self.activity();
             self.round();
 
-            quiet = if before == (self.writes, self.journals()) {
+            quiet = if before == self.activity() {
                 quiet + 1
             } else {
                 0
@@ -184,6 +270,7 @@ impl Cluster {
 
     /// One pass of the controller's rollout task.
     pub fn pass(&mut self) {
+        Arc::make_mut(&mut self.memory.answers).begin_pass(self.now);
         let mut facts = self.observe(Vec::new());
 
         let plan = loop {
@@ -199,7 +286,7 @@ impl Cluster {
 
         let finished = self.finish(&facts, &plan);
         facts.tried.push((StepKind::Finish, finished.err()));
-        invariants::check_pass(&facts, &self.machines);
+        invariants::check_pass(&facts, &self.machines, &self.probes);
 
         self.drain(&facts, &plan);
         self.report(&facts, &plan);
@@ -252,6 +339,13 @@ impl Cluster {
             other_control_plane: self.other_control_plane.clone(),
             own_node: self.own_node.clone(),
             drains: self.memory.drains.clone(),
+            answers: Arc::clone(&self.memory.answers),
+            jobs: self.probes.observe(&self.machines),
+            earlier: Some(
+                self.earlier
+                    .as_ref()
+                    .map_or(Earlier::Missing, |pool| pool.as_earlier()),
+            ),
             membership_warnings: Vec::new(),
             image_lookup: self.memory.image_lookup.clone(),
             mco: McoFacts::default(),
@@ -298,6 +392,44 @@ impl Cluster {
         self.condition(DEGRADED).map(line).unwrap_or_default()
     }
 
+    pub fn warnings(&self) -> String {
+        let status = self
+            .layered
+            .as_ref()
+            .and_then(|found| found.status.as_ref());
+
+        status.unwrap().warnings.join("\n")
+    }
+
+    fn as_earlier(&self) -> Earlier {
+        let layered = self.layered.clone().unwrap();
+        let has_newest = self
+            .history()
+            .latest_built()
+            .map(|built| &built.spec.product)
+            == self.newest.as_ref();
+
+        Earlier::Found(EarlierPool {
+            pool: Arc::new(self.pool.clone()),
+            is_status_current: has_newest && !self.is_image_behind,
+            layered: Arc::new(layered),
+            history: self.history(),
+            nodes: self
+                .machines
+                .iter()
+                .map(Machine::view)
+                .map(Arc::new)
+                .collect(),
+        })
+    }
+
+    /// Those of the earlier pool too.
+    fn all_machines(&self) -> Vec<&Machine> {
+        let earlier = self.earlier.iter().flat_map(|earlier| &earlier.machines);
+
+        self.machines.iter().chain(earlier).collect()
+    }
+
     fn condition(&self, kind: &str) -> Option<&Condition> {
         let conditions = match &self.layered {
             Some(layered) => &layered.status.as_ref()?.conditions,
@@ -307,15 +439,17 @@ impl Cluster {
         condition::holding(conditions, kind)
     }
 
-    fn journals(&self) -> Vec<Journal> {
-        self.machines
-            .iter()
-            .map(|machine| machine.journal.clone())
-            .collect()
+    /// What differs after a round in which anything has happened.
+    fn activity(&self) -> (usize, Vec<Journal>) {
+        let earlier_writes = self.earlier.as_ref().map_or(0, |earlier| earlier.writes);
+        let machines = self.all_machines().into_iter();
+        let journals = machines.map(|machine| machine.journal.clone());
+
+        (self.writes + earlier_writes, journals.collect())
     }
 
     fn execute(&mut self, facts: &PoolFacts, step: PoolStep) -> Result<(), StepError> {
-        if !matches!(step, PoolStep::LookForImage(_)) {
+        if !matches!(step, PoolStep::LookForImage(_) | PoolStep::Ask(..)) {
             self.admit()?;
         }
 
@@ -329,6 +463,7 @@ impl Cluster {
                 merge(&mut self.pool, &patch)
             }
             PoolStep::LookForImage(image) => self.look_for(image),
+            PoolStep::Ask(_, questions) => self.ask(questions),
             PoolStep::EditOverride(_) => unreachable!("no MCO runs here"),
         }
         Ok(())
@@ -374,11 +509,24 @@ impl Cluster {
         });
     }
 
+    fn ask(&mut self, questions: Vec<Question>) {
+        for question in questions {
+            let reply = self.probes.reply(&question, &self.all_machines());
+
+            self.probes.asked.push(question.clone());
+            Arc::make_mut(&mut self.memory.answers).record(question, reply, self.now);
+        }
+    }
+
     /// The writes are independent, so any of them may fail while the others are made.
     fn finish(&mut self, facts: &PoolFacts, plan: &PoolPlan) -> Result<(), StepError> {
         let orders = plan.orders(facts, &|_, _| None);
         let mut outcomes = Vec::new();
 
+        for edit in &plan.jobs {
+            let admitted = self.admit();
+            outcomes.push(admitted.map(|()| self.probes.edit(edit, &self.machines, self.now)));
+        }
         for (index, node_plan) in plan.nodes.iter().flatten().enumerate() {
             if let Some(patch) = patch::of(&facts.nodes[index], node_plan, orders) {
                 outcomes.push(self.admit().map(|()| self.machines[index].patch(patch)));

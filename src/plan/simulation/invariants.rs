@@ -5,13 +5,16 @@
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 
 use super::Machine;
+use super::probes::Probes;
+use crate::api::probe::Role;
 use crate::api::revision::Outcome;
 use crate::plan::mode::NodeUpdater;
 use crate::plan::pool::facts::PoolFacts;
+use crate::plan::probe::jobs::JobState;
 use crate::plan::rollout::node::NodeView;
 
 /// `facts` are what the pass saw, and `machines` what it has left.
-pub fn check_pass(facts: &PoolFacts, machines: &[Machine]) {
+pub fn check_pass(facts: &PoolFacts, machines: &[Machine], probes: &Probes) {
     let nodes: Vec<NodeView> = machines.iter().map(Machine::view).collect();
 
     for (before, after) in facts.nodes.iter().zip(&nodes) {
@@ -35,6 +38,9 @@ pub fn check_pass(facts: &PoolFacts, machines: &[Machine]) {
         if is_cordoned || is_permitted {
             check_turn(facts, after, &nodes);
         }
+        if is_cordoned || (is_permitted && before.cordon.is_none()) {
+            check_gates(facts, after, probes);
+        }
     }
 }
 
@@ -52,9 +58,12 @@ fn check_cordon(facts: &PoolFacts, node: &NodeView, nodes: &[NodeView]) {
         Some(IntOrString::Int(budget)) => budget as usize,
         _ => 1,
     };
-    let down = nodes.iter().filter(|node| node.is_down()).count();
+    let down = nodes.iter().filter(|node| {
+        let is_down = node.is_down() && node.hold.is_none();
+        is_down || node.cordon.is_some() || node.open_turn_drains() == Some(true)
+    });
     assert!(
-        node.is_down() || down <= budget,
+        node.is_down() || down.count() <= budget,
         "{} was cordoned over the budget",
         node.name
     );
@@ -78,6 +87,7 @@ fn check_turn(facts: &PoolFacts, node: &NodeView, nodes: &[NodeView]) {
         "{name} goes, and there may be an MCO"
     );
     assert!(!facts.pool().spec.paused, "{name} goes in a paused pool");
+    assert_eq!(node.hold, None, "{name} goes, and is held");
 
     if facts.pool().is_layered() {
         assert!(
@@ -86,12 +96,18 @@ fn check_turn(facts: &PoolFacts, node: &NodeView, nodes: &[NodeView]) {
         );
 
         let target = facts.history().target().unwrap();
-        assert_eq!(node.annotations.stage_image.as_ref(), Some(target.image()));
-        assert_ne!(
-            target.outcome(),
-            Outcome::Failed,
-            "{name} is given a failed revision"
-        );
+        let stage = node.annotations.stage_image.as_ref();
+
+        if stage == Some(target.image()) {
+            assert_ne!(
+                target.outcome(),
+                Outcome::Failed,
+                "{name} is given a failed revision"
+            );
+        } else {
+            let may_stray = node.turns.failed_check.is_some() || node.is_unconfigured;
+            assert!(may_stray, "{name} is given another image than the target");
+        }
     }
 
     let in_turn = nodes
@@ -101,4 +117,38 @@ fn check_turn(facts: &PoolFacts, node: &NodeView, nodes: &[NodeView]) {
         !node.is_control_plane() || in_turn.count() == 1,
         "{name} endangers the quorum"
     );
+}
+
+/// For a node that is disturbed from this pass on.
+fn check_gates(facts: &PoolFacts, node: &NodeView, probes: &Probes) {
+    let name = &node.name;
+    if !node.is_ready() || node.is_unconfigured {
+        return;
+    }
+
+    let target = facts
+        .history()
+        .target()
+        .filter(|_| facts.pool().is_layered());
+    let is_going_back = target.is_none_or(|target| {
+        target.spec.trigger.is_going_back()
+            || node.annotations.stage_image.as_ref() != Some(target.image())
+    });
+
+    let gates = facts.layered.spec.rollout.gates.iter();
+    for gate in gates.filter(|gate| gate.only.is_none() || node.cordon.is_some()) {
+        let is_closed = if gate.prometheus.is_some() {
+            !is_going_back && (probes.is_alert_firing || probes.is_prometheus_down)
+        } else if gate.pods.is_some() {
+            probes.busy.contains(name)
+        } else {
+            let turn = node.turns.open.as_ref().map(|turn| &turn.id);
+            !probes.jobs.iter().any(|(_, job)| {
+                let is_its = Some(&job.record.turn) == turn && job.record.role == Role::Gate;
+                is_its && job.state == JobState::Succeeded
+            })
+        };
+
+        assert!(!is_closed, "{name} goes past gate {}", gate.name);
+    }
 }

@@ -80,6 +80,10 @@ impl Machine {
                 self.health
             },
             is_unschedulable: self.is_unschedulable,
+            is_unconfigured: self
+                .taints
+                .iter()
+                .any(|taint| taint.key == names::UNCONFIGURED_TAINTS[0]),
             taints: self.taints.clone(),
             ..NodeView::new(self.labels.clone(), &self.annotations)
         }
@@ -98,6 +102,18 @@ impl Machine {
 
     pub fn label(&mut self, name: &str, value: &str) {
         self.labels.insert(name.to_owned(), value.to_owned());
+    }
+
+    pub fn hold(&mut self) {
+        self.annotations
+            .insert(names::HOLD.to_owned(), "new disk".to_owned());
+    }
+
+    pub fn taint(&mut self, key: &str) {
+        self.taints.push(Taint {
+            key: key.to_owned(),
+            ..Taint::default()
+        });
     }
 
     pub fn patch(&mut self, patch: NodePatch) {

@@ -5,16 +5,19 @@
 //! same annotations as in production. `tests` strikes them with seeded faults, and the tests of
 //! `plan::pool` and `plan::rollout` use them to set up one case each.
 //!
-//! An image is a number. Two in the same ten differ only by a live change, and one that ends in 9
-//! fails every node's check.
+//! An image is a number. Two in the same ten differ only by a live change. One that ends in 9
+//! fails every node's check, and one that ends in 8 passes that and fires an alert.
 
 mod cluster;
 mod invariants;
 mod machine;
+mod probes;
 mod tests;
 
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
+
+use serde_json::{Value, json};
 
 pub use self::cluster::Cluster;
 pub use self::machine::Machine;
@@ -23,6 +26,20 @@ use crate::api::reference::ImageRef;
 
 pub fn goal(image: u64) -> Goal {
     Goal::Image(ImageRef::numbered(image))
+}
+
+/// A gate or check whose Jobs come from the CronJob of the same name.
+pub fn job(name: &str) -> Value {
+    json!({"name": name, "job": {"cronJob": name}})
+}
+
+pub fn pods(name: &str) -> Value {
+    json!({"name": name, "pods": {"matchLabels": {"app": "trainer"}}})
+}
+
+/// `about` is `all` or `$node`.
+pub fn query(name: &str, about: &str) -> Value {
+    json!({"name": name, "prometheus": {"url": "http://prometheus", "query": about}})
 }
 
 /// `None` for a node's original image.
@@ -35,4 +52,8 @@ fn number(goal: &Goal) -> Option<u64> {
 
 fn is_bad(image: u64) -> bool {
     image % 10 == 9
+}
+
+fn is_noisy(image: u64) -> bool {
+    image % 10 == 8
 }

@@ -2,10 +2,14 @@
 //!
 //! A run that fails prints its seed.
 
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use kube::ResourceExt;
+use serde_json::json;
 
-use super::{Cluster, Machine, is_bad};
+use super::{Cluster, Machine, is_bad, job, number, pods, query};
 use crate::api::names;
 use crate::api::reference::ImageRef;
 use crate::api::revision::Outcome;
@@ -34,6 +38,7 @@ fn struck(seed: u64) -> Cluster {
         // Each side goes at its own pace.
         for _ in 0..random.usize(0..3) {
             cluster.pass();
+            cluster.probes.run_jobs();
             for machine in &mut cluster.machines {
                 (0..random.usize(0..3)).for_each(|_| machine.pass(cluster.now));
             }
@@ -58,23 +63,40 @@ fn configure(cluster: &mut Cluster, random: &mut fastrand::Rng) {
         soak: Span::seconds(random.u64(0..100)),
     });
 
+    if random.bool() {
+        steer(cluster, random);
+    }
+
     let is_control_plane = random.u8(0..4) == 0;
     for machine in &mut cluster.machines {
         machine.label(
             "topology.kubernetes.io/zone",
             random.choice(["a", "b"]).unwrap(),
         );
+        machine.label("tier", random.choice(["test", "main"]).unwrap());
         if is_control_plane {
             machine.label(names::CONTROL_PLANE_ROLES[0], "");
         }
     }
 }
 
+fn steer(cluster: &mut Cluster, random: &mut fastrand::Rng) {
+    let mut gates = vec![query("quiet", "all"), pods("training"), job("set")];
+    let mut checks = vec![query("errors", "$node"), job("unset")];
+    checks[0]["for"] = json!("0");
+    let mut order = vec![json!({"matchLabels": {"tier": "test"}})];
+
+    for list in [&mut gates, &mut checks, &mut order] {
+        list.retain(|_| random.bool());
+    }
+    cluster.steer(json!({"gates": gates, "checks": checks, "order": order}));
+}
+
 fn strike(cluster: &mut Cluster, random: &mut fastrand::Rng) {
     let index = random.usize(..cluster.machines.len());
 
-    match random.u8(0..30) {
-        0..=2 => drop(cluster.edit(random.choice([10, 11, 12, 19, 20, 21, 29]).unwrap())),
+    match random.u8(0..36) {
+        0..=2 => drop(cluster.edit(random.choice([10, 11, 12, 18, 19, 20, 21, 28, 29]).unwrap())),
         3 => drop(cluster.restart_controller()),
         4 => cluster.refusals = 0.5,
         5 => cluster.mco = Mco::Forbidden("ControllerConfig".to_owned()),
@@ -91,7 +113,22 @@ fn strike(cluster: &mut Cluster, random: &mut fastrand::Rng) {
             cluster.machines.push(Machine::new(&name));
         }
         13..=19 => strike_machine(&mut cluster.machines[index], random),
+        20..=24 => strike_probes(cluster, index, random),
         _ => mend(cluster),
+    }
+}
+
+fn strike_probes(cluster: &mut Cluster, index: usize, random: &mut fastrand::Rng) {
+    let probes = &mut cluster.probes;
+    let cron_job = random.choice(["set", "unset"]).unwrap().to_owned();
+
+    match random.u8(0..6) {
+        0 => probes.is_alert_firing = true,
+        1 => probes.is_prometheus_down = true,
+        2 => drop(probes.busy.insert(format!("node-{index}"))),
+        3 => drop(probes.failing.insert(cron_job)),
+        4 => drop(probes.hanging.insert(cron_job)),
+        _ => cluster.machines[index].hold(),
     }
 }
 
@@ -115,7 +152,15 @@ fn mend(cluster: &mut Cluster) {
     cluster.pool.spec.paused = false;
     cluster.undrainable.clear();
 
+    let probes = &mut cluster.probes;
+    probes.is_alert_firing = false;
+    probes.is_prometheus_down = false;
+    probes.busy.clear();
+    probes.failing.clear();
+    probes.hanging.clear();
+
     for machine in &mut cluster.machines {
+        machine.annotations.remove(names::HOLD);
         machine.is_off = false;
         machine.cannot_pull = false;
         machine.health = Health::Good;
@@ -125,13 +170,25 @@ fn mend(cluster: &mut Cluster) {
 
 /// Lets turns end, soaks pass and deadlines expire. Cordons that outlast their turn are lifted.
 fn calm_down(cluster: &mut Cluster) {
-    for _ in 0..3 {
-        cluster.settle().wait(2000);
+    for round in 0..20 {
+        let is_busy =
+            cluster.settle().has_open_turn() || cluster.waits_for().starts_with("Soaking");
+        if round >= 3 && !is_busy {
+            return;
+        }
+
+        cluster.wait(2000);
         for machine in &mut cluster.machines {
             machine.is_unschedulable &= machine.cordon().is_some();
         }
     }
-    cluster.settle();
+}
+
+/// A gate that an earlier image has closed holds up its fix too, until a person acts.
+fn open_for_good(cluster: &mut Cluster) {
+    let gates = &mut cluster.rollout().gates;
+
+    gates.retain(|gate| gate.prometheus.is_none());
 }
 
 #[test]
@@ -147,6 +204,7 @@ fn once_faults_stop_every_node_runs_the_target_or_the_status_says_why_not() {
 
         assert_eq!(cluster.cordoned(), [0; 0]);
         assert!(!cluster.images().into_iter().any(is_bad));
+        assert!(cluster.probes.forgotten().is_empty());
 
         if target.outcome() == Outcome::Failed {
             assert!(
@@ -155,10 +213,13 @@ fn once_faults_stop_every_node_runs_the_target_or_the_status_says_why_not() {
                 cluster.layered
             );
         } else if !cluster.images().iter().all(is_on_target) {
-            assert!(cluster.fault().contains("node-"), "{:#?}", cluster.layered);
+            let is_named = cluster.fault().contains("node-")
+                || cluster.waits_for().starts_with("WaitingForGate");
+            assert!(is_named, "{:#?}", cluster.layered);
         }
 
         // Whatever has gone before, a good edit is all that it takes.
+        open_for_good(&mut cluster);
         calm_down(cluster.edit(30));
         assert!(cluster.is_ready(), "{:#?}", cluster.layered);
         assert!(cluster.images().iter().all(|image| *image == 30));
@@ -170,6 +231,7 @@ fn a_pool_that_cannot_finish_names_what_it_waits_for() {
     for seed in SEEDS..2 * SEEDS {
         let mut cluster = struck(seed);
         mend(&mut cluster);
+        open_for_good(&mut cluster);
 
         let index = seed as usize % cluster.machines.len();
         let mut cause = cluster.machines[index].name.clone();
@@ -212,9 +274,63 @@ fn a_pool_can_be_restored_from_any_state_and_no_mark_is_left() {
         calm_down(&mut cluster);
 
         assert!(!cluster.pool.has_finalizer(), "{:#?}", cluster.layered);
+        assert!(cluster.probes.forgotten().is_empty());
         for machine in &cluster.machines {
             assert_eq!(machine.runs(), None, "{}", machine.name);
             assert!(machine.annotations.is_empty(), "{:#?}", machine.annotations);
         }
+    }
+}
+
+#[test]
+fn a_later_pool_runs_only_what_has_soaked_in_the_earlier_one_and_catches_up_in_the_end() {
+    const SOAK: i64 = 600;
+
+    for seed in 3 * SEEDS..3 * SEEDS + SEEDS / 10 {
+        println!("seed {seed}");
+        let mut random = fastrand::Rng::with_seed(seed);
+        let mut cluster = Cluster::new(2);
+        cluster.come_after(Cluster::named("staging", 2), "10m");
+        calm_down(cluster.edit_both(10));
+
+        // By image: when all of the earlier pool first ran it.
+        let mut tried = BTreeMap::from([(10, Timestamp::MIN)]);
+
+        for _ in 0..STRIKES {
+            let image = random.choice([10, 11, 12, 19, 20, 21, 29]).unwrap();
+            match random.u8(0..12) {
+                0 => drop(cluster.edit_both(image)),
+                1 => {
+                    // The later pool's image is there first.
+                    cluster.earlier().is_image_behind = true;
+                    cluster.edit(image).round();
+                    cluster.earlier().edit(image).is_image_behind = false;
+                }
+                2 => drop(cluster.restart_controller()),
+                3 => strike_machine(&mut cluster.earlier().machines[0], &mut random),
+                4 => cluster.earlier().pool.spec.paused = true,
+                _ => mend(cluster.earlier()),
+            }
+
+            cluster.wait(random.i64(0..200));
+            for _ in 0..random.usize(0..15) {
+                cluster.round();
+
+                if let [first, second] = cluster.earlier().images()[..]
+                    && first == second
+                {
+                    tried.entry(first).or_insert(cluster.now);
+                }
+                for node in &cluster.machines {
+                    let desired = node.view().annotations.desired_goal();
+                    let since = tried[&number(&desired.unwrap()).unwrap()];
+                    assert!(Span::seconds(SOAK as u64).after(since) <= cluster.now);
+                }
+            }
+        }
+
+        mend(cluster.earlier());
+        calm_down(cluster.edit_both(30));
+        assert_eq!(cluster.images(), [30; 2], "{:#?}", cluster.layered);
     }
 }

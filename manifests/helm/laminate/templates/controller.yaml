@@ -215,8 +215,17 @@ rules:
   - jobs
   verbs:
   - get
+  - list
+  - watch
   - create
+  - patch
   - delete
+- apiGroups:
+  - batch
+  resources:
+  - cronjobs
+  verbs:
+  - get
 - apiGroups:
   - coordination.k8s.io
   resources:

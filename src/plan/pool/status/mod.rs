@@ -4,12 +4,14 @@
 //! task can end in the log alone.
 
 mod nodes;
+mod waits;
 
 use std::time::Duration;
 
 use self::nodes::NodeSummary;
 use super::edits::{self, NOT_LAYERED, NOT_MANAGED};
 use super::facts::PoolFacts;
+use super::steering;
 use super::step::PoolPlan;
 use crate::api::condition::{self, Condition};
 use crate::api::event::Event;
@@ -135,7 +137,7 @@ fn faults(facts: &PoolFacts, plan: &PoolPlan) -> Vec<Fault> {
             .as_ref()
             .map(|why| FaultReason::RenderFailed.because(why)),
     );
-    faults.extend(invalid_settings(facts));
+    faults.extend(invalid_settings(facts).or_else(|| steering::fault(facts)));
     faults.extend(
         image
             .build_fault
@@ -234,6 +236,7 @@ impl<'a> Findings<'a> {
             &facts.image.warnings,
             facts.image.upkeep_warning.as_slice(),
             off_release(facts).as_slice(),
+            &steering::warnings(facts),
             &nodes.warnings,
         ]
         .concat();
@@ -360,6 +363,14 @@ impl<'a> Findings<'a> {
         if !self.is_on_hold && facts.mode.updater != NodeUpdater::Undecided {
             status.revision = target.map(|target| target.number());
             status.image = target.map(|target| target.image().clone());
+        }
+
+        if let Some(are_well) = self.nodes.are_well {
+            let pace = old.nodes.pace.as_ref();
+            let revision = status.revision.unwrap_or(0);
+
+            status.nodes.pace = waits::pace(pace, revision, &status.nodes, facts.now);
+            status.well_since = are_well.then(|| old.well_since.unwrap_or(facts.now));
         }
 
         if facts.is_image_current() {

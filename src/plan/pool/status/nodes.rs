@@ -4,6 +4,7 @@
 
 use std::collections::BTreeMap;
 
+use super::waits;
 use crate::api::condition;
 use crate::api::fault::{Fault, FaultReason};
 use crate::api::node::State;
@@ -25,6 +26,8 @@ pub struct NodeSummary {
     pub drifted: usize,
     /// Nodes that run the target, and are not well.
     pub unwell: Vec<String>,
+    /// Whether a later pool may go by this one. `None` if no node was looked at.
+    pub are_well: Option<bool>,
     pub fault: Option<Fault>,
     /// For a node that is done, and whose Node does not show that yet.
     pub wait: Option<Wait>,
@@ -59,8 +62,14 @@ fn of_plans(facts: &PoolFacts, planned: &[NodePlan]) -> NodeSummary {
     let mut summary = NodeSummary {
         lists: NodesStatus::new(lines),
         warnings: warnings(facts),
+        are_well: Some(
+            managed
+                .iter()
+                .all(|(node, plan)| waits::is_well(node, plan)),
+        ),
         ..NodeSummary::default()
     };
+    waits::add(&mut summary.lists, &managed);
 
     let mut faults = Vec::new();
     for (node, plan) in managed {

@@ -3,6 +3,8 @@
 //! Both run the same steps with the same assertions, so the demo cannot go stale. It is also the
 //! shortest tour of what laminate does.
 
+pub mod staging;
+
 use std::path::Path;
 use std::process::Command;
 use std::time::Instant;
