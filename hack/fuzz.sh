@@ -13,7 +13,7 @@ coverage=(-Cpasses=sancov-module -Cllvm-args=-sanitizer-coverage-level=4 -Cllvm-
 wrapper=$PWD/target/fuzz-rustc
 mkdir -p target
 # shellcheck disable=SC2016 # The wrapper expands these.
-printf '#!/bin/sh\n[ "${CARGO_PKG_NAME:-}" != laminate ] || set -- "$@" %s\nexec "$@"\n' "${coverage[*]}" >"$wrapper"
+printf '#!/bin/sh\n[ "${CARGO_CRATE_NAME:-}" != laminate ] || set -- "$@" %s\nexec "$@"\n' "${coverage[*]}" >"$wrapper"
 chmod +x "$wrapper"
 RUSTC_WRAPPER=$wrapper cargo build --manifest-path fuzz/Cargo.toml --target-dir target
 
