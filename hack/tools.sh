@@ -20,7 +20,9 @@ lab=(
 chart=(helm::kubernetes-helm)
 test=(
     shellcheck:shellcheck:shellcheck htpasswd:apache2-utils: skopeo:skopeo: cosign::cosign promtool:prometheus:
-    ignition-validate:ignition: tinyproxy:tinyproxy-bin: rpmbuild:rpm: dpkg-query:dpkg: sqlite3:sqlite3: pyspdxtools::spdx-tools
+    ignition-validate:ignition: tinyproxy:tinyproxy-bin: rpmbuild:rpm: dpkg-query:dpkg:
+    # One of its libraries does not load on Python 3.15.
+    pyspdxtools::spdx-tools pyspdxtools::python=3.13
 )
 cluster=(
     containerd:containerd: runc:runc: ip:iproute2: nft:nftables: mmdebstrap:mmdebstrap: rpmbuild:rpm: createrepo_c:createrepo-c:

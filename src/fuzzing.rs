@@ -16,8 +16,11 @@ use crate::config::files::{Objects, Reader};
 use crate::config::source::Fetched;
 use crate::config::{self, Input, data_url, kernel_arguments, paths};
 use crate::image::facts::Facts;
+use crate::image::manifest::{Image, canonical};
+use crate::image::packages::{self, Installed, Package, dpkg, header, spdx};
 use crate::image::{layer, scan};
 use crate::plan::build::recipe;
+use crate::plan::packages::Update;
 use crate::registry::auth::Challenge;
 use crate::registry::credentials::Credentials;
 
@@ -76,11 +79,23 @@ pub fn unit_file(text: &str) {
 
 /// As a layer's tar, and as stored facts.
 pub fn layer_facts(bytes: &[u8]) {
-    if let Ok(scanned) = scan::layer(bytes, Cursor::new(Vec::new())) {
+    if let Ok(scanned) = scan::layer(bytes, Cursor::new(Vec::new()), &std::env::temp_dir()) {
         use_facts(scanned);
     }
 
     use_facts(Bytes::copy_from_slice(bytes));
+}
+
+/// Two rows of RPM's database, one from each half.
+pub fn rpm_header(bytes: &[u8]) {
+    let (first, second) = bytes.split_at(bytes.len() / 2);
+    let found = [first, second].map(header::package);
+
+    use_packages(found.into_iter().flatten().collect());
+}
+
+pub fn dpkg_status(bytes: &[u8]) {
+    use_packages(dpkg::read(bytes).unwrap_or_default());
 }
 
 /// The small parsers of text: kernel arguments, paths, image names, durations, logins and
@@ -119,12 +134,32 @@ fn read_configs(bytes: &[u8]) -> Result<Vec<Input>> {
     Ok(Objects::gather([found])?.configs)
 }
 
+/// Orders their versions, compares each with the next, and makes their SBOM.
+fn use_packages(packages: Vec<Package>) {
+    let installed = |packages: &[Package]| Installed {
+        packages: packages.to_vec(),
+        distribution: None,
+        release: None,
+    };
+
+    for pair in packages.windows(2) {
+        let order = pair[0].compare_version(&pair[1]);
+        assert_eq!(order, pair[1].compare_version(&pair[0]).reverse());
+
+        Update::between(&Ok(installed(&pair[..1])), &Ok(installed(&pair[1..])));
+    }
+
+    let image = Image::of_parts(canonical(json!({})), &[]);
+    let _ = spdx::document("example.com/os", &image, &installed(&packages));
+}
+
 fn use_facts(stored: Bytes) {
     let Ok(facts) = Facts::open(stored) else {
         return;
     };
 
     facts.get("/etc/passwd");
+    let _ = packages::installed(&facts);
     Facts::flatten(&[facts.clone(), facts]);
 }
 

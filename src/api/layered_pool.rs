@@ -83,6 +83,9 @@ pub struct LayeredPoolSpec {
     pub rollout: RolloutSpec,
     pub drift: Drift,
     pub retention: Retention,
+    /// Attaches an SPDX document of each image's packages to it, as an OCI referrer.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub attach_sbom: bool,
     /// Holds the pool on this revision. Set by `laminate rollback`, cleared by `laminate resume`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pinned_revision: Option<u64>,
@@ -105,6 +108,7 @@ impl Default for LayeredPoolSpec {
             rollout: RolloutSpec::default(),
             drift: Drift::Report,
             retention: Retention::default(),
+            attach_sbom: false,
             pinned_revision: None,
         }
     }

@@ -1,6 +1,7 @@
 //! `laminate diff`: what differs between the images of two revisions.
 //!
-//! `plan::diff` compares them. [`Changes`] shows the result, here and in `laminate plan`.
+//! `plan::diff` compares their files, and `plan::packages` their packages. [`Changes`] shows the
+//! result, here and in `laminate plan`.
 
 use std::fmt::Display;
 use std::process::ExitCode;
@@ -10,6 +11,7 @@ use serde::Serialize;
 
 use super::output::{self, BAD, GOOD, OutputArgs, STRONG, paint};
 use super::pools::{ImageArgs, PoolArg};
+use super::update;
 use crate::api::count;
 use crate::api::reference::ImageRef;
 use crate::api::revision::{BuiltImage, PoolRevision};
@@ -17,6 +19,7 @@ use crate::build::append::Appender;
 use crate::cluster::ClusterArgs;
 use crate::plan::diff::{self, Diff, FileDiff, Pair, Snapshot};
 use crate::plan::history::History;
+use crate::plan::packages::Update;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -47,6 +50,8 @@ pub struct Changes {
     pub packages: Option<Pair<Vec<String>>>,
     #[serde(flatten)]
     pub diff: Diff,
+    #[serde(flatten)]
+    pub update: Update,
 }
 
 #[derive(Serialize)]
@@ -75,12 +80,17 @@ pub async fn run(args: Args, cluster: &ClusterArgs) -> Result<ExitCode> {
     };
 
     let (old, new) = tokio::try_join!(snapshot(&appender, from), snapshot(&appender, Some(to)))?;
-    let changes = Changes::new(
-        from.map(|from| &from.spec.product),
-        to.spec.product.base.as_ref(),
-        &to.spec.product.packages,
-        diff::between(&old, &new),
-    );
+    let before = from.map(|from| &from.spec.product);
+    let base = to.spec.product.base.as_ref();
+    let platforms = appender.platforms(to.image()).await?;
+
+    let files = diff::between(&old, &new);
+    let changes = Changes {
+        update: appender
+            .revision_update(before, base, Some(&platforms))
+            .await,
+        ..Changes::new(before, base, &to.spec.product.packages, files)
+    };
     let report = Report {
         from: from.map(PoolRevision::number),
         to: to.number(),
@@ -139,6 +149,7 @@ impl Changes {
             base: old.and_then(|old| Pair::if_different(old.base.clone(), base.cloned())),
             packages: Pair::if_different(old_packages, packages.to_vec()),
             diff,
+            update: Update::default(),
         }
     }
 
@@ -152,8 +163,15 @@ impl Changes {
         }
 
         if lines.is_empty() {
-            return "\nNo file, unit or setting differs.\n".to_owned();
+            lines.extend([
+                String::new(),
+                "No file, unit or setting differs.".to_owned(),
+            ]);
         }
+        if let Some(download) = update::download(&self.update) {
+            lines.extend([String::new(), download]);
+        }
+
         output::lines(&lines)
     }
 
@@ -172,6 +190,8 @@ impl Changes {
             lines.extend(from.iter().filter(|name| !to.contains(name)).map(removed));
             lines.extend(to.iter().filter(|name| !from.contains(name)).map(added));
         }
+
+        lines.extend(update::package_lines(&self.update));
 
         if self.diff.system_paths > 0 {
             let paths = count(self.diff.system_paths, "changed path");

@@ -27,6 +27,7 @@ mod logs;
 mod markdown;
 mod offline;
 mod output;
+mod packages;
 mod plan;
 mod pools;
 mod preview;
@@ -40,6 +41,7 @@ mod runtime;
 mod status;
 mod transfers;
 mod uninstall;
+mod update;
 mod wait;
 
 use std::process::ExitCode;
@@ -80,6 +82,7 @@ enum Command {
     History(history::Args),
     Diff(diff::Args),
     Blame(blame::Args),
+    Packages(packages::Args),
     Plan(plan::Args),
     Rollback(rollback::Args),
     Resume(resume::Args),
@@ -132,6 +135,7 @@ async fn dispatch(command: Command, cluster: &ClusterArgs) -> Result<ExitCode> {
         Command::History(args) => history::run(args, cluster).await,
         Command::Diff(args) => diff::run(args, cluster).await,
         Command::Blame(args) => blame::run(args, cluster).await,
+        Command::Packages(args) => packages::run(args, cluster).await,
         Command::Plan(args) => plan::run(args, cluster).await,
         Command::Rollback(args) => rollback::run(args, cluster).await,
         Command::Resume(args) => resume::run(args, cluster).await,

@@ -18,6 +18,7 @@ use crate::api::reference::ImageRef;
 use crate::api::revision::{BuiltImage, MCO_REBOOTS, PoolRevision};
 use crate::api::{condition, some_of};
 use crate::build::append::Recipe;
+use crate::build::append::inventory::Platforms;
 use crate::build::builder::Builder;
 use crate::build::render::{Prepared, Renderer};
 use crate::cluster::sealing::ClusterKey;
@@ -91,6 +92,8 @@ struct NextImage {
     image: Option<ImageRef>,
     build: Option<String>,
     snapshot: Snapshot,
+    /// `None` likewise.
+    platforms: Option<Platforms>,
     warnings: Vec<String>,
 }
 
@@ -160,6 +163,15 @@ impl Previewer {
         }
 
         let files = diff::between(&old, &next.snapshot);
+        let base = report.base.as_ref();
+        let appender = &self.builder.workspace.appender;
+        let changes = Changes {
+            update: appender
+                .revision_update(built, base, next.platforms.as_ref())
+                .await,
+            ..Changes::new(built, base, &report.packages, files)
+        };
+
         Ok(Preview {
             pool: name,
             changed: is_changed,
@@ -172,7 +184,7 @@ impl Previewer {
             nodes: counts,
             notes,
             warnings,
-            changes: Changes::new(built, report.base.as_ref(), &report.packages, files),
+            changes,
         })
     }
 
@@ -244,6 +256,10 @@ impl Previewer {
                     .output(stream, recipe, report, &proposal.history)
                     .await?;
 
+                let platforms = match &output.assembled {
+                    Some(assembled) => assembled.platforms(),
+                    None => appender.platforms(&output.image).await?,
+                };
                 let layer = match output.assembled {
                     Some(assembled) => Some(assembled.layer),
                     None => appender.layer_of(&output.image).await?,
@@ -254,6 +270,7 @@ impl Previewer {
                     image: Some(output.image),
                     build: None,
                     snapshot,
+                    platforms: Some(platforms),
                     warnings: output.warnings,
                 })
             }
@@ -266,6 +283,7 @@ impl Previewer {
                     image: Some(image.clone()),
                     build: None,
                     snapshot,
+                    platforms: Some(appender.platforms(image).await?),
                     warnings: Vec::new(),
                 })
             }
@@ -294,6 +312,7 @@ impl Previewer {
                     image: None,
                     build: Some(config.clone()),
                     snapshot,
+                    platforms: None,
                     warnings: assembled.warnings,
                 })
             }

@@ -2,7 +2,8 @@
 //!
 //! The image below is never unpacked. `scan` reads each of its layers once into `facts`. `layer`
 //! places the config over those facts, and packs the result with a `record` of what it holds.
-//! `manifest` then appends that layer. Fetching and pushing are left to the callers.
+//! `manifest` then appends that layer. `packages` says what is installed in an image. Fetching and
+//! pushing are left to the callers.
 
 mod accounts;
 pub mod archive;
@@ -12,6 +13,7 @@ mod error;
 pub mod facts;
 pub mod layer;
 pub mod manifest;
+pub mod packages;
 pub mod record;
 pub mod scan;
 pub mod sshd;

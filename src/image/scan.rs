@@ -5,6 +5,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::io::{Read, Seek, SeekFrom, Write};
+use std::path::Path;
 
 use anyhow::{Context, Result};
 use bytes::Bytes;
@@ -13,13 +14,14 @@ use tar::EntryType;
 
 use super::archive::{self, OPAQUE, WHITEOUT};
 use super::facts::{Fact, Facts, Shape};
+use super::packages::gather::Gatherer;
 use super::record::LINK_MODE;
 use crate::api::sha256_hex;
 use crate::config::paths;
 
 /// Larger files are fetched again in the rare case that a config appends to one.
 const KEPT_BYTES: usize = 128 << 10;
-const OSTREE_REPOSITORY: &str = "/sysroot/ostree";
+pub(super) const OSTREE_REPOSITORY: &str = "/sysroot/ostree";
 
 /// How the paths start of files that configs append to, and of those that tell of accounts and
 /// units.
@@ -32,9 +34,10 @@ const WANTED: [&str; 6] = [
     "/usr/lib/sysusers.d/",
 ];
 
-struct Scanner<F> {
+struct Scanner<'a, F> {
     facts: BTreeMap<String, Fact>,
     spool: Spool<F>,
+    databases: Gatherer<'a>,
     /// One byte longer than a kept file, so that reading such a file never wraps around.
     buffer: Vec<u8>,
 }
@@ -53,8 +56,9 @@ struct Extent {
 }
 
 /// In an ostree-made image a file's bytes come first, under a hash, and its real name follows as a
-/// hard link. So small text files wait in `spool` until it is known which are wanted.
-pub fn layer(tar: impl Read, spool: impl Read + Write + Seek) -> Result<Bytes> {
+/// hard link. So small text files wait in `spool` until it is known which are wanted. Package
+/// databases wait in the directory `scratch`.
+pub fn layer(tar: impl Read, spool: impl Read + Write + Seek, scratch: &Path) -> Result<Bytes> {
     let mut scanner = Scanner {
         facts: BTreeMap::new(),
         spool: Spool {
@@ -62,6 +66,7 @@ pub fn layer(tar: impl Read, spool: impl Read + Write + Seek) -> Result<Bytes> {
             length: 0,
             extents: HashMap::new(),
         },
+        databases: Gatherer::new(scratch),
         buffer: vec![0; KEPT_BYTES + 1],
     };
 
@@ -93,7 +98,7 @@ pub fn find(tar: impl Read, sha256: &str, limit: u64) -> Result<Option<Bytes>> {
     Ok(None)
 }
 
-impl<F: Read + Write + Seek> Scanner<F> {
+impl<F: Read + Write + Seek> Scanner<'_, F> {
     fn add(&mut self, path: String, entry: &mut tar::Entry<'_, impl Read>) -> Result<()> {
         let (directory, name) = paths::split(&path);
         if name == OPAQUE {
@@ -133,8 +138,11 @@ impl<F: Read + Write + Seek> Scanner<F> {
     }
 
     /// Returns the file's SHA-256, and spools its bytes if they may be wanted.
-    fn read_file(&mut self, path: &str, file: &mut impl Read) -> Result<String> {
-        let (sha256, size) = hash(file, &mut self.buffer)?;
+    fn read_file(&mut self, path: &str, entry: &mut tar::Entry<'_, impl Read>) -> Result<String> {
+        let mut file = self.databases.watch(path, entry.size(), entry)?;
+        let (sha256, size) = hash(&mut file, &mut self.buffer)?;
+        self.databases.hold(&sha256, file);
+
         if size > KEPT_BYTES {
             return Ok(sha256);
         }
@@ -158,7 +166,8 @@ impl<F: Read + Write + Seek> Scanner<F> {
             }
         }
 
-        Ok(Facts::encode(&self.facts))
+        let listings = self.databases.finish(&self.facts)?;
+        Ok(Facts::encode(&self.facts, listings.as_bytes()))
     }
 }
 

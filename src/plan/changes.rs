@@ -80,7 +80,8 @@ pub fn passwords<'a>(old: &'a Record, new: &'a Record) -> BTreeSet<&'a String> {
 }
 
 /// A few words, for the history. `None` stands for an image without a record, or for no image.
-pub fn summary(old: Option<&Record>, new: Option<&Record>) -> String {
+/// `packages` is what `packages::summary` says.
+pub fn summary(old: Option<&Record>, new: Option<&Record>, packages: Option<String>) -> String {
     let Some(new) = new else {
         return "an image built elsewhere".to_owned();
     };
@@ -94,8 +95,12 @@ pub fn summary(old: Option<&Record>, new: Option<&Record>) -> String {
     changed.retain(|change| !change.is_formal());
 
     let mut parts: Vec<String> = Vec::new();
-    if old.lower != new.lower || old.built != new.built {
-        parts.push("base or packages".to_owned());
+    let is_same_system = old.lower == new.lower && old.built == new.built;
+    match packages {
+        Some(words) if !words.is_empty() => parts.push(words),
+        _ if is_same_system => {}
+        Some(_) => parts.push("system files".to_owned()),
+        None => parts.push("base or packages".to_owned()),
     }
     match &changed[..] {
         [] => {}

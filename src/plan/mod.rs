@@ -37,6 +37,7 @@ pub mod layering;
 pub mod changes;
 pub mod diff;
 pub mod disruption;
+pub mod packages;
 
 #[cfg(test)]
 mod simulation;

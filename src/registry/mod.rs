@@ -1,7 +1,7 @@
 //! A client for OCI registries: pull, mount, push, credentials and retries.
 //!
 //! `pull` and `push` give [`Registry`] its methods. They send requests through `transport`, which
-//! logs in by `auth`. `access` holds the settings, and `signing` is built on top of it all.
+//! logs in by `auth`. `access` holds the settings, and `signing` and `sbom` are built on top.
 
 pub mod access;
 pub mod auth;
@@ -13,6 +13,7 @@ mod pull;
 mod push;
 mod response;
 mod retry;
+pub mod sbom;
 pub mod signing;
 pub mod transport;
 

@@ -10,7 +10,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
-use super::workload::Workload;
+use super::workload::{PACKAGES, Workload};
 use super::{Samples, megabytes, row, time};
 use crate::{
     Lab, Run, annotation, api, condition, files_config, kubelet, require, tools, wait_until,
@@ -69,7 +69,27 @@ fn measure_first_sight(workload: &Workload) -> Result<()> {
     let baseline = "download and gzip -d";
     row("First sight of a base", &builds, baseline, &downloads);
     println!("    peak memory {peak_memory:.0} MB");
-    Ok(())
+
+    check_packages_were_read(workload)
+}
+
+/// The cache of a first sight must give the packages with no second download.
+fn check_packages_were_read(workload: &Workload) -> Result<()> {
+    let lab = &workload.lab;
+    let requests_before = lab.registry.requests().len();
+
+    let listed = lab
+        .laminate(&["packages", "--image", &workload.large, "-o", "json"])
+        .arg("--cache-dir")
+        .arg(lab.sandbox.dir().join("cold-0"))
+        .json()?;
+
+    let requests = lab.registry.requests().split_off(requests_before);
+    let has_read_again = requests.iter().any(|it| it.path.contains("/blobs/"));
+    require(!has_read_again, "the base was read a second time")?;
+
+    let count = listed.as_array().map_or(0, Vec::len);
+    require(count == PACKAGES, "the packages were not all read")
 }
 
 /// Raises `peak_memory` to the most that the command has used, in MB.

@@ -1,5 +1,5 @@
-//! What `images` and `nodes` measure on: a lab with two bases, one a tenth of the other's size,
-//! and 50 configs from the corpus.
+//! What `images` and `nodes` measure on: a lab with two bases, one a tenth of the other's size
+//! and both with an RPM database, and 50 configs from the corpus.
 
 use std::fs;
 use std::io::{BufWriter, Write};
@@ -9,11 +9,13 @@ use std::process::Stdio;
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
+use crate::packages::{Rpm, RpmDatabase};
 use crate::{Lab, Options, Random, Run, machine_config, tools};
 
 const LAYERS: usize = 8;
 const LARGE_BASE_BYTES: usize = 1_400_000_000;
 const CONFIGS: usize = 50;
+pub const PACKAGES: usize = 600;
 
 pub struct Workload {
     pub lab: Lab,
@@ -32,8 +34,9 @@ impl Workload {
 
         // Pieces of a real program compress as an operating system's files do.
         let material = fs::read(tools::find("kube-apiserver")?)?;
-        let large = push_base(&lab, "large", LARGE_BASE_BYTES, &material)?;
-        let small = push_base(&lab, "small", LARGE_BASE_BYTES / 10, &material)?;
+        let lower = push_database(&lab)?;
+        let large = push_base(&lab, &lower, "large", LARGE_BASE_BYTES, &material)?;
+        let small = push_base(&lab, &lower, "small", LARGE_BASE_BYTES / 10, &material)?;
         let configs = create_configs(&lab)?;
 
         Ok(Self {
@@ -45,14 +48,46 @@ impl Workload {
     }
 }
 
-/// Pushes the lab's base with `bytes` of filler on top, and returns it by digest.
-fn push_base(lab: &Lab, name: &str, bytes: usize, material: &[u8]) -> Result<String> {
+/// Pushes the lab's base with an RPM database on top, and returns it by digest.
+fn push_database(lab: &Lab) -> Result<String> {
+    let mut random = Random(PACKAGES as u64);
+    let packages: Vec<Rpm> = (0..PACKAGES).map(|it| package(it, &mut random)).collect();
+    let database = RpmDatabase::of(&lab.sandbox, &packages)?;
+
+    let tag = lab.registry.reference("os/packages:1");
+    lab.registry
+        .push_layer(&lab.base.pinned, &database.layer()?, &tag)
+}
+
+/// Most are small, and one in a hundred is like a kernel's modules. Together they own some 40,000
+/// paths. Their descriptions stand for the changelogs and signatures of real ones.
+fn package(number: usize, random: &mut Random) -> Rpm {
+    let is_large = number.is_multiple_of(100);
+    let (files, lines) = if is_large {
+        (3_000, 25_000)
+    } else {
+        (random.below(80), random.below(2_000))
+    };
+
+    let line = |_| {
+        let [change, sum] = [(); 2].map(|()| random.below(1 << 30));
+        format!("- Take change {change} from upstream, with the sum {sum:x}\n")
+    };
+    Rpm {
+        files,
+        description: (0..=lines).map(line).collect(),
+        ..Rpm::new(&format!("package-{number}"), "1.2.3-4")
+    }
+}
+
+/// Pushes `lower` with `bytes` of filler on top, and returns it by digest.
+fn push_base(lab: &Lab, lower: &str, name: &str, bytes: usize, material: &[u8]) -> Result<String> {
     let registry = &lab.registry;
     let tag = registry.reference(&format!("os/{name}:1"));
     let mut random = Random(bytes as u64);
     let scratch = tempfile::tempdir_in(lab.sandbox.dir())?;
 
-    let mut append = registry.crane(&["append", "--base", &lab.base.reference, "--new_tag", &tag]);
+    let mut append = registry.crane(&["append", "--base", lower, "--new_tag", &tag]);
     for layer in 0..LAYERS {
         let path = scratch.path().join(format!("{layer}.tar.gz"));
         write_layer(&path, layer, bytes / LAYERS, material, &mut random)?;

@@ -20,6 +20,7 @@ mod host;
 mod install;
 mod mco;
 mod networks;
+mod packages;
 mod packagings;
 mod previews;
 mod registries;

@@ -59,16 +59,17 @@ impl Cache {
         }
     }
 
-    /// A file without a name, on disk where possible.
-    pub fn scratch(&self) -> std::io::Result<fs::File> {
+    /// A directory for temporary files, on disk where possible. Any that a crash leaves in the
+    /// cache's own are evicted like the rest.
+    pub fn scratch(&self) -> PathBuf {
         if let Some(directory) = &self.0
             && fs::create_dir_all(directory).is_ok()
-            && let Ok(file) = tempfile::tempfile_in(directory)
+            && tempfile::tempfile_in(directory).is_ok()
         {
-            return Ok(file);
+            return directory.clone();
         }
 
-        tempfile::tempfile()
+        std::env::temp_dir()
     }
 
     fn write(&self, key: &str, bytes: &[u8]) -> Result<()> {

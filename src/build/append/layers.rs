@@ -17,6 +17,7 @@ use crate::image::archive::{self, Blob};
 use crate::image::facts::{self, Facts};
 use crate::image::layer::Needs;
 use crate::image::manifest::{Descriptor, Image};
+use crate::image::packages::listing;
 use crate::image::{Unfit, scan};
 
 /// Each layer being read takes a core, and memory for its paths.
@@ -41,8 +42,7 @@ impl Appender {
 
         let each = self.facts_of_each(name, layers).await?;
         let flat = tokio::task::spawn_blocking(move || Facts::flatten(&each)).await?;
-        self.cache.put(&key, &flat);
-        Facts::open(flat)
+        self.keep(&key, flat)
     }
 
     /// The bytes of a base file that the facts do not hold.
@@ -106,23 +106,34 @@ impl Appender {
         }
 
         let shared = shared_name(self.shared.as_ref(), layer);
-        let bytes = match self.load_shared(shared.as_ref()).await {
-            Some(bytes) => bytes,
-            None => {
-                let bytes = self.scan_layer(name, layer).await?;
-                self.share(shared.as_ref(), &bytes).await;
-                bytes
-            }
-        };
+        if let Some(bytes) = self.load_shared(shared.as_ref()).await {
+            return self.keep(&key, bytes);
+        }
 
-        self.cache.put(&key, &bytes);
-        Facts::open(bytes)
+        let bytes = self.scan_layer(name, layer).await?;
+        let facts = self.keep(&key, bytes.clone())?;
+        if listing::are_final(&facts) {
+            self.share(shared.as_ref(), &bytes).await;
+        }
+        Ok(facts)
+    }
+
+    /// Opens the facts, and caches them unless a passing fault has left out their packages.
+    fn keep(&self, key: &str, bytes: Bytes) -> Result<Facts> {
+        let facts = Facts::open(bytes.clone())?;
+        if listing::are_final(&facts) {
+            self.cache.put(key, &bytes);
+        }
+
+        Ok(facts)
     }
 
     async fn scan_layer(&self, name: &Name, layer: &Descriptor) -> Result<Bytes> {
         let cache = self.cache.clone();
         let scan = move |layer: &mut dyn BufRead| {
-            scan::layer(archive::decompress(layer)?.by_ref(), cache.scratch()?)
+            let scratch = cache.scratch();
+            let spool = tempfile::tempfile_in(&scratch)?;
+            scan::layer(archive::decompress(layer)?.by_ref(), spool, &scratch)
         };
 
         self.registry.read_blob(name, layer, scan).await

@@ -111,7 +111,7 @@ impl Appender {
 }
 
 /// Keeps the images of these architectures, or all if none is of them.
-fn keep_architectures(images: &mut Vec<(Value, Image)>, architectures: &[String]) {
+pub(super) fn keep_architectures(images: &mut Vec<(Value, Image)>, architectures: &[String]) {
     let is_wanted = |(_, image): &(Value, Image)| architectures.contains(&image.architecture());
 
     if images.iter().any(is_wanted) {

@@ -6,6 +6,7 @@
 
 mod artifact;
 pub mod cache;
+pub mod inventory;
 mod layers;
 pub mod lower;
 mod manifests;

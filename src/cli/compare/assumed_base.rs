@@ -53,7 +53,8 @@ impl AssumedBase {
         let accounts = ids.zip(names.into_iter().cloned()).collect();
         add_accounts(&mut members, &accounts);
 
-        let scanned = scan::layer(&archive::tar(&members)?[..], Cursor::new(Vec::new()))?;
+        let tar = archive::tar(&members)?;
+        let scanned = scan::layer(&tar[..], Cursor::new(Vec::new()), &std::env::temp_dir())?;
         let facts = Facts::open(Facts::flatten(&[Facts::open(scanned)?]))?;
 
         Ok(Self { facts, accounts })

@@ -5,6 +5,7 @@
 //! the daemon calls compare those. What only a cluster or the base could tell is said in a note.
 
 mod assumed_base;
+mod packages;
 mod side;
 
 use std::path::{Path, PathBuf};
@@ -28,6 +29,7 @@ use crate::config::secrets::Patterns;
 use crate::image::{Unfit, units};
 use crate::plan::diff::{self, Diff, FileDiff, Pair, Snapshot};
 use crate::plan::disruption::{self, Rules, Verdict};
+use crate::plan::packages::Update;
 
 const NO_CLUSTER: &str = "with no cluster, this takes every node to run the earlier files, and \
     laminate's daemon to update it";
@@ -67,6 +69,7 @@ struct Images {
     old: Snapshot,
     new: Snapshot,
     diff: Diff,
+    update: Update,
     warnings: Vec<String>,
     /// If that is not the real base.
     assumption: Option<&'static str>,
@@ -100,6 +103,11 @@ impl Comparison<'_> {
 
         let digest_of = |side: &Side| side.base().and_then(|base| base.parse().ok());
         let mut changes = Changes::new(None, None, &[], images.diff);
+        changes.update = if is_lower_changed {
+            self.update_beneath(&old, &new).await
+        } else {
+            images.update
+        };
         changes.base = Pair::if_different(digest_of(&old), digest_of(&new));
         changes.packages = Pair::if_different(old.stages.packages, new.stages.packages);
 
@@ -195,15 +203,17 @@ impl Comparison<'_> {
                 rendered_name: &side.prepared.name,
             };
             let assembled = appender.assemble(recipe).await?;
+            let platforms = assembled.platforms();
             let snapshot = appender.snapshot_over(Some(assembled.layer), Some(&lower));
 
-            anyhow::Ok((snapshot.await?, assembled.warnings))
+            anyhow::Ok((snapshot.await?, platforms, assembled.warnings))
         };
-        let (old, _) = make(old).await?;
-        let (new, warnings) = make(new).await?;
+        let (old, from, _) = make(old).await?;
+        let (new, to, warnings) = make(new).await?;
 
         Ok(Images {
             diff: diff::between(&old, &new),
+            update: appender.compare(&from, &to).await?,
             old,
             new,
             warnings,
@@ -267,6 +277,7 @@ fn over_assumed_base(old: &Side, new: &Side, assumption: &'static str) -> Result
         old,
         new,
         diff,
+        update: Update::of_same_packages(),
         warnings: Vec::new(),
         assumption: Some(assumption),
     })

@@ -22,7 +22,7 @@ use crate::plan::collection::{self, CollectionFacts, Deletion};
 use crate::plan::handover;
 use crate::plan::history::History;
 use crate::plan::retention::{self, Garbage};
-use crate::registry::{refusal, signing, unless_absent};
+use crate::registry::{refusal, sbom, signing, unless_absent};
 
 #[derive(Default)]
 pub struct Collector {
@@ -119,7 +119,7 @@ impl Collector {
     }
 }
 
-/// With its signatures, and each architecture's image that no neighbour lists too.
+/// With its signatures and SBOM, and each architecture's image that no neighbour lists too.
 async fn delete_image(context: &Context, deletion: &Deletion) -> Result<()> {
     let registry = context.registry();
     let image = &deletion.image;
@@ -132,6 +132,8 @@ async fn delete_image(context: &Context, deletion: &Deletion) -> Result<()> {
 
     for digest in doomed {
         let part = ImageRef::new(image.repository(), &digest)?;
+        sbom::remove(registry, &part).await?;
+
         let signature = unless_absent(registry.resolve(&signing::attachment(&part)).await)?;
 
         for manifest in [part].iter().chain(&signature) {

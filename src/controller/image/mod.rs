@@ -1,7 +1,7 @@
 //! A pool's image task: it turns the pool's inputs into its newest image.
 //!
 //! ```text
-//! settle ─► render ─► build::builder ─► fallback ─► publish ─► restore ─► base_copy ─► collect
+//! settle ─► render ─► build::builder ─► fallback ─► publish ─► sbom ─► restore ─► base_copy ─► collect
 //! ```
 //!
 //! `plan::image_task` decides. The task writes no status: it sends an [`ImageState`] to the rollout
@@ -11,8 +11,10 @@ mod base_copy;
 mod collect;
 mod fallback;
 mod publish;
+mod read_ahead;
 mod render;
 mod restore;
+mod sbom;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -27,7 +29,9 @@ use self::base_copy::BaseCopy;
 use self::collect::Collector;
 use self::fallback::Fallback;
 use self::publish::Publisher;
+use self::read_ahead::ReadAhead;
 use self::render::Renders;
+use self::sbom::Sboms;
 use super::context::Context;
 use super::earlier;
 use super::errors::{self, classify};
@@ -74,8 +78,10 @@ struct ImageTask {
     renders: Renders,
     fallback: Fallback,
     publisher: Publisher,
+    sboms: Sboms,
     target_check: TargetCheck,
     base_copy: BaseCopy,
+    read_ahead: ReadAhead,
     collector: Collector,
     /// By what the user has said. The task's own writes wake it, and must not cut the wait short.
     backoff: Backoff<ObservedInputs>,
@@ -116,8 +122,10 @@ pub async fn run(context: Arc<Context>, name: String, sender: watch::Sender<Arc<
         renders: Renders::new(context.settings()),
         fallback: Fallback::default(),
         publisher: Publisher::default(),
+        sboms: Sboms::default(),
         target_check: TargetCheck::default(),
         base_copy: BaseCopy::default(),
+        read_ahead: ReadAhead::default(),
         collector: Collector::default(),
         backoff: Backoff::new(FIRST_RETRY, LONGEST_RETRY),
         context,
@@ -316,6 +324,7 @@ impl ImageTask {
         let (prepared, report) = made?;
         if report.has_image() {
             self.tag_image(job, &prepared).await?;
+            self.attach_sboms(job).await;
         }
         Ok(report.poll)
     }
@@ -395,6 +404,19 @@ impl ImageTask {
         Ok(())
     }
 
+    /// Under a pin or after a rollback, the nodes' image is not the newest.
+    async fn attach_sboms(&mut self, job: &Job<'_>) {
+        if !job.layered.spec.attach_sbom {
+            return;
+        }
+
+        let target = job.history.target().map(|target| &target.spec.product);
+        let images: Vec<&BuiltImage> = self.state.newest.iter().chain(target).collect();
+
+        let warnings = self.sboms.attach(&self.context, &images).await;
+        self.state.warnings.extend(warnings);
+    }
+
     async fn handle(&mut self, error: &StepError) -> Retry {
         let builder = &self.context.builder;
         let retry = self.state.record_error(error);
@@ -433,6 +455,7 @@ impl ImageTask {
             // The next pass makes again what the pool's inputs can.
             context.builder.forget();
             self.publisher = Publisher::default();
+            self.sboms = Sboms::default();
             self.base_copy = BaseCopy::default();
             return Ok(target);
         }
@@ -440,6 +463,9 @@ impl ImageTask {
         let newest = self.state.newest.as_ref().or(job.previous());
         if let Some(base) = newest.and_then(|newest| newest.base.as_ref()) {
             self.base_copy.keep(context, job.layered, base);
+        }
+        if let Some((newest, waiting)) = newest.zip(self.state.waiting_base.as_ref()) {
+            self.read_ahead.start(context, newest, waiting);
         }
 
         if objects.obstacle().is_none() {

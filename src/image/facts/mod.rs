@@ -4,11 +4,12 @@
 //! The stored form is searched in place, so that opening the facts of a large base costs one read:
 //!
 //! ```text
-//! header    the version, the tree's hash, and the lengths of the table and of the contents
+//! header    the version, the tree's hash, and the lengths of the three parts
 //! table     a line for each path, in order, with NULs between the fields:
 //!           path, shape, mode, uid, gid, detail, attributes, and START+LENGTH in the contents
 //!           (an empty line)
 //! contents  the kept files, end to end
+//! listings  what the package databases hold, as `packages::listing` writes it
 //! ```
 
 mod fact;
@@ -25,7 +26,7 @@ use self::tree::Tree;
 use crate::config::paths;
 
 /// Part of every cache key, so that facts of another format are never opened.
-pub const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;
 
 /// What differs between two builds of the same thing. `docs/builds.md` lists these.
 const VOLATILE: [&str; 14] = [
@@ -51,10 +52,11 @@ pub struct Facts {
     pub tree: String,
     table: Bytes,
     contents: Bytes,
+    listings: Bytes,
 }
 
 impl Facts {
-    pub fn encode(entries: &BTreeMap<String, Fact>) -> Bytes {
+    pub fn encode(entries: &BTreeMap<String, Fact>, listings: &[u8]) -> Bytes {
         let mut table = String::new();
         let mut contents = Vec::new();
         let mut tree_hash = Sha256::new();
@@ -74,12 +76,18 @@ impl Facts {
         }
 
         let tree = hex::encode(tree_hash.finalize());
-        let header = format!("{VERSION} {tree} {} {}\n", table.len(), contents.len());
+        let header = format!(
+            "{VERSION} {tree} {} {} {}\n",
+            table.len(),
+            contents.len(),
+            listings.len()
+        );
         table.insert_str(0, &header);
 
         let mut stored = table.into_bytes();
         stored.push(b'\n');
         stored.append(&mut contents);
+        stored.extend_from_slice(listings);
 
         stored.into()
     }
@@ -92,22 +100,33 @@ impl Facts {
         let header = String::from_utf8(bytes.split_to(header_end + 1).to_vec())?;
 
         let words: Vec<&str> = header.split_ascii_whitespace().collect();
-        let [version, tree, table_length, contents_length] = words[..] else {
+        let [
+            version,
+            tree,
+            table_length,
+            contents_length,
+            listings_length,
+        ] = words[..]
+        else {
             bail!("the facts' header is malformed");
         };
         let table_length: usize = table_length.parse()?;
         let contents_length: usize = contents_length.parse()?;
+        let listings_length: usize = listings_length.parse()?;
 
         ensure!(
             version == VERSION.to_string(),
             "the facts have format {version}"
         );
+
+        let lengths = [table_length, 1, contents_length, listings_length];
         ensure!(
-            bytes.len().checked_sub(table_length) == contents_length.checked_add(1),
+            lengths.into_iter().try_fold(0, usize::checked_add) == Some(bytes.len()),
             "the facts are cut short"
         );
 
         let table = bytes.split_to(table_length);
+        let listings = bytes.split_off(1 + contents_length);
         // What is left starts with the empty line.
         let contents = bytes.slice(1..);
 
@@ -115,14 +134,18 @@ impl Facts {
             tree: tree.to_owned(),
             table,
             contents,
+            listings,
         })
     }
 
     /// The tree that these layers make, lowest first.
     pub fn flatten(layers: &[Self]) -> Bytes {
         let mut tree = Tree::default();
+        let mut listings = Vec::new();
 
         for layer in layers {
+            listings.extend_from_slice(&layer.listings);
+
             // Whiteouts act on lower layers only, wherever in their own they stand.
             for (path, fact) in layer.starting_at("") {
                 if fact.is_removal() {
@@ -136,7 +159,11 @@ impl Facts {
             }
         }
 
-        Self::encode(&tree.entries)
+        Self::encode(&tree.entries, &listings)
+    }
+
+    pub(super) fn listings(&self) -> &[u8] {
+        &self.listings
     }
 
     pub fn get(&self, path: &str) -> Option<Fact> {

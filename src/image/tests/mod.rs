@@ -103,9 +103,9 @@ fn base_with(more: &[(&str, &str)]) -> Facts {
     facts(&[&base(), &tree(more)])
 }
 
-fn scanned(layer: &[u8]) -> Facts {
+pub fn scanned(layer: &[u8]) -> Facts {
     let tar = archive::decompress(layer).unwrap();
-    let stored = scan::layer(tar, Cursor::new(Vec::new())).unwrap();
+    let stored = scan::layer(tar, Cursor::new(Vec::new()), &std::env::temp_dir()).unwrap();
 
     Facts::open(stored).unwrap()
 }

@@ -12,9 +12,9 @@ use crate::api::revision::{
     BuiltImage, ImageMode, MCO_REBOOTS, PoolRevision, RevisionSpec, Trigger,
 };
 use crate::api::{names, whole_seconds};
-use crate::plan::changes;
 use crate::plan::diff::Snapshot;
 use crate::plan::disruption::{self, Rules, Verdict};
+use crate::plan::{changes, packages};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Entry {
@@ -83,7 +83,7 @@ impl Entry {
 /// This is for people. Each node decides for itself, so an unreadable image holds nothing up.
 fn compare(facts: &EntryFacts<'_>) -> (String, Verdict) {
     let summary = match &facts.images {
-        Ok((old, new)) => changes::summary(old.record(), new.record()),
+        Ok((old, new)) => changes::summary(old.record(), new.record(), packages::summary(old, new)),
         Err(_) => "unknown".to_owned(),
     };
 

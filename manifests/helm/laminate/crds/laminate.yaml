@@ -67,6 +67,9 @@ spec:
                   pattern: ^(amd64|arm64|ppc64le|riscv64|s390x)$
                   type: string
                 type: array
+              attachSbom:
+                description: Attaches an SPDX document of each image's packages to it, as an OCI referrer.
+                type: boolean
               baseImage:
                 description: The pool's own base, instead of the cluster's.
                 nullable: true
