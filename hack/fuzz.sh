@@ -17,11 +17,15 @@ printf '#!/bin/sh\n[ "${CARGO_CRATE_NAME:-}" != laminate ] || set -- "$@" %s\nex
 chmod +x "$wrapper"
 RUSTC_WRAPPER=$wrapper cargo build --manifest-path fuzz/Cargo.toml --target-dir target
 
-mkdir -p fuzz/corpus/{machine_configs,butane,unit_file,layer_facts} fuzz/artifacts
+mkdir -p fuzz/corpus/{machine_configs,butane,unit_file,layer_facts,rpm_header,dpkg_status} fuzz/artifacts
 cp ../shared/corpus/machineconfigs/* fuzz/corpus/machine_configs 2>/dev/null || true
 cp fuzz/seeds/*.bu ../shared/corpus/butane/*.{bu,ign} fuzz/corpus/butane 2>/dev/null || true
 printf 'a@.service\n[Install]\nWantedBy=b-%%i.target \\\n c.target\nAlias=d@.service\nAlso=e.timer\nDefaultInstance=f\n' >fuzz/corpus/unit_file/seed
 tar --create --file fuzz/corpus/layer_facts/seed -C e2e/base etc
+printf 'Package: a\nStatus: install ok installed\nVersion: %s\nSource: b (1)\n\n' 1:2~a-3 1:2+b1 >fuzz/corpus/dpkg_status/seed
+# Three entries, for the name, the version and the release, and then their 9 bytes of text.
+printf '\0\0\0\3\0\0\0\11\0\0\3\350\0\0\0\6\0\0\0\0\0\0\0\1\0\0\3\351\0\0\0\6\0\0\0\2\0\0\0\1\0\0\3\352\0\0\0\6\0\0\0\7\0\0\0\1a\0%s\0b\0' \
+    '1~a2' '1^b3' >fuzz/corpus/rpm_header/seed
 
 jobs=()
 for source in fuzz/targets/*.rs; do
