@@ -192,6 +192,7 @@ pub struct EarlierTrial {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Objected {
     pub message: String,
+    pub at: Timestamp,
     /// When it is asked again.
     pub until: Timestamp,
 }

@@ -67,7 +67,10 @@ async fn write_one(
         }
         JobEdit::Settle(name, record) => {
             let record = serde_json::to_string(record)?;
-            let patch = json!({"metadata": {"annotations": {names::TURN: record}}});
+            let patch = json!({
+                "metadata": {"annotations": {names::TURN: record}},
+                "spec": {"ttlSecondsAfterFinished": template::LIFE_SECONDS},
+            });
 
             jobs.patch(name, &patch).await.map(drop)
         }

@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::api::revision::{BuiltImage, PoolRevision};
+use crate::api::revision::{BuiltImage, Outcome, PoolRevision};
 use crate::plan::history::History;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -71,7 +71,7 @@ pub fn between<'a>(
             Part::Config(_) | Part::Package(_) => {
                 let do_pools_agree =
                     earliers_newest.contains_key(&part) == newest.contains_key(&part);
-                do_pools_agree && has_had(part, None)
+                (do_pools_agree && has_had(part, None)) || has_only_failed(earlier, part, after)
             }
             // Pools that have never had a base in common follow different ones.
             Part::Base => (before.is_some() && has_had(part, before)) || has_had(part, after),
@@ -88,9 +88,15 @@ pub fn between<'a>(
         edit.rests_on_absence = true;
 
         // Builds with different inputs cannot be compared, yet may have the same Dockerfile. So the
-        // one that the earlier pool has now must have soaked.
-        if part == Part::Build && ran.get(&Part::Base) == wanted.get(&Part::Base) {
-            let build = earliers_newest.get(&part).copied();
+        // earlier pool's newest build on this base must have soaked.
+        if part == Part::Build {
+            let mut built = earlier
+                .newest_first()
+                .filter(|one| !one.spec.trigger.is_move());
+            let on_base =
+                built.find(|one| of_revision(one).get(&Part::Base) == wanted.get(&Part::Base));
+            let newest_on_base = on_base.map_or_else(|| earliers_newest.clone(), of_revision);
+            let build = newest_on_base.get(&part).copied();
 
             if build.is_some() == after.is_some() && has_had(part, None) {
                 edit.shared.push(Change {
@@ -103,6 +109,17 @@ pub fn between<'a>(
     }
 
     edit
+}
+
+/// What failed there is not the later pool's alone, just because the earlier one has dropped it.
+fn has_only_failed(earlier: &History, part: Part<'_>, value: Option<&str>) -> bool {
+    let has_value = |revision: &&PoolRevision| {
+        value.is_some() && of_revision(revision).get(&part).copied() == value
+    };
+    let mut with_value = earlier.newest_first().filter(has_value);
+
+    with_value.clone().all(|one| one.passed_at().is_none())
+        && with_value.any(|one| one.outcome() == Outcome::Failed)
 }
 
 impl Edit<'_> {

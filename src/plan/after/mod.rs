@@ -175,8 +175,10 @@ fn recheck(
 
     for check in occasion.rechecks(&earlier.layered.spec.rollout) {
         let title = probe::title(Role::Check, &check.probe);
+        let nodes = earlier.nodes.iter();
 
-        for node in earlier.nodes.iter().filter(|node| node.hold.is_none()) {
+        // One that is in its turn for a later edit is judged there.
+        for node in nodes.filter(|node| node.hold.is_none() && !node.is_moving()) {
             let question = Question::of(&check.probe, &node.name);
 
             match question.and_then(|question| asking.once_since(question, not_before)) {
@@ -187,6 +189,7 @@ fn recheck(
 
                     trial.as_mut()?.objected = Some(Objected {
                         message: message.clone(),
+                        at: judge.now,
                         until: pause.max(Span::seconds(1)).after(judge.now),
                     });
                     return Some(message);

@@ -91,7 +91,11 @@ impl Judge<'_> {
             Ok(trial) => trial,
             Err(standing) => return (standing, remembered),
         };
+        let is_replaced = !earlier.history.target().is_some_and(|now| edit.is_in(now));
         let standing = match &trial {
+            Some(trial) if is_replaced && self.had_trouble_since(trial, earlier) => {
+                Standing::Untried("it had trouble after this edit, and has replaced it".to_owned())
+            }
             Some(trial) => self.soak(trial, earlier),
             None => Standing::Exempt,
         };
@@ -117,6 +121,18 @@ impl Judge<'_> {
             )),
             Earlier::Found(earlier) => earlier.obstacle().map_or(Ok(earlier), Err),
         }
+    }
+
+    /// The later edit may be the very cure, so being well with that says nothing for this one.
+    fn had_trouble_since(&self, trial: &EarlierTrial, earlier: &EarlierPool) -> bool {
+        let status = earlier.layered.status.as_ref();
+        let well_since = status.and_then(|status| status.well_since);
+
+        let of_target = self.history.target().map(PoolRevision::status_or_default);
+        let objected = of_target.and_then(|status| status.earlier?.objected);
+
+        well_since.is_none_or(|since| since > trial.passed_at)
+            || objected.is_some_and(|objected| objected.at > trial.passed_at)
     }
 
     fn soak(&self, trial: &EarlierTrial, earlier: &EarlierPool) -> Standing {
@@ -157,8 +173,9 @@ fn find_trial(
     earlier: &EarlierPool,
     remembered: Option<&EarlierTrial>,
 ) -> Result<Option<EarlierTrial>, Standing> {
+    let undone = || Standing::Rejected("it has undone this edit".to_owned());
     if edit.is_empty() {
-        return Ok(None);
+        return remembered.map_or(Ok(None), |_| Err(undone()));
     }
 
     let rolled_out = || earlier.history.newest_first().filter(|one| !one.spec.held);
@@ -195,7 +212,7 @@ fn find_trial(
             "its revision {} failed with this edit; correct the config",
             failed.number()
         )),
-        _ if remembered.is_some() => Standing::Rejected("it has undone this edit".to_owned()),
+        _ if remembered.is_some() => undone(),
         _ if newest.is_some_and(|newest| edit.is_in(newest)) => {
             Standing::Untried("none of its nodes has passed with this edit".to_owned())
         }

@@ -242,6 +242,66 @@ fn the_soak_begins_anew_when_a_node_there_is_unwell_or_a_check_objects_at_its_en
 }
 
 #[test]
+fn an_edit_that_made_trouble_there_is_not_cleared_by_its_correction() {
+    let troubles: [fn(&mut Cluster, bool); 2] = [
+        |cluster, is_so| cluster.probes.is_alert_firing = is_so,
+        |cluster, is_so| cluster.earlier().machines[1].is_off = is_so,
+    ];
+
+    for trouble in troubles {
+        let mut cluster = production();
+        let checks = json!([query("errors", "$node")]);
+        cluster.earlier().steer(json!({"checks": checks}));
+
+        trouble(cluster.edit_both(20).live(600), true);
+        cluster.live(SOAK).edit_both(11);
+        trouble(&mut cluster, false);
+
+        assert_eq!(cluster.live(2 * SOAK).images(), [11; 2]);
+        assert!(cluster.machines.iter().all(|node| node.boots == 1));
+    }
+}
+
+#[test]
+fn a_config_that_the_earlier_pool_drops_after_failing_or_trying_it_stays_out() {
+    for image in [29, 20] {
+        let mut cluster = production();
+        edit_own(cluster.earlier(), image);
+        edit_own(&mut cluster, image).live(600);
+
+        cluster.earlier().edit(10);
+
+        assert_eq!(cluster.live(2 * SOAK).images(), [10; 2]);
+        assert!(cluster.machines.iter().all(|node| node.boots == 1));
+    }
+}
+
+#[test]
+fn a_held_edit_that_is_undone_is_not_revived() {
+    let mut cluster = production();
+    cluster.edit_both(11).live(600);
+    edit_own(&mut cluster, 20).live(10).edit(11).live(600);
+
+    cluster.edit_both(12).live(2 * SOAK);
+
+    assert_eq!(cluster.images(), [12; 2]);
+    assert!(cluster.machines.iter().all(|node| node.boots == 1));
+}
+
+#[test]
+fn a_node_that_joins_an_empty_pool_gets_nothing_that_no_node_has_run() {
+    let mut cluster = production();
+    cluster.machines.clear();
+    cluster.edit_both(29).live(60).edit_both(20).live(60);
+
+    let mut joining = Machine::new("node-2");
+    joining.taint(names::UNCONFIGURED_TAINTS[0]);
+    cluster.machines.push(joining);
+
+    assert_eq!(cluster.live(60).images(), [10]);
+}
+
+#[test]
 fn a_held_node_there_does_not_hold_this_pool_up() {
     let mut cluster = production();
     cluster.earlier().machines[0].hold();

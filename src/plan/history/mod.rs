@@ -174,6 +174,17 @@ impl History {
         self.good_before(target.number(), target)
     }
 
+    /// The same, among revisions that some node has run. An empty pool succeeds with anything.
+    pub fn last_tried(&self) -> Option<&PoolRevision> {
+        let target = self.target()?;
+        let mut good = self.last_good()?;
+
+        while !is_proven(good) {
+            good = self.good_before(good.number(), target)?;
+        }
+        Some(good)
+    }
+
     /// The revision that the pool is going back to, or is pinned to and has yet to set out for.
     pub fn rollback_under_way(&self, pin: Option<u64>) -> Option<&PoolRevision> {
         let target = self.target()?;
@@ -214,7 +225,11 @@ impl History {
         let newer = self
             .newest_first()
             .filter(|revision| revision.spec.held && Some(revision.number()) > reached);
-        newer.filter(|held| Some(held.image()) != target).collect()
+
+        // An edit back to the target undoes all that was held before it.
+        newer
+            .take_while(|held| Some(held.image()) != target)
+            .collect()
     }
 
     /// Whether the pool has run this image well, and is on it or was sent back to it.

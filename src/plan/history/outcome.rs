@@ -49,13 +49,15 @@ impl StatusEdit {
     }
 }
 
-/// Whether the nodes can still make it succeed or fail.
+/// Whether the nodes can still make the target succeed or fail.
 pub fn is_open(revision: &PoolRevision, nodes: usize) -> bool {
     let status = revision.status_or_default();
 
     // What succeeded in an empty pool is tried when the first node joins.
     let is_untried = status.outcome == Outcome::Succeeded && !status.proven && nodes > 0;
-    status.outcome == Outcome::RollingOut || is_untried
+
+    // One that was superseded is the target again if the revision after it is deleted.
+    matches!(status.outcome, Outcome::RollingOut | Outcome::Superseded) || is_untried
 }
 
 pub fn soak(status: &RevisionStatus) -> Soak {

@@ -200,7 +200,7 @@ fn target(facts: &PoolFacts, revision: &PoolRevision, after: Option<Wait>) -> Ta
         _ => None,
     };
 
-    let last_good = facts.history().last_good();
+    let last_good = facts.history().last_tried();
 
     Target {
         goal: Goal::Image(image.clone()),
@@ -252,7 +252,9 @@ fn for_nodes(facts: &PoolFacts, plan: Plan, order: Order) -> PoolPlan {
     let starts = plan.jobs.into_iter().map(JobEdit::Start);
 
     PoolPlan {
-        jobs: starts.chain(facts.jobs.upkeep()).collect(),
+        jobs: starts
+            .chain(facts.jobs.upkeep(&facts.layered.spec.rollout))
+            .collect(),
         nodes: Some(plan.nodes),
         order: Some(order),
         wait: plan.wait,

@@ -90,7 +90,7 @@ impl PoolPlan {
         Orders {
             template: self.order.as_ref(),
             image: history.target().map(|target| &target.spec.product),
-            last_good: history.last_good().map(|good| &good.spec.product),
+            last_good: history.last_tried().map(|good| &good.spec.product),
             grant,
         }
     }

@@ -145,13 +145,17 @@ impl<'a> Asking<'a> {
     /// What to ask now, and when to decide again if that cannot be done in this pass.
     pub fn finish(self) -> (Vec<Question>, Option<Timestamp>) {
         let polls = self.polls.into_iter().map(|(_, question)| question);
-        let mut questions = BTreeSet::from_iter(self.urgent);
+
+        // A slow server may not get to the end of the list.
+        let mut listed = BTreeSet::new();
+        let mut questions = self.urgent;
         questions.extend(polls.take(MOST_QUESTIONS));
+        questions.retain(|question| listed.insert(question.clone()));
 
         if questions.is_empty() {
             return (Vec::new(), self.wake_at);
         }
-        (Vec::from_iter(questions), Some(self.now))
+        (questions, Some(self.now))
     }
 }
 
@@ -180,6 +184,19 @@ mod tests {
         assert_eq!(hear(Reply::Unavailable("down".into()), 62), None);
         assert_eq!(hear(Reply::Quiet, 64), Some(at(64)));
         assert_eq!(hear(Reply::Quiet, 125), Some(at(125)));
+    }
+
+    #[test]
+    fn what_a_turn_waits_for_comes_first_and_then_what_was_asked_longest_ago() {
+        let mut answers = Answers::default();
+        answers.record(question(1), Reply::Quiet, at(2));
+        answers.record(question(2), Reply::Quiet, at(1));
+
+        let mut asking = Asking::new(&answers, at(9));
+        (1..=3).for_each(|number| asking.ask_at(question(number), at(0)));
+        asking.is_quiet_now(question(4));
+
+        assert_eq!(asking.finish().0, [4, 3, 2, 1].map(question));
     }
 
     #[test]

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use jiff::Timestamp;
 
 use crate::api::probe::Role;
+use crate::api::rollout::RolloutSpec;
 use crate::api::sha256_hex;
 use crate::api::turn::{JobRecord, OwedCheck};
 
@@ -96,27 +97,33 @@ impl Jobs {
 
     /// Nothing else would tell of it, since such a Job judges nothing.
     pub fn warning(&self) -> Option<String> {
-        let checks = self.all().filter(|job| job.record.role == Role::Check);
-        let newest = checks.max_by_key(|job| job.created)?;
+        let is_made_good = |failed: &TurnJob| {
+            self.all().any(|later| {
+                let (one, other) = (&later.record, &failed.record);
+                let is_same =
+                    (&one.node, one.role, &one.probe) == (&other.node, other.role, &other.probe);
 
-        let JobState::Failed(why) = &newest.state else {
-            return None;
+                is_same && later.created >= failed.created && later.state == JobState::Succeeded
+            })
         };
-        newest.record.only_undoes.then(|| {
-            format!(
+
+        let mut undoing = self.all().filter(|job| job.record.only_undoes);
+        undoing.find_map(|job| match &job.state {
+            JobState::Failed(why) if !is_made_good(job) => Some(format!(
                 "what a gate prepared for Node {} may not be undone: {why}. Delete the Job to \
                  dismiss this",
-                newest.record.node
-            )
+                job.record.node
+            )),
+            _ => None,
         })
     }
 
     /// Pays what is owed, and collects what is old.
-    pub fn upkeep(&self) -> Vec<JobEdit> {
+    pub fn upkeep(&self, spec: &RolloutSpec) -> Vec<JobEdit> {
         let mut edits = Vec::new();
 
         for job in self.all().filter(|job| !job.record.owed.is_empty()) {
-            for edit in self.pay(job) {
+            for edit in self.pay(job, spec) {
                 // Each gate's Job of a turn lists the same checks.
                 if matches!(edit, JobEdit::Settle(..)) || !edits.contains(&edit) {
                     edits.push(edit);
@@ -128,7 +135,7 @@ impl Jobs {
         edits
     }
 
-    fn pay(&self, gate: &TurnJob) -> Vec<JobEdit> {
+    fn pay(&self, gate: &TurnJob, spec: &RolloutSpec) -> Vec<JobEdit> {
         let record = &gate.record;
         let is_missing =
             |check: &&OwedCheck| self.get(&record.turn, Role::Check, &check.name).is_none();
@@ -152,8 +159,12 @@ impl Jobs {
         }
 
         let start = |check: &OwedCheck| {
+            // Its CronJob may have been renamed since.
+            let current = spec.checks.iter().find(|one| one.probe.name == check.name);
+            let current = current.and_then(|current| current.probe.job.as_ref());
+
             JobEdit::Start(JobOrder {
-                cron_job: check.cron_job.clone(),
+                cron_job: current.map_or(&check.cron_job, |job| &job.cron_job).clone(),
                 record: JobRecord {
                     role: Role::Check,
                     probe: check.name.clone(),

@@ -15,7 +15,7 @@ use crate::api::{clip, names};
 
 /// The controller collects Jobs itself. This is for those that outlive their pool. A template's own
 /// value could remove a Job before its verdict was read.
-const LIFE_SECONDS: i32 = 7 * 24 * 3600;
+pub const LIFE_SECONDS: i32 = 7 * 24 * 3600;
 const REASON_LIMIT: usize = 300;
 
 /// The template's spec, if Jobs can be made from it.
@@ -40,7 +40,9 @@ pub fn job(cron_job: &CronJob, order: &JobOrder, node_timeout: Span) -> Result<J
 
     let mut spec = spec_of(cron_job)?.clone();
     spec.active_deadline_seconds = Some(deadline(&spec, record.role, node_timeout));
-    spec.ttl_seconds_after_finished = Some(LIFE_SECONDS);
+
+    // A Job that records a debt gets its time to live once that is paid.
+    spec.ttl_seconds_after_finished = record.owed.is_empty().then_some(LIFE_SECONDS);
 
     if let Some(pod) = &mut spec.template.spec {
         let init_containers = pod.init_containers.iter_mut().flatten();

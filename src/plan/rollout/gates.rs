@@ -121,7 +121,10 @@ impl<'a> Gates<'a> {
                     return Admission::Failed(self.failure(member, gate, why, facts));
                 }
                 (Some((job, JobState::Running)), _) => format!("Job {job} is running"),
-                (None, Some(job)) => format!("the turn of Job {} is still being undone", job.name),
+                (None, Some(job)) => format!(
+                    "the turn of Job {} is still being undone; to go without that, delete the Job",
+                    job.name
+                ),
                 (None, None) => {
                     probing.start_job(member, &turn, Role::Gate, gate);
                     "its Job is starting".to_owned()

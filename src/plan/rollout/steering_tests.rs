@@ -237,6 +237,17 @@ fn a_fix_reaches_the_node_under_check_at_once_and_no_other_goes_before_it() {
 }
 
 #[test]
+fn of_many_nodes_under_check_only_one_tries_the_next_edit() {
+    let checks = json!([query("errors", "$node")]);
+    let mut cluster = steered(4, json!({"checks": checks, "maxLive": 3}));
+    assert_eq!(cluster.edit(11).live(90).images(), [11; 4]);
+
+    let images = cluster.edit(18).live(20).images();
+
+    assert_eq!(images.iter().filter(|image| **image == 18).count(), 1);
+}
+
+#[test]
 fn a_check_that_objects_at_the_end_of_the_canarys_soak_fails_the_revision() {
     let canary = json!({"nodes": 1, "soak": "10m"});
     let checks = json!([query("errors", "$node"), job("smoke")]);
@@ -292,13 +303,19 @@ fn a_checks_job_is_owed_however_the_turn_ends() {
 
 #[test]
 fn an_undoing_job_that_fails_is_named() {
-    let mut cluster = with_noout(1);
+    let mut cluster = with_noout(2);
     cluster.probes.failing.insert("unset".into());
     cluster.undrainable.insert("node-0".into());
 
     cluster.edit(20).live(10).pool.spec.paused = true;
 
     assert_says(cluster.live(10).warnings(), "node-0 may not be undone");
+
+    cluster.probes.failing.clear();
+    cluster.machines[0].hold();
+    cluster.pool.spec.paused = false;
+    assert_eq!(cluster.live(10).images(), [10, 20]);
+    assert_says(cluster.warnings(), "node-0 may not be undone");
 }
 
 #[test]

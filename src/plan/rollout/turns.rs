@@ -29,6 +29,8 @@ pub struct Turns<'a> {
     /// One that has been.
     lost: Option<&'a str>,
     live_left: usize,
+    /// Whether some node is trying the target, and none has passed on it.
+    is_trial_under_way: bool,
     /// A node whose host could not make the change. The next may be no better off.
     host_failure: Option<&'a str>,
     canaries_left: Option<usize>,
@@ -100,6 +102,7 @@ impl<'a> Turns<'a> {
             draining: names(&draining),
             lost: names(&lost).first().copied(),
             live_left: limits.max_live.saturating_sub(live.len()),
+            is_trial_under_way: !limits.is_proven && members.iter().any(Member::is_in_turn),
             host_failure: names(&host_failures).first().copied(),
             canaries_left: limits.canary.as_ref().map(|(left, _)| *left),
             control_plane,
@@ -176,6 +179,7 @@ impl<'a> Turns<'a> {
             self.live_left = self.live_left.saturating_sub(1);
         }
 
+        self.is_trial_under_way = !self.limits.is_proven;
         if node.is_ready() && member.course == Course::Forward {
             self.canaries_left = self.canaries_left.map(|left| left.saturating_sub(1));
         }
@@ -334,7 +338,8 @@ impl<'a> Turns<'a> {
             });
         }
 
-        if self.live_left == 0 && !has_live_place(member.node) {
+        let may_reuse_place = has_live_place(member.node) && !self.is_trial_under_way;
+        if self.live_left == 0 && !may_reuse_place {
             return Err(Wait::LiveLimit);
         }
         Ok(())
