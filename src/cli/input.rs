@@ -68,7 +68,7 @@ pub fn read(paths: &[PathBuf], files_dir: Option<&Path>, role: &str) -> Result<O
     }
 
     // What a Butane config takes in is part of that config, even if it lies among the others.
-    found.retain(|(file, _)| paths.contains(file) || !local.has_read(file));
+    found.retain(|(file, _)| !local.has_read(file) || paths.contains(file));
 
     Ok(Objects::gather(found.into_iter().map(|(_, found)| found))?)
 }

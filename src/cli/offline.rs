@@ -12,7 +12,7 @@ use super::input::ReadArgs;
 use crate::api::pool::{PoolSpec, selects};
 use crate::api::{names, some_of};
 use crate::build::render::Renderer;
-use crate::config::files::Objects;
+use crate::config::files::{Objects, Other};
 use crate::config::{Input, Rendering};
 
 pub const DEFAULT_POOL: &str = "worker";
@@ -78,24 +78,23 @@ pub fn ensure_configs(given: &Objects, files: &[PathBuf]) -> Result<()> {
     Ok(())
 }
 
-/// By the selector of a MachineConfigPool among the objects, or else by the usual roles.
-pub fn keep_selected(given: &mut Objects, pool: &str) -> Result<()> {
-    given
-        .warnings
-        .extend(unlabelled_warnings(&given.configs, pool));
+/// By the selector of a MachineConfigPool among the objects, or else by the usual roles. Returns
+/// the other configs.
+pub fn keep_selected(given: &mut Objects, pool: &str) -> Result<Vec<Input>> {
+    let object = given.find("MachineConfigPool", pool);
+    let spec: Option<PoolSpec> = object.map(Other::spec).transpose()?;
 
-    match given.find("MachineConfigPool", pool) {
-        Some(object) => {
-            let spec: PoolSpec = object.spec()?;
-            let selector = spec.machine_config_selector.as_ref();
-            given
-                .configs
-                .retain(|config| selects(selector, &config.labels));
-        }
-        None => given.configs.retain(|config| has_usual_role(config, pool)),
+    let is_selected = |config: &Input| match &spec {
+        Some(spec) => selects(spec.machine_config_selector.as_ref(), &config.labels),
+        None => has_usual_role(config, pool),
+    };
+    let unselected = given.configs.extract_if(.., |config| !is_selected(config));
+    let unselected: Vec<Input> = unselected.collect();
+
+    for config in &unselected {
+        given.warnings.extend(unselected_warning(config, pool));
     }
-
-    Ok(())
+    Ok(unselected)
 }
 
 /// A pool takes the role of its own name, and outside the control plane also `worker`.
@@ -108,16 +107,22 @@ fn has_usual_role(config: &Input, pool: &str) -> bool {
     role == pool || (role == "worker" && !is_control_plane)
 }
 
-fn unlabelled_warnings(configs: &[Input], pool: &str) -> Vec<String> {
-    let mut warnings = Vec::new();
-    for config in configs.iter().filter(|config| config.labels.is_empty()) {
-        warnings.push(format!(
-            "{}: has no label {}, so pool {pool} does not select it",
-            config.title(),
+/// For a config that is not meant for another pool either.
+fn unselected_warning(config: &Input, pool: &str) -> Option<String> {
+    let role = config.labels.get(names::ROLE);
+
+    let problem = if config.labels.is_empty() {
+        format!(
+            "has no label {}, so pool {pool} does not select it",
             names::ROLE
-        ));
-    }
-    warnings
+        )
+    } else if role.is_some_and(|role| role == pool) {
+        format!("has the role {pool}, but that pool's machineConfigSelector wants other labels")
+    } else {
+        return None;
+    };
+
+    Some(format!("{}: {problem}", config.title()))
 }
 
 pub fn same_name_warnings(configs: &[Input]) -> Vec<String> {

@@ -244,6 +244,27 @@ fn every_example_renders_strictly_and_costs_what_its_readme_says() -> Result<()>
 }
 
 #[test]
+fn a_changed_config_that_the_pool_does_not_select_is_named() -> Result<()> {
+    let sandbox = Sandbox::new()?;
+    let old = [files(&[]), files_config("same", "master", &[])];
+    let misspelt = files_config("new", "wroker", &[]);
+
+    let text = compare(&sandbox, &old, &[&old[..], &[misspelt]].concat())?.run()?;
+
+    assert_has(&text, "No changes.");
+    assert_has(
+        &text,
+        "does not select these configs, which change too: new",
+    );
+
+    let mut pool = objects::pool("worker");
+    pool["spec"]["machineConfigSelector"] = json!({"matchLabels": {"site": "a"}});
+    let outcome = compare(&sandbox, &old, &[files(&[]), pool])?.outcome()?;
+    assert_has(&outcome.stderr, "machineConfigSelector wants other labels");
+    Ok(())
+}
+
+#[test]
 fn no_format_prints_a_secret() -> Result<()> {
     let sandbox = Sandbox::new()?;
     let password = |hash: &str| {

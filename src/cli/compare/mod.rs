@@ -8,6 +8,7 @@ mod assumed_base;
 mod packages;
 mod side;
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -20,7 +21,7 @@ use super::pools::ImageArgs;
 use super::preview::{BUILD_REBOOTS, NodeCounts, Preview};
 use crate::api::image_name::Name;
 use crate::api::layered_pool::LayeredPoolSpec;
-use crate::api::names;
+use crate::api::{names, some_of};
 use crate::build::append::Recipe;
 use crate::build::render::Renderer;
 use crate::cluster::sealing::ClusterKey;
@@ -235,6 +236,13 @@ impl Comparison<'_> {
                  secret paths apply"
             ));
         }
+        let unselected = new.changed_elsewhere(old);
+        if !unselected.is_empty() {
+            notes.push(format!(
+                "pool {pool} does not select these configs, which change too: {}",
+                some_of(&unselected, 5)
+            ));
+        }
         if old.base() != new.base() {
             let [from, to] = [old, new].map(|side| side.base().unwrap_or("the cluster's"));
             notes.push(format!("the base changes from {from} to {to}"));
@@ -315,15 +323,19 @@ fn hide_secrets(diff: &mut Diff, sides: [&Side; 2]) -> Result<()> {
     let globs = sides.map(|side| side.spec.secret_paths.clone()).concat();
     let patterns = Patterns::new(&globs)?;
 
+    let mut secrets = BTreeSet::new();
+    for side in sides {
+        secrets.extend(side.prepared.secrets.values().map(|bytes| &bytes[..]));
+    }
+
     let is_secret = |file: &FileDiff| {
         let entries = sides.map(|side| side.prepared.rendered.entries.get(&file.path));
-        let mut secrets = sides.iter().flat_map(|side| side.prepared.secrets.values());
-        let is_copied = secrets.any(|secret| {
-            let mut kinds = entries.iter().flatten().map(|entry| &entry.kind);
-            kinds.any(|kind| matches!(kind, Kind::File(bytes) if bytes == secret))
-        });
+        let is_copy = entries
+            .into_iter()
+            .flatten()
+            .any(|entry| matches!(&entry.kind, Kind::File(bytes) if secrets.contains(&bytes[..])));
 
-        is_copied || patterns.matches(&file.path)
+        is_copy || patterns.matches(&file.path)
     };
 
     for file in &mut diff.files {

@@ -1,5 +1,7 @@
 //! One of the two sets of files that are compared, as the controller would take it in.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use anyhow::Result;
 use serde_json::{Value, json};
 
@@ -18,6 +20,8 @@ use crate::plan::build::stages::{self, Stage, Stages};
 pub struct Side {
     /// With only the configs that the pool selects.
     pub given: Objects,
+    /// The specs of the others, by name.
+    unselected: BTreeMap<String, Value>,
     pub spec: LayeredPoolSpec,
     pub prepared: Prepared,
     pub stages: Stages,
@@ -35,7 +39,10 @@ impl Reader<'_> {
     /// `fallback` is the pool's spec if the files have no LayeredPool.
     pub async fn side(&self, mut given: Objects, fallback: &LayeredPoolSpec) -> Result<Side> {
         let name = self.pool;
-        offline::keep_selected(&mut given, name)?;
+        let unselected = offline::keep_selected(&mut given, name)?;
+        let unselected = unselected
+            .into_iter()
+            .map(|config| (config.name, config.spec));
         given
             .warnings
             .extend(offline::same_name_warnings(&given.configs));
@@ -72,6 +79,7 @@ impl Reader<'_> {
 
         Ok(Side {
             given,
+            unselected: unselected.collect(),
             spec,
             prepared,
             stages,
@@ -85,6 +93,18 @@ impl Side {
         let of_configs = self.prepared.rendered.os_image_url.as_deref();
 
         self.spec.base_image.as_deref().or(of_configs)
+    }
+
+    /// The names of the configs that the pool does not select, and that differ on the other side.
+    pub fn changed_elsewhere<'a>(&'a self, other: &'a Self) -> Vec<&'a String> {
+        let names: BTreeSet<&String> = self
+            .unselected
+            .keys()
+            .chain(other.unselected.keys())
+            .collect();
+        let differs = |name: &&String| self.unselected.get(*name) != other.unselected.get(*name);
+
+        names.into_iter().filter(differs).collect()
     }
 
     /// Lowest first.

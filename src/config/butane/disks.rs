@@ -2,6 +2,8 @@
 //!
 //! It is handed on for `decode` to warn of. Only the units of `with_mount_unit` reach an image.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use serde_json::{Value, json};
 
 use super::dialect::Release;
@@ -44,15 +46,16 @@ impl Translator<'_> {
             volumes = section.list("luks", |fields| Some(self.volume(fields)));
         }
 
+        let tang_devices = tang_devices(&volumes);
+        let mut mounts = Vec::new();
         let filesystems = section.list("filesystems", |fields| {
-            if let Some(mount) = self.mount(fields, &volumes) {
-                mount.add_unit(units);
-            }
+            mounts.extend(self.mount(fields, &tang_devices));
 
             let common = ["device", "format", "path", "label", "uuid"];
             let options = ["options", "mount_options", "wipe_filesystem"];
             Some(copied(fields, &[&common[..], &options].concat()))
         });
+        add_units(units, &mounts);
 
         let mut storage = copied(section, &["disks", "raid"]);
         storage["luks"] = json!(volumes);
@@ -67,7 +70,11 @@ impl Translator<'_> {
         volume
     }
 
-    fn mount<'a>(&self, fields: &mut Fields<'a>, volumes: &[Value]) -> Option<Mount<'a>> {
+    fn mount<'a>(
+        &self,
+        fields: &mut Fields<'a>,
+        tang_devices: &BTreeSet<String>,
+    ) -> Option<Mount<'a>> {
         const SWITCH: &str = "with_mount_unit";
 
         if !self.dialect.allows(fields, SWITCH, Release::FCOS_1_1) || !fields.flag(SWITCH)? {
@@ -88,7 +95,7 @@ impl Translator<'_> {
             format,
             path,
             options: fields.texts("mount_options"),
-            needs_network: volumes.iter().any(|volume| is_tang_volume(volume, device)),
+            needs_network: tang_devices.contains(device),
         })
     }
 }
@@ -113,26 +120,35 @@ pub fn leave_out_boot_sections(top: &mut Fields<'_>, storage: &mut Value) {
     );
 }
 
-impl Mount<'_> {
-    /// A unit of that name which the config has keeps all that it says.
-    fn add_unit(&self, units: &mut Vec<Value>) {
-        let name = match self.path {
-            Some(path) => format!("{}.mount", escaped(path)),
-            None => format!("{}.swap", escaped(self.device)),
-        };
+/// A unit of a mount's name which the config has keeps all that it says.
+fn add_units(units: &mut Vec<Value>, mounts: &[Mount<'_>]) {
+    let mut indices = BTreeMap::new();
+    for (index, unit) in units.iter().enumerate() {
+        indices.extend(unit["name"].as_str().map(|name| (name.to_owned(), index)));
+    }
 
-        let declared = units.iter().position(|unit| unit["name"] == name);
-        let index = declared.unwrap_or_else(|| {
-            units.push(json!({"name": name}));
-            units.len() - 1
-        });
+    for mount in mounts {
+        let name = mount.unit_name();
+        let Some(&index) = indices.get(&name) else {
+            units.push(json!({"name": name, "enabled": true, "contents": mount.unit_text()}));
+            continue;
+        };
 
         let unit = &mut units[index];
         if unit["contents"].is_null() {
-            unit["contents"] = json!(self.unit_text());
+            unit["contents"] = json!(mount.unit_text());
         }
         if unit["enabled"].is_null() {
             unit["enabled"] = json!(true);
+        }
+    }
+}
+
+impl Mount<'_> {
+    fn unit_name(&self) -> String {
+        match self.path {
+            Some(path) => format!("{}.mount", escaped(path)),
+            None => format!("{}.swap", escaped(self.device)),
         }
     }
 
@@ -168,13 +184,20 @@ impl Mount<'_> {
     }
 }
 
-/// Whether `device` is this LUKS volume, and a Tang server unlocks it.
-fn is_tang_volume(volume: &Value, device: &str) -> bool {
-    let name = device
-        .strip_prefix("/dev/mapper/")
-        .or_else(|| device.strip_prefix("/dev/disk/by-id/dm-name-"));
+/// The devices of the LUKS volumes that a Tang server unlocks.
+fn tang_devices(volumes: &[Value]) -> BTreeSet<String> {
+    let mut devices = BTreeSet::new();
 
-    name.is_some_and(|name| volume["name"] == name) && !volume["clevis"]["tang"][0].is_null()
+    for volume in volumes {
+        if let Some(name) = volume["name"].as_str()
+            && !volume["clevis"]["tang"][0].is_null()
+        {
+            devices.insert(format!("/dev/mapper/{name}"));
+            devices.insert(format!("/dev/disk/by-id/dm-name-{name}"));
+        }
+    }
+
+    devices
 }
 
 /// As `systemd-escape --path`.

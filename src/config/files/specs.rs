@@ -1,6 +1,8 @@
 //! Reads the spec of an object in a file into its type, and checks a LayeredPool's as the API
 //! server would. With no cluster, nothing else would find a misspelt `secretPaths`.
 
+use std::sync::LazyLock;
+
 use anyhow::{Result, anyhow};
 use kube::CustomResourceExt;
 use serde::de::DeserializeOwned;
@@ -32,8 +34,8 @@ impl Other {
 
     /// For an object of the kind LayeredPool.
     pub(super) fn layered_pool_warnings(&self) -> Vec<String> {
-        let crd = json!(LayeredPool::crd());
-        let schema = &crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]["spec"];
+        static CRD: LazyLock<Value> = LazyLock::new(|| json!(LayeredPool::crd()));
+        let schema = &CRD["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]["spec"];
 
         let mut warnings = Vec::new();
         self.find_unknown_fields(&self.object["spec"], schema, &[], &mut warnings);
