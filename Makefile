@@ -67,7 +67,7 @@ chart:
 	hack/chart.sh "$(IMAGE)" "$(CHARTS)"
 
 manifests:
-	UPDATE_MANIFESTS=1 cargo test --locked --workspace --lib the_generated_manifests
+	UPDATE_MANIFESTS=1 cargo test --locked --workspace --lib the_generated_
 
 e2e-upgrade: debug
 	released=$(or $(RELEASED_BIN),$$(hack/released.sh)) && $(LAB) upgrade "$$released"

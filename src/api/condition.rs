@@ -13,11 +13,16 @@ const MESSAGE_LIMIT: usize = 4096;
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Condition {
+    /// Which condition it is.
     #[serde(rename = "type")]
     pub kind: String,
+    /// `True` or `False`.
     pub status: String,
+    /// Why, in one word for scripts.
     pub reason: String,
+    /// Why, for people.
     pub message: String,
+    /// When `status` last changed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub last_transition_time: Option<Timestamp>,
 }

@@ -9,10 +9,13 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Policy {
+    /// Rules for paths. The longest path that covers a change wins.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub files: Vec<FileRule>,
+    /// Rules for systemd units.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub units: Vec<UnitRule>,
+    /// The rule for SSH keys. Without one, they need no action.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub sshkey: Option<SshKeyRule>,
 }
@@ -21,6 +24,7 @@ pub struct Policy {
 pub struct FileRule {
     /// A file, or a directory for everything beneath it.
     pub path: String,
+    /// What to do, in order. `None` and `Reboot` must stand alone.
     pub actions: Vec<Action>,
 }
 
@@ -28,20 +32,25 @@ pub struct FileRule {
 pub struct UnitRule {
     /// A unit; its drop-ins are covered too.
     pub name: String,
+    /// What to do, in order. `None` and `Reboot` must stand alone.
     pub actions: Vec<Action>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct SshKeyRule {
+    /// What to do, in order. `None` and `Reboot` must stand alone.
     pub actions: Vec<Action>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Action {
+    /// What kind of action it is.
     #[serde(rename = "type")]
     pub kind: ActionKind,
+    /// For the type `Reload`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub reload: Option<Service>,
+    /// For the type `Restart`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub restart: Option<Service>,
 }
@@ -59,6 +68,7 @@ pub enum ActionKind {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Service {
+    /// A unit, such as `chronyd.service`.
     pub service_name: String,
 }
 

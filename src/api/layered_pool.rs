@@ -80,6 +80,7 @@ pub struct LayeredPoolSpec {
     /// Edits this close together make one revision.
     pub settle: Span,
     pub disruption: Policy,
+    /// When and in which order nodes take a revision, and what makes it fail.
     pub rollout: RolloutSpec,
     pub drift: Drift,
     pub retention: Retention,
@@ -126,8 +127,10 @@ pub struct BaseVerification {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct ContextSource {
+    /// The name of a ConfigMap. Give this or `secret`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub config_map: Option<String>,
+    /// The name of a Secret.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub secret: Option<String>,
     /// The files' directory within the context.
@@ -153,8 +156,10 @@ pub enum Drift {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Retention {
+    /// How many of the newest revisions to keep.
     #[schemars(range(min = 1))]
     pub revisions: u32,
+    /// Older revisions go, even within that number.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub max_age: Option<Span>,
 }
@@ -171,6 +176,7 @@ impl Default for Retention {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct LayeredPoolStatus {
+    /// The generation of the spec that this status reflects.
     pub observed_generation: i64,
     /// A fingerprint of the inputs that this status reflects, so that a client can tell it is
     /// current.
@@ -179,6 +185,7 @@ pub struct LayeredPoolStatus {
     pub observed_build_inputs: String,
     /// Who changes the nodes: `DaemonSet` for laminate's daemon, `MachineConfig` for the MCO.
     pub mode: String,
+    /// Why that mode was chosen.
     pub mode_reason: String,
     /// The revision that the pool is on or is moving to.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -201,6 +208,7 @@ pub struct LayeredPoolStatus {
     /// this one counts its soak from then.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub well_since: Option<Timestamp>,
+    /// Whether the pool is ready, at work or in need of a person.
     pub conditions: Vec<Condition>,
 }
 

@@ -33,6 +33,8 @@ mod pools;
 mod preview;
 mod preview_text;
 mod rebuild;
+#[cfg(test)]
+mod reference;
 mod render;
 mod repair;
 mod resume;

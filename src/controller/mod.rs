@@ -14,7 +14,7 @@ mod errors;
 mod image;
 mod leader;
 mod members;
-mod metrics;
+pub mod metrics;
 mod poll;
 mod rollout;
 mod supervisor;

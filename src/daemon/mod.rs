@@ -16,7 +16,7 @@ pub mod guard;
 mod health;
 mod idle;
 mod journal;
-mod metrics;
+pub mod metrics;
 mod ownership;
 mod pass;
 mod refusals;

@@ -6,7 +6,7 @@
 #[cfg(test)]
 mod bundles;
 pub mod checks;
-mod crds;
+pub mod crds;
 pub mod objects;
 pub mod preview;
 pub mod repositories;

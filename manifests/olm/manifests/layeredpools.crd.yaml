@@ -104,12 +104,14 @@ spec:
                     file.
                   properties:
                     configMap:
+                      description: The name of a ConfigMap. Give this or `secret`.
                       nullable: true
                       type: string
                     path:
                       description: The files' directory within the context.
                       type: string
                     secret:
+                      description: The name of a Secret.
                       nullable: true
                       type: string
                   type: object
@@ -126,28 +128,35 @@ spec:
                 description: What to do instead of a reboot when a file, a unit or the SSH keys change.
                 properties:
                   files:
+                    description: Rules for paths. The longest path that covers a change wins.
                     items:
                       properties:
                         actions:
+                          description: What to do, in order. `None` and `Reboot` must stand alone.
                           items:
                             properties:
                               reload:
+                                description: For the type `Reload`.
                                 nullable: true
                                 properties:
                                   serviceName:
+                                    description: A unit, such as `chronyd.service`.
                                     type: string
                                 required:
                                 - serviceName
                                 type: object
                               restart:
+                                description: For the type `Restart`.
                                 nullable: true
                                 properties:
                                   serviceName:
+                                    description: A unit, such as `chronyd.service`.
                                     type: string
                                 required:
                                 - serviceName
                                 type: object
                               type:
+                                description: What kind of action it is.
                                 enum:
                                 - Reboot
                                 - Drain
@@ -169,28 +178,35 @@ spec:
                       type: object
                     type: array
                   sshkey:
+                    description: The rule for SSH keys. Without one, they need no action.
                     nullable: true
                     properties:
                       actions:
+                        description: What to do, in order. `None` and `Reboot` must stand alone.
                         items:
                           properties:
                             reload:
+                              description: For the type `Reload`.
                               nullable: true
                               properties:
                                 serviceName:
+                                  description: A unit, such as `chronyd.service`.
                                   type: string
                               required:
                               - serviceName
                               type: object
                             restart:
+                              description: For the type `Restart`.
                               nullable: true
                               properties:
                                 serviceName:
+                                  description: A unit, such as `chronyd.service`.
                                   type: string
                               required:
                               - serviceName
                               type: object
                             type:
+                              description: What kind of action it is.
                               enum:
                               - Reboot
                               - Drain
@@ -207,28 +223,35 @@ spec:
                     - actions
                     type: object
                   units:
+                    description: Rules for systemd units.
                     items:
                       properties:
                         actions:
+                          description: What to do, in order. `None` and `Reboot` must stand alone.
                           items:
                             properties:
                               reload:
+                                description: For the type `Reload`.
                                 nullable: true
                                 properties:
                                   serviceName:
+                                    description: A unit, such as `chronyd.service`.
                                     type: string
                                 required:
                                 - serviceName
                                 type: object
                               restart:
+                                description: For the type `Restart`.
                                 nullable: true
                                 properties:
                                   serviceName:
+                                    description: A unit, such as `chronyd.service`.
                                     type: string
                                 required:
                                 - serviceName
                                 type: object
                               type:
+                                description: What kind of action it is.
                                 enum:
                                 - Reboot
                                 - Drain
@@ -282,12 +305,14 @@ spec:
                 description: How much history to keep. What is in use is kept whatever these say.
                 properties:
                   maxAge:
+                    description: Older revisions go, even within that number.
                     minLength: 1
                     nullable: true
                     pattern: ^(0|([0-9]{1,5}d)?([0-9]{1,7}h)?([0-9]{1,7}m)?([0-9]{1,9}s)?([0-9]{1,9}ms)?)$
                     type: string
                   revisions:
                     default: 20
+                    description: How many of the newest revisions to keep.
                     format: uint32
                     minimum: 1.0
                     type: integer
@@ -303,6 +328,7 @@ spec:
                   maxStaging: 10
                   nodeTimeout: 15m
                   onFailure: Rollback
+                description: When and in which order nodes take a revision, and what makes it fail.
                 properties:
                   after:
                     description: The pool that must have tried an edit before this one takes it.
@@ -684,23 +710,29 @@ spec:
                 type: string
               conditions:
                 default: []
+                description: Whether the pool is ready, at work or in need of a person.
                 items:
                   properties:
                     lastTransitionTime:
+                      description: When `status` last changed.
                       format: date-time
                       nullable: true
                       type: string
                     message:
                       default: ""
+                      description: Why, for people.
                       type: string
                     reason:
                       default: ""
+                      description: Why, in one word for scripts.
                       type: string
                     status:
                       default: ""
+                      description: "`True` or `False`."
                       type: string
                     type:
                       default: ""
+                      description: Which condition it is.
                       type: string
                   type: object
                 type: array
@@ -721,6 +753,7 @@ spec:
                 type: string
               modeReason:
                 default: ""
+                description: Why that mode was chosen.
                 type: string
               nodes:
                 default:
@@ -845,6 +878,7 @@ spec:
                 type: string
               observedGeneration:
                 default: 0
+                description: The generation of the spec that this status reflects.
                 format: int64
                 type: integer
               observedInputs:
