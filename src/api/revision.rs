@@ -42,8 +42,11 @@ pub const MCO_REBOOTS: &str = "the MCO reboots for every new image";
 )]
 #[serde(rename_all = "camelCase")]
 pub struct RevisionSpec {
+    /// The name of its MachineConfigPool.
     pub pool: String,
+    /// Its number in that pool's history.
     pub revision: u64,
+    /// When it was made.
     pub created_at: Timestamp,
     pub trigger: Trigger,
     /// Why the revision exists, in a few words.
@@ -70,6 +73,7 @@ pub struct RevisionSpec {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct BuiltImage {
+    /// The image, by digest.
     pub image: ImageRef,
     /// `rendered-<pool>-<hash>`. Empty for an image built elsewhere.
     #[serde(default)]
@@ -77,6 +81,7 @@ pub struct BuiltImage {
     /// Where the rendered config is stored, without its secrets.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub rendered_image: Option<ImageRef>,
+    /// The base that it stands on.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub base: Option<ImageRef>,
     /// The image beneath the config layer: the base, or the last container build.
@@ -121,6 +126,7 @@ pub struct UnreadableRevision {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Source {
+    /// The MachineConfig's name.
     pub name: String,
     /// Changes when the MachineConfig's spec does. Keyed, so it says nothing of the contents.
     pub fingerprint: String,

@@ -986,6 +986,7 @@ spec:
               make the same image.
             properties:
               base:
+                description: The base that it stands on.
                 nullable: true
                 pattern: ^[^@ ]+@sha256:[0-9a-f]{64}$
                 type: string
@@ -993,6 +994,7 @@ spec:
                 description: Why the revision exists, in a few words.
                 type: string
               createdAt:
+                description: When it was made.
                 format: date-time
                 type: string
               disruption:
@@ -1013,6 +1015,7 @@ spec:
                   never rolled out under this number.
                 type: boolean
               image:
+                description: The image, by digest.
                 pattern: ^[^@ ]+@sha256:[0-9a-f]{64}$
                 type: string
               lower:
@@ -1039,6 +1042,7 @@ spec:
                 pattern: ^[^@ ]+@sha256:[0-9a-f]{64}$
                 type: string
               pool:
+                description: The name of its MachineConfigPool.
                 type: string
               renderedConfig:
                 default: ""
@@ -1056,6 +1060,7 @@ spec:
                 nullable: true
                 type: integer
               revision:
+                description: Its number in that pool's history.
                 format: uint64
                 minimum: 0.0
                 type: integer
@@ -1074,6 +1079,7 @@ spec:
                         contents.
                       type: string
                     name:
+                      description: The MachineConfig's name.
                       type: string
                   required:
                   - fingerprint
@@ -1142,6 +1148,9 @@ spec:
                     description: What a check of the earlier pool saw at the end of the soak.
                     nullable: true
                     properties:
+                      at:
+                        format: date-time
+                        type: string
                       message:
                         type: string
                       until:
@@ -1149,6 +1158,7 @@ spec:
                         format: date-time
                         type: string
                     required:
+                    - at
                     - message
                     - until
                     type: object

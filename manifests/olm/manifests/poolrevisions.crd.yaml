@@ -56,6 +56,7 @@ spec:
               make the same image.
             properties:
               base:
+                description: The base that it stands on.
                 nullable: true
                 pattern: ^[^@ ]+@sha256:[0-9a-f]{64}$
                 type: string
@@ -63,6 +64,7 @@ spec:
                 description: Why the revision exists, in a few words.
                 type: string
               createdAt:
+                description: When it was made.
                 format: date-time
                 type: string
               disruption:
@@ -83,6 +85,7 @@ spec:
                   never rolled out under this number.
                 type: boolean
               image:
+                description: The image, by digest.
                 pattern: ^[^@ ]+@sha256:[0-9a-f]{64}$
                 type: string
               lower:
@@ -109,6 +112,7 @@ spec:
                 pattern: ^[^@ ]+@sha256:[0-9a-f]{64}$
                 type: string
               pool:
+                description: The name of its MachineConfigPool.
                 type: string
               renderedConfig:
                 default: ""
@@ -126,6 +130,7 @@ spec:
                 nullable: true
                 type: integer
               revision:
+                description: Its number in that pool's history.
                 format: uint64
                 minimum: 0.0
                 type: integer
@@ -144,6 +149,7 @@ spec:
                         contents.
                       type: string
                     name:
+                      description: The MachineConfig's name.
                       type: string
                   required:
                   - fingerprint
@@ -212,6 +218,9 @@ spec:
                     description: What a check of the earlier pool saw at the end of the soak.
                     nullable: true
                     properties:
+                      at:
+                        format: date-time
+                        type: string
                       message:
                         type: string
                       until:
@@ -219,6 +228,7 @@ spec:
                         format: date-time
                         type: string
                     required:
+                    - at
                     - message
                     - until
                     type: object

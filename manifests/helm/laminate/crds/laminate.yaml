@@ -978,6 +978,7 @@ spec:
               make the same image.
             properties:
               base:
+                description: The base that it stands on.
                 nullable: true
                 pattern: ^[^@ ]+@sha256:[0-9a-f]{64}$
                 type: string
@@ -985,6 +986,7 @@ spec:
                 description: Why the revision exists, in a few words.
                 type: string
               createdAt:
+                description: When it was made.
                 format: date-time
                 type: string
               disruption:
@@ -1005,6 +1007,7 @@ spec:
                   never rolled out under this number.
                 type: boolean
               image:
+                description: The image, by digest.
                 pattern: ^[^@ ]+@sha256:[0-9a-f]{64}$
                 type: string
               lower:
@@ -1031,6 +1034,7 @@ spec:
                 pattern: ^[^@ ]+@sha256:[0-9a-f]{64}$
                 type: string
               pool:
+                description: The name of its MachineConfigPool.
                 type: string
               renderedConfig:
                 default: ""
@@ -1048,6 +1052,7 @@ spec:
                 nullable: true
                 type: integer
               revision:
+                description: Its number in that pool's history.
                 format: uint64
                 minimum: 0.0
                 type: integer
@@ -1066,6 +1071,7 @@ spec:
                         contents.
                       type: string
                     name:
+                      description: The MachineConfig's name.
                       type: string
                   required:
                   - fingerprint
@@ -1134,6 +1140,9 @@ spec:
                     description: What a check of the earlier pool saw at the end of the soak.
                     nullable: true
                     properties:
+                      at:
+                        format: date-time
+                        type: string
                       message:
                         type: string
                       until:
@@ -1141,6 +1150,7 @@ spec:
                         format: date-time
                         type: string
                     required:
+                    - at
                     - message
                     - until
                     type: object
