@@ -100,7 +100,7 @@ impl Report<'_> {
         }];
 
         lines.extend(update::package_lines(&self.update));
-        if self.update.installed.as_ref().is_some_and(Vec::is_empty) {
+        if self.update.changes_no_package() {
             lines.extend([String::new(), "No package changes.".to_owned()]);
         }
         if let Some(download) = update::download(&self.update) {

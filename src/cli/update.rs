@@ -12,6 +12,7 @@ const HEADER: [&str; 5] = ["CHANGE", "PACKAGE", "ARCH", "FROM", "TO"];
 const KINDS: [Kind; 4] = [Kind::Upgraded, Kind::Downgraded, Kind::Added, Kind::Removed];
 /// Beyond this many, downgrades are counted instead of named.
 const NAMED: usize = 5;
+const WORTH_TELLING: u64 = 1_000_000;
 
 /// With an empty line before them. There are none if no package changes.
 pub fn package_lines(update: &Update) -> Vec<String> {
@@ -45,10 +46,14 @@ pub fn package_lines(update: &Update) -> Vec<String> {
     lines
 }
 
-/// `None` if there is nothing to download, or the size is unknown.
+/// `None` if the size is unknown, or that of an everyday edit.
 pub fn download(update: &Update) -> Option<String> {
-    let size = DecimalBytes(update.download_bytes.filter(|bytes| *bytes > 0)?);
+    let bytes = update.download_bytes?;
+    if update.changes_no_package() && bytes < WORTH_TELLING {
+        return None;
+    }
 
+    let size = DecimalBytes(bytes);
     Some(if update.is_of_bases {
         format!("Each node downloads {size} of the base, and what is built on it.")
     } else {

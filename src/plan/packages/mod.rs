@@ -99,6 +99,11 @@ impl Update {
             ..Self::default()
         }
     }
+
+    /// Whether that is known.
+    pub fn changes_no_package(&self) -> bool {
+        self.installed.as_ref().is_some_and(Vec::is_empty)
+    }
 }
 
 impl Kind {
