@@ -5,10 +5,10 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 use laminate_e2e::packages::{DpkgDatabase, Rpm, RpmDatabase};
-use laminate_e2e::{Lab, Layer, Registry, Run, Sandbox, require, wait_for, wait_until};
+use laminate_e2e::{Lab, Layer, Registry, Run, Sandbox, wait_for, wait_until};
 use serde_json::{Value, json};
 
-use crate::{assert_has, live, set_paused};
+use crate::{assert_has, live, set_paused, settle_on_mark};
 
 const OLD: [(&str, &str); 4] = [
     ("kernel", "6.17.4-200"),
@@ -130,7 +130,8 @@ fn a_new_base_says_what_it_changes_from_the_plan_to_the_nodes() -> Result<()> {
     find_follows_the_rollout(&lab)?;
     diff_and_history_agree_with_the_plan(&lab, &planned)?;
 
-    an_sbom_is_attached_and_goes_with_its_image(&lab)
+    an_sbom_is_attached_and_goes_with_its_image(&lab)?;
+    a_damaged_database_stops_no_rollout(&lab)
 }
 
 fn expected_changes() -> Value {
@@ -169,6 +170,7 @@ fn approval_shows_the_changes(lab: &Lab, base: &str) -> Result<()> {
     let said = lab.laminate(&["approve", "worker"]).run()?;
     assert_has(&said, "2 upgraded, 1 downgraded, 1 added, 1 removed");
     assert_has(&said, "this downgrades openssl");
+    assert_has(&said, "Each node downloads");
     wait_until("a revision", || Ok(lab.history()?.len() == 2))
 }
 
@@ -231,8 +233,7 @@ fn an_sbom_is_attached_and_goes_with_its_image(lab: &Lab) -> Result<()> {
         format!("{repository}@{digest}")
     };
 
-    // The lab's registry has no referrers API.
-    let index = format!("{repository}:{}", digest.replace(':', "-"));
+    let index = index_of(&image);
     assert!(manifest(&index).is_err());
     lab.configure(json!({"attachSbom": true}))?;
     let sbom = at(&wait_for("the SBOM", || manifest(&index))?["manifests"][0]);
@@ -248,14 +249,58 @@ fn an_sbom_is_attached_and_goes_with_its_image(lab: &Lab) -> Result<()> {
     );
     assert_eq!(newest_image(lab)?, image);
 
-    lab.configure(json!({"retention": {"revisions": 1}}))?;
+    // Someone else lists a manifest of their own beside the next image's SBOM.
     edit("second")?;
+    let second = newest_image(lab)?;
+    let shared = index_of(&second);
+    wait_for("the next SBOM", || manifest(&shared))?;
+    let mut append = lab.registry.crane(&["index", "append", &shared]);
+    append.args(["--tag", &shared, "--manifest", &lab.base.pinned]);
+    append.run()?;
+
+    // The revision that a rollback would return to is kept too.
     edit("third")?;
-    wait_for("the image to be collected", || {
-        require(manifest(&image).is_err(), "it is there")
+    edit("fourth")?;
+    lab.configure(json!({"retention": {"revisions": 1}}))?;
+    wait_until("both images to be collected", || {
+        Ok(manifest(&image).is_err() && manifest(&second).is_err())
     })?;
     assert!(manifest(&sbom).is_err());
     assert!(manifest(&index).is_err());
 
-    manifest(&newest_image(lab)?.replace("@sha256:", ":sha256-")).map(drop)
+    let left = manifest(&shared)?["manifests"].take();
+    assert!(
+        lab.base
+            .pinned
+            .ends_with(left[0]["digest"].as_str().unwrap())
+    );
+    assert_eq!(left[1], Value::Null);
+
+    let newest = index_of(&newest_image(lab)?);
+    wait_for("the last SBOM", || manifest(&newest)).map(drop)
+}
+
+fn a_damaged_database_stops_no_rollout(lab: &Lab) -> Result<()> {
+    let damaged = "SQLite format 3\0".repeat(1000);
+    let layer = Layer::default().file("/usr/share/rpm/rpmdb.sqlite", 0o644, damaged);
+    let tag = lab.registry.reference("os/rpms:damaged");
+    let base = lab.registry.push_layer(&lab.base.pinned, &layer, &tag)?;
+
+    lab.configure(json!({"baseImage": base, "baseUpdates": "Automatic", "retention": null}))?;
+    settle_on_mark(lab, "")?;
+
+    let reason = "rpmdb.sqlite cannot be read: file is not a database";
+    let diff = lab.laminate(&["diff", "worker", "-o", "json"]).json()?;
+    assert_eq!(diff["installed"], Value::Null);
+    assert_has(&diff["installedUnknown"].to_string(), reason);
+
+    wait_until("a warning that there is no SBOM", || {
+        let status = &lab.api.get("layeredpools", "worker")?["status"];
+        Ok(status["warnings"].to_string().contains(reason))
+    })
+}
+
+/// The tag that lists an image's referrers, since the lab's registry has no API for that.
+fn index_of(image: &str) -> String {
+    image.replace("@sha256:", ":sha256-")
 }

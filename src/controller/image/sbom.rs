@@ -1,7 +1,10 @@
 //! Attaches an SBOM to a pool's images, under `attachSbom`.
 //!
 //! It runs once the rollout has its image. No node needs an SBOM, so a failure is only a warning,
-//! and the next pass tries again. `collect` removes an SBOM with its image.
+//! and is tried again later. `collect` removes an SBOM with its image.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result, ensure};
 
@@ -13,36 +16,44 @@ use crate::image::archive::Blob;
 use crate::image::packages::spdx;
 use crate::registry::sbom;
 
-/// Remembers which images have theirs, so that a pass with nothing to do asks nothing.
+/// A try may read a layer again, which not every pass should do.
+const RETRY_AFTER: Duration = Duration::from_secs(60);
+
+/// Remembers each image's last try, so that a pass with nothing to do asks nothing.
 #[derive(Default)]
 pub struct Sboms {
-    attached: Vec<ImageRef>,
+    tries: BTreeMap<ImageRef, Try>,
+}
+
+struct Try {
+    at: Instant,
+    warning: Option<String>,
 }
 
 impl Sboms {
     /// Returns warnings.
     pub async fn attach(&mut self, context: &Context, images: &[&BuiltImage]) -> Vec<String> {
-        let is_wanted = |image: &ImageRef| images.iter().any(|built| built.image == *image);
-        self.attached.retain(is_wanted);
+        self.tries.retain(|image, last| {
+            let is_due = last.warning.is_some() && last.at.elapsed() >= RETRY_AFTER;
+            !is_due && images.iter().any(|built| built.image == *image)
+        });
 
-        let mut warnings = Vec::new();
         for built in images {
             let image = &built.image;
-            if self.attached.contains(image) {
+            if self.tries.contains_key(image) {
                 continue;
             }
 
-            match attach(context, built).await {
-                Ok(()) => self.attached.push(image.clone()),
-                Err(error) => warnings.push(format!(
-                    "spec.attachSbom: {image} has no SBOM, which nodes do not need: {}",
-                    describe(&error)
-                )),
-            }
+            let warning = attach(context, built).await.err().map(|error| {
+                let why = describe(&error);
+                format!("spec.attachSbom: {image} has no SBOM, which nodes do not need: {why}")
+            });
+            let at = Instant::now();
+            self.tries.insert(image.clone(), Try { at, warning });
         }
 
-        warnings.dedup();
-        warnings
+        let tries = self.tries.values();
+        tries.filter_map(|last| last.warning.clone()).collect()
     }
 }
 
