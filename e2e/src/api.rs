@@ -51,7 +51,7 @@ pub fn path(resource: &str, name: &str) -> String {
 fn group_path(plural: &str) -> &'static str {
     match plural {
         "machineconfigs" | "machineconfigpools" => "/apis/machineconfiguration.openshift.io/v1",
-        "layeredpools" | "poolrevisions" => "/apis/laminate.dev/v1alpha1",
+        "layeredpools" | "poolrevisions" | "nodeconfigs" => "/apis/laminate.dev/v1alpha1",
         "imagestreams" | "buildconfigs" | "builds" => "/apis/laminate.dev/v1alpha1",
         "customresourcedefinitions" => "/apis/apiextensions.k8s.io/v1",
         "apiservices" => "/apis/apiregistration.k8s.io/v1",
@@ -65,8 +65,9 @@ fn group_path(plural: &str) -> &'static str {
 }
 
 fn is_namespaced(plural: &str) -> bool {
-    const CLUSTER_SCOPED: [&str; 9] = [
+    const CLUSTER_SCOPED: [&str; 10] = [
         "nodes",
+        "nodeconfigs",
         "namespaces",
         "machineconfigs",
         "machineconfigpools",

@@ -70,6 +70,24 @@ pub fn layered_pool(name: &str, spec: Value) -> Value {
     })
 }
 
+pub fn node_config(name: &str, spec: Value) -> Value {
+    json!({
+        "apiVersion": "laminate.dev/v1alpha1",
+        "kind": "NodeConfig",
+        "metadata": {"name": name},
+        "spec": spec,
+    })
+}
+
+pub fn secret(name: &str, entries: Value) -> Value {
+    json!({
+        "apiVersion": "v1",
+        "kind": "Secret",
+        "metadata": {"name": name},
+        "stringData": entries,
+    })
+}
+
 /// A LayeredPool's `disruption`, under which a change to `path` needs no action.
 pub fn no_action_for(path: &str) -> Value {
     json!({"files": [{"path": path, "actions": [{"type": "None"}]}]})

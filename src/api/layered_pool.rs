@@ -183,6 +183,9 @@ pub struct LayeredPoolStatus {
     pub observed_inputs: String,
     /// The same for the pool's BuildConfigs, streams and Builds.
     pub observed_build_inputs: String,
+    /// The same for the cluster's NodeConfigs.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub observed_node_configs: String,
     /// Who changes the nodes: `DaemonSet` for laminate's daemon, `MachineConfig` for the MCO.
     pub mode: String,
     /// Why that mode was chosen.

@@ -14,6 +14,7 @@ pub mod layered_pool;
 pub mod machine_config;
 pub mod names;
 pub mod node;
+pub mod node_config;
 pub mod parsed;
 pub mod pool;
 pub mod probe;

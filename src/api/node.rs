@@ -25,6 +25,8 @@ use super::names;
 use super::reference::{BadImageRef, ImageRef};
 
 pub const PROTOCOL_VERSION: u32 = 1;
+/// Of the record in a node's own layer, and of its own secrets in an order.
+pub const VARIANT_VERSION: u32 = 1;
 
 /// Somewhere a node can be sent.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -61,6 +63,37 @@ pub struct Order {
     pub secrets: Option<Grant>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub leave: Option<Leave>,
+    /// Set for a node that has content of its own.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub own: Option<Box<OwnContent>>,
+}
+
+/// The daemon reads only `secrets`. The rest is the controller's memory.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct OwnContent {
+    /// The variants that the node runs or is headed for, by a key of all that they are made of.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub variants: BTreeMap<String, ImageRef>,
+    /// The key of the content that it last passed its checks with.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub passed: Option<String>,
+    /// What its content asks for that looks mistaken or cannot be carried.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub warnings: Vec<String>,
+    /// Until it has arrived.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub secrets: Option<OwnSecrets>,
+}
+
+/// The secrets of one variant, encrypted for one node.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct OwnSecrets {
+    /// The digest of the variant.
+    pub variant: String,
+    /// The [`Report::public_key`] that they were encrypted to.
+    pub recipient: String,
+    pub sealed: String,
 }
 
 /// The steps by which a node leaves laminate.
@@ -100,6 +133,9 @@ pub struct Report {
     /// The newest [`Grant::version`] that the daemon reads. `None` if it reads only the first.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub grant_version: Option<u32>,
+    /// The newest [`VARIANT_VERSION`] that the daemon reads. `None` if it knows no variants.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub variant_version: Option<u32>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub prepared: Option<Prepared>,
     #[serde(skip_serializing_if = "Option::is_none")]

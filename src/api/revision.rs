@@ -108,7 +108,25 @@ pub struct BuiltImage {
     /// The ConfigMap with the image's encrypted secrets.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub secrets: Option<String>,
+    /// What single nodes get on top of the image.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub node_content: Option<NodeContent>,
 }
+
+/// The NodeConfigs of a revision. They lie encrypted in the registry, beside the rendered config.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct NodeContent {
+    /// Changes when they do. Keyed, so it says nothing of them.
+    pub id: String,
+    /// What had changed when they were stored, in a few words.
+    pub cause: String,
+    /// Those that may be for more than one node.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub sources: Vec<Source>,
+}
+
+/// All that tells what a revision's nodes run: the pool's image, and the ID of its per-node content.
+pub type Identity<'a> = (&'a ImageRef, Option<&'a str>);
 
 /// An image for `MachineConfig` has no configs in it, since the MCO applies those itself.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -244,7 +262,18 @@ impl BuiltImage {
             suppliers_image: None,
             mode: None,
             secrets: None,
+            node_content: None,
         }
+    }
+
+    pub fn content_id(&self) -> Option<&str> {
+        self.node_content
+            .as_ref()
+            .map(|content| content.id.as_str())
+    }
+
+    pub fn identity(&self) -> Identity<'_> {
+        (&self.image, self.content_id())
     }
 
     pub fn is_external(&self) -> bool {
@@ -346,6 +375,14 @@ impl PoolRevision {
 
     pub fn number(&self) -> u64 {
         self.spec.revision
+    }
+
+    pub fn content_id(&self) -> Option<&str> {
+        self.spec.product.content_id()
+    }
+
+    pub fn identity(&self) -> Identity<'_> {
+        self.spec.product.identity()
     }
 
     pub fn image(&self) -> &ImageRef {

@@ -24,6 +24,8 @@ pub const RENDERED: &str = "rendered-config";
 pub const CONTENT: &str = "mco-content";
 pub const CUSTOM: &str = "mco-content-custom";
 pub const EXTERNAL: &str = "mco-content-external";
+/// A pool has this one only once it has had per-node content.
+pub const PER_NODE: &str = "mco-content-per-node";
 pub const OF_A_POOL: [&str; 6] = [EXTERNAL_BASE, BASE, RENDERED, CONTENT, CUSTOM, EXTERNAL];
 
 // The repositories, beside the streams', that all pools share. laminate can do without each.
@@ -104,6 +106,16 @@ struct TagCondition {
 struct Section<T> {
     #[serde(deserialize_with = "or_empty")]
     tags: T,
+}
+
+const VARIANT_TAG: &str = "variant-";
+
+pub fn tag_of_variant(digest: &str) -> String {
+    digest.replace("sha256:", VARIANT_TAG)
+}
+
+pub fn digest_of_variant(tag: &str) -> Option<String> {
+    Some(format!("sha256:{}", tag.strip_prefix(VARIANT_TAG)?))
 }
 
 pub fn name(pool: &str, suffix: &str) -> String {

@@ -62,9 +62,9 @@ pub struct FailedCheck {
     /// The order's `retry` when the check failed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub retry: Option<String>,
-    /// Where the node goes meanwhile, if it has a good image to go back to.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub back_to: Option<Goal>,
+    /// Whether the node goes to the pool's last good revision meanwhile.
+    #[serde(default)]
+    pub goes_back: bool,
     /// Which check, and what it saw.
     pub message: String,
 }

@@ -127,6 +127,13 @@ pub enum Wait {
     Order {
         node: String,
     },
+    /// No node has passed with the edited NodeConfigs yet, and this one is trying them.
+    OwnContentTrial {
+        node: String,
+    },
+    OwnContentFailed {
+        nodes: String,
+    },
 
     // Gates and checks.
     AskingGates,
@@ -181,7 +188,9 @@ impl Wait {
             Self::Retrying(_) => "Retrying",
             Self::Mco { .. } => "WaitingForMco",
             Self::Restore(_) => "WaitingToRestore",
-            Self::NodeFailed { .. } | Self::LiveFailure { .. } => "NodeFailed",
+            Self::NodeFailed { .. } | Self::LiveFailure { .. } | Self::OwnContentFailed { .. } => {
+                "NodeFailed"
+            }
             Self::Paused | Self::PausedDownloads => "Paused",
             Self::InvalidSettings(_) => "InvalidSettings",
             Self::RevisionFailed => "Halted",
@@ -208,6 +217,7 @@ impl Wait {
             | Self::SetAside
             | Self::AskingGates
             | Self::LaterEdit
+            | Self::OwnContentTrial { .. }
             | Self::LiveLimit => "RollingOut",
         }
     }
@@ -225,6 +235,7 @@ impl Wait {
             | Self::LiveLimit
             | Self::Order { .. }
             | Self::Held { .. }
+            | Self::OwnContentTrial { .. }
             | Self::AskingGates => Priority::Behind,
             _ => Priority::Queue,
         }
@@ -241,6 +252,7 @@ impl Wait {
                 | Self::ControlPlane { .. }
                 | Self::ControllerGoesLast
                 | Self::Order { .. }
+                | Self::OwnContentTrial { .. }
                 | Self::AskingGates
                 | Self::Gate { .. }
                 | Self::NoAnswer { .. }
@@ -338,6 +350,14 @@ impl fmt::Display for Wait {
             Self::Held { node, reason } if reason.is_empty() => write!(f, "{node} is held"),
             Self::Held { node, reason } => write!(f, "{node} is held: {reason}"),
             Self::Order { node } => write!(f, "waiting for {node}, which is earlier in the order"),
+            Self::OwnContentTrial { node } => {
+                write!(f, "waiting for {node} to pass with its own content")
+            }
+            Self::OwnContentFailed { nodes } => write!(
+                f,
+                "waiting, since {nodes} failed with content of their own; correct that, or hold \
+                 them"
+            ),
             Self::AskingGates => f.write_str("asking the gates"),
             Self::Gate { gate, seen } => write!(f, "waiting for gate {gate}: {seen}"),
             Self::Preparing { node, gate, doing } => {

@@ -8,12 +8,14 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, bail};
 use serde_json::json;
 
+use super::node_arg::{NodeArg, Viewer};
 use super::output::{self, OutputArgs};
 use super::pools::{ImageArgs, PoolArg};
 use crate::api::revision::{Outcome, PoolRevision, Trigger};
 use crate::build::append::Appender;
 use crate::cluster::ClusterArgs;
 use crate::config::{SSH_KEYS, paths};
+use crate::image::Unfit;
 use crate::image::record::{Entry, Record};
 use crate::plan::changes;
 use crate::plan::history::History;
@@ -27,6 +29,8 @@ pub struct Args {
     pool: PoolArg,
     /// A path on the pool's nodes
     path: String,
+    #[command(flatten)]
+    node: NodeArg,
     #[command(flatten)]
     output: OutputArgs,
     #[command(flatten)]
@@ -46,7 +50,8 @@ pub async fn run(args: Args, cluster: &ClusterArgs) -> Result<ExitCode> {
         tokio::try_join!(pool.history(), args.images.appender(&pool.cluster))?;
 
     let target = history.target().with_context(|| pool.has_no_revision())?;
-    let record = record_of(&appender, target).await?;
+    let viewer = args.node.viewer(&pool, &appender).await?;
+    let (record, own_suppliers) = record_for(&viewer, target).await?;
     let Some((path, entry)) = find_entry(&record, &asked) else {
         if let Some(why) = only_in_configs(&appender, &history, &asked).await? {
             bail!("{why}; see `laminate status {}`", pool.name);
@@ -63,9 +68,17 @@ pub async fn run(args: Args, cluster: &ClusterArgs) -> Result<ExitCode> {
     let mut overridden = suppliers(&by_path, path, entry)
         .cloned()
         .unwrap_or_default();
+
+    let own = suppliers(&own_suppliers, path, entry);
+    let node_config = own.and_then(|names| names.last());
+    overridden.extend(
+        own.into_iter()
+            .flatten()
+            .map(|name| format!("NodeConfig {name}")),
+    );
     let supplier = overridden.pop();
 
-    let change = last_change(&appender, &history, target, &record, path).await?;
+    let change = last_change(&viewer, &history, target, &record, path).await?;
     let number = change.revision.number();
     let changed_at = change.revision.spec.created_at;
     let cause = if change.is_exact {
@@ -77,7 +90,8 @@ pub async fn run(args: Args, cluster: &ClusterArgs) -> Result<ExitCode> {
     let report = json!({
         "exact": change.is_exact,
         "path": asked,
-        "machineConfig": supplier,
+        "machineConfig": supplier.as_ref().filter(|_| node_config.is_none()),
+        "nodeConfig": node_config,
         "overrides": overridden,
         "revision": number,
         "changedAt": changed_at,
@@ -97,6 +111,19 @@ pub async fn run(args: Args, cluster: &ClusterArgs) -> Result<ExitCode> {
         output::lines(&lines)
     })?;
     Ok(ExitCode::SUCCESS)
+}
+
+/// Also returns the NodeConfigs that supply the node's own paths.
+async fn record_for(viewer: &Viewer<'_>, revision: &PoolRevision) -> Result<(Record, Suppliers)> {
+    let Some(variant) = viewer.variant(revision).await? else {
+        return Ok((
+            record_of(viewer.appender, revision).await?,
+            Suppliers::new(),
+        ));
+    };
+
+    let record = variant.snapshot.layer.unwrap_or_default().record;
+    Ok((record, variant.suppliers))
 }
 
 /// Empty for an image that was built elsewhere.
@@ -180,7 +207,7 @@ fn suppliers<'a>(by_path: &'a Suppliers, path: &str, entry: &Entry) -> Option<&'
 
 /// The oldest revision since which `path` has been as it is in `record`, the target's.
 async fn last_change<'a>(
-    appender: &Appender,
+    viewer: &Viewer<'_>,
     history: &'a History,
     target: &'a PoolRevision,
     record: &Record,
@@ -193,7 +220,11 @@ async fn last_change<'a>(
             continue;
         }
 
-        let earlier_record = record_of(appender, earlier).await?;
+        let earlier_record = match record_for(viewer, earlier).await {
+            // The node never got that revision.
+            Err(error) if error.is::<Unfit>() => continue,
+            opened => opened?.0,
+        };
         let changes = changes::paths(&earlier_record, record);
         if changes.iter().any(|change| change.path == path) {
             return Ok(LastChange {

@@ -9,13 +9,13 @@ use std::process::ExitCode;
 use anyhow::{Context, Result};
 use serde::Serialize;
 
+use super::node_arg::{NodeArg, Viewer};
 use super::output::{self, BAD, GOOD, OutputArgs, STRONG, paint};
 use super::pools::{ImageArgs, PoolArg};
 use super::update;
 use crate::api::count;
 use crate::api::reference::ImageRef;
 use crate::api::revision::{BuiltImage, PoolRevision};
-use crate::build::append::Appender;
 use crate::cluster::ClusterArgs;
 use crate::plan::diff::{self, Diff, FileDiff, Pair, Snapshot};
 use crate::plan::history::History;
@@ -36,6 +36,8 @@ pub struct Args {
     /// Alone, the revision to show; with B, the one to start from
     a: Option<u64>,
     b: Option<u64>,
+    #[command(flatten)]
+    node: NodeArg,
     #[command(flatten)]
     output: OutputArgs,
     #[command(flatten)]
@@ -79,7 +81,8 @@ pub async fn run(args: Args, cluster: &ClusterArgs) -> Result<ExitCode> {
         _ => predecessor(&history, to),
     };
 
-    let (old, new) = tokio::try_join!(snapshot(&appender, from), snapshot(&appender, Some(to)))?;
+    let viewer = args.node.viewer(&pool, &appender).await?;
+    let (old, new) = tokio::try_join!(snapshot(&viewer, from), snapshot(&viewer, Some(to)))?;
     let before = from.map(|from| &from.spec.product);
     let base = to.spec.product.base.as_ref();
     let platforms = appender.platforms(to.image()).await?;
@@ -104,7 +107,13 @@ pub async fn run(args: Args, cluster: &ClusterArgs) -> Result<ExitCode> {
         if new.layer.is_none() {
             text += "\nThis image was built elsewhere, and has no record of its files.\n";
         }
-        text + &report.changes.for_people()
+        text += &report.changes.for_people();
+
+        let old_content = before.and_then(BuiltImage::content_id);
+        if old_content != to.content_id() && !viewer.is_of_node() {
+            text += "\nPer-node content differs too; --node shows a node's.\n";
+        }
+        text
     })?;
     Ok(ExitCode::SUCCESS)
 }
@@ -116,13 +125,19 @@ fn predecessor<'a>(history: &'a History, revision: &PoolRevision) -> Option<&'a 
         .find(|earlier| earlier.number() < revision.number() && !earlier.spec.held)
 }
 
-async fn snapshot(appender: &Appender, revision: Option<&PoolRevision>) -> Result<Snapshot> {
+async fn snapshot(viewer: &Viewer<'_>, revision: Option<&PoolRevision>) -> Result<Snapshot> {
     let Some(revision) = revision else {
         return Ok(Snapshot::default());
     };
 
-    let opened = appender.snapshot(&revision.spec.product).await;
-    opened.with_context(|| format!("opening revision {}", revision.number()))
+    let open = async {
+        match viewer.variant(revision).await? {
+            Some(variant) => Ok(variant.snapshot),
+            None => viewer.appender.snapshot(&revision.spec.product).await,
+        }
+    };
+    open.await
+        .with_context(|| format!("opening revision {}", revision.number()))
 }
 
 fn label(revision: Option<&PoolRevision>) -> String {

@@ -133,6 +133,7 @@ mod tests {
             reason: text.to_owned(),
             actions: vec![text.to_owned()],
             nodes: Default::default(),
+            node_groups: Default::default(),
             notes: vec![text.to_owned()],
             warnings: Vec::new(),
             changes,

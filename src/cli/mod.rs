@@ -25,12 +25,17 @@ mod install;
 mod install_flags;
 mod logs;
 mod markdown;
+mod node_arg;
+mod node_files;
+mod node_groups;
 mod offline;
 mod output;
 mod packages;
 mod plan;
+mod plan_nodes;
 mod pools;
 mod preview;
+mod preview_nodes;
 mod preview_text;
 mod rebuild;
 #[cfg(test)]

@@ -3,17 +3,19 @@
 //! This does for files what a cluster does for its objects: it selects by pool, and keeps one of
 //! each object.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 
 use super::input::ReadArgs;
+use super::node_files::NodeFiles;
 use crate::api::pool::{PoolSpec, selects};
 use crate::api::{names, some_of};
 use crate::build::render::Renderer;
 use crate::config::files::{Objects, Other};
 use crate::config::{Input, Rendering};
+use crate::plan::content::share::Index;
 
 pub const DEFAULT_POOL: &str = "worker";
 
@@ -39,7 +41,46 @@ impl OfflineArgs {
         self.pool.as_deref().unwrap_or(DEFAULT_POOL)
     }
 
+    /// The pool's config alone.
     pub async fn render(&self) -> Result<Rendering> {
+        Ok(self.render_objects().await?.0)
+    }
+
+    /// Checks the content of every Node among the files too. The result has that of `wanted`.
+    pub async fn render_for(&self, wanted: Option<&str>) -> Result<Rendering> {
+        let (mut rendering, given) = self.render_objects().await?;
+        let files = NodeFiles::read(&given, self.pool(), &[])?;
+        let index = Index::new(&files.content);
+        rendering.warnings.extend(files.unchecked());
+
+        let nodes = match wanted {
+            Some(name) => vec![files.node(name)?],
+            None => files.nodes.values().collect(),
+        };
+        let mut warnings = BTreeSet::new();
+
+        for node in nodes {
+            let merged = files.merged(&index, node, &rendering.rendered, &[]);
+            let Some(merged) = merged.with_context(|| node.name.clone())? else {
+                continue;
+            };
+
+            warnings.extend(merged.warnings);
+            if wanted.is_some() {
+                rendering.rendered = merged.rendered;
+                rendering.written.units.extend(merged.written.units);
+                rendering
+                    .written
+                    .kernel_arguments
+                    .extend(merged.written.kernel_arguments);
+            }
+        }
+
+        rendering.warnings.extend(warnings);
+        Ok(rendering)
+    }
+
+    async fn render_objects(&self) -> Result<(Rendering, Objects)> {
         let mut given = self.read.read(&self.files, self.pool())?;
         ensure_configs(&given, &self.files)?;
 
@@ -56,8 +97,8 @@ impl OfflineArgs {
 
         let renderer = Renderer::new(self.allow_remote.clone());
         let mut rendering = renderer.render(&given.configs).await?;
-        rendering.warnings.extend(given.warnings);
-        Ok(rendering)
+        rendering.warnings.append(&mut given.warnings);
+        Ok((rendering, given))
     }
 }
 

@@ -18,7 +18,9 @@ use serde_json::{Value, json};
 use super::compare::{BeforeArgs, Comparison};
 use super::input::ReadArgs;
 use super::markdown;
+use super::node_arg::no_such_node;
 use super::output::{self, Format};
+use super::plan_nodes::NodeConfigs;
 use super::pools::{self, ImageArgs, Pool, PoolArg};
 use super::preview::{Preview, Previewer, Proposal};
 use crate::api::layered_pool::{LayeredPool, LayeredPoolSpec};
@@ -52,13 +54,16 @@ const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
 pub struct Args {
     #[command(flatten)]
     pool: PoolArg,
-    /// Configs to add or replace. A LayeredPool, pool or custom BuildConfig among them
-    /// counts too
+    /// Configs to add or replace. A NodeConfig, LayeredPool, pool or custom BuildConfig among
+    /// them counts too
     #[arg(short, long = "filename", value_name = "FILE", num_args = 1..)]
     files: Vec<PathBuf>,
     /// A MachineConfig to delete
     #[arg(long, value_name = "NAME")]
     delete: Vec<String>,
+    /// Show what would happen to this node of POOL, with its own content
+    #[arg(long, value_name = "NODE")]
+    node: Option<String>,
     /// A base for POOL. With --before, the base that both sides stand on
     #[arg(long, value_name = "REF")]
     base: Option<String>,
@@ -91,6 +96,7 @@ struct Proposed<'a> {
     stored: Vec<Arc<MachineConfig>>,
     configs_before: Vec<Input>,
     configs: Vec<Input>,
+    node_configs: NodeConfigs,
     /// The one that was asked for comes first.
     pools: Vec<MachineConfigPool>,
     nodes: Vec<NodeView>,
@@ -130,6 +136,7 @@ impl Args {
             after: &self.files,
             read: &self.read,
             base: self.base.as_deref(),
+            node: self.node.as_deref(),
             images: &self.images,
         }
     }
@@ -192,7 +199,8 @@ async fn previewer(args: &Args, cluster: &Cluster) -> Result<Previewer> {
 
 impl<'a> Proposed<'a> {
     async fn read(args: &'a Args, cluster: &Cluster, given: Objects) -> Result<Self> {
-        let (stored, mut pools, nodes) = tokio::try_join!(
+        let (node_configs, stored, mut pools, nodes) = tokio::try_join!(
+            NodeConfigs::read(cluster, &given),
             list_configs(cluster),
             pools::all(cluster),
             list_nodes(cluster)
@@ -214,6 +222,7 @@ impl<'a> Proposed<'a> {
             stored,
             configs_before,
             configs,
+            node_configs,
             pools,
             nodes,
         })
@@ -228,12 +237,21 @@ impl<'a> Proposed<'a> {
 
         is_new(pool)
             || selected(pool, &self.configs) != selected(pool, &self.configs_before)
+            || self.node_configs.is_given_for(&self.members(&name))
             || self.dockerfile(&name).is_some()
             || find(&self.given, "LayeredPool", &name).is_some()
     }
 
     fn is_previewed(&self, pool: &MachineConfigPool) -> bool {
-        self.is_asked_for(pool) || (pool.is_layered() && self.is_touched(pool))
+        let wants_others = self.args.node.is_none();
+
+        self.is_asked_for(pool) || (wants_others && pool.is_layered() && self.is_touched(pool))
+    }
+
+    fn members(&self, pool: &str) -> Vec<&NodeView> {
+        let is_member = |node: &&NodeView| node.primary_pool(self.pools.iter()) == Ok(Some(pool));
+
+        self.nodes.iter().filter(is_member).collect()
     }
 
     fn dockerfile(&self, pool: &str) -> Option<&str> {
@@ -262,19 +280,36 @@ impl<'a> Proposed<'a> {
             layered.spec.base_image.clone_from(&self.args.base);
         }
 
-        let is_member = |node: &&NodeView| node.primary_pool(self.pools.iter()) == Ok(Some(&name));
-        let nodes: Vec<&NodeView> = self.nodes.iter().filter(is_member).collect();
+        let mut nodes = self.members(&name);
+        let architectures =
+            recipe::architectures(&layered.spec, nodes.iter().copied(), self.nodes.iter());
+
+        if let Some(wanted) = &self.args.node {
+            nodes.retain(|node| node.name == *wanted);
+            ensure!(!nodes.is_empty(), no_such_node(&name, wanted));
+        }
+
+        let history = stored.history().await?;
+        let has_content = history
+            .latest_built()
+            .and_then(|built| built.content_id())
+            .is_some();
+        ensure!(
+            !(has_content && self.node_configs.is_forbidden),
+            "pool {name} has per-node content; give your role the right to list NodeConfigs"
+        );
+        let content = self
+            .node_configs
+            .content(&self.cluster, &layered.spec, &nodes);
 
         let proposal = Proposal {
             pool,
             inputs: selected(pool, &self.configs),
             dockerfile: self.dockerfile(&name),
-            architectures: &recipe::architectures(
-                &layered.spec,
-                nodes.iter().copied(),
-                self.nodes.iter(),
-            ),
-            history: stored.history().await?,
+            content: Arc::new(content.await?),
+            is_of_one_node: self.args.node.is_some(),
+            architectures: &architectures,
+            history,
             elsewhere: self.images_of_other_pools(pool).await?,
             mco_base: self.mco_base(&previewer.mode, pool)?,
             layered,
@@ -347,8 +382,10 @@ impl<'a> Proposed<'a> {
             }
         }
 
+        warnings.extend(self.node_configs.warning(&self.nodes));
+
         for pool in &self.pools {
-            if !self.is_previewed(pool) && self.is_touched(pool) {
+            if !self.is_asked_for(pool) && !pool.is_layered() && self.is_touched(pool) {
                 warnings.push(format!(
                     "pool {} selects these configs too, and is not layered",
                     pool.name_any()

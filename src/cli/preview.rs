@@ -4,13 +4,16 @@
 //! `plan` gathers the inputs and prints the result. Nothing is written to the cluster or the
 //! registry.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
 use kube::ResourceExt;
 use serde::Serialize;
 
 use super::diff::Changes;
+use super::node_groups::{self, NodeGroups};
+use super::preview_nodes::{NodeComparison, NodesPreview};
 use crate::api::disruption::Disruption;
 use crate::api::layered_pool::LayeredPool;
 use crate::api::pool::{IMAGE_BUILD_DEGRADED, MachineConfigPool};
@@ -19,12 +22,17 @@ use crate::api::revision::{BuiltImage, MCO_REBOOTS, PoolRevision};
 use crate::api::{condition, some_of};
 use crate::build::append::Recipe;
 use crate::build::append::inventory::Platforms;
+use crate::build::append::variant::{PoolImage, Workbench};
 use crate::build::builder::Builder;
 use crate::build::render::{Prepared, Renderer};
+use crate::build::revision_images::RevisionImages;
 use crate::cluster::sealing::ClusterKey;
 use crate::config::Input;
+use crate::config::rendered::Rendered;
 use crate::plan::build::facts::ImageFacts;
 use crate::plan::build::report::{BuildOutcome, BuildReport};
+use crate::plan::content::Content;
+use crate::plan::content::update::{self, Update};
 use crate::plan::diff::{self, Snapshot};
 use crate::plan::disruption::{self, Rules, Verdict};
 use crate::plan::history::{History, Steering};
@@ -42,7 +50,10 @@ pub struct Proposal<'a> {
     pub layered: LayeredPool,
     pub inputs: Vec<Input>,
     pub dockerfile: Option<&'a str>,
+    pub content: Arc<Content>,
     pub nodes: Vec<&'a NodeView>,
+    /// Whether `nodes` is the one node that the user has asked about.
+    pub is_of_one_node: bool,
     pub architectures: &'a [String],
     pub history: History,
     /// The images of other pools that its nodes may come from.
@@ -65,6 +76,9 @@ pub struct Preview {
     pub reason: String,
     pub actions: Vec<String>,
     pub nodes: NodeCounts,
+    /// Of the nodes with content of their own. `nodes` counts them too.
+    #[serde(skip_serializing_if = "NodeGroups::is_empty")]
+    pub node_groups: NodeGroups,
     pub notes: Vec<String>,
     pub warnings: Vec<String>,
     #[serde(flatten)]
@@ -91,7 +105,7 @@ struct NextImage {
     /// `None` until `build` has run.
     image: Option<ImageRef>,
     build: Option<String>,
-    snapshot: Snapshot,
+    images: RevisionImages,
     /// `None` likewise.
     platforms: Option<Platforms>,
     warnings: Vec<String>,
@@ -110,22 +124,29 @@ impl Previewer {
             .builder
             .build_stages(self.image_facts(proposal, &prepared), &self.key)
             .await?;
-        let next = self.next_image(proposal, &prepared, &report).await?;
+        let (content, has_new_content) = self.next_content(proposal).await?;
+        let next = self
+            .next_image(proposal, &prepared, &report, content)
+            .await?;
 
         let built = proposal.built();
         let built_image = built.map(|built| &built.image);
-        let is_changed = next.differs_from(built_image);
+        let content_warning = self.content_warning(proposal, &report);
+        let is_changed =
+            next.differs_from(built_image) || (has_new_content && content_warning.is_none());
 
         // What failed is still in the configs. It goes out again with any other edit, and not alone.
         let rolled_back = proposal.rolled_back();
-        let (built, moving) = match (rolled_back, proposal.history.target()) {
-            (Some(_), Some(target)) if is_changed => {
-                (Some(&target.spec.product), self.nodes_by_image(proposal))
-            }
-            (Some(_), _) => (built, BTreeMap::new()),
-            (None, _) => (built, self.nodes_by_image(proposal)),
+        let (built, nodes) = match (rolled_back, proposal.history.target()) {
+            (Some(_), Some(target)) if is_changed => (Some(&target.spec.product), &*proposal.nodes),
+            (Some(_), _) => (built, &[][..]),
+            (None, _) => (built, &*proposal.nodes),
         };
-        let old = self.snapshot(built).await?;
+
+        let old = self.open(&name, built).await?;
+        let own = self.own_nodes(&old, built, &next, nodes, &rules).await?;
+        let moving = self.nodes_by_image(proposal, nodes, &own.groups);
+        let old = old.of_pool;
 
         // A pool with no image yet costs what its nodes do.
         let mut worst = match built {
@@ -153,16 +174,28 @@ impl Previewer {
             }
         }
 
-        let mut warnings = [prepared.warnings, report.warnings.clone(), next.warnings].concat();
-        warnings.extend(disruption::unknown_units(&worst.steps, &next.snapshot));
+        let mut warnings = [
+            prepared.warnings,
+            report.warnings.clone(),
+            next.warnings.clone(),
+        ]
+        .concat();
+        warnings.extend(disruption::unknown_units(
+            &worst.steps,
+            &next.images.of_pool,
+        ));
+        warnings.extend(own.warnings);
+        warnings.extend(content_warning);
 
         let mut notes = self.notes(proposal, &report);
-        if is_changed && !self.is_mcos() {
-            let spec = &proposal.layered.spec.rollout;
-            notes.extend(forecast::notes(spec, &proposal.nodes, worst.disruption));
-        }
-
-        let files = diff::between(&old, &next.snapshot);
+        let files = match own.first {
+            Some((_, files)) if proposal.is_of_one_node => files,
+            Some((node, files)) if !next.differs_from(built.map(|built| &built.image)) => {
+                notes.push(node_groups::note_on_shown(&node));
+                files
+            }
+            _ => diff::between(&old, &next.images.of_pool),
+        };
         let base = report.base.as_ref();
         let appender = &self.builder.workspace.appender;
         let changes = Changes {
@@ -172,7 +205,7 @@ impl Previewer {
             ..Changes::new(built, base, &report.packages, files)
         };
 
-        Ok(Preview {
+        let mut preview = Preview {
             pool: name,
             changed: is_changed,
             take_over: !proposal.pool.is_layered(),
@@ -182,10 +215,71 @@ impl Previewer {
             reason: worst.reason,
             actions: worst.steps.iter().map(ToString::to_string).collect(),
             nodes: counts,
+            node_groups: NodeGroups::default(),
             notes,
             warnings,
             changes,
+        };
+        for group in own.groups.iter() {
+            preview.nodes.unchanged -= group.nodes.len();
+            preview.nodes.add(group.disruption, group.nodes.len());
+        }
+        preview.add_groups(own.groups);
+
+        if is_changed && !self.is_mcos() {
+            let spec = &proposal.layered.spec.rollout;
+            let forecast = forecast::notes(spec, &proposal.nodes, preview.disruption);
+            preview.notes.extend(forecast);
+        }
+        Ok(preview)
+    }
+
+    /// Also returns whether that is a change.
+    async fn next_content(&self, proposal: &Proposal<'_>) -> Result<(Arc<Content>, bool)> {
+        let appender = &self.builder.workspace.appender;
+        let last = match proposal.built() {
+            Some(built) => appender.content_of(built, &self.key).await?,
+            None => Content::default(),
+        };
+
+        let fingerprint = |bytes: &[u8]| self.key.fingerprint(bytes);
+        let update = update::decide(&last, &proposal.content, &proposal.members(), &fingerprint);
+
+        Ok(match update {
+            Update::Keep => (Arc::new(last), false),
+            Update::Remove => (Arc::default(), true),
+            Update::Replace(_) => (Arc::clone(&proposal.content), true),
         })
+    }
+
+    fn content_warning(&self, proposal: &Proposal<'_>, report: &BuildReport) -> Option<String> {
+        let is_external = matches!(report.outcome, BuildOutcome::External(_));
+        let why = update::why_not(self.is_mcos(), is_external)?;
+
+        update::warning(&proposal.content, &proposal.members(), why)
+    }
+
+    async fn own_nodes(
+        &self,
+        old: &RevisionImages,
+        built: Option<&BuiltImage>,
+        next: &NextImage,
+        nodes: &[&NodeView],
+        rules: &Rules,
+    ) -> Result<NodesPreview> {
+        let comparison = NodeComparison {
+            appender: &self.builder.workspace.appender,
+            key: &self.key,
+            old,
+            new: &next.images,
+            has_new_pool_image: next.differs_from(built.map(|built| &built.image)),
+        };
+        let judge = |from: &Snapshot, to: &Snapshot| match next.build {
+            Some(_) => Verdict::reboot(BUILD_REBOOTS),
+            None => disruption::between(from, to, rules),
+        };
+
+        comparison.preview(nodes, judge).await
     }
 
     fn is_mcos(&self) -> bool {
@@ -232,6 +326,7 @@ impl Previewer {
         proposal: &Proposal<'_>,
         prepared: &Prepared,
         report: &BuildReport,
+        content: Arc<Content>,
     ) -> Result<NextImage> {
         let pool = proposal.pool.name_any();
         let appender = &self.builder.workspace.appender;
@@ -242,6 +337,22 @@ impl Previewer {
             rendered,
             pool: &pool,
             rendered_name: &prepared.name,
+        };
+
+        let has_content = !content.configs.is_empty() && !self.is_mcos();
+        let parts = |image, lower, rendered: &Rendered| PoolImage {
+            pool: &pool,
+            image,
+            lower,
+            rendered_name: &prepared.name,
+            rendered: rendered.clone(),
+        };
+        let images = |of_pool: Snapshot, bench: Option<Workbench>| RevisionImages {
+            of_pool,
+            content: bench
+                .as_ref()
+                .map_or_else(Arc::default, |_| content.clone()),
+            bench,
         };
 
         match &report.outcome {
@@ -260,6 +371,15 @@ impl Previewer {
                     Some(assembled) => assembled.platforms(),
                     None => appender.platforms(&output.image).await?,
                 };
+                let bench = match (&output.assembled, proposal.built()) {
+                    _ if !has_content => None,
+                    (Some(assembled), _) => {
+                        let parts = parts(&output.image, lower, rendered);
+                        Some(appender.workbench_for(parts, assembled).await?)
+                    }
+                    (None, Some(built)) => Some(appender.workbench(&pool, built).await?),
+                    (None, None) => None,
+                };
                 let layer = match output.assembled {
                     Some(assembled) => Some(assembled.layer),
                     None => appender.layer_of(&output.image).await?,
@@ -269,7 +389,7 @@ impl Previewer {
                 Ok(NextImage {
                     image: Some(output.image),
                     build: None,
-                    snapshot,
+                    images: images(snapshot, bench),
                     platforms: Some(platforms),
                     warnings: output.warnings,
                 })
@@ -282,7 +402,7 @@ impl Previewer {
                 Ok(NextImage {
                     image: Some(image.clone()),
                     build: None,
-                    snapshot,
+                    images: images(snapshot, None),
                     platforms: Some(appender.platforms(image).await?),
                     warnings: Vec::new(),
                 })
@@ -304,6 +424,12 @@ impl Previewer {
                         &prepared.rendered,
                     ))
                     .await?;
+                let bench = if has_content {
+                    let parts = parts(lower, lower, &prepared.rendered);
+                    Some(appender.workbench_for(parts, &assembled).await?)
+                } else {
+                    None
+                };
                 let snapshot = appender
                     .snapshot_over(Some(assembled.layer), Some(lower))
                     .await?;
@@ -311,7 +437,7 @@ impl Previewer {
                 Ok(NextImage {
                     image: None,
                     build: Some(config.clone()),
-                    snapshot,
+                    images: images(snapshot, bench),
                     platforms: None,
                     warnings: assembled.warnings,
                 })
@@ -321,6 +447,15 @@ impl Previewer {
                 let why = report.fault.as_deref().unwrap_or_default();
                 bail!("pool {pool} cannot be built: {why}")
             }
+        }
+    }
+
+    async fn open(&self, pool: &str, built: Option<&BuiltImage>) -> Result<RevisionImages> {
+        let appender = &self.builder.workspace.appender;
+
+        match built {
+            Some(built) => RevisionImages::open(appender, pool, built, &self.key).await,
+            None => Ok(RevisionImages::default()),
         }
     }
 
@@ -346,19 +481,23 @@ impl Previewer {
         } else if self.is_mcos() {
             Verdict::reboot(MCO_REBOOTS)
         } else {
-            disruption::between(from, &next.snapshot, rules)
+            disruption::between(from, &next.images.of_pool, rules)
         }
     }
 
-    /// Nodes in mid-rollout, or held by a pin, start from another image than the newest.
+    /// Nodes in mid-rollout, or held by a pin, start from another image than the newest. Those in a
+    /// group are left out.
     fn nodes_by_image<'a>(
         &self,
         proposal: &'a Proposal<'_>,
+        nodes: &[&'a NodeView],
+        groups: &NodeGroups,
     ) -> BTreeMap<Option<&'a ImageRef>, usize> {
         let newest = proposal.built().map(|built| &built.image);
         let mut counts = BTreeMap::new();
 
-        for node in &proposal.nodes {
+        let grouped: BTreeSet<&String> = groups.iter().flat_map(|group| &group.nodes).collect();
+        for node in nodes.iter().filter(|node| !grouped.contains(&node.name)) {
             let runs = if self.is_mcos() {
                 newest
             } else {
@@ -422,7 +561,27 @@ impl Previewer {
     }
 }
 
+impl Preview {
+    /// The preview then costs what its worst node does.
+    pub fn add_groups(&mut self, groups: NodeGroups) {
+        if let Some(worst) = groups.worst()
+            && worst.disruption > self.disruption
+        {
+            self.disruption = worst.disruption;
+            self.reason.clone_from(&worst.reason);
+            self.actions.clone_from(&worst.actions);
+        }
+
+        self.warnings.extend(groups.warnings());
+        self.node_groups = groups;
+    }
+}
+
 impl Proposal<'_> {
+    fn members(&self) -> Vec<Arc<NodeView>> {
+        self.nodes.iter().copied().cloned().map(Arc::new).collect()
+    }
+
     fn rolled_back(&self) -> Option<&PoolRevision> {
         let failed = self.history.rolled_back(Steering::of(&self.layered))?;
 

@@ -42,6 +42,14 @@ impl Preview {
         }
 
         facts.extend(self.node_facts().into_iter().map(|fact| ("Nodes", fact)));
+        for group in self.node_groups.iter() {
+            let fate = if group.fails {
+                "not be changed, since its content is at fault".to_owned()
+            } else {
+                what_a_node_does(group.disruption, &group.actions)
+            };
+            facts.push(("Own", format!("{} will {fate}", group.names())));
+        }
         if self.changed {
             facts.push(("Why", self.reason.clone()));
         }
@@ -58,9 +66,14 @@ impl Preview {
 
         // As with no cluster.
         if disturbed + nodes.unchanged == 0 {
+            if !self.node_groups.is_empty() {
+                let at_most = what_a_node_does(self.disruption, &self.actions);
+                return vec![format!("at worst, a node will {at_most}")];
+            }
+
             return vec![format!(
                 "each will {}",
-                self.what_a_node_does(self.disruption)
+                what_a_node_does(self.disruption, &self.actions)
             )];
         }
 
@@ -72,24 +85,27 @@ impl Preview {
         ];
         let fact = |(number, disruption)| {
             let nodes = count(number, "node");
-            format!("{nodes} will {}", self.what_a_node_does(disruption))
+            format!(
+                "{nodes} will {}",
+                what_a_node_does(disruption, &self.actions)
+            )
         };
 
         let groups = groups.into_iter().filter(|(number, _)| *number > 0);
         groups.map(fact).collect()
     }
+}
 
-    fn what_a_node_does(&self, disruption: Disruption) -> String {
-        let mut live = "apply it live".to_owned();
-        if !self.actions.is_empty() {
-            live += &format!(" ({})", self.actions.join(", "));
-        }
+fn what_a_node_does(disruption: Disruption, actions: &[String]) -> String {
+    let mut live = "apply it live".to_owned();
+    if !actions.is_empty() {
+        live += &format!(" ({})", actions.join(", "));
+    }
 
-        match disruption {
-            Disruption::Reboot => "drain and reboot".to_owned(),
-            Disruption::Drain => format!("drain, then {live}"),
-            Disruption::Live => live,
-            Disruption::None => "not be disturbed".to_owned(),
-        }
+    match disruption {
+        Disruption::Reboot => "drain and reboot".to_owned(),
+        Disruption::Drain => format!("drain, then {live}"),
+        Disruption::Live => live,
+        Disruption::None => "not be disturbed".to_owned(),
     }
 }

@@ -27,6 +27,9 @@ Examples:
 pub struct Args {
     #[command(flatten)]
     input: OfflineArgs,
+    /// Include the own content of this Node among the files
+    #[arg(long, value_name = "NODE")]
+    node: Option<String>,
     #[command(flatten)]
     output: OutputArgs,
 }
@@ -69,7 +72,7 @@ struct User {
 }
 
 pub async fn run(args: Args) -> Result<ExitCode> {
-    let rendering = args.input.render().await?;
+    let rendering = args.input.render_for(args.node.as_deref()).await?;
     args.input.read.warn(&rendering.warnings)?;
 
     let report = Report::new(rendering, args.input.pool())?;

@@ -18,7 +18,7 @@ use crate::api::pool::{self, MachineConfigPool};
 use crate::api::reference::ImageRef;
 use crate::api::rollout::{NodeState, NodesStatus, NodesWaiting};
 use crate::api::wait::Wait;
-use crate::api::{count, names};
+use crate::api::{count, names, stream};
 use crate::cluster::nodes::{self, SlimNode};
 use crate::cluster::{Cluster, ClusterArgs};
 use crate::plan::rollout::node::NodeView;
@@ -75,6 +75,8 @@ struct NodeReport {
     name: String,
     state: String,
     current_image: Option<ImageRef>,
+    /// That image, if it has content of the node's own.
+    variant: Option<ImageRef>,
     /// The reason, if it is held.
     hold: Option<String>,
     message: String,
@@ -296,10 +298,14 @@ impl NodeReport {
             _ => message,
         };
 
+        let current_image = node.annotations.current_image;
+        let is_variant = |image: &ImageRef| image.repository().ends_with(stream::PER_NODE);
+
         Self {
             name: node.name,
             state: state.unwrap_or_default(),
-            current_image: node.annotations.current_image,
+            variant: current_image.clone().filter(is_variant),
+            current_image,
             hold: node.hold,
             message,
         }
@@ -314,11 +320,16 @@ impl NodeReport {
             BUSY
         };
 
+        let mut image = image_cell(self.current_image.as_ref());
+        if self.variant.is_some() {
+            image += " (variant)";
+        }
+
         vec![
             self.name.clone(),
             pool.to_owned(),
             paint(style, &self.state),
-            image_cell(self.current_image.as_ref()),
+            image,
             self.message.clone(),
         ]
     }

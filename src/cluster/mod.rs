@@ -5,6 +5,7 @@ pub mod cache;
 mod deadline;
 pub mod events;
 pub mod mco;
+pub mod node_secrets;
 pub mod nodes;
 pub mod probes;
 pub mod registry;

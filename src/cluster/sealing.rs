@@ -7,6 +7,9 @@
 //!
 //! A grant is that key under HPKE (RFC 9180). The first release wrapped it by hand, and that form
 //! is still read, and still made for a daemon that reads no other.
+//!
+//! A node's own secrets are few, and go straight into its order under HPKE. No other node can be
+//! granted them.
 
 use std::collections::BTreeMap;
 
@@ -24,7 +27,7 @@ use rustls::crypto::hpke::{EncapsulatedSecret, Hpke, HpkePrivateKey, HpkePublicK
 
 use super::{Cluster, refusal};
 use crate::api::names;
-use crate::api::node::{Grant, Report};
+use crate::api::node::{Grant, OwnSecrets, Report};
 use crate::config::rendered::SecretId;
 use crate::config::secrets::Secrets;
 
@@ -32,6 +35,7 @@ use crate::config::secrets::Secrets;
 pub const GRANT_VERSION: u32 = 2;
 static HPKE: &dyn Hpke = DH_KEM_X25519_HKDF_SHA256_AES_256;
 const HPKE_INFO: &[u8] = b"laminate grant v2";
+const OWN_HPKE_INFO: &[u8] = b"laminate own secrets v1";
 
 const KEY_LEN: usize = 32;
 /// The entry of the cluster key's Secret, and of a sealed ConfigMap. The suffix is the format's
@@ -134,11 +138,7 @@ impl ClusterKey {
 
     pub fn seal(&self, pool: &str, secrets: &Secrets) -> Result<ConfigMap> {
         let name = self.config_map_name(pool, secrets);
-        let encoded: BTreeMap<&SecretId, String> = secrets
-            .iter()
-            .map(|(id, bytes)| (id, BASE64.encode(bytes)))
-            .collect();
-        let sealed = encrypt(&self.key_of(&name), &name, serde_json::to_vec(&encoded)?)?;
+        let sealed = encrypt(&self.key_of(&name), &name, encode(secrets)?)?;
         ensure!(
             sealed.len() <= SEALED_LIMIT,
             "the pool's secret files come to {} bytes when encoded, and the limit is \
@@ -199,9 +199,38 @@ impl ClusterKey {
         })
     }
 
+    /// A revision's per-node content. Its key is never granted to a node.
+    pub fn seal_content(&self, id: &str, content: Vec<u8>) -> Result<Vec<u8>> {
+        encrypt(&derive(&self.0, "content", id.as_bytes()), id, content)
+    }
+
+    pub fn open_content(&self, id: &str, sealed: &[u8]) -> Result<Vec<u8>> {
+        decrypt(&derive(&self.0, "content", id.as_bytes()), id, sealed)
+            .context("it was altered, or the cluster key was")
+    }
+
     fn key_of(&self, config_map: &str) -> Key {
         derive(&self.0, "sealing", config_map.as_bytes())
     }
+}
+
+/// For the daemon that sent the report. `variant` is the digest of the image that names them.
+pub fn seal_own(secrets: &Secrets, variant: &str, recipient: &Report) -> Result<OwnSecrets> {
+    let public_key = BASE64
+        .decode(&recipient.public_key)
+        .context("the node's public key is not base64")?;
+
+    let (encapsulated, sealed) = HPKE.seal(
+        OWN_HPKE_INFO,
+        variant.as_bytes(),
+        &encode(secrets)?,
+        &HpkePublicKey(public_key),
+    )?;
+    Ok(OwnSecrets {
+        variant: variant.to_owned(),
+        recipient: recipient.public_key.clone(),
+        sealed: BASE64.encode([encapsulated.0, sealed].concat()),
+    })
 }
 
 /// A daemon's key pair. The private half never leaves its host.
@@ -253,6 +282,22 @@ impl NodeKey {
         open(&key, &grant.config_map, config_map)
     }
 
+    pub fn open_own(&self, own: &OwnSecrets) -> Result<Secrets> {
+        const NOT_OURS: &str = "the secrets in its order are not for this node";
+
+        let bytes = BASE64.decode(&own.sealed).context(NOT_OURS)?;
+        let (ephemeral, sealed) = bytes.split_at_checked(KEY_LEN).context(NOT_OURS)?;
+
+        let plain = HPKE.open(
+            &EncapsulatedSecret(ephemeral.to_vec()),
+            OWN_HPKE_INFO,
+            own.variant.as_bytes(),
+            sealed,
+            &HpkePrivateKey::from(self.to_bytes()),
+        );
+        decode(&plain.ok().context(NOT_OURS)?)
+    }
+
     /// Both forms start with the sender's one-time public key.
     fn unwrap_key(&self, grant: &Grant) -> Result<Vec<u8>> {
         let bytes = BASE64.decode(&grant.sealed_key)?;
@@ -294,8 +339,21 @@ fn open(key: &[u8], name: &str, config_map: &ConfigMap) -> Result<Secrets> {
     };
     let plain = decrypt(key, name, &sealed.0).context("it was altered, or the cluster key was")?;
 
+    decode(&plain)
+}
+
+fn encode(secrets: &Secrets) -> Result<Vec<u8>> {
+    let encoded: BTreeMap<&SecretId, String> = secrets
+        .iter()
+        .map(|(id, bytes)| (id, BASE64.encode(bytes)))
+        .collect();
+
+    Ok(serde_json::to_vec(&encoded)?)
+}
+
+fn decode(plain: &[u8]) -> Result<Secrets> {
     // A parser's message could quote the plain text.
-    let encoded: BTreeMap<SecretId, String> = serde_json::from_slice(&plain)
+    let encoded: BTreeMap<SecretId, String> = serde_json::from_slice(plain)
         .ok()
         .context("it is malformed")?;
 

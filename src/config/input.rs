@@ -41,6 +41,7 @@ pub enum Form {
 pub struct Title {
     name: String,
     origin: Option<Origin>,
+    is_node_config: bool,
 }
 
 impl Input {
@@ -48,6 +49,7 @@ impl Input {
         Title {
             name: self.name.clone(),
             origin: self.origin.clone(),
+            is_node_config: false,
         }
     }
 
@@ -83,6 +85,14 @@ impl Origin {
 }
 
 impl Title {
+    pub fn of_node_config(name: &str) -> Self {
+        Self {
+            name: name.to_owned(),
+            origin: None,
+            is_node_config: true,
+        }
+    }
+
     pub fn form(&self) -> Form {
         form_of(self.origin.as_ref())
     }
@@ -90,6 +100,9 @@ impl Title {
     /// With the line of what this JSON pointer names in the config, as it was written.
     pub fn at(&self, pointer: &str) -> String {
         let name = &self.name;
+        if self.is_node_config {
+            return format!("NodeConfig {name}");
+        }
         let Some(origin) = &self.origin else {
             return format!("MachineConfig {name}");
         };

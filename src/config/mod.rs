@@ -18,6 +18,7 @@ mod input;
 pub mod kernel_arguments;
 pub mod local;
 mod merge;
+pub mod own;
 pub mod paths;
 pub mod registries_conf;
 pub mod rendered;

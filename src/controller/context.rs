@@ -10,6 +10,7 @@ use anyhow::Result;
 use kube::ResourceExt;
 use tokio::sync::Semaphore;
 
+use super::contents::Contents;
 use super::members::Members;
 use super::metrics::Metrics;
 use super::wakeups::Wakeups;
@@ -27,6 +28,7 @@ use crate::build::builder::Builder;
 use crate::build::catalog::Catalog;
 use crate::build::workspace::Workspace;
 use crate::cluster::events::Events;
+use crate::cluster::node_secrets::NodeSecrets;
 use crate::cluster::probes::Prober;
 use crate::cluster::sealing::ClusterKey;
 use crate::cluster::server::Probes;
@@ -55,6 +57,8 @@ pub struct Context {
     pub metrics: Arc<Metrics>,
     pub probes: Probes,
     pub prober: Prober,
+    pub contents: Contents,
+    pub node_secrets: NodeSecrets,
     /// `None` while its Secret is missing and this process has never seen it.
     key: Mutex<Option<ClusterKey>>,
     mode: Mutex<ModeChoice>,
@@ -85,6 +89,8 @@ impl Context {
             builder: builder(catalog, settings, cache, &metrics),
             members: Members::default(),
             prober: Prober::default(),
+            contents: Contents::default(),
+            node_secrets: NodeSecrets::default(),
             image_slots: Semaphore::new(PARALLEL_IMAGES),
             key: Mutex::default(),
             mode: Mutex::new(mode),
@@ -183,6 +189,12 @@ impl Context {
                 .fingerprint(pool.metadata.name.as_deref().unwrap_or_default()),
             mode: self.mode(),
         }
+    }
+
+    pub fn node_configs_fingerprint(&self) -> String {
+        let configs = self.caches.node_configs.all();
+
+        inputs::of_node_configs(configs.iter().map(|config| &config.object.metadata))
     }
 
     /// Returns after a look that began after this call. Callers that come together share one.

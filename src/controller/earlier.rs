@@ -40,6 +40,7 @@ fn find(context: &Context, name: &str) -> Option<EarlierPool> {
     let is_status_current = layered.status.as_ref().is_some_and(|status| {
         status.observed_inputs == inputs::fingerprint(&pool, &layered, &configs)
             && status.observed_build_inputs == context.catalog().fingerprint(name)
+            && status.observed_node_configs == context.node_configs_fingerprint()
     });
 
     Some(EarlierPool {

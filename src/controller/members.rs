@@ -90,6 +90,14 @@ impl Members {
         names.iter().filter_map(|name| nodes.get(name)).collect()
     }
 
+    /// The nodes of the other layered pools.
+    pub fn elsewhere(&self, pool: &str) -> BTreeSet<String> {
+        let index = lock(&self.0);
+        let others = index.by_pool.iter().filter(|(other, _)| *other != pool);
+
+        others.flat_map(|(_, nodes)| nodes).cloned().collect()
+    }
+
     pub fn unmanaged(&self) -> Vec<(String, Membership)> {
         let index = lock(&self.0);
         let with_membership =

@@ -8,6 +8,7 @@
 //! Each layered pool has those two tasks, and neither waits for the other. Both observe, ask
 //! `plan`, carry out the answer and report. Nothing in this module chooses.
 
+mod contents;
 mod context;
 mod earlier;
 mod errors;

@@ -5,6 +5,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
@@ -59,6 +60,7 @@ fn pass(context: &Arc<Context>, running: &mut HashMap<String, PoolTasks>) -> Res
     let settings = context.caches.layered.all();
     let settings = settings.iter().map(|layered| layered.object.name_any());
     let deleted = membership::deleted(&pools, settings.collect());
+    let has_relabelled = context.wakeups.has_relabelled.swap(false, Ordering::SeqCst);
     context.members.update(
         &pools,
         names,
@@ -66,6 +68,10 @@ fn pass(context: &Arc<Context>, running: &mut HashMap<String, PoolTasks>) -> Res
         &context.caches.nodes,
         &context.wakeups,
     );
+
+    if has_relabelled && context.caches.node_configs.len() > 0 {
+        context.wakeups.all_image_tasks();
+    }
 
     let is_active = |name: &String, tasks: &PoolTasks| {
         active

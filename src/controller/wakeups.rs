@@ -17,10 +17,12 @@ pub struct Wakeups {
     pub importer: Notify,
     pub upkeep: Notify,
     pub unmanaged: Notify,
-    /// Rises with every change to a MachineConfig.
+    /// Rises with every change to a MachineConfig or NodeConfig.
     pub config_epoch: AtomicU64,
     /// Nodes whose pool the supervisor has yet to work out again.
     pub changed_nodes: Mutex<BTreeSet<String>>,
+    /// Set when a node has come or been relabelled, and so may have other NodeConfigs.
+    pub has_relabelled: AtomicBool,
     pools: Mutex<HashMap<String, Arc<PoolWakeups>>>,
 }
 

@@ -13,6 +13,7 @@ use kube::api::DynamicObject;
 use super::wakeups::Wakeups;
 use crate::api::layered_pool::LayeredPool;
 use crate::api::machine_config::MachineConfig;
+use crate::api::node_config::{self, NodeConfig};
 use crate::api::parsed::Parsed;
 use crate::api::pool::MachineConfigPool;
 use crate::api::revision::{PoolRevision, UnreadableRevision};
@@ -32,6 +33,7 @@ pub type StoredRevision = Result<Arc<PoolRevision>, UnreadableRevision>;
 
 pub struct Caches {
     pub configs: Arc<Cache<MachineConfig>>,
+    pub node_configs: Arc<Cache<Parsed<NodeConfig>>>,
     pub pools: Arc<Cache<Parsed<MachineConfigPool>>>,
     pub layered: Arc<Cache<Parsed<LayeredPool>>>,
     pub revisions: Arc<Cache<StoredRevision>>,
@@ -42,12 +44,19 @@ pub struct Caches {
 
 impl Caches {
     pub async fn start(cluster: &Cluster, wakeups: &Arc<Wakeups>) -> Result<Self> {
-        let (configs, pools, layered, revisions, nodes, jobs) = tokio::try_join!(
+        let (configs, node_configs, pools, layered, revisions, nodes, jobs) = tokio::try_join!(
             untyped(
                 cluster,
                 MCO_API,
                 "MachineConfig",
                 without_rendered_spec,
+                on(wakeups, config_changed)
+            ),
+            untyped(
+                cluster,
+                OWN_API,
+                node_config::KIND,
+                NodeConfig::parse,
                 on(wakeups, config_changed)
             ),
             untyped(
@@ -71,12 +80,7 @@ impl Caches {
                 parse_revision,
                 on(wakeups, revision_changed)
             ),
-            Cache::start(
-                cluster.all(),
-                "Node",
-                nodes::view,
-                on(wakeups, node_changed)
-            ),
+            Cache::start(cluster.all(), "Node", nodes::view, on_node_change(wakeups)),
             Cache::start(
                 cluster.own(),
                 "Job",
@@ -87,6 +91,7 @@ impl Caches {
 
         Ok(Self {
             configs,
+            node_configs,
             pools,
             layered,
             revisions,
@@ -118,7 +123,7 @@ pub fn pool_of(revision: &StoredRevision) -> &str {
     }
 }
 
-fn config_changed(wakeups: &Wakeups, _: &MachineConfig) {
+fn config_changed<T>(wakeups: &Wakeups, _: &T) {
     wakeups.config_epoch.fetch_add(1, Ordering::SeqCst);
     wakeups.all_image_tasks();
 }
@@ -139,9 +144,18 @@ fn revision_changed(wakeups: &Wakeups, revision: &StoredRevision) {
     wakeups.both_tasks(pool_of(revision));
 }
 
-fn node_changed(wakeups: &Wakeups, node: &NodeView) {
-    lock(&wakeups.changed_nodes).insert(node.name.clone());
-    wakeups.supervisor.notify_one();
+fn on_node_change(wakeups: &Arc<Wakeups>) -> Changed<NodeView> {
+    let wakeups = Arc::clone(wakeups);
+
+    Box::new(move |old, new| {
+        let name = new.or(old).map(|node| node.name.clone());
+        lock(&wakeups.changed_nodes).extend(name);
+
+        if new.is_some_and(|new| old.is_none_or(|old| old.labels_key != new.labels_key)) {
+            wakeups.has_relabelled.store(true, Ordering::SeqCst);
+        }
+        wakeups.supervisor.notify_one();
+    })
 }
 
 fn job_changed(wakeups: &Wakeups, job: &Option<Arc<TurnJob>>) {

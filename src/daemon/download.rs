@@ -52,10 +52,13 @@ impl Daemon {
         }
 
         let key = self.key.as_ref().context("the node has no key")?;
-        let (access, secrets) = tokio::try_join!(
+        let (access, mut secrets) = tokio::try_join!(
             credentials::access(&self.cluster, &self.host, goal),
             credentials::secrets(&self.cluster, attempt.grant.as_ref(), key)
         )?;
+        if let Some(own) = &attempt.own_secrets {
+            secrets.extend(key.open_own(own)?);
+        }
 
         block_in_place(|| {
             let mut locked = LockedJournal::new(&self.host)?;

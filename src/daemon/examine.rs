@@ -14,6 +14,7 @@ use crate::host::backend::{Backend, Deployment, Refused};
 use crate::host::files::{FileState, Files, PASSWORD};
 use crate::host::root::{Meta, NotADirectory, Root};
 use crate::host::{Host, tree};
+use crate::image::own_record::{self, OwnRecord};
 use crate::image::record::{self, Kind, Record};
 use crate::plan::daemon::journal::{Revision, Staged};
 use crate::plan::{changes, kernel_line};
@@ -182,13 +183,18 @@ fn differ_only_live(booted: &Record, current: &Record) -> bool {
     booted.lower == current.lower && is_live
 }
 
+/// That of a variant has the node's own content too.
 pub fn record_in(tree: &Root) -> Result<Option<Record>> {
     let Some(bytes) = tree.read(record::PATH)? else {
         return Ok(None);
     };
-    let record = Record::parse(&bytes).map_err(|error| Refused(describe(&error)))?;
+    let refused = |error: anyhow::Error| Refused(describe(&error));
+    let record = Record::parse(&bytes).map_err(refused)?;
 
-    Ok(Some(record))
+    let Some(own) = tree.read(own_record::PATH)? else {
+        return Ok(Some(record));
+    };
+    Ok(Some(OwnRecord::parse(&own).map_err(refused)?.over(record)))
 }
 
 /// Where a deployment's tree holds what belongs at `path`.

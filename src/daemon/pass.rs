@@ -16,7 +16,7 @@ use super::journal::{self, LockedJournal};
 use super::state::{Daemon, Observed, Pause};
 use super::{adoption, credentials};
 use crate::api::layered_pool::LayeredPool;
-use crate::api::node::{Leave, NodeAnnotations, Order};
+use crate::api::node::{Leave, NodeAnnotations, Order, VARIANT_VERSION};
 use crate::api::reference::ImageRef;
 use crate::api::{clip, describe};
 use crate::cluster::sealing::GRANT_VERSION;
@@ -181,6 +181,7 @@ impl Daemon {
             let key = credentials::node_key(&self.host)?;
             self.findings.public_key = key.public();
             self.findings.grant_version = Some(GRANT_VERSION);
+            self.findings.variant_version = Some(VARIANT_VERSION);
             self.key = Some(key);
         }
 

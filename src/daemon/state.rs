@@ -15,7 +15,7 @@ use super::metrics::Metrics;
 use crate::api::event::Event;
 use crate::api::layered_pool::{LayeredPoolSpec, NodeSettings};
 use crate::api::names;
-use crate::api::node::{Goal, Grant, NodeAnnotations};
+use crate::api::node::{Goal, Grant, NodeAnnotations, OwnSecrets};
 use crate::cluster::Cluster;
 use crate::cluster::backoff::Backoff;
 use crate::cluster::events::Events;
@@ -72,6 +72,7 @@ pub struct Daemon {
 pub struct DownloadTry {
     goal: Goal,
     pub grant: Option<Grant>,
+    pub own_secrets: Option<OwnSecrets>,
     pub may_adopt: bool,
 }
 
@@ -139,13 +140,12 @@ impl Daemon {
 
 impl Observed<'_> {
     pub fn download_try(&self, goal: &Goal) -> DownloadTry {
+        let order = self.annotations.order.as_ref();
+
         DownloadTry {
             goal: goal.clone(),
-            grant: self
-                .annotations
-                .order
-                .as_ref()
-                .and_then(|order| order.secrets.clone()),
+            grant: order.and_then(|order| order.secrets.clone()),
+            own_secrets: order.and_then(|order| order.own.as_ref()?.secrets.clone()),
             may_adopt: self.node.annotations().contains_key(names::ADOPT),
         }
     }

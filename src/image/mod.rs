@@ -13,6 +13,7 @@ mod error;
 pub mod facts;
 pub mod layer;
 pub mod manifest;
+pub mod own_record;
 pub mod packages;
 pub mod record;
 pub mod scan;

@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 
 use crate::api::layered_pool::LayeredPool;
 use crate::api::names;
+use crate::api::node_config::NodeConfig;
 use crate::api::revision::PoolRevision;
 
 pub fn own() -> Result<Vec<Value>> {
@@ -18,7 +19,23 @@ pub fn own() -> Result<Vec<Value>> {
     let schema = &mut layered["spec"]["versions"][0]["schema"]["openAPIV3Schema"];
     schema["properties"]["status"]["default"] = json!({"observedGeneration": 0});
 
-    Ok(vec![layered, serde_json::to_value(PoolRevision::crd())?])
+    Ok(vec![
+        layered,
+        serde_json::to_value(PoolRevision::crd())?,
+        node_config()?,
+    ])
+}
+
+/// One that does not say whom it is for would hold up the NodeConfigs of every pool.
+fn node_config() -> Result<Value> {
+    let mut crd = serde_json::to_value(NodeConfig::crd())?;
+    let schema = &mut crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"];
+
+    schema["properties"]["spec"]["x-kubernetes-validations"] = json!([{
+        "rule": "has(self.nodeSelector) || (has(self.nodeNames) && size(self.nodeNames) > 0)",
+        "message": "it is for no node; give it nodeNames or nodeSelector",
+    }]);
+    Ok(crd)
 }
 
 pub fn mirrored() -> Vec<Value> {

@@ -147,8 +147,14 @@ pub async fn ensure_machine_config_crds(cluster: &Cluster) -> Result<()> {
     Ok(())
 }
 
-/// Brings those of laminate's CRDs that the cluster has up to this release, and never down.
+/// Brings those of laminate's CRDs that the cluster has up to this release, and never down. A kind
+/// that is new in this release is made.
 pub async fn upgrade_crds(cluster: &Cluster) -> Result<()> {
+    for crd in crds::own()?.into_iter().map(objects::labelled) {
+        create_if_absent(cluster, &crd).await?;
+        wait_until_established(cluster, &crd).await?;
+    }
+
     for crd in Shape::new(&cluster.namespace, "").crds()? {
         let Some(found) = find(cluster, &crd).await? else {
             continue;

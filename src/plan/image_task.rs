@@ -32,6 +32,8 @@ pub struct ImageState {
     pub observed: Option<ObservedInputs>,
     /// The fingerprint of the pool's MachineConfigs at that time.
     pub configs: String,
+    /// That of all NodeConfigs.
+    pub node_configs: String,
     pub newest: Option<BuiltImage>,
     pub retriggered: bool,
     pub wait: Option<Wait>,
@@ -86,6 +88,7 @@ pub struct Edits {
 pub struct SettleFacts<'a> {
     /// The fingerprint of the pool's MachineConfigs.
     pub configs: &'a str,
+    pub node_configs: &'a str,
     pub spec: &'a LayeredPoolSpec,
     pub dockerfile: Option<&'a str>,
     pub has_revision: bool,
@@ -122,6 +125,7 @@ impl Edits {
         let spec = facts.spec;
         let inputs = json!([
             facts.configs,
+            facts.node_configs,
             spec.base_image,
             spec.packages,
             spec.dockerfile,
@@ -159,10 +163,11 @@ impl ImageState {
     ///
     /// The status shows the wait only once the hold is over. Without it, the pool would count as up
     /// to date until this task had made the image of the edits that were held.
-    pub fn holding(observed: Option<ObservedInputs>, configs: String) -> Self {
+    pub fn holding(&self, observed: Option<ObservedInputs>) -> Self {
         Self {
             observed,
-            configs,
+            configs: self.configs.clone(),
+            node_configs: self.node_configs.clone(),
             wait: Some(Wait::Publishing),
             ..Self::default()
         }
@@ -205,7 +210,7 @@ impl ImageState {
         let is_behind = self
             .newest
             .as_ref()
-            .is_some_and(|newest| newest.image != *built.image());
+            .is_some_and(|newest| newest.identity() != built.identity());
 
         // A build that broke nodes is not given to them again.
         let is_failed = |revision: &PoolRevision| revision.outcome() == Outcome::Failed;
@@ -242,10 +247,10 @@ impl ImageState {
     /// What to say while the newest image is tagged, so that its rollout can start. `None` if the
     /// history has it already.
     pub fn while_tagging(&self, history: &History) -> Option<Self> {
-        let newest = &self.newest.as_ref()?.image;
+        let newest = self.newest.as_ref()?.identity();
         let is_known = history
             .latest_built()
-            .is_some_and(|built| built.image() == newest);
+            .is_some_and(|built| built.identity() == newest);
 
         (!is_known).then(|| self.publishing())
     }
@@ -311,6 +316,7 @@ mod tests {
             let now = Duration::from_secs(second);
             let facts = SettleFacts {
                 configs,
+                node_configs: "",
                 spec: &spec,
                 dockerfile: None,
                 has_revision,

@@ -8,6 +8,7 @@ use std::borrow::Borrow;
 use std::sync::Arc;
 
 use kube::ResourceExt;
+use kube::api::ObjectMeta;
 use serde_json::json;
 
 use super::mode::ModeChoice;
@@ -20,7 +21,7 @@ use crate::api::{names, sha256_hex};
 /// All that a pool's image is made from, in a form that is cheap to get and to compare.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ObservedInputs {
-    /// Rises with every change to any MachineConfig.
+    /// Rises with every change to any MachineConfig or NodeConfig.
     pub config_epoch: u64,
     /// See [`of_settings`].
     pub settings: String,
@@ -75,6 +76,18 @@ pub fn of_configs(pool: &MachineConfigPool, configs: &[impl Borrow<MachineConfig
     let mut lines: Vec<String> = selected.map(describe).collect();
     lines.sort();
 
+    short_hash(&lines.join("\n"))
+}
+
+/// Changes when any NodeConfig comes, goes or is edited. Empty while there is none.
+pub fn of_node_configs<'a>(configs: impl Iterator<Item = &'a ObjectMeta>) -> String {
+    let describe = |config: &ObjectMeta| format!("{:?} {:?}", config.uid, config.generation);
+    let mut lines: Vec<String> = configs.map(describe).collect();
+    if lines.is_empty() {
+        return String::new();
+    }
+
+    lines.sort();
     short_hash(&lines.join("\n"))
 }
 

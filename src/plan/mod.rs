@@ -8,6 +8,7 @@ pub mod after;
 pub mod build;
 pub mod cluster_key;
 pub mod collection;
+pub mod content;
 pub mod drain;
 pub mod failed_build;
 pub mod handover;

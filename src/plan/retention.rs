@@ -68,6 +68,8 @@ pub struct Garbage<'a> {
     pub images: Vec<&'a ImageRef>,
     pub rendered_config: Option<&'a str>,
     pub secrets: Option<&'a str>,
+    /// Its ID.
+    pub node_content: Option<&'a str>,
 }
 
 /// What laminate made for `gone`, and nothing in `kept` or `in_use` needs. A base and an image
@@ -100,6 +102,12 @@ pub fn garbage<'a>(
     }
     if kept.iter().all(|other| other.secrets != gone.secrets) {
         garbage.secrets = gone.secrets.as_deref();
+    }
+    if kept
+        .iter()
+        .all(|other| other.content_id() != gone.content_id())
+    {
+        garbage.node_content = gone.content_id();
     }
 
     garbage

@@ -3,12 +3,14 @@
 //! These are the methods of [`Registry`] that change nothing. What is asked for by digest is
 //! checked against that digest.
 
+use std::collections::BTreeSet;
 use std::convert::identity;
 use std::io::{BufRead, BufReader, Read};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use reqwest::header::ACCEPT;
 use reqwest::{Method, RequestBuilder, Response};
+use serde::Deserialize;
 use tokio_util::io::{StreamReader, SyncIoBridge};
 
 use super::Registry;
@@ -26,6 +28,7 @@ use crate::image::manifest::{self, Descriptor, Image, Manifest};
 const MANIFEST_LIMIT: usize = 4 << 20;
 /// For a blob that is held in memory: a config, a config layer, or facts.
 const BLOB_LIMIT: usize = 512 << 20;
+const TAGS_A_PAGE: usize = 1000;
 
 impl Registry {
     /// The digest behind a name.
@@ -90,6 +93,41 @@ impl Registry {
             Some(index) => index.entries(),
             None => Ok(Vec::new()),
         }
+    }
+
+    /// All the tags of a repository, or none if the registry does not know it.
+    pub async fn tags(&self, repository: &Name) -> Result<Vec<String>> {
+        let mut tags: BTreeSet<String> = BTreeSet::new();
+        let mut target = format!("tags/list?n={TAGS_A_PAGE}");
+
+        loop {
+            let page = retrying(|| self.page_of_tags(repository, &target)).await;
+            let page = unless_absent(page)
+                .with_context(|| format!("listing the tags of {}", repository.repository()))?;
+            let page = page.unwrap_or_default();
+
+            // A registry that ignores `last` sends the same page again.
+            let last = page.last().filter(|last| !tags.contains(*last)).cloned();
+            tags.extend(page);
+
+            match last {
+                Some(last) => target = format!("tags/list?n={TAGS_A_PAGE}&last={last}"),
+                None => return Ok(Vec::from_iter(tags)),
+            }
+        }
+    }
+
+    async fn page_of_tags(&self, repository: &Name, target: &str) -> Result<Vec<String>> {
+        #[derive(Deserialize)]
+        struct Page {
+            tags: Option<Vec<String>>,
+        }
+
+        let request = Request::new(Method::GET, repository, target.to_owned());
+        let response = self.transport().send(request, identity).await?;
+
+        let page: Page = serde_json::from_slice(&body(response, MANIFEST_LIMIT).await?)?;
+        Ok(page.tags.unwrap_or_default())
     }
 
     pub async fn manifest(&self, name: &Name) -> Result<Manifest> {

@@ -280,7 +280,7 @@ impl Registry {
         }
     }
 
-    async fn has_blob(&self, name: &Name, digest: &str) -> Result<bool> {
+    pub async fn has_blob(&self, name: &Name, digest: &str) -> Result<bool> {
         let transport = self.transport();
         let request = || Request {
             will_push: true,

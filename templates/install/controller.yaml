@@ -19,6 +19,7 @@ rules:
 - {apiGroups: [machineconfiguration.openshift.io], resources: [machineconfigpools/finalizers], verbs: [update]}
 # Taking an owner off an object needs `delete`, here and for streams and BuildConfigs.
 - {apiGroups: [laminate.dev], resources: [layeredpools, poolrevisions], verbs: [get, list, watch, create, patch, delete]}
+- {apiGroups: [laminate.dev], resources: [nodeconfigs], verbs: [list, watch]}
 - {apiGroups: [laminate.dev], resources: [layeredpools/status, poolrevisions/status], verbs: [patch]}
 # RBAC cannot limit `create` by name. It can change no CRD that exists.
 - {apiGroups: [apiextensions.k8s.io], resources: [customresourcedefinitions], verbs: [get, create]}

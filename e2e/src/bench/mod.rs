@@ -3,6 +3,7 @@
 //! `scale` stands alone. `images` and then `nodes` work in the one lab that `workload` prepares.
 //! This file chooses among them, and has the means of timing and printing.
 
+mod fleet;
 mod images;
 mod nodes;
 mod scale;
@@ -14,7 +15,9 @@ use anyhow::{Result, bail};
 
 use self::workload::Workload;
 
-const GROUPS: [&str; 6] = ["render", "scale", "steering", "images", "nodes", "buildah"];
+const GROUPS: [&str; 7] = [
+    "render", "scale", "steering", "variants", "images", "nodes", "buildah",
+];
 
 /// Runs the named groups of rows, or all if none is named.
 pub fn run(names: &[&str]) -> Result<()> {
@@ -31,6 +34,9 @@ pub fn run(names: &[&str]) -> Result<()> {
     }
     if wants("steering") {
         scale::steered_nodes()?;
+    }
+    if wants("variants") {
+        scale::variants()?;
     }
 
     let needs_workload = wants("images") || wants("nodes") || wants("buildah");

@@ -1,25 +1,16 @@
-//! The benchmarks of size: thousands of configs, and thousands of Nodes whose daemons are
-//! imitated. Each runs at two sizes, to show how its cost grows. Neither needs the `Workload`.
+//! The benchmarks of size: thousands of configs, and a `fleet` of thousands of Nodes. Most run at two
+//! sizes, to show how their cost grows. None needs the `Workload`.
 
-use std::sync::{Arc, Mutex, mpsc};
-use std::thread;
-use std::time::Duration;
+use std::collections::BTreeSet;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
-use super::{Samples, megabytes, row, time};
-use crate::objects::{self, MCO};
+use super::fleet::{self, Cost, Fleet, POOLS, pool_name};
+use super::{Samples, row, time};
+use crate::objects::node_config;
 use crate::prometheus::Prometheus;
-use crate::{
-    Api, Lab, Options, Run, Sandbox, annotation, api, files_config, holds, lock, wait_within,
-};
-
-const POOLS: usize = 20;
-/// The threads that create Nodes, and later answer for their daemons.
-const WRITERS: usize = 8;
-/// The unit of CPU time in `/proc/PID/stat`.
-const TICKS_PER_SECOND: f64 = 100.0;
+use crate::{Run, Sandbox, files_config};
 
 pub fn render() -> Result<()> {
     let sandbox = Sandbox::new()?;
@@ -50,255 +41,147 @@ fn time_rendering(sandbox: &Sandbox, count: usize) -> Result<Samples> {
 }
 
 pub fn nodes() -> Result<()> {
-    let few = measure_rollout(500, false)?;
-    let many = measure_rollout(5000, false)?;
+    let measure = |count: usize| {
+        let fleet = Fleet::start(count)?;
+        fleet.measure("a live rollout", 2, || fleet.edit_every_pool("second"))
+    };
 
-    let ratio = many / few;
+    let few = measure(500)?;
+    let many = measure(5000)?;
+
+    let ratio = many.cpu_per_node / few.cpu_per_node;
     println!("    CPU per node at 5,000 against 500: ratio {ratio:.2}");
     Ok(())
 }
 
-/// The same with a gate and a check, each of which asks a real Prometheus about every node.
+/// The gate and the check each ask a real Prometheus about every node.
 pub fn steered_nodes() -> Result<()> {
-    measure_rollout(5000, true).map(drop)
-}
+    let fleet = Fleet::start(5000)?;
+    let prometheus = Prometheus::start(&fleet.lab)?;
 
-/// Rolls a live change out to `count` Nodes. Returns the controller's CPU seconds per node.
-fn measure_rollout(count: usize, is_steered: bool) -> Result<f64> {
-    let lab = Lab::start(Options {
-        nodes: 0,
-        has_controllers: false,
-        ..Options::default()
-    })?;
-    let api = &lab.api;
-    let nodes_per_pool = count / POOLS;
-
-    edit_every_pool(api, "1")?;
-    create_pools(api)?;
-    let pools = wait_for_pools(api, 1, 0)?;
-
-    lab.controller.kill();
-    create_nodes(api, &pools, count)?;
-    lab.controller.start()?;
-    wait_for_pools(api, 1, nodes_per_pool)?;
-
-    let prometheus = is_steered.then(|| steer_every_pool(&lab)).transpose()?;
-    let with = prometheus
-        .as_ref()
-        .map_or("", |_| ", with a gate and a check");
-
-    imitate_daemons(api)?;
-    let pid = lab.controller.pid().context("the controller is down")?;
-    let before = Counters::read(api, pid)?;
-    let seconds = time(|| {
-        edit_every_pool(api, "2")?;
-        wait_for_pools(api, 2, nodes_per_pool)
-    })?;
-    let after = Counters::read(api, pid)?;
-
-    let cpu = (after.cpu_seconds - before.cpu_seconds) / count as f64;
-    let writes = (after.writes - before.writes) / count as f64;
-    let memory = megabytes(pid, "VmHWM").unwrap_or(0.0);
-    println!(
-        "{count} Nodes in {POOLS} pools{with}: a live rollout in {seconds:.0} s; \
-         {writes:.2} writes and {:.2} ms of CPU per node; peak memory {memory:.0} MB",
-        cpu * 1000.0
-    );
-    Ok(cpu)
-}
-
-fn pool_name(number: usize) -> String {
-    format!("pool-{number}")
-}
-
-fn edit_every_pool(api: &Api, text: &str) -> Result<()> {
-    for pool in (0..POOLS).map(pool_name) {
-        let config = files_config(&pool, &pool, &[("/etc/a", text)]);
-        api.apply("machineconfigs", &config)?;
-    }
-    Ok(())
-}
-
-fn steer_every_pool(lab: &Lab) -> Result<Prometheus> {
-    let prometheus = Prometheus::start(lab)?;
     let gate = prometheus.probe("quiet", r#"ALERTS{node="$node"}"#);
     let mut check = prometheus.probe("errors", r#"web_errors{node="$node"} > 0"#);
     check["for"] = json!("5s");
 
     let patch = json!({"spec": {"rollout": {"gates": [gate], "checks": [check]}}});
     for pool in (0..POOLS).map(pool_name) {
-        lab.api.patch("layeredpools", &pool, &patch)?;
+        fleet.lab.api.patch("layeredpools", &pool, &patch)?;
     }
-    Ok(prometheus)
+
+    let what = "a live rollout with a gate and a check";
+    fleet
+        .measure(what, 2, || fleet.edit_every_pool("second"))
+        .map(drop)
 }
 
-fn create_pools(api: &Api) -> Result<()> {
-    for name in (0..POOLS).map(pool_name) {
-        let mut pool = objects::pool(&name);
-        pool["metadata"]["labels"] = json!({format!("{MCO}/layered"): ""});
-        api.create("machineconfigpools", &pool)?;
-    }
-    Ok(())
+pub fn variants() -> Result<()> {
+    let small = Fleet::start(500)?;
+    let few = give_each_a_variant(&small)?;
+    edit_pools_beneath_variants(&small)?;
+    drop(small);
+
+    let fleet = Fleet::start(5000)?;
+    let many = give_each_a_variant(&fleet)?;
+    println!(
+        "    time at 5,000 against 500: ratio {:.1}",
+        many.seconds / few.seconds
+    );
+
+    edit_one_value(&fleet)
 }
 
-/// Waits until every pool has this revision on this many nodes, and returns the LayeredPools.
-fn wait_for_pools(api: &Api, revision: u64, nodes: usize) -> Result<Vec<Value>> {
-    let is_done = |pool: &&Value| {
-        pool["status"]["revision"] == revision
-            && holds(pool, "Ready")
-            && pool["status"]["nodes"]["counts"]["installed"] == nodes
+/// One NodeConfig has an address for every node of every pool.
+fn give_each_a_variant(fleet: &Fleet) -> Result<Cost> {
+    let value = |node: usize| {
+        (
+            format!("node-{node}"),
+            json!({"address": format!("fd00::{node}")}),
+        )
     };
-
-    wait_within(Duration::from_secs(1800), "the pools", || {
-        let pools = api.list("layeredpools")?;
-        let done = pools.iter().filter(is_done).count();
-        ensure!(done == POOLS, "not all are done");
-        Ok(pools)
-    })
-}
-
-fn create_nodes(api: &Api, pools: &[Value], count: usize) -> Result<()> {
-    let create_share = |writer: usize| -> Result<()> {
-        for number in (writer..count).step_by(WRITERS) {
-            let pool = pool_name(number % POOLS);
-            api.create("nodes", &node(number, &pool, image_of(pools, &pool)))?;
-        }
-        Ok(())
-    };
-
-    thread::scope(|scope| {
-        let writers: Vec<_> = (0..WRITERS)
-            .map(|writer| scope.spawn(move || create_share(writer)))
-            .collect();
-        for writer in writers {
-            let outcome = writer.join().ok().context("a writer panicked")?;
-            outcome?;
-        }
-        Ok(())
-    })
-}
-
-fn image_of<'a>(pools: &'a [Value], name: &str) -> &'a Value {
-    match pools.iter().find(|pool| objects::name(pool) == name) {
-        Some(pool) => &pool["status"]["image"],
-        None => &Value::Null,
-    }
-}
-
-/// About 7 kB, as a kubelet with 30 images reports it, and already on `image`.
-fn node(number: usize, pool: &str, image: &Value) -> Value {
-    let mut labels = json!({
-        format!("node-role.kubernetes.io/{pool}"): "",
-        "topology.kubernetes.io/zone": (number % 3).to_string(),
-    });
-    for label in 0..12 {
-        labels[format!("example.com/label-{label}")] = json!("a-value-of-usual-length");
-    }
-    let images: Vec<Value> = (0..30).map(container_image).collect();
-
-    json!({
-        "metadata": {
-            "name": format!("node-{number}"),
-            "labels": labels,
-            "annotations": {format!("{MCO}/currentImage"): image, format!("{MCO}/state"): "Done"},
-        },
-        "status": {"conditions": [{"type": "Ready", "status": "True"}], "images": images},
-    })
-}
-
-/// An entry of a Node's `status.images`.
-fn container_image(index: usize) -> Value {
-    let repository = format!("registry.example.com/team/app-{index}");
-    json!({
-        "names": [format!("{repository}@sha256:{index:064}"), format!("{repository}:v1.2.3")],
-        "sizeBytes": 100_000_000,
-    })
-}
-
-/// Starts threads that answer every change of a Node, until the API server ends the watch.
-fn imitate_daemons(api: &Api) -> Result<()> {
-    let events = api.watch(&api::path("nodes", ""))?;
-    let (sender, receiver) = mpsc::channel::<Value>();
-    thread::spawn(move || {
-        for mut event in events {
-            if sender.send(event["object"].take()).is_err() {
-                return;
-            }
-        }
+    let spec = json!({
+        "nodeSelector": {},
+        "values": Value::from_iter((0..fleet.nodes).map(value)),
+        "templates": [{"path": "/etc/address", "text": "{{ node.name }} {{ values.address }}\n"}],
     });
 
-    let receiver = Arc::new(Mutex::new(receiver));
-    for _ in 0..WRITERS {
-        let api = api.clone();
-        let receiver = Arc::clone(&receiver);
-        thread::spawn(move || {
-            // The lock ends with each call, so that the writers answer side by side.
-            let next_node = || lock(&receiver).recv();
-            while let Ok(node) = next_node() {
-                let _ = answer(&api, &node);
-            }
-        });
-    }
-    Ok(())
+    let create = || {
+        fleet
+            .lab
+            .api
+            .create("nodeconfigs", &node_config("net", spec))
+    };
+    with_growth(fleet, "a variant for each", 2, || create().map(drop))
 }
 
-/// Makes whichever is due of the two writes that a real daemon makes for a live change.
-fn answer(api: &Api, node: &Value) -> Result<()> {
-    let asked = annotation(node, "laminate.dev/stageImage");
-    let staged = annotation(node, "laminate.dev/stagedImage");
-    let desired = annotation(node, "mco/desiredImage");
-    let current = annotation(node, "mco/currentImage");
-    let order = annotation(node, "laminate.dev/order");
-    let order: Value = serde_json::from_str(&order).unwrap_or_default();
-    if asked == current || asked.is_empty() {
-        return Ok(());
-    }
+fn edit_pools_beneath_variants(fleet: &Fleet) -> Result<()> {
+    let what = "an edit of each pool beneath the variants";
 
-    let annotations = if asked != staged {
-        let prepared = json!({
-            "goal": asked,
-            "disruption": "Live",
-            "reason": "",
-            "settings": order["settings"],
-        });
-        let report = json!({"version": 1, "atRestFor": asked, "prepared": prepared});
-        json!({"laminate.dev/stagedImage": asked, "laminate.dev/report": report.to_string()})
-    } else if asked == desired {
-        let report = json!({"version": 1, "atRestFor": asked});
-        json!({format!("{MCO}/currentImage"): asked, "laminate.dev/report": report.to_string()})
-    } else {
-        return Ok(());
+    with_growth(fleet, what, 3, || fleet.edit_every_pool("second")).map(drop)
+}
+
+/// Also prints what the registry is sent, and how its blobs grow before its own garbage collection.
+fn with_growth(
+    fleet: &Fleet,
+    what: &str,
+    revision: u64,
+    edit: impl FnOnce() -> Result<()>,
+) -> Result<Cost> {
+    let registry = &fleet.lab.registry;
+    let stored = || -> Result<u64> {
+        let mut find = crate::tools::command("find");
+        find.arg(registry.storage());
+
+        let sizes = find.args(["-name", "data", "-printf", "%s\n"]).run()?;
+        Ok(sizes
+            .lines()
+            .filter_map(|size| size.parse::<u64>().ok())
+            .sum())
+    };
+    let uploads = || {
+        let requests = registry.requests().into_iter();
+        let uploads = requests.filter(|request| request.path.contains("per-node/blobs/uploads/"));
+        uploads.filter(|request| request.method == "PUT").count()
     };
 
-    let patch = json!({"metadata": {"annotations": annotations}});
-    api.patch("nodes", objects::name(node), &patch)?;
+    let before = (stored()?, uploads());
+    let cost = fleet.measure(what, revision, edit)?;
+
+    let nodes = fleet.nodes as f64;
+    println!(
+        "    per node: {:.2} blobs uploaded, and the registry grows by {:.0} bytes",
+        (uploads() - before.1) as f64 / nodes,
+        stored()?.saturating_sub(before.0) as f64 / nodes
+    );
+    Ok(cost)
+}
+
+/// Beside an edit of that node's pool, as the first node is told of each.
+fn edit_one_value(fleet: &Fleet) -> Result<()> {
+    let lab = &fleet.lab;
+    let at_once = json!({"spec": {"settle": "0s"}});
+    lab.api.patch("layeredpools", &pool_name(0), &at_once)?;
+    lab.settle(&pool_name(0))?;
+
+    let calls_before = lab.plane.calls()?.len();
+    let of_value = Samples::of(9, |run| {
+        let patch = json!({"spec": {"values": {"node-0": {"address": format!("fd01::{run}")}}}});
+        fleet.time_until_told(|| lab.api.patch("nodeconfigs", "net", &patch).map(drop))
+    })?;
+
+    let mut writes = lab.plane.calls()?.split_off(calls_before);
+    writes.retain(|call| call.is_write() && call.resource == "nodes");
+    let written: BTreeSet<String> = writes.into_iter().map(|call| call.name).collect();
+    ensure!(written.iter().eq(["node-0"]), "it wrote to {written:?}");
+
+    let of_pool = Samples::of(3, |run| {
+        fleet.time_until_told(|| fleet::edit_pool(&lab.api, 0, &run.to_string()))
+    })?;
+
+    row(
+        "One node's value → that Node alone is told",
+        &of_value,
+        "an edit of its pool",
+        &of_pool,
+    );
     Ok(())
-}
-
-/// Totals that only grow, to be read before and after a rollout.
-struct Counters {
-    /// The controller's, in user and kernel mode.
-    cpu_seconds: f64,
-    /// To the API server, by anyone.
-    writes: f64,
-}
-
-impl Counters {
-    fn read(api: &Api, controller_pid: u32) -> Result<Self> {
-        let stat = std::fs::read_to_string(format!("/proc/{controller_pid}/stat"))?;
-        let utime_and_stime = stat.split(' ').skip(13).take(2);
-        let ticks: f64 = utime_and_stime
-            .filter_map(|field| field.parse::<f64>().ok())
-            .sum();
-
-        // Every write raises etcd's revision, which a fresh write reveals.
-        let probe = json!({"metadata": {"generateName": "probe-"}});
-        let created = api.create("configmaps", &probe)?;
-        let revision = created["metadata"]["resourceVersion"].as_str();
-
-        Ok(Self {
-            cpu_seconds: ticks / TICKS_PER_SECOND,
-            writes: revision.unwrap_or_default().parse()?,
-        })
-    }
 }

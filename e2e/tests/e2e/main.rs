@@ -22,6 +22,7 @@ mod mco;
 mod networks;
 mod packages;
 mod packagings;
+mod per_node;
 mod previews;
 mod registries;
 mod rollouts;

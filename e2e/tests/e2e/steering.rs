@@ -80,9 +80,7 @@ fn gates_checks_and_holds_steer_a_pool() -> Result<()> {
 }
 
 fn set_secret(lab: &Lab, entries: Value) -> Result<()> {
-    let metadata = json!({"name": "prometheus"});
-    let secret =
-        json!({"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "stringData": entries});
+    let secret = objects::secret("prometheus", entries);
 
     lab.api.apply("secrets", &secret).map(drop)
 }

@@ -895,6 +895,9 @@ spec:
                   A fingerprint of the inputs that this status reflects, so that a client can tell it is
                   current.
                 type: string
+              observedNodeConfigs:
+                description: The same for the cluster's NodeConfigs.
+                type: string
               revision:
                 description: The revision that the pool is on or is moving to.
                 format: uint64
@@ -1031,6 +1034,36 @@ spec:
                 - null
                 nullable: true
                 type: string
+              nodeContent:
+                description: What single nodes get on top of the image.
+                nullable: true
+                properties:
+                  cause:
+                    description: What had changed when they were stored, in a few words.
+                    type: string
+                  id:
+                    description: Changes when they do. Keyed, so it says nothing of them.
+                    type: string
+                  sources:
+                    description: Those that may be for more than one node.
+                    items:
+                      properties:
+                        fingerprint:
+                          description: >-
+                            Changes when the MachineConfig's spec does. Keyed, so it says nothing of the
+                            contents.
+                          type: string
+                        name:
+                          type: string
+                      required:
+                      - fingerprint
+                      - name
+                      type: object
+                    type: array
+                required:
+                - cause
+                - id
+                type: object
               packages:
                 description: The packages that were asked for.
                 items:
@@ -1231,6 +1264,165 @@ spec:
     storage: true
     subresources:
       status: {}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  labels:
+    app.kubernetes.io/managed-by: laminate
+    app.kubernetes.io/name: laminate
+  name: nodeconfigs.laminate.dev
+spec:
+  group: laminate.dev
+  names:
+    categories:
+    - laminate
+    kind: NodeConfig
+    plural: nodeconfigs
+    shortNames:
+    - nc
+    singular: nodeconfig
+  scope: Cluster
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .spec.nodeNames
+      name: Nodes
+      type: string
+    - jsonPath: .spec.nodeSelector.matchLabels
+      name: Selector
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: Content for single nodes, on top of their pool's.
+        properties:
+          spec:
+            description: |-
+              Files, kernel arguments and secrets for some nodes of layered pools. It needs `nodeNames`,
+              `nodeSelector` or both, and a node must match all that it has.
+            properties:
+              config:
+                description: An Ignition config, as in a MachineConfig.
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
+              kernelArguments:
+                description: These follow the pool's own.
+                items:
+                  type: string
+                type: array
+              nodeNames:
+                description: The nodes that it is for. Secret content in `config` or `templates` needs these.
+                items:
+                  type: string
+                type: array
+              nodeSelector:
+                description: The labels of the nodes that it is for.
+                nullable: true
+                properties:
+                  matchExpressions:
+                    description: >-
+                      matchExpressions is a list of label selector requirements. The requirements are
+                      ANDed.
+                    items:
+                      description: >-
+                        A label selector requirement is a selector that contains values, a key, and an
+                        operator that relates the key and values.
+                      properties:
+                        key:
+                          description: key is the label key that the selector applies to.
+                          type: string
+                        operator:
+                          description: >-
+                            operator represents a key's relationship to a set of values. Valid operators
+                            are In, NotIn, Exists and DoesNotExist.
+                          type: string
+                        values:
+                          description: >-
+                            values is an array of string values. If the operator is In or NotIn, the values
+                            array must be non-empty. If the operator is Exists or DoesNotExist, the values
+                            array must be empty. This array is replaced during a strategic merge patch.
+                          items:
+                            type: string
+                          type: array
+                      required:
+                      - key
+                      - operator
+                      type: object
+                    type: array
+                  matchLabels:
+                    additionalProperties:
+                      type: string
+                    description: >-
+                      matchLabels is a map of {key,value} pairs. A single {key,value} in the
+                      matchLabels map is equivalent to an element of matchExpressions, whose key field is
+                      "key", the operator is "In", and the values array contains only "value". The
+                      requirements are ANDed.
+                    type: object
+                type: object
+              secrets:
+                description: Files that stay out of the image, and that only their own node can read.
+                items:
+                  properties:
+                    mode:
+                      description: The default is 0600.
+                      format: uint32
+                      minimum: 0.0
+                      nullable: true
+                      type: integer
+                    path:
+                      description: Where the file goes on the node, beneath /etc or /var.
+                      type: string
+                    secret:
+                      description: A Secret in laminate's namespace. Each node gets the entry that has its name.
+                      type: string
+                  required:
+                  - path
+                  - secret
+                  type: object
+                type: array
+              templates:
+                description: Files whose text is worked out for each node.
+                items:
+                  properties:
+                    mode:
+                      description: The default is 0644.
+                      format: uint32
+                      minimum: 0.0
+                      nullable: true
+                      type: integer
+                    path:
+                      description: Where the file goes on the node.
+                      type: string
+                    text:
+                      description: >-
+                        Jinja, which sees `node.name`, `node.labels` and `values`. An undefined name is
+                        an error.
+                      type: string
+                  required:
+                  - path
+                  - text
+                  type: object
+                type: array
+              values:
+                additionalProperties:
+                  additionalProperties:
+                    type: string
+                  type: object
+                description: "By the name of a node: the text that its templates see as `values`."
+                type: object
+            type: object
+            x-kubernetes-validations:
+            - message: it is for no node; give it nodeNames or nodeSelector
+              rule: has(self.nodeSelector) || (has(self.nodeNames) && size(self.nodeNames) > 0)
+        required:
+        - spec
+        title: NodeConfig
+        type: object
+    served: true
+    storage: true
 ---
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
@@ -1479,6 +1671,13 @@ rules:
   - create
   - patch
   - delete
+- apiGroups:
+  - laminate.dev
+  resources:
+  - nodeconfigs
+  verbs:
+  - list
+  - watch
 - apiGroups:
   - laminate.dev
   resources:

@@ -18,6 +18,11 @@ spec:
       kind: PoolRevision
       name: poolrevisions.laminate.dev
       version: v1alpha1
+    - description: Content for single nodes, on top of their pool's.
+      displayName: NodeConfig
+      kind: NodeConfig
+      name: nodeconfigs.laminate.dev
+      version: v1alpha1
     - description: OpenShift's ImageStream, for clusters without it.
       displayName: ImageStream
       kind: ImageStream
@@ -107,6 +112,13 @@ spec:
           - create
           - patch
           - delete
+        - apiGroups:
+          - laminate.dev
+          resources:
+          - nodeconfigs
+          verbs:
+          - list
+          - watch
         - apiGroups:
           - laminate.dev
           resources:

@@ -887,6 +887,9 @@ spec:
                   A fingerprint of the inputs that this status reflects, so that a client can tell it is
                   current.
                 type: string
+              observedNodeConfigs:
+                description: The same for the cluster's NodeConfigs.
+                type: string
               revision:
                 description: The revision that the pool is on or is moving to.
                 format: uint64

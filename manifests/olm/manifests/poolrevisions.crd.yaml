@@ -101,6 +101,36 @@ spec:
                 - null
                 nullable: true
                 type: string
+              nodeContent:
+                description: What single nodes get on top of the image.
+                nullable: true
+                properties:
+                  cause:
+                    description: What had changed when they were stored, in a few words.
+                    type: string
+                  id:
+                    description: Changes when they do. Keyed, so it says nothing of them.
+                    type: string
+                  sources:
+                    description: Those that may be for more than one node.
+                    items:
+                      properties:
+                        fingerprint:
+                          description: >-
+                            Changes when the MachineConfig's spec does. Keyed, so it says nothing of the
+                            contents.
+                          type: string
+                        name:
+                          type: string
+                      required:
+                      - fingerprint
+                      - name
+                      type: object
+                    type: array
+                required:
+                - cause
+                - id
+                type: object
               packages:
                 description: The packages that were asked for.
                 items:

@@ -53,7 +53,7 @@ impl Appender {
         to.pinned(&image.manifest.blob.digest)
     }
 
-    pub(super) async fn load(&self, from: &Name, path: &str) -> Result<Bytes> {
+    pub(in crate::build) async fn load(&self, from: &Name, path: &str) -> Result<Bytes> {
         let mut layers = self.registry.manifest(from).await?.layers()?;
         let layer = layers
             .pop()

@@ -10,6 +10,7 @@ pub mod inventory;
 mod layers;
 pub mod lower;
 mod manifests;
+pub mod variant;
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};

@@ -5,6 +5,7 @@
 //! the daemon calls compare those. What only a cluster or the base could tell is said in a note.
 
 mod assumed_base;
+mod nodes;
 mod packages;
 mod side;
 
@@ -17,8 +18,10 @@ use self::assumed_base::AssumedBase;
 use self::side::{Reader, Side};
 use super::diff::Changes;
 use super::input::{self, ReadArgs};
+use super::node_groups::{self, NodeGroups};
 use super::pools::ImageArgs;
 use super::preview::{BUILD_REBOOTS, NodeCounts, Preview};
+use super::preview_nodes::NodesPreview;
 use crate::api::image_name::Name;
 use crate::api::layered_pool::LayeredPoolSpec;
 use crate::api::{names, some_of};
@@ -62,6 +65,7 @@ pub struct Comparison<'a> {
     pub after: &'a [PathBuf],
     pub read: &'a ReadArgs,
     pub base: Option<&'a str>,
+    pub node: Option<&'a str>,
     pub images: &'a ImageArgs,
 }
 
@@ -79,21 +83,48 @@ struct Images {
 impl Comparison<'_> {
     pub async fn preview(&self) -> Result<Preview> {
         let mut notes = vec![NO_CLUSTER.to_owned()];
-        let [old, new] = self.sides(&mut notes).await?;
+        let key = ClusterKey::generate()?;
+        let naming_key = key.naming_key();
+
+        let [mut old, mut new] = self.sides(key, &mut notes).await?;
+        nodes::share_nodes(&mut old, &mut new);
+        if let Some(node) = self.node {
+            nodes::narrow(&mut old, self.pool, node, &naming_key)?;
+            nodes::narrow(&mut new, self.pool, node, &naming_key)?;
+        }
+
         let rules = Rules::new(&new.spec.disruption)
             .with_context(|| format!("LayeredPool {}", self.pool))?;
 
         let mut images = self.images(&old, &new).await?;
-        hide_secrets(&mut images.diff, [&old, &new])?;
 
         let (is_lower_changed, build) = change_beneath(&old, &new);
-        let verdict = if build.is_some() {
-            Verdict::reboot(BUILD_REBOOTS)
-        } else if is_lower_changed {
-            Verdict::reboot("the base or its packages change")
-        } else {
-            disruption::between(&images.old, &images.new, &rules)
+        let judge = |from: &Snapshot, to: &Snapshot| {
+            if build.is_some() {
+                Verdict::reboot(BUILD_REBOOTS)
+            } else if is_lower_changed {
+                Verdict::reboot("the base or its packages change")
+            } else {
+                disruption::between(from, to, &rules)
+            }
         };
+        let verdict = judge(&images.old, &images.new);
+
+        let own = match self.node {
+            Some(_) => NodesPreview::default(),
+            None => nodes::preview(&old, &new, &naming_key, judge)?,
+        };
+        let has_new_image = is_lower_changed || old.prepared.name != new.prepared.name;
+        let has_new_content = self.node.is_none() && old.own.content != new.own.content;
+        let changed = has_new_image || has_new_content || own.first.is_some();
+
+        if let Some((node, diff)) = own.first.filter(|_| !has_new_image) {
+            notes.push(node_groups::note_on_shown(&node));
+            images.diff = diff;
+        }
+        hide_secrets(&mut images.diff, [&old, &new])?;
+        images.warnings.extend(own.warnings);
+        notes.extend(new.own.unchecked());
 
         if images.assumption.is_none() && !new.has_build() {
             let unknown = disruption::unknown_units(&verdict.steps, &images.new);
@@ -112,9 +143,9 @@ impl Comparison<'_> {
         changes.base = Pair::if_different(digest_of(&old), digest_of(&new));
         changes.packages = Pair::if_different(old.stages.packages, new.stages.packages);
 
-        Ok(Preview {
+        let mut preview = Preview {
             pool: self.pool.to_owned(),
-            changed: is_lower_changed || old.prepared.name != new.prepared.name,
+            changed,
             take_over: false,
             build,
             image: None,
@@ -122,6 +153,7 @@ impl Comparison<'_> {
             reason: verdict.reason,
             actions: verdict.steps.iter().map(ToString::to_string).collect(),
             nodes: NodeCounts::default(),
+            node_groups: NodeGroups::default(),
             notes,
             warnings: [
                 new.given.warnings,
@@ -131,10 +163,12 @@ impl Comparison<'_> {
             ]
             .concat(),
             changes,
-        })
+        };
+        preview.add_groups(own.groups);
+        Ok(preview)
     }
 
-    async fn sides(&self, notes: &mut Vec<String>) -> Result<[Side; 2]> {
+    async fn sides(&self, key: ClusterKey, notes: &mut Vec<String>) -> Result<[Side; 2]> {
         let pool = self.pool;
         let new_dir = self.read.files_dir.as_deref();
         let old_dir = self.before_files_dir();
@@ -148,7 +182,7 @@ impl Comparison<'_> {
         let reader = Reader {
             pool,
             renderer: Renderer::new(self.before.allow_remote.clone()),
-            key: ClusterKey::generate()?,
+            key,
         };
         let old = reader.side(old, &LayeredPoolSpec::default()).await?;
         // The controller puts a deleted LayeredPool back.

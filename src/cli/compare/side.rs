@@ -11,6 +11,7 @@ use crate::api::pool::{MachineConfigPool, PoolSpec};
 use crate::api::settings::Settings;
 use crate::api::{sha256_hex, stream};
 use crate::build::render::{Prepared, Renderer};
+use crate::cli::node_files::NodeFiles;
 use crate::cli::offline;
 use crate::cluster::sealing::ClusterKey;
 use crate::config::files::Objects;
@@ -25,6 +26,7 @@ pub struct Side {
     pub spec: LayeredPoolSpec,
     pub prepared: Prepared,
     pub stages: Stages,
+    pub own: NodeFiles,
 }
 
 /// What is the same for both sides.
@@ -78,6 +80,7 @@ impl Reader<'_> {
         let stages = stages::list(&facts, None, &Settings::default(), Platform::Crd)?;
 
         Ok(Side {
+            own: NodeFiles::read(&given, name, &spec.secret_paths)?,
             given,
             unselected: unselected.collect(),
             spec,

@@ -27,6 +27,8 @@ pub struct Facts<'a> {
     pub configs: &'a [MachineConfig],
     /// The fingerprint of the pool's BuildConfigs, streams and Builds.
     pub build_inputs: String,
+    /// That of all NodeConfigs, or `None` for a user who cannot read them.
+    pub node_configs: Option<String>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -179,8 +181,11 @@ fn is_current(
     }
 
     let configs = inputs::of_configs(pool, facts.configs);
+    let node_configs = facts.node_configs.as_ref();
+
     status.observed_inputs == inputs::fingerprint(pool, layered, &configs)
         && status.observed_build_inputs == facts.build_inputs
+        && node_configs.is_none_or(|now| *now == status.observed_node_configs)
 }
 
 /// A line for each node that is changing, then one for the pool. None while nothing is under way.

@@ -25,6 +25,7 @@ struct Objects {
     layered: Value,
     config: Value,
     build_inputs: &'static str,
+    node_configs: Option<&'static str>,
 }
 
 type Change = fn(&mut Objects);
@@ -62,6 +63,7 @@ impl Objects {
             layered,
             config,
             build_inputs: "builds",
+            node_configs: Some(""),
         }
     }
 
@@ -77,6 +79,7 @@ impl Objects {
             layered: parse(&objects.layered),
             configs: &[parse(&objects.config)],
             build_inputs: objects.build_inputs.to_owned(),
+            node_configs: objects.node_configs.map(str::to_owned),
         })
     }
 
@@ -129,6 +132,10 @@ fn settings_edited(objects: &mut Objects) {
 
 fn build_started(objects: &mut Objects) {
     objects.build_inputs = "other";
+}
+
+fn node_config_edited(objects: &mut Objects) {
+    objects.node_configs = Some("other");
 }
 
 fn just_enabled(objects: &mut Objects) {
@@ -197,12 +204,13 @@ fn a_pool_rests_when_its_status_is_current_or_it_is_not_managed() {
 fn a_pool_waits_while_it_moves_or_its_status_is_behind() {
     let behind = &["worker: waiting for the controller"];
     let moving = &["worker/a: draining", "worker: 1 of 2"];
-    let cases: [(&[Change], &[&str]); 14] = [
+    let cases: [(&[Change], &[&str]); 15] = [
         (&[no_settings], behind),
         (&[no_status], behind),
         (&[config_edited], behind),
         (&[settings_edited], behind),
         (&[build_started], behind),
+        (&[node_config_edited], behind),
         (&[just_enabled], behind),
         (&[node_failed, config_edited], behind),
         (&[rolling_out], moving),

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use futures::StreamExt;
-use kube::api::PartialObjectMeta;
+use kube::api::{ListParams, PartialObjectMeta};
 use kube::core::DeserializeGuard;
 use kube::runtime::reflector::store::Writer;
 use kube::runtime::reflector::{ObjectRef, Store};
@@ -24,10 +24,12 @@ use tokio::task::JoinSet;
 use super::decision::Facts;
 use crate::api::layered_pool::LayeredPool;
 use crate::api::machine_config::{self, MachineConfig};
+use crate::api::node_config::NodeConfig;
 use crate::api::pool::MachineConfigPool;
 use crate::build::catalog::{Catalog, Kinds};
 use crate::cluster::backoff::Backoff;
 use crate::cluster::{Cluster, WATCH_SECONDS, is_outage, refusal};
+use crate::plan::inputs;
 
 const FIRST_RETRY: Duration = Duration::from_millis(100);
 const LONGEST_RETRY: Duration = Duration::from_secs(1);
@@ -55,6 +57,7 @@ pub struct Watches {
     pools: Store<DeserializeGuard<MachineConfigPool>>,
     layered: Store<DeserializeGuard<LayeredPool>>,
     configs: Store<PartialObjectMeta<MachineConfig>>,
+    node_configs: Option<Store<PartialObjectMeta<NodeConfig>>>,
     catalog: Catalog,
     tasks: Tasks,
 }
@@ -77,6 +80,9 @@ impl Watches {
         let resource = machine_config::resource();
         let configs = tasks.watch(Api::all_with(cluster.client.clone(), &resource), resource);
 
+        let can_read = can_read_node_configs(cluster).await?;
+        let node_configs = can_read.then(|| tasks.watch(cluster.all(), ()));
+
         let sender = tasks.sender.clone();
         let wake = Arc::new(move |_pool: &str| {
             let _ = sender.send(Message::Changed);
@@ -87,6 +93,7 @@ impl Watches {
             pools,
             layered,
             configs,
+            node_configs,
             catalog,
             tasks,
         })
@@ -116,12 +123,17 @@ impl Watches {
     }
 
     pub fn facts<'a>(&self, name: &'a str, configs: &'a [MachineConfig]) -> Facts<'a> {
+        let node_configs = self.node_configs.as_ref().map(|store| {
+            inputs::of_node_configs(store.state().iter().map(|config| &config.metadata))
+        });
+
         Facts {
             name,
             pool: self.pools.get(&ObjectRef::new(name)),
             layered: self.layered.get(&ObjectRef::new(name)),
             configs,
             build_inputs: self.catalog.fingerprint(name),
+            node_configs,
         }
     }
 }
@@ -185,6 +197,17 @@ impl Tasks {
                 return Ok(Event::Outage);
             }
         }
+    }
+}
+
+/// A cluster or a role from an earlier release has none.
+async fn can_read_node_configs(cluster: &Cluster) -> Result<bool> {
+    let api: Api<NodeConfig> = cluster.all();
+
+    match api.list_metadata(&ListParams::default().limit(1)).await {
+        Ok(_) => Ok(true),
+        Err(error) if matches!(refusal(&error), Some(403 | 404)) => Ok(false),
+        Err(error) => Err(error.into()),
     }
 }
 

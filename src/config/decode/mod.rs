@@ -15,7 +15,7 @@ use std::collections::BTreeSet;
 
 pub use self::contents::source;
 pub use self::machine::Machine;
-pub use self::mode::mode;
+pub use self::mode::{mode, mode_problem};
 pub use self::storage::{File, Link, Node, NodeKind};
 pub use self::systemd::Unit;
 pub use self::users::User;
@@ -49,13 +49,18 @@ impl Spec {
 }
 
 pub fn spec(input: &Input, budget: &mut Budget) -> Result<Spec, Errors> {
+    titled_spec(input, input.title(), budget)
+}
+
+/// The same, under another name in messages.
+pub fn titled_spec(input: &Input, title: Title, budget: &mut Budget) -> Result<Spec, Errors> {
     let mut spec = Spec {
         name: input.name.clone(),
-        title: input.title(),
+        title: title.clone(),
         ..Spec::default()
     };
 
-    let findings = Findings::new(input.title());
+    let findings = Findings::new(title);
     for field in &input.strays {
         let problem = "a MachineConfig has no such field, so it is ignored";
         findings.warn(&Place::top_level(field), problem);

@@ -32,6 +32,11 @@ pub fn mode(fields: &mut Fields<'_>, field: &'static str, version: Version) -> O
     Some(mode)
 }
 
+/// For a mode that is given outside any Ignition config.
+pub fn mode_problem(mode: u32) -> Option<String> {
+    problem(mode, Version::V3_6)
+}
+
 fn problem(mode: u32, version: Version) -> Option<String> {
     // Such as 644 and 755, which as decimal numbers set the sticky bit.
     let lacks_leading_zero = (512..=777).contains(&mode);

@@ -10,8 +10,9 @@ const MCO_GROUP: &str = "machineconfiguration.openshift.io";
 const OWN_GROUP: &str = "laminate.dev";
 
 /// The kinds that commands read from files, besides MachineConfig.
-const READ: [&str; 4] = [
+const READ: [&str; 5] = [
     "MachineConfigPool",
+    "NodeConfig",
     "LayeredPool",
     "BuildConfig",
     "ConfigMap",

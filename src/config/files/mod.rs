@@ -221,9 +221,7 @@ impl Found {
     }
 
     fn add_other(&mut self, other: Other) {
-        if documents::kind(&other.object) == "LayeredPool" {
-            self.warnings.extend(other.layered_pool_warnings());
-        }
+        self.warnings.extend(other.spec_warnings());
 
         self.others.push(other);
     }

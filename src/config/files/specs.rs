@@ -1,4 +1,4 @@
-//! Reads the spec of an object in a file into its type, and checks a LayeredPool's as the API
+//! Reads the spec of an object in a file into its type, and checks laminate's own as the API
 //! server would. With no cluster, nothing else would find a misspelt `secretPaths`.
 
 use std::sync::LazyLock;
@@ -11,7 +11,8 @@ use serde_path_to_error::Segment;
 
 use super::{Other, title};
 use crate::api::layered_pool::{LayeredPool, LayeredPoolSpec};
-use crate::config::documents::pointer_to;
+use crate::api::node_config::{self, NodeConfig, NodeConfigSpec};
+use crate::config::documents::{self, pointer_to};
 
 impl Other {
     /// Null is absence, as for `kubectl apply`.
@@ -32,14 +33,26 @@ impl Other {
         })
     }
 
-    /// For an object of the kind LayeredPool.
-    pub(super) fn layered_pool_warnings(&self) -> Vec<String> {
-        static CRD: LazyLock<Value> = LazyLock::new(|| json!(LayeredPool::crd()));
-        let schema = &CRD["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]["spec"];
+    /// For the kinds that laminate itself defines.
+    pub(super) fn spec_warnings(&self) -> Vec<String> {
+        static OF_POOL: LazyLock<Value> = LazyLock::new(|| json!(LayeredPool::crd()));
+        static OF_NODES: LazyLock<Value> = LazyLock::new(|| json!(NodeConfig::crd()));
+
+        match documents::kind(&self.object) {
+            "LayeredPool" => self.warnings_by::<LayeredPoolSpec>(&OF_POOL),
+            node_config::KIND if self.object["apiVersion"] == node_config::API_VERSION => {
+                self.warnings_by::<NodeConfigSpec>(&OF_NODES)
+            }
+            _ => Vec::new(),
+        }
+    }
+
+    fn warnings_by<T: DeserializeOwned>(&self, crd: &Value) -> Vec<String> {
+        let schema = &crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]["spec"];
 
         let mut warnings = Vec::new();
         self.find_unknown_fields(&self.object["spec"], schema, &[], &mut warnings);
-        if let Err(error) = self.spec::<LayeredPoolSpec>() {
+        if let Err(error) = self.spec::<T>() {
             warnings.push(error.to_string());
         }
 

@@ -68,6 +68,14 @@ impl CommandLine {
     }
 }
 
+/// As [`CommandLine::check_length`], for arguments that are merged already.
+pub fn check_command_line(title: &Title, arguments: &[String]) -> Result<Option<String>> {
+    let mut line = CommandLine::default();
+    line.add(title, arguments);
+
+    line.check_length()
+}
+
 /// With a space between each two.
 fn length(arguments: &[String]) -> usize {
     arguments.join(" ").len()

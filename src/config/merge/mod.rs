@@ -15,6 +15,7 @@ use std::mem::take;
 use anyhow::{Result, bail, ensure};
 
 use self::command_line::CommandLine;
+pub use self::command_line::check_command_line;
 use self::suppliers::Suppliers;
 use super::budget::{Budget, MAX_PATHS};
 use super::decode::{Machine, Node, Spec, Unit, User};

@@ -43,6 +43,14 @@ impl Patterns {
         Ok(Self(globs))
     }
 
+    /// These paths too, each exactly as it is spelt.
+    pub fn and_paths(mut self, paths: impl Iterator<Item = String>) -> Self {
+        let exact = paths.flat_map(|path| Pattern::new(&Pattern::escape(&path)));
+
+        self.0.extend(exact);
+        self
+    }
+
     pub fn matches(&self, path: &str) -> bool {
         self.matches_as_spelt(path) || alias(path).is_some_and(|path| self.matches_as_spelt(&path))
     }

@@ -11,6 +11,7 @@ use k8s_openapi::api::core::v1::ConfigMap;
 use kube::api::DeleteParams;
 use kube::{Resource, ResourceExt};
 
+use super::variants::Sweeper;
 use crate::api::event::Event;
 use crate::api::layered_pool::LayeredPool;
 use crate::api::reference::ImageRef;
@@ -27,9 +28,15 @@ use crate::registry::{refusal, sbom, signing, unless_absent};
 #[derive(Default)]
 pub struct Collector {
     has_warned: bool,
+    sweeper: Sweeper,
 }
 
 impl Collector {
+    /// Whether the last call left garbage, so as not to keep an edit waiting.
+    pub fn has_more(&self) -> bool {
+        self.sweeper.has_more()
+    }
+
     /// `newest` may not be in the history yet.
     pub async fn collect(
         &mut self,
@@ -38,6 +45,10 @@ impl Collector {
         history: &History,
         newest: Option<&BuiltImage>,
     ) -> Result<()> {
+        let pool = layered.name_any();
+        let swept = self.sweeper.sweep(context, &pool, history).await;
+        self.tolerate_refusal(context, layered, swept)?;
+
         let spec = &layered.spec;
         let expired = |in_use: &BTreeSet<ImageRef>| {
             retention::expired(
@@ -54,7 +65,7 @@ impl Collector {
             return Ok(());
         }
 
-        let in_use = in_use(context, &layered.name_any());
+        let in_use = in_use(context, &pool);
         for revision in expired(&in_use) {
             self.remove(context, layered, revision, newest, &in_use)
                 .await?;
@@ -86,6 +97,11 @@ impl Collector {
             let deleted = delete_image(context, deletion).await;
             self.tolerate_refusal(context, layered, deleted)?;
             context.builder.forget();
+        }
+
+        if let Some(id) = removal.garbage.node_content {
+            let deleted = delete_content(context, &pool, id).await;
+            self.tolerate_refusal(context, layered, deleted)?;
         }
 
         delete_objects(context, &pool, &removal.garbage).await?;
@@ -120,7 +136,7 @@ impl Collector {
 }
 
 /// With its signatures and SBOM, and each architecture's image that no neighbour lists too.
-async fn delete_image(context: &Context, deletion: &Deletion) -> Result<()> {
+pub(super) async fn delete_image(context: &Context, deletion: &Deletion) -> Result<()> {
     let registry = context.registry();
     let image = &deletion.image;
 
@@ -139,6 +155,17 @@ async fn delete_image(context: &Context, deletion: &Deletion) -> Result<()> {
         for manifest in [part].iter().chain(&signature) {
             registry.delete(&manifest.into()).await?;
         }
+    }
+    Ok(())
+}
+
+async fn delete_content(context: &Context, pool: &str, id: &str) -> Result<()> {
+    let registry = context.registry();
+    let tag = context.builder.workspace.content_tag(pool, id)?;
+
+    if let Some(stored) = unless_absent(registry.resolve(&tag).await)? {
+        registry.delete(&(&stored).into()).await?;
+        context.builder.forget();
     }
     Ok(())
 }

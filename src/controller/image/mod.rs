@@ -1,7 +1,8 @@
 //! A pool's image task: it turns the pool's inputs into its newest image.
 //!
 //! ```text
-//! settle ─► render ─► build::builder ─► fallback ─► publish ─► sbom ─► restore ─► base_copy ─► collect
+//! settle ─► render ─► build::builder ─► fallback ─► publish ─► content ─► sbom
+//!        ─► restore ─► base_copy ─► collect ─► variants
 //! ```
 //!
 //! `plan::image_task` decides. The task writes no status: it sends an [`ImageState`] to the rollout
@@ -9,12 +10,14 @@
 
 mod base_copy;
 mod collect;
+mod content;
 mod fallback;
 mod publish;
 mod read_ahead;
 mod render;
 mod restore;
 mod sbom;
+mod variants;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -27,6 +30,7 @@ use tracing::Instrument;
 
 use self::base_copy::BaseCopy;
 use self::collect::Collector;
+use self::content::Gatherer;
 use self::fallback::Fallback;
 use self::publish::Publisher;
 use self::read_ahead::ReadAhead;
@@ -46,6 +50,7 @@ use crate::api::stream;
 use crate::api::wait::Wait;
 use crate::build::render::Prepared;
 use crate::cluster::backoff::Backoff;
+use crate::cluster::sealing::ClusterKey;
 use crate::plan::after::Earlier;
 use crate::plan::build::facts::ImageFacts;
 use crate::plan::build::recipe;
@@ -78,6 +83,7 @@ struct ImageTask {
     renders: Renders,
     fallback: Fallback,
     publisher: Publisher,
+    gatherer: Gatherer,
     sboms: Sboms,
     target_check: TargetCheck,
     base_copy: BaseCopy,
@@ -122,6 +128,7 @@ pub async fn run(context: Arc<Context>, name: String, sender: watch::Sender<Arc<
         renders: Renders::new(context.settings()),
         fallback: Fallback::default(),
         publisher: Publisher::default(),
+        gatherer: Gatherer::default(),
         sboms: Sboms::default(),
         target_check: TargetCheck::default(),
         base_copy: BaseCopy::default(),
@@ -179,6 +186,7 @@ impl ImageTask {
             .as_ref()
             .map_or_else(|| self.context.mode().updater, |inputs| inputs.mode.updater);
         self.read_configs(pool, inputs.as_ref());
+        self.read_node_configs();
 
         // A config that came after its path was declared secret must not meet the older settings.
         if self.has_changed(layered) {
@@ -206,7 +214,7 @@ impl ImageTask {
                 RESYNC
             }
             _ => {
-                self.state = ImageState::holding(inputs, self.state.configs.clone());
+                self.state = self.state.holding(inputs);
                 RESYNC
             }
         }
@@ -218,6 +226,16 @@ impl ImageTask {
             self.state.configs = inputs::of_configs(pool, &self.configs);
             self.state.observed = None;
             self.hashed = inputs.cloned();
+        }
+    }
+
+    fn read_node_configs(&mut self) {
+        let fingerprint = self.context.node_configs_fingerprint();
+
+        if self.state.node_configs != fingerprint {
+            self.state.node_configs = fingerprint;
+            self.state.observed = None;
+            self.backoff.reset();
         }
     }
 
@@ -271,6 +289,7 @@ impl ImageTask {
         match image_task::next_pass(retry, tended.ok()) {
             NextPass::AtOnce => Duration::ZERO,
             NextPass::AfterBackoff => self.backoff.fail(attempt),
+            NextPass::AsUsual if self.collector.has_more() => Duration::ZERO,
             NextPass::AsUsual => {
                 self.backoff.reset();
                 made.ok().flatten().unwrap_or(RESYNC)
@@ -286,6 +305,7 @@ impl ImageTask {
 
         self.edits.settle(&SettleFacts {
             configs: &self.state.configs,
+            node_configs: &self.state.node_configs,
             spec: &job.layered.spec,
             dockerfile: config.as_ref().map(|config| config.spec.dockerfile()),
             has_revision: job.history.target().is_some(),
@@ -374,10 +394,33 @@ impl ImageTask {
             .push(context, job.pool, job.history, job.mode, &prepared, &report)
             .await;
         if let Some((image, warnings)) = published.map_err(|error| classify(&error))? {
+            let (image, poll) = self.add_content(job, image, &key).await?;
+
+            report.poll = report.poll.into_iter().chain(poll).min();
             self.state.record_image(image, warnings, report.retriggered);
         }
 
         Ok((prepared, report))
+    }
+
+    /// Also returns when to look at the content's Secrets again.
+    async fn add_content(
+        &mut self,
+        job: &Job<'_>,
+        mut image: BuiltImage,
+        key: &ClusterKey,
+    ) -> Result<(BuiltImage, Option<Duration>), StepError> {
+        let node_configs = &self.state.node_configs;
+        let gathering = self
+            .gatherer
+            .gather(&self.context, job, &image, node_configs, key);
+        let gathered = gathering.await.map_err(|error| classify(&error))?;
+
+        image.node_content = gathered.content;
+        self.state.render_fault = gathered.fault;
+        self.state.warnings.extend(gathered.warning);
+
+        Ok((image, gathered.poll))
     }
 
     fn mco_base(&self, job: &Job<'_>) -> Result<Option<McoBase>, StepError> {

@@ -248,6 +248,7 @@ impl Parts<'_> {
         }
 
         let image = BuiltImage {
+            node_content: None,
             image: output.image,
             rendered_config: prepared.name.clone(),
             rendered_image: Some(rendered_image),

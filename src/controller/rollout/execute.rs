@@ -17,9 +17,8 @@ use crate::api::describe;
 use crate::api::event::Event;
 use crate::api::layered_pool::{LayeredPool, LayeredPoolSpec};
 use crate::api::reference::ImageRef;
-use crate::api::revision::{BuiltImage, PoolRevision};
+use crate::api::revision::PoolRevision;
 use crate::controller::context::Context;
-use crate::plan::diff::Snapshot;
 use crate::plan::handover::{self, OverrideEdit};
 use crate::plan::history::entry::{Entry, EntryFacts};
 use crate::plan::history::outcome::StatusEdit;
@@ -67,6 +66,8 @@ pub async fn step(
             memory.image_lookup = Some(look_for_image(context, facts, image).await);
             Ok(())
         }
+        PoolStep::LoadContent(revision) => memory.workshop.load(context, facts, revision).await,
+        PoolStep::MakeVariants(orders) => memory.workshop.make(context, facts, &orders).await,
         PoolStep::Ask(_, questions) => {
             let asked_at = Timestamp::now();
             let replies = context.prober.ask(&context.cluster, &questions).await;
@@ -109,7 +110,7 @@ pub fn announce(context: &Context, facts: &PoolFacts, event: &Event) {
 
 async fn add_revision(context: &Context, facts: &PoolFacts, entry: Entry) -> Result<()> {
     let target = facts.history().target().map(|target| &target.spec.product);
-    let images = tokio::try_join!(open(context, target), open(context, Some(&entry.product)));
+    let images = super::summary::images(context, &facts.name(), target, &entry.product).await;
 
     let revision = entry.into_revision(&EntryFacts {
         pool: facts.pool(),
@@ -130,13 +131,6 @@ async fn add_revision(context: &Context, facts: &PoolFacts, entry: Entry) -> Res
     context.metrics.revision_made(&spec.pool, spec.trigger);
 
     Ok(())
-}
-
-async fn open(context: &Context, image: Option<&BuiltImage>) -> Result<Snapshot> {
-    match image {
-        Some(image) => context.appender().snapshot(image).await,
-        None => Ok(Snapshot::default()),
-    }
 }
 
 async fn edit_override(context: &Context, pool: &str, edit: OverrideEdit) -> Result<()> {

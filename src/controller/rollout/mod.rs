@@ -9,6 +9,8 @@ mod jobs;
 mod nodes;
 mod observe;
 mod report;
+mod summary;
+mod variants;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -116,6 +118,7 @@ impl RolloutTask {
     async fn take_steps(&mut self) -> Option<(PoolFacts, Box<PoolPlan>)> {
         let mut tried = Vec::new();
         Arc::make_mut(&mut self.memory.answers).begin_pass(Timestamp::now());
+        self.memory.workshop.begin_pass(Timestamp::now());
 
         loop {
             let image = Arc::clone(&self.image.borrow());

@@ -17,6 +17,7 @@ use tracing::Instrument;
 use crate::api::describe;
 use crate::api::node::Report;
 use crate::cluster::backoff::Backoff;
+use crate::cluster::sealing;
 use crate::controller::context::Context;
 use crate::plan::membership;
 use crate::plan::mode::NodeUpdater;
@@ -40,7 +41,11 @@ pub async fn write_pool(context: &Context, facts: &PoolFacts, plan: &PoolPlan) -
     let key = context.key();
     let grant = |config_map: &str, report: &Report| key.as_ref()?.grant(config_map, report).ok();
 
-    write_all(context, &facts.nodes, planned, plan.orders(facts, &grant)).await
+    let orders = plan.orders(facts, &grant, &|secrets, variant, report| {
+        sealing::seal_own(secrets, variant, report).ok()
+    });
+
+    write_all(context, &facts.nodes, planned, orders).await
 }
 
 pub async fn tend_unmanaged(context: Arc<Context>) -> Result<()> {
@@ -82,9 +87,9 @@ async fn tend_once(context: &Context) -> Result<()> {
 
     let orders = Orders {
         template: None,
-        image: None,
-        last_good: None,
+        history: None,
         grant: &|_, _| None,
+        seal: &|_, _, _| None,
     };
 
     write_all(context, &nodes, &planned, orders).await

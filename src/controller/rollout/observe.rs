@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 
+use super::variants::Workshop;
 use crate::api::error::StepError;
 use crate::api::layered_pool::{LayeredPool, LayeredPoolSpec};
 use crate::api::turn::JobRecord;
@@ -28,6 +29,7 @@ pub struct Memory {
     last_number: u64,
     pub image_lookup: Option<ImageLookup>,
     pub answers: Arc<Answers>,
+    pub workshop: Workshop,
 }
 
 impl Memory {
@@ -59,6 +61,9 @@ impl Memory {
             last_number: self.last_number,
             image_lookup: self.image_lookup.clone(),
             answers: Arc::clone(&self.answers),
+            content: self
+                .workshop
+                .observe(context, name, &objects.history, &nodes),
             jobs: jobs(context, name),
             earlier: earlier::observe(context, &layered),
             mode: inputs.mode.clone(),

@@ -4,6 +4,7 @@
 //! `tmpfiles` writes the lines that fill `/var` at a first boot.
 
 mod members;
+pub mod own;
 mod parents;
 mod place;
 mod tmpfiles;

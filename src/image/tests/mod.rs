@@ -4,6 +4,7 @@ mod accounts;
 mod first_boot;
 mod layers;
 mod limits;
+mod own;
 mod scanning;
 mod units;
 

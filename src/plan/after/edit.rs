@@ -12,6 +12,7 @@ use crate::plan::history::History;
 enum Part<'a> {
     /// Its value is the MachineConfig's fingerprint.
     Config(&'a str),
+    NodeConfig(&'a str),
     Package(&'a str),
     /// The base, or an image built elsewhere.
     Base,
@@ -68,7 +69,7 @@ pub fn between<'a>(
         }
 
         let is_shared = match part {
-            Part::Config(_) | Part::Package(_) => {
+            Part::Config(_) | Part::NodeConfig(_) | Part::Package(_) => {
                 let do_pools_agree =
                     earliers_newest.contains_key(&part) == newest.contains_key(&part);
                 (do_pools_agree && has_had(part, None)) || has_only_failed(earlier, part, after)
@@ -153,6 +154,7 @@ impl Edit<'_> {
 
         match missing.map(|change| (change.part, change.after)) {
             Some((Part::Config(name), _)) => format!("the edit of MachineConfig {name}"),
+            Some((Part::NodeConfig(name), _)) => format!("the edit of NodeConfig {name}"),
             Some((Part::Package(name), _)) => format!("the change of the package {name}"),
             Some((Part::Base, digest)) => format!("the base {:.19}", digest.unwrap_or_default()),
             Some((Part::Build, _)) => "the same build".to_owned(),
@@ -170,6 +172,13 @@ fn parts(image: &BuiltImage) -> Parts<'_> {
 
     for source in &image.sources {
         parts.insert(Part::Config(&source.name), &source.fingerprint);
+    }
+    for source in image
+        .node_content
+        .iter()
+        .flat_map(|content| &content.sources)
+    {
+        parts.insert(Part::NodeConfig(&source.name), &source.fingerprint);
     }
     for package in &image.packages {
         parts.insert(Part::Package(package), "");

@@ -60,6 +60,16 @@ pub fn of_pool(
         }
     }
 
+    let per_node = stream::name(&pool_name, stream::PER_NODE);
+    let has_variants = previous.is_some_and(|previous| previous.node_content.is_some());
+    if has_variants && (facts.streams)(&per_node).is_none() {
+        actions.push(Action::CreateStream(new_stream(
+            facts,
+            &per_node,
+            Some(pool),
+        )));
+    }
+
     let is_in_spec = spec.dockerfile.is_some();
     for suffix in [CONTENT, CUSTOM] {
         let name = build::config_name(&pool_name, suffix);

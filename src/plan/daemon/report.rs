@@ -25,6 +25,7 @@ pub struct Findings {
     pub backend: String,
     pub public_key: String,
     pub grant_version: Option<u32>,
+    pub variant_version: Option<u32>,
     pub boot_fallback: Option<BootFallback>,
     pub prepared: Option<Prepared>,
     /// A failure that the daemon keeps trying to get past.
@@ -199,6 +200,7 @@ fn report(
         backend: findings.backend.clone(),
         public_key: findings.public_key.clone(),
         grant_version: findings.grant_version,
+        variant_version: findings.variant_version,
         boot_fallback: findings.boot_fallback,
         prepared: findings.prepared.clone(),
         drifted: findings

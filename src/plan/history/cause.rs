@@ -63,6 +63,11 @@ fn changed_inputs(old: &BuiltImage, new: &BuiltImage) -> Vec<(Trigger, String)> 
     if old.packages != new.packages {
         causes.push((Trigger::Build, "packages changed".to_owned()));
     }
+    if old.content_id() != new.content_id() {
+        let content = new.node_content.as_ref();
+        let words = content.map_or("NodeConfigs removed", |content| &content.cause);
+        causes.push((Trigger::Config, words.to_owned()));
+    }
 
     causes
 }

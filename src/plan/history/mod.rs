@@ -3,6 +3,8 @@
 //! A pool's PoolRevisions are a log. An entry is added for every new image, and for every move
 //! to an older one. The target is the last entry that is not held, so a restarted controller
 //! finds it without building anything.
+//!
+//! An image here is an [`Identity`]: the same image with other NodeConfigs counts as another.
 
 pub mod cause;
 pub mod entry;
@@ -21,7 +23,7 @@ use crate::api::fault::{Fault, FaultReason};
 use crate::api::layered_pool::LayeredPool;
 use crate::api::names;
 use crate::api::reference::ImageRef;
-use crate::api::revision::{BuiltImage, Outcome, PoolRevision, Trigger};
+use crate::api::revision::{BuiltImage, Identity, Outcome, PoolRevision, Trigger};
 use crate::api::rollout::OnFailure;
 
 /// One pool's revisions, oldest first.
@@ -148,7 +150,7 @@ impl History {
             .newest_first()
             .take_while(|revision| revision.number() >= built.number());
 
-        since.find(|revision| !revision.spec.held && revision.image() == built.image())
+        since.find(|revision| !revision.spec.held && revision.identity() == built.identity())
     }
 
     /// Where a rollback from `from` leads: the good revision before it with another image.
@@ -189,7 +191,7 @@ impl History {
     pub fn rollback_under_way(&self, pin: Option<u64>) -> Option<&PoolRevision> {
         let target = self.target()?;
         let pinned = pin.and_then(|pin| self.find(pin));
-        if pinned.is_some_and(|pinned| pinned.image() != target.image()) {
+        if pinned.is_some_and(|pinned| pinned.identity() != target.identity()) {
             return pinned;
         }
 
@@ -209,8 +211,8 @@ impl History {
 
     /// The held images that are newer than any that the pool has gone forward to, newest first.
     pub fn queued(&self) -> Vec<&PoolRevision> {
-        let target = self.target().map(PoolRevision::image);
-        if self.latest_built().map(PoolRevision::image) == target {
+        let target = self.target().map(PoolRevision::identity);
+        if self.latest_built().map(PoolRevision::identity) == target {
             return Vec::new();
         }
 
@@ -228,7 +230,7 @@ impl History {
 
         // An edit back to the target undoes all that was held before it.
         newer
-            .take_while(|held| Some(held.image()) != target)
+            .take_while(|held| Some(held.identity()) != target)
             .collect()
     }
 
@@ -241,7 +243,7 @@ impl History {
         match revision.spec.trigger {
             Trigger::AutomaticRollback => true,
             Trigger::Rollback => self
-                .with_image(revision.image())
+                .with_image(revision.identity())
                 .any(|other| is_good(other) && is_proven(other)),
             _ => false,
         }
@@ -249,9 +251,9 @@ impl History {
 
     /// The entry that the history lacks, if any. Add it and ask again.
     pub fn next(&self, newest: Option<Newest<'_>>, steering: Steering<'_>) -> Option<Entry> {
-        let latest_image = self.latest_built().map(PoolRevision::image);
+        let latest_image = self.latest_built().map(PoolRevision::identity);
         if let Some(newest) = newest
-            && latest_image != Some(&newest.product.image)
+            && latest_image != Some(newest.product.identity())
         {
             return Some(self.entry_for(newest, steering.pin.is_some()));
         }
@@ -296,14 +298,14 @@ impl History {
     pub fn rolled_back(&self, steering: Steering<'_>) -> Option<&PoolRevision> {
         let failed = self.barring_failure(steering)?;
 
-        (self.target()?.image() != failed.image()).then_some(failed)
+        (self.target()?.identity() != failed.identity()).then_some(failed)
     }
 
     /// Changes whenever nodes should try again an image that failed on them: on a resume, and
     /// when the pool is sent to an image that it had given up on.
     pub fn retry_token(&self, steering: Steering<'_>) -> Option<String> {
         let failed_before = |revision: &&PoolRevision| {
-            let mut failures = self.failures_of(revision.image());
+            let mut failures = self.failures_of(revision.identity());
             !revision.spec.held && failures.any(|number| number < revision.number())
         };
 
@@ -322,13 +324,13 @@ impl History {
             .find(|revision| revision.number() == number)
     }
 
-    fn with_image<'a>(&'a self, image: &ImageRef) -> impl Iterator<Item = &'a PoolRevision> {
+    fn with_image<'a>(&'a self, image: Identity<'_>) -> impl Iterator<Item = &'a PoolRevision> {
         self.newest_first()
-            .filter(move |revision| revision.image() == image)
+            .filter(move |revision| revision.identity() == image)
     }
 
     /// The numbers of the revisions in which this image failed.
-    fn failures_of(&self, image: &ImageRef) -> impl Iterator<Item = u64> {
+    fn failures_of(&self, image: Identity<'_>) -> impl Iterator<Item = u64> {
         let failed = self
             .with_image(image)
             .filter(|revision| revision.outcome() == Outcome::Failed);
@@ -344,11 +346,14 @@ impl History {
 
         earlier.find(|revision| {
             let has_failed_since = self
-                .failures_of(revision.image())
+                .failures_of(revision.identity())
                 .any(|failed| failed > revision.number());
             let suits = from.mode().is_none_or(|mode| revision.suits(mode));
 
-            revision.image() != from.image() && is_good(revision) && suits && !has_failed_since
+            revision.identity() != from.identity()
+                && is_good(revision)
+                && suits
+                && !has_failed_since
         })
     }
 
@@ -378,7 +383,7 @@ impl History {
     fn entry_for(&self, newest: Newest<'_>, held: bool) -> Entry {
         let previous = self.latest_built().map(|built| &built.spec.product);
         let (trigger, cause) = cause::of(previous, newest);
-        let first_with_image = self.with_image(&newest.product.image).last();
+        let first_with_image = self.with_image(newest.product.identity()).last();
 
         Entry {
             trigger,
@@ -398,7 +403,7 @@ impl History {
         steering: Steering<'_>,
     ) -> Option<Entry> {
         if let Some(target) = self.target()
-            && target.image() == revision.image()
+            && target.identity() == revision.identity()
             && !may_retry(target, steering)
         {
             return None;

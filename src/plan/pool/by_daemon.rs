@@ -8,13 +8,14 @@ use jiff::Timestamp;
 
 use super::facts::{PoolFacts, Purpose, StepKind};
 use super::step::{PoolPlan, PoolStep};
-use super::{Decision, edits, first, hold, steering};
+use super::{Decision, edits, first, hold, routes, steering};
 use crate::api::layered_pool::{IN_PROGRESS, READY};
 use crate::api::node::{Goal, Order, PROTOCOL_VERSION};
 use crate::api::reference::ImageRef;
 use crate::api::revision::{EarlierTrial, Outcome, PoolRevision};
 use crate::api::wait::Wait;
 use crate::api::{condition, names, time_between};
+use crate::plan::content::route::{self, Route, Stop};
 use crate::plan::handover;
 use crate::plan::history::outcome::{self, Progress};
 use crate::plan::probe::answers::Asking;
@@ -43,8 +44,15 @@ pub fn roll_out(facts: &PoolFacts) -> Decision {
         });
     };
 
+    let Some(stops) = routes::stops(facts, revision)? else {
+        return Ok(hold(facts, None));
+    };
+    let nodes = facts.views();
+    let last_good = stops.last_good.as_ref();
+    let routes = route::all(&stops.target, last_good, &facts.content.variants, &nodes);
+
     let mut asking = Asking::new(&facts.answers, facts.now);
-    let clearance = steering::clearance(facts, revision, &mut asking);
+    let clearance = steering::clearance(facts, revision, &routes, &mut asking);
     let (questions, next_look) = asking.finish();
     ask(facts, Purpose::Earlier, questions)?;
 
@@ -52,13 +60,15 @@ pub fn roll_out(facts: &PoolFacts) -> Decision {
     let mut plan = rollout::decide(
         &rollout_facts(facts, &order),
         &target(facts, revision, clearance.wait),
-        &facts.views(),
+        &nodes,
+        &routes,
     );
+    let next_batch = make_variants(facts, &mut plan)?;
     ask(facts, Purpose::Turns, std::mem::take(&mut plan.questions))?;
 
     let status = outcome::of_target(
         revision,
-        progress(&plan, clearance.trial),
+        progress(&plan, &routes, clearance.trial),
         facts.steering().resume,
         facts.now,
     );
@@ -75,7 +85,7 @@ pub fn roll_out(facts: &PoolFacts) -> Decision {
         )?;
     }
 
-    let times = [plan.wake_at, next_trial, next_look];
+    let times = [plan.wake_at, next_trial, next_look, next_batch];
     plan.wake_at = times.into_iter().flatten().min();
     if steering::has_queue(facts) {
         plan.wait.get_or_insert(Wait::LaterEdit);
@@ -95,7 +105,15 @@ pub fn leave(facts: &PoolFacts) -> Decision {
     let order = order(facts);
     let rollout_facts = rollout_facts(facts, &order);
     let mut plan = if pool.wants_restore() {
-        rollout::decide(&rollout_facts, &Target::original(), &facts.views())
+        let original = Stop {
+            goal: Goal::Original,
+            revision: None,
+            shares: None,
+        };
+        let nodes = facts.views();
+        let routes = route::all(&original, None, &facts.content.variants, &nodes);
+
+        rollout::decide(&rollout_facts, &Target::original(), &nodes, &routes)
     } else {
         rollout::release(&rollout_facts, &facts.views())
     };
@@ -125,6 +143,17 @@ pub fn leave(facts: &PoolFacts) -> Decision {
     }
 
     Ok(for_nodes(facts, plan, order))
+}
+
+/// Returns when to go on, if one batch was not enough. After an error, the pass's back-off says when.
+fn make_variants(facts: &PoolFacts, plan: &mut Plan) -> Decision<Option<Timestamp>> {
+    let orders = std::mem::take(&mut plan.variants);
+    if orders.is_empty() {
+        return Ok(None);
+    }
+
+    first(facts, Some(PoolStep::MakeVariants(orders)))?;
+    Ok(facts.errors().next().is_none().then_some(facts.now))
 }
 
 /// Returns when the next trial is due.
@@ -200,12 +229,8 @@ fn target(facts: &PoolFacts, revision: &PoolRevision, after: Option<Wait>) -> Ta
         _ => None,
     };
 
-    let last_good = facts.history().last_tried();
-
     Target {
         goal: Goal::Image(image.clone()),
-        revision: Some(revision.number()),
-        last_good: last_good.map(|good| (Goal::Image(good.image().clone()), good.number())),
         drains: revision.spec.disruption.needs_drain(),
         is_going_back: revision.spec.trigger.is_going_back(),
         is_hurried: steering::is_hurried(facts, revision),
@@ -219,10 +244,14 @@ fn target(facts: &PoolFacts, revision: &PoolRevision, after: Option<Wait>) -> Ta
     }
 }
 
-fn progress(plan: &Plan, earlier: Option<EarlierTrial>) -> Progress {
+/// Only the nodes that the revision changes can speak for it.
+fn progress(plan: &Plan, routes: &[Route<'_>], earlier: Option<EarlierTrial>) -> Progress {
+    let both = plan.nodes.iter().zip(routes);
+    let affected = both.filter(|(_, route)| route.is_affected);
+
     Progress {
-        done: plan.nodes.iter().filter(|node| node.is_done).count(),
-        total: plan.nodes.len(),
+        done: affected.clone().filter(|(node, _)| node.is_done).count(),
+        total: affected.count(),
         is_complete: plan.wait.is_none(),
         failure: plan.failure.clone(),
         soak: plan.soak.clone(),

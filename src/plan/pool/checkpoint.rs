@@ -34,7 +34,7 @@ pub fn check_inputs(
 ) -> Option<Fault> {
     last_revision_of_backup(pool)?;
     let built = history.latest_built()?;
-    if newest.is_some_and(|newest| newest.image == *built.image()) {
+    if newest.is_some_and(|newest| newest.identity() == built.identity()) {
         return None;
     }
 

@@ -68,7 +68,7 @@ fn sources_patch(revision: &PoolRevision, new: &BuiltImage) -> Option<Value> {
         && old.suppliers == new.suppliers
         && old.suppliers_image == new.suppliers_image
         && revision.mode() == new.mode;
-    if old.image != new.image || is_same {
+    if old.identity() != new.identity() || is_same {
         return None;
     }
 

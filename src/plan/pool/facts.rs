@@ -16,6 +16,7 @@ use crate::api::pool::MachineConfigPool;
 use crate::api::reference::ImageRef;
 use crate::api::revision::Trigger;
 use crate::plan::after::Earlier;
+use crate::plan::content::route::{Shares, Variants};
 use crate::plan::drain::Drain;
 use crate::plan::history::{History, Newest, Steering};
 use crate::plan::image_task::ImageState;
@@ -49,6 +50,7 @@ pub struct PoolFacts {
     pub jobs: Jobs,
     /// What `spec.rollout.after` names, if it is set.
     pub earlier: Option<Earlier>,
+    pub content: ContentFacts,
     /// Of nodes that the pool selects, and does not manage.
     pub membership_warnings: Vec<String>,
     pub image_lookup: Option<ImageLookup>,
@@ -56,6 +58,15 @@ pub struct PoolFacts {
     /// No step is tried twice in a pass, so that no mistake here could spin or fill etcd.
     pub tried: Vec<(StepKind, Option<StepError>)>,
     pub now: Timestamp,
+}
+
+#[derive(Clone, Default)]
+pub struct ContentFacts {
+    /// By the ID of a revision's per-node content, once that has been loaded.
+    pub shares: BTreeMap<String, Arc<Shares>>,
+    /// The ID of an earlier revision's content that could not be read a moment ago.
+    pub unreadable: Option<String>,
+    pub variants: Arc<Variants>,
 }
 
 /// The registry's last word on whether it has an image.
@@ -86,6 +97,8 @@ pub enum StepKind {
     ClearConditions,
     LookForImage,
     Ask(Purpose),
+    LoadContent(u64),
+    MakeVariants,
     /// The writes to nodes, Jobs and outcomes that end a pass.
     Finish,
 }

@@ -12,6 +12,7 @@ mod edits;
 pub mod facts;
 pub mod name;
 pub mod objects;
+mod routes;
 pub mod status;
 mod steering;
 pub mod step;

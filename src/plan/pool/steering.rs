@@ -5,11 +5,11 @@ use kube::ResourceExt;
 
 use super::facts::PoolFacts;
 use crate::api::fault::{Fault, FaultReason};
-use crate::api::node::Goal;
 use crate::api::revision::{Outcome, PoolRevision};
 use crate::api::{names, some_of};
 use crate::plan::after::standing::Judge;
 use crate::plan::after::{self, Clearance, queue};
+use crate::plan::content::route::Route;
 use crate::plan::history::entry::Entry;
 use crate::plan::mode::NodeUpdater;
 use crate::plan::probe::answers::Asking;
@@ -24,15 +24,22 @@ pub fn next_entry(facts: &PoolFacts) -> Option<Entry> {
 }
 
 /// A node that joins a pool whose rollout has ended waits for no other pool.
-pub fn clearance(facts: &PoolFacts, target: &PoolRevision, asking: &mut Asking) -> Clearance {
+pub fn clearance(
+    facts: &PoolFacts,
+    target: &PoolRevision,
+    routes: &[Route<'_>],
+    asking: &mut Asking,
+) -> Clearance {
     let has_passed = target.outcome() == Outcome::Succeeded && target.status_or_default().proven;
     let is_exempt = has_passed || target.spec.trigger.is_going_back();
     let Some(judge) = judge(facts).filter(|_| !is_exempt) else {
         return Clearance::default();
     };
 
-    let goal = Goal::Image(target.image().clone());
-    let has_begun = facts.nodes.iter().any(|node| node.has_set_out_for(&goal));
+    let has_begun = facts.nodes.iter().zip(routes).any(|(node, route)| {
+        let forward = &route.forward;
+        route.is_affected && forward.is_known() && node.has_set_out_for(&forward.goal)
+    });
 
     after::clearance(&judge, target, has_begun, asking)
 }

@@ -16,8 +16,9 @@ use crate::plan::history::entry::Entry;
 use crate::plan::history::outcome::StatusEdit;
 use crate::plan::probe::Question;
 use crate::plan::probe::jobs::JobEdit;
+use crate::plan::rollout::VariantOrder;
 use crate::plan::rollout::node_plan::NodePlan;
-use crate::plan::rollout::patch::{Granter, Orders};
+use crate::plan::rollout::patch::{Granter, Orders, Sealer};
 
 #[derive(Debug)]
 pub enum Next {
@@ -48,6 +49,9 @@ pub enum PoolStep {
     /// Asks the registry whether it still has the target.
     LookForImage(ImageRef),
     Ask(Purpose, Vec<Question>),
+    /// Reads a revision's per-node content from the registry.
+    LoadContent(u64),
+    MakeVariants(Vec<VariantOrder>),
 }
 
 #[derive(Debug, Default)]
@@ -78,20 +82,25 @@ impl PoolStep {
             Self::ClearConditions(_) => StepKind::ClearConditions,
             Self::LookForImage(_) => StepKind::LookForImage,
             Self::Ask(purpose, _) => StepKind::Ask(*purpose),
+            Self::LoadContent(revision) => StepKind::LoadContent(*revision),
+            Self::MakeVariants(_) => StepKind::MakeVariants,
         }
     }
 }
 
 impl PoolPlan {
     /// What goes into the order of every node of this plan.
-    pub fn orders<'a>(&'a self, facts: &'a PoolFacts, grant: Granter<'a>) -> Orders<'a> {
-        let history = facts.history();
-
+    pub fn orders<'a>(
+        &'a self,
+        facts: &'a PoolFacts,
+        grant: Granter<'a>,
+        seal: Sealer<'a>,
+    ) -> Orders<'a> {
         Orders {
             template: self.order.as_ref(),
-            image: history.target().map(|target| &target.spec.product),
-            last_good: history.last_tried().map(|good| &good.spec.product),
+            history: Some(facts.history()),
             grant,
+            seal,
         }
     }
 

@@ -107,7 +107,7 @@ fn a_pool_is_not_ready_between_the_end_of_a_hold_and_its_image() {
         hold(&mut cluster);
         let mut during = cluster.observe(Vec::new());
 
-        let held = ImageState::holding(Some(during.inputs.clone()), String::new());
+        let held = ImageState::default().holding(Some(during.inputs.clone()));
         during.image = Arc::new(held);
         after.image = Arc::clone(&during.image);
 

@@ -98,7 +98,7 @@ fn check_pods(selector: &LabelSelector) -> Result<()> {
 }
 
 /// The API server checks no selector that stands in a custom resource.
-fn check_selector(selector: &LabelSelector) -> Result<Selector> {
+pub fn check_selector(selector: &LabelSelector) -> Result<Selector> {
     for (key, value) in selector.match_labels.iter().flatten() {
         check_label(key, std::slice::from_ref(value))?;
     }
@@ -130,7 +130,7 @@ fn check_label(key: &str, values: &[String]) -> Result<()> {
     Ok(())
 }
 
-fn check_object_name(name: &str) -> Result<()> {
+pub fn check_object_name(name: &str) -> Result<()> {
     ensure!(
         is_name(name, "-.", LONGEST_NAME),
         "{name:?} is not an object's name; give the name alone, of one in laminate's namespace"

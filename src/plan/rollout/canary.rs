@@ -36,7 +36,7 @@ pub fn follow(members: &[Member<'_>], probing: &mut Probing) -> Canary {
     let Some(settings) = &facts.spec.canary else {
         return over(target.soak.clone());
     };
-    let candidates = members.iter().filter(|member| !member.is_held());
+    let candidates = members.iter().filter(|member| may_be_canary(member));
     let wanted = candidates.count().min(settings.nodes as usize);
     if wanted == 0 || target.is_return || target.is_hurried || target.soak.is_over {
         return over(target.soak.clone());
@@ -139,6 +139,10 @@ fn end_soak(mut soak: Soak, soaked_at: Timestamp, probing: &mut Probing) -> Cana
     }
 }
 
+fn may_be_canary(member: &Member<'_>) -> bool {
+    member.route.is_affected && !member.is_left_out()
+}
+
 /// Those that were named and are still on their way, and then any that have set out since.
 fn choose<'m, 'a>(
     named: &[String],
@@ -147,7 +151,7 @@ fn choose<'m, 'a>(
 ) -> Vec<&'m Member<'a>> {
     let under_way = members
         .iter()
-        .filter(|member| member.course == Course::Forward && !member.is_held())
+        .filter(|member| member.course == Course::Forward && may_be_canary(member))
         .filter(|member| member.is_done() || member.is_in_turn());
     let (mut canaries, mut others): (Vec<_>, Vec<_>) =
         under_way.partition(|member| named.contains(&member.node.name));

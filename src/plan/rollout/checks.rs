@@ -31,7 +31,7 @@ enum Verdict {
 /// `is_doubted` asks the `prometheus` checks again, for a node that had passed them.
 pub fn follow(member: &Member<'_>, is_doubted: bool, probing: &mut Probing) -> Followed {
     let mut followed = Followed {
-        record: what_still_stands(member, probing),
+        record: what_still_stands(member),
         wait: None,
         awaits_job: false,
     };
@@ -49,14 +49,15 @@ pub fn follow(member: &Member<'_>, is_doubted: bool, probing: &mut Probing) -> F
 }
 
 /// The failures that still matter, and no turn.
-fn what_still_stands(member: &Member<'_>, probing: &Probing) -> TurnRecord {
+fn what_still_stands(member: &Member<'_>) -> TurnRecord {
     let current = member.node.annotations.current_goal();
     let failed_check = member.node.turns.failed_check.clone();
 
     // While the node runs an image that it failed on, it goes first, and is not taken for done.
     let failed_check = failed_check.filter(|failed| match member.course {
         Course::Back(_) => true,
-        _ => failed.goal != probing.target.goal && current.as_ref() == Some(&failed.goal),
+        _ if !member.route.forward.is_known() => true,
+        _ => failed.goal != *member.route.forward.goal && current.as_ref() == Some(&failed.goal),
     });
     let failed_gate = member
         .failed_gate()
@@ -191,12 +192,12 @@ fn failure(
     }
 
     let target = probing.target;
-    let last_good = target.last_good.as_ref().map(|(goal, _)| goal.clone());
+    let has_way_back = member.route.back.is_some() && !target.is_going_back;
 
     Box::new(FailedCheck {
         goal: turn.goal.clone(),
         retry: probing.facts.order.retry.clone(),
-        back_to: last_good.filter(|_| target.can_fail && !target.is_going_back),
+        goes_back: has_way_back && target.can_fail,
         message,
     })
 }

@@ -33,15 +33,16 @@ pub fn share_out<'a>(
         .partition(|member| member.course == Course::Forward);
 
     // They are few, and nothing that is wrong with the target concerns them.
-    let others = others.iter().map(|member| member.node.name.as_str());
+    let others = others.iter().filter(|member| !lacks_key(member, target));
+    let others = others.map(|member| member.node.name.as_str());
     downloads.starting.extend(others);
 
     if target.barred.is_some() {
         return downloads;
     }
 
-    let mut queue: Vec<&NodeView> = forward.iter().map(|member| member.node).collect();
-    queue.retain(|node| !lacks_key(node, target));
+    let with_keys = forward.iter().filter(|member| !lacks_key(member, target));
+    let mut queue: Vec<&NodeView> = with_keys.map(|member| member.node).collect();
     queue.sort_by_key(|node| queued_since(node));
 
     let in_use = members
@@ -78,9 +79,11 @@ pub fn share_out<'a>(
     downloads
 }
 
-/// Whether the target has secrets, and the node's daemon has not yet said whom to grant them to.
-pub fn lacks_key(node: &NodeView, target: &Target) -> bool {
-    target.has_secrets && node.annotations.report.is_none()
+/// Whether the node's daemon has yet to say whom to grant secrets to, or that it knows variants.
+pub fn lacks_key(member: &Member<'_>, target: &Target) -> bool {
+    let needs_report = target.has_secrets || member.leg.key.is_some();
+
+    needs_report && member.node.annotations.report.is_none()
 }
 
 /// When the node was sent to the end of the queue, if it was.

@@ -34,11 +34,8 @@ pub struct RolloutFacts<'a> {
 
 #[derive(Clone, Debug)]
 pub struct Target {
+    /// The pool's image. A node's own goal is in its `Route`.
     pub goal: Goal,
-    /// The original image has no number.
-    pub revision: Option<u64>,
-    /// Where a node goes that may not stay on the target, or may not have it yet. With its number.
-    pub last_good: Option<(Goal, u64)>,
     /// Whether it took a drain to get here from the previous target.
     pub drains: bool,
     /// A node must have published its key before it can be given these.
@@ -76,8 +73,6 @@ impl Target {
     pub fn original() -> Self {
         Self {
             goal: Goal::Original,
-            revision: None,
-            last_good: None,
             drains: true,
             has_secrets: false,
             is_proven: true,
@@ -88,13 +83,6 @@ impl Target {
             soak: Soak::default(),
             barred: None,
             after: None,
-        }
-    }
-
-    pub fn revision_of(&self, goal: &Goal) -> Option<u64> {
-        match &self.last_good {
-            Some((last_good, revision)) if last_good == goal => Some(*revision),
-            _ => self.revision.filter(|_| self.goal == *goal),
         }
     }
 }

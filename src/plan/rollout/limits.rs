@@ -66,7 +66,7 @@ impl Limits {
         members: &[Member<'_>],
         canary: &Canary,
     ) -> Self {
-        let is_proven = target.is_proven || members.iter().any(Member::is_done);
+        let is_proven = target.is_proven || members.iter().any(Member::is_proof);
         let is_on_trial = !is_proven || canary.wait.is_some();
 
         let mut failure = None;
@@ -113,6 +113,7 @@ impl Limits {
 fn failed_checks(members: &[Member<'_>], threshold: usize) -> Option<String> {
     let failed = members
         .iter()
+        .filter(|member| member.route.can_condemn)
         .filter_map(|member| Some(format!("{}: {}", member.node.name, member.failed_check()?)));
     let failed: Vec<String> = failed.collect();
 

@@ -10,6 +10,7 @@
 //! gates       whether the gates let such a node go
 //! checks      how the checks judge a node that has arrived
 //! probing     what those two ask, and which Jobs they start
+//! own_content what a node's own content adds to all this
 //! node_plan   all that → one node's order, cordon and message
 //! standstill  the same, for a pool that is leaving or on hold
 //! patch       that → a write to the Node
@@ -21,6 +22,8 @@
 
 mod canary;
 mod checks;
+#[cfg(test)]
+mod content_tests;
 mod downloads;
 pub mod facts;
 pub mod forecast;
@@ -30,6 +33,7 @@ mod limits;
 pub mod node;
 pub mod node_plan;
 mod order;
+mod own_content;
 pub mod patch;
 mod probing;
 mod progress;
@@ -56,6 +60,7 @@ use self::progress::Member;
 use crate::api::node::Order;
 use crate::api::rollout::{NodeState, RolloutSpec};
 use crate::api::wait::Wait;
+use crate::plan::content::route::Route;
 use crate::plan::probe::Question;
 use crate::plan::probe::answers::Answers;
 use crate::plan::probe::jobs::{JobOrder, Jobs};
@@ -74,12 +79,28 @@ pub struct Plan {
     /// What to ask before deciding again.
     pub questions: Vec<Question>,
     pub jobs: Vec<JobOrder>,
+    /// What to make before deciding again.
+    pub variants: Vec<VariantOrder>,
     /// When time alone could change this plan.
     pub wake_at: Option<Timestamp>,
 }
 
-/// Moves the nodes towards the target.
-pub fn decide(facts: &RolloutFacts<'_>, target: &Target, nodes: &[&NodeView]) -> Plan {
+#[derive(Clone, Debug)]
+pub struct VariantOrder {
+    /// See [`Leg::key`](crate::plan::content::route::Leg::key).
+    pub key: String,
+    pub revision: u64,
+    /// One of the nodes that it is for.
+    pub node: NodeView,
+}
+
+/// Moves the nodes towards the target. Each has its route.
+pub fn decide(
+    facts: &RolloutFacts<'_>,
+    target: &Target,
+    nodes: &[&NodeView],
+    routes: &[Route<'_>],
+) -> Plan {
     let groups = Groups::new(facts.spec);
     let groups: Vec<usize> = nodes.iter().map(|node| groups.of(node)).collect();
 
@@ -87,7 +108,15 @@ pub fn decide(facts: &RolloutFacts<'_>, target: &Target, nodes: &[&NodeView]) ->
     order.sort_by_key(|index| order::rank(nodes[*index], groups[*index], facts));
     let members: Vec<Member<'_>> = order
         .iter()
-        .map(|index| Member::new(nodes[*index], groups[*index], target, facts))
+        .map(|index| {
+            Member::new(
+                nodes[*index],
+                groups[*index],
+                &routes[*index],
+                target,
+                facts,
+            )
+        })
         .collect();
 
     let mut probing = Probing::new(facts, target);
@@ -115,6 +144,7 @@ pub fn decide(facts: &RolloutFacts<'_>, target: &Target, nodes: &[&NodeView]) ->
     };
     let lacks_only_held = are_others_done && !held.is_empty() && canary.wait.is_none();
 
+    let variants = planner.to_make;
     let Probing { asking, starts, .. } = planner.probing;
     let (questions, ask_at) = asking.finish();
 
@@ -130,6 +160,7 @@ pub fn decide(facts: &RolloutFacts<'_>, target: &Target, nodes: &[&NodeView]) ->
         lacks_only_held,
         questions,
         jobs: starts,
+        variants,
     }
 }
 

@@ -3,12 +3,14 @@
 //! `cluster::nodes` makes a [`NodeView`] of each Node, and keeps nothing else of it.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::hash::{DefaultHasher, Hash, Hasher};
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Taint;
 
-use crate::api::node::{Goal, Leave, NodeAnnotations, is_control_plane};
+use crate::api::node::{Goal, Leave, NodeAnnotations, OwnContent, is_control_plane};
 use crate::api::pool::{MachineConfigPool, selects};
+use crate::api::reference::ImageRef;
 use crate::api::turn::TurnRecord;
 use crate::api::{clip, names};
 
@@ -19,6 +21,8 @@ const HOLD_LIMIT: usize = 200;
 pub struct NodeView {
     pub name: String,
     pub labels: BTreeMap<String, String>,
+    /// Changes when [`Self::users_labels`] do.
+    pub labels_key: u64,
     pub created: Timestamp,
     pub health: Health,
     pub is_unschedulable: bool,
@@ -100,7 +104,13 @@ impl NodeView {
         let protected = annotations.get(names::PROTECTED).map_or("", String::as_str);
         let is_listed = |key: &&str| protected.split(',').any(|listed| listed == *key);
 
+        let mut hasher = DefaultHasher::new();
+        for label in labels.iter().filter(|(key, _)| is_users_label(key)) {
+            label.hash(&mut hasher);
+        }
+
         Self {
+            labels_key: hasher.finish(),
             cordon: annotations
                 .get(names::CORDONED)
                 .map(|value| CordonOwner::parse(value)),
@@ -126,6 +136,27 @@ impl NodeView {
         let is_theirs = self.is_unschedulable && self.cordon.is_none();
 
         is_theirs && self.health == Health::Good && !self.has_failed()
+    }
+
+    /// All but those that a rollout sets, on which a node's content must not depend.
+    pub fn users_labels(&self) -> BTreeMap<String, String> {
+        let mut labels = self.labels.clone();
+        labels.retain(|key, _| is_users_label(key));
+
+        labels
+    }
+
+    pub fn own_content(&self) -> Option<&OwnContent> {
+        self.annotations.order.as_ref()?.own.as_deref()
+    }
+
+    pub fn known_variant(&self, key: &str) -> Option<&ImageRef> {
+        self.own_content()?.variants.get(key)
+    }
+
+    /// The key of the content that it last passed its checks with.
+    pub fn passed_share(&self) -> Option<&str> {
+        self.own_content()?.passed.as_deref()
     }
 
     pub fn zone(&self) -> Option<&str> {
@@ -279,6 +310,10 @@ impl Wanted {
             release: false,
         }
     }
+}
+
+fn is_users_label(key: &str) -> bool {
+    ![names::POOL, names::STATE_LABEL, names::NO_REMEDIATION].contains(&key)
 }
 
 #[cfg(test)]

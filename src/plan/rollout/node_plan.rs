@@ -2,12 +2,14 @@
 //!
 //! There is one function here for each state that a node can be in.
 
+use super::VariantOrder;
 use super::checks::{self, Followed};
 use super::downloads::{self, Downloads};
 use super::facts::{RolloutFacts, Target};
 use super::gates::{self, Admission, Gates};
 use super::limits::Limits;
 use super::node::{CordonOwner, Health, NodeView, Wanted};
+use super::own_content::{self, OwnPlan};
 use super::probing::Probing;
 use super::progress::{self, Course, Member, NodeProgress};
 use super::standstill::release;
@@ -17,9 +19,12 @@ use crate::api::node::{Failure, FailureKind, Goal};
 use crate::api::rollout::NodeState;
 use crate::api::turn::{Turn, TurnPhase, TurnRecord};
 use crate::api::wait::Wait;
+use crate::plan::content::route::Readiness;
 use crate::plan::drain::Drain;
 
 const NO_DAEMON: &str = "waiting for laminate's daemon to start on it";
+/// In one pass, which they delay.
+const MOST_VARIANTS: usize = 64;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct NodePlan {
@@ -34,8 +39,10 @@ pub struct NodePlan {
     pub is_drained_soon: bool,
     /// `None` leaves the node's record as it is.
     pub turns: Option<TurnRecord>,
-    /// Whether it is headed for the last good image, and not for the target.
-    pub is_on_detour: bool,
+    /// `None` leaves what the node's order has of its own content.
+    pub own: Option<Box<OwnPlan>>,
+    /// The revision whose image, or whose variant, the node is asked to stage.
+    pub staged_revision: Option<u64>,
     /// Whether it runs where it was headed, though the pool's checks may not have passed it yet.
     pub has_arrived: bool,
     pub is_done: bool,
@@ -51,6 +58,8 @@ pub(super) struct Planner<'a> {
     /// The nodes whose `prometheus` checks are to judge them anew.
     doubted: &'a [String],
     downloads: Downloads<'a>,
+    /// The variants that are to be made, in the rollout's order.
+    pub to_make: Vec<VariantOrder>,
     /// Whether no node has passed on the target yet, so that the next is watched for longer.
     is_trial: bool,
     // The states have other names on the way back to the original image.
@@ -69,7 +78,8 @@ impl NodePlan {
             evict: false,
             is_drained_soon: false,
             turns: None,
-            is_on_detour: false,
+            own: None,
+            staged_revision: None,
             has_arrived: false,
             is_done: false,
         }
@@ -109,6 +119,7 @@ impl<'a> Planner<'a> {
             gates: Gates::new(facts, members),
             probing,
             doubted,
+            to_make: Vec::new(),
             downloads: downloads::share_out(facts, target, members, limits.max_staging),
             is_trial: !limits.is_proven && !target.is_return,
             waiting,
@@ -121,6 +132,7 @@ impl<'a> Planner<'a> {
         let node = member.node;
         let is_doubted = self.doubted.contains(&node.name);
         let mut followed = checks::follow(member, is_doubted, &mut self.probing);
+        self.order_variant(member);
 
         let plan = match member.progress {
             NodeProgress::Unasked => self.unasked(member),
@@ -129,6 +141,7 @@ impl<'a> Planner<'a> {
             NodeProgress::Applying => self.applying(member),
             NodeProgress::Checking | NodeProgress::Done => self.arrived(member, &followed),
             NodeProgress::Failed(failure) => self.failed(member, failure),
+            NodeProgress::Impossible(why) => NodePlan::new(idle(node), self.failed, why),
             NodeProgress::Unreadable => self.waits_for(
                 node.written(),
                 Wait::NewerDaemon {
@@ -137,10 +150,34 @@ impl<'a> Planner<'a> {
             ),
         };
 
+        let stage = plan
+            .wanted
+            .as_ref()
+            .and_then(|wanted| wanted.stage.as_ref());
+        let is_asked = member.leg.is_known() && stage == Some(member.goal);
+        let is_back = member.course != Course::Forward && member.progress == NodeProgress::Done;
+
         NodePlan {
             turns: Some(followed.record),
-            is_on_detour: *member.goal != self.target.goal,
+            own: own_content::plan(member, plan.is_done || (is_back && member.is_on_detour())),
+            staged_revision: member.leg.revision.filter(|_| is_asked),
             ..self.explained(member, plan)
+        }
+    }
+
+    fn order_variant(&mut self, member: &Member<'_>) {
+        let is_starting = self.downloads.starting.contains(member.node.name.as_str());
+
+        if own_content::needs_making(member, is_starting)
+            && let (Some(key), Some(revision)) = (&member.leg.key, member.leg.revision)
+            && self.to_make.len() < MOST_VARIANTS
+            && self.to_make.iter().all(|order| order.key != *key)
+        {
+            self.to_make.push(VariantOrder {
+                key: key.clone(),
+                revision,
+                node: member.node.clone(),
+            });
         }
     }
 
@@ -148,8 +185,8 @@ impl<'a> Planner<'a> {
     fn explained(&self, member: &Member<'_>, mut plan: NodePlan) -> NodePlan {
         if let Course::Back(failed) = member.course {
             plan.state = self.failed;
-            plan.message = match (&failed.back_to, member.progress) {
-                (None, _) => failed.message.clone(),
+            plan.message = match (member.is_on_detour(), member.progress) {
+                (false, _) => failed.message.clone(),
                 (_, NodeProgress::Done) => format!("{}; it went back", failed.message),
                 _ => format!("{}; it is going back: {}", failed.message, plan.message),
             };
@@ -168,6 +205,10 @@ impl<'a> Planner<'a> {
         let node = member.node;
 
         if self.downloads.starting.contains(node.name.as_str()) {
+            if member.leg.readiness != Readiness::Ready {
+                return NodePlan::new(idle(node), self.waiting, "its image is being made");
+            }
+
             let wanted = Wanted {
                 since: Some(self.facts.now),
                 ..asked(member)
@@ -175,8 +216,8 @@ impl<'a> Planner<'a> {
             return NodePlan::new(wanted, self.waiting, "downloading");
         }
 
-        let idle = Wanted::idle(node, node.annotations.current_goal());
-        if downloads::lacks_key(node, self.target) {
+        let idle = idle(node);
+        if downloads::lacks_key(member, self.target) {
             return self.unstaged(node, idle, NO_DAEMON);
         }
         if let Some(wait) = &self.target.barred {
@@ -318,10 +359,13 @@ impl<'a> Planner<'a> {
 
     fn in_turn(&self, member: &Member<'_>, disruption: Disruption) -> NodePlan {
         let node = member.node;
+        let is_content_on_trial = member.route.is_untried && !self.turns.untried.is_proven;
+        let is_trial = self.is_trial || is_content_on_trial;
+
         let permitted = Wanted {
             desired: Some(member.goal.clone()),
             since: Some(self.facts.now),
-            is_trial: self.is_trial && member.course == Course::Forward,
+            is_trial: is_trial && member.course == Course::Forward,
             ..asked(member)
         };
         if !disruption.needs_drain() {
@@ -367,7 +411,9 @@ impl<'a> Planner<'a> {
     fn applying(&self, member: &Member<'_>) -> NodePlan {
         let node = member.node;
         let mut wanted = self.timed(node, node.written());
-        wanted.stage = Some(member.goal.clone());
+        if member.leg.readiness == Readiness::Ready {
+            wanted.stage = Some(member.goal.clone());
+        }
         wanted.cordon = wanted.is_drained.then(|| node.cordon_for_turn());
 
         if progress::is_overdue(node, self.facts) {
@@ -418,10 +464,9 @@ impl<'a> Planner<'a> {
     fn failed(&self, member: &Member<'_>, failure: &Failure) -> NodePlan {
         let node = member.node;
         let wanted = if self.downloads.requeued.contains(node.name.as_str()) {
-            let idle = Wanted::idle(node, node.annotations.current_goal());
             Wanted {
                 since: Some(self.facts.now),
-                ..idle
+                ..idle(node)
             }
         } else if failure.kind == FailureKind::Pull {
             self.timed(node, asked(member))
@@ -448,6 +493,11 @@ impl<'a> Planner<'a> {
             ..plan
         }
     }
+}
+
+/// Asked for nothing but what it runs.
+fn idle(node: &NodeView) -> Wanted {
+    Wanted::idle(node, node.annotations.current_goal())
 }
 
 /// Asked to stage its goal, and no more.

@@ -11,15 +11,19 @@ use super::node::{CordonOwner, NodeView, Wanted};
 use super::node_plan::NodePlan;
 use crate::api::event::Event;
 use crate::api::names;
-use crate::api::node::{Goal, Grant, Leave, Order, Report};
+use crate::api::node::{Goal, Grant, Leave, Order, OwnContent, OwnSecrets, Report};
 use crate::api::reference::ImageRef;
-use crate::api::revision::BuiltImage;
+use crate::config::secrets::Secrets;
+use crate::plan::history::History;
 
 /// By name. `None` removes one.
 pub type Changes = BTreeMap<&'static str, Option<String>>;
 
 /// Makes a grant of the named ConfigMap for the daemon that sent the report.
 pub type Granter<'a> = &'a (dyn Fn(&str, &Report) -> Option<Grant> + Sync);
+
+/// Encrypts the secrets of the variant with this digest, for the daemon that sent the report.
+pub type Sealer<'a> = &'a (dyn Fn(&Secrets, &str, &Report) -> Option<OwnSecrets> + Sync);
 
 #[derive(Debug, Default, PartialEq)]
 pub struct NodePatch {
@@ -38,11 +42,10 @@ pub struct NodePatch {
 pub struct Orders<'a> {
     /// `None` keeps each node's own, and leaves alone a node that has none.
     pub template: Option<&'a Order>,
-    /// The images whose secrets are granted to the nodes that stage them: the pool's target, and
-    /// the last good one for a node that is sent there instead.
-    pub image: Option<&'a BuiltImage>,
-    pub last_good: Option<&'a BuiltImage>,
+    /// Says which secrets the nodes that stage a revision are granted.
+    pub history: Option<&'a History>,
     pub grant: Granter<'a>,
+    pub seal: Sealer<'a>,
 }
 
 pub fn of(node: &NodeView, plan: &NodePlan, orders: Orders<'_>) -> Option<NodePatch> {
@@ -122,7 +125,8 @@ fn mark(
         trial: wanted.is_trial,
         since: wanted.since,
         leave: leave(wanted),
-        secrets: grant(node, plan, wanted, orders),
+        secrets: grant(node, plan, orders),
+        own: own_content(node, plan, orders),
         ..template.clone()
     };
 
@@ -187,24 +191,20 @@ fn leave(wanted: &Wanted) -> Option<Leave> {
 }
 
 /// No two grants are alike, so one that still serves is kept.
-fn grant(node: &NodeView, plan: &NodePlan, wanted: &Wanted, orders: Orders<'_>) -> Option<Grant> {
+fn grant(node: &NodeView, plan: &NodePlan, orders: Orders<'_>) -> Option<Grant> {
     let held = node
         .annotations
         .order
         .as_ref()
         .and_then(|order| order.secrets.clone());
 
-    let offered = if plan.is_on_detour {
-        orders.last_good
-    } else {
-        orders.image
-    };
-    let staged = offered.filter(|built| image(&wanted.stage) == Some(&built.image));
+    let mut revisions = orders.history.into_iter().flat_map(History::newest_first);
+    let staged = revisions.find(|revision| Some(revision.number()) == plan.staged_revision);
     let (Some(staged), Some(report)) = (staged, &node.annotations.report) else {
         return held;
     };
 
-    let config_map = staged.secrets.as_ref()?;
+    let config_map = staged.spec.product.secrets.as_ref()?;
     let still_serves = |grant: &Grant| {
         grant.config_map == *config_map
             && grant.recipient == report.public_key
@@ -213,6 +213,34 @@ fn grant(node: &NodeView, plan: &NodePlan, wanted: &Wanted, orders: Orders<'_>) 
 
     held.filter(still_serves)
         .or_else(|| (orders.grant)(config_map, report))
+}
+
+/// The secrets go once the node has arrived, since its host then has them.
+fn own_content(node: &NodeView, plan: &NodePlan, orders: Orders<'_>) -> Option<Box<OwnContent>> {
+    let held = node.own_content();
+    let Some(planned) = &plan.own else {
+        return held.cloned().map(Box::new);
+    };
+
+    let report = node.annotations.report.as_ref();
+    let secrets = planned.needs_secrets_of.as_ref().zip(report);
+    let secrets = secrets.and_then(|(variant, report)| {
+        let still_serves = |sealed: &OwnSecrets| {
+            sealed.variant == variant.digest() && sealed.recipient == report.public_key
+        };
+        let at_hand = planned.secrets.as_ref().filter(|all| !all.is_empty());
+
+        let held = held
+            .and_then(|held| held.secrets.clone())
+            .filter(still_serves);
+        held.or_else(|| (orders.seal)(at_hand?, variant.digest(), report))
+    });
+
+    let own = OwnContent {
+        secrets,
+        ..planned.kept.clone()
+    };
+    (own != OwnContent::default()).then(|| Box::new(own))
 }
 
 fn image(goal: &Option<Goal>) -> Option<&ImageRef> {

@@ -42,7 +42,7 @@ impl<'a> Probing<'a> {
             id: format!("{:.16}", sha256_hex(unique.as_bytes())),
             pool: pool.clone(),
             goal: member.goal.clone(),
-            revision: self.target.revision_of(member.goal),
+            revision: member.leg.revision,
             drains,
             phase,
             since: now,

@@ -10,6 +10,7 @@ use crate::api::disruption::Disruption;
 use crate::api::node::{Failure, FailureKind, Goal, Order, Report};
 use crate::api::span::Span;
 use crate::api::turn::{FailedCheck, FailedGate, Turn, TurnPhase};
+use crate::plan::content::route::{Leg, Readiness, Route};
 
 const TIME_TO_REPORT: Span = Span::seconds(60);
 
@@ -27,6 +28,8 @@ pub enum NodeProgress<'a> {
     Failed(&'a Failure),
     /// Its daemon is of a later release.
     Unreadable,
+    /// Its variant cannot be made, for this reason. It keeps what it runs.
+    Impossible(&'a str),
 }
 
 /// Where a node is headed.
@@ -46,6 +49,9 @@ pub struct Member<'a> {
     /// Its place in `spec.rollout.order`.
     pub group: usize,
     pub course: Course<'a>,
+    pub route: &'a Route<'a>,
+    /// The part of the route that its course takes, and that part's goal.
+    pub leg: &'a Leg<'a>,
     pub goal: &'a Goal,
     /// Towards `goal`.
     pub progress: NodeProgress<'a>,
@@ -55,16 +61,19 @@ impl<'a> Member<'a> {
     pub fn new(
         node: &'a NodeView,
         group: usize,
-        target: &'a Target,
+        route: &'a Route<'a>,
+        target: &Target,
         facts: &RolloutFacts<'_>,
     ) -> Self {
-        let (course, goal) = course(node, target, facts.order);
+        let (course, leg) = course(node, route, target, facts.order);
         let mut member = Self {
             node,
             group,
             course,
-            goal,
-            progress: of(node, goal, facts.order),
+            route,
+            leg,
+            goal: &leg.goal,
+            progress: of(node, leg, facts.order),
         };
 
         let is_in_check = member.arrived_turn(facts).is_some();
@@ -77,6 +86,21 @@ impl<'a> Member<'a> {
     /// Whether it has passed on the pool's target.
     pub fn is_done(&self) -> bool {
         self.progress == NodeProgress::Done && self.course == Course::Forward
+    }
+
+    /// Whether it has passed on the target, and that says something about the revision.
+    pub fn is_proof(&self) -> bool {
+        self.is_done() && self.route.is_affected
+    }
+
+    /// Whether it is headed for the last good revision, and not for the target.
+    pub fn is_on_detour(&self) -> bool {
+        self.leg.revision != self.route.forward.revision
+    }
+
+    /// Whether the rest of the pool goes on as if it were not there.
+    pub fn is_left_out(&self) -> bool {
+        self.is_held() || matches!(self.progress, NodeProgress::Impossible(_))
     }
 
     /// Whether it is being prepared or drained, is applying, or is being checked.
@@ -151,24 +175,31 @@ impl<'a> Member<'a> {
     }
 }
 
-fn course<'a>(node: &'a NodeView, target: &'a Target, order: &Order) -> (Course<'a>, &'a Goal) {
+fn course<'a>(
+    node: &'a NodeView,
+    route: &'a Route<'a>,
+    target: &Target,
+    order: &Order,
+) -> (Course<'a>, &'a Leg<'a>) {
+    let forward = &route.forward;
+
     if let Some(failed) = node.turns.failed_check.as_deref()
-        && failed.goal == target.goal
+        && forward.is_known()
+        && failed.goal == *forward.goal
         && failed.retry == order.retry
     {
-        let goal = failed.back_to.as_ref().unwrap_or(&target.goal);
-        return (Course::Back(failed), goal);
+        let back = route.back.as_ref().filter(|_| failed.goes_back);
+        return (Course::Back(failed), back.unwrap_or(forward));
     }
 
-    match &target.last_good {
-        Some((goal, _)) if node.is_unconfigured && target.after.is_some() => {
-            (Course::Meanwhile, goal)
-        }
-        _ => (Course::Forward, &target.goal),
+    match &route.back {
+        Some(back) if node.is_unconfigured && target.after.is_some() => (Course::Meanwhile, back),
+        _ => (Course::Forward, forward),
     }
 }
 
-fn of<'a>(node: &'a NodeView, goal: &Goal, order: &Order) -> NodeProgress<'a> {
+fn of<'a>(node: &'a NodeView, leg: &Leg<'a>, order: &Order) -> NodeProgress<'a> {
+    let goal = leg.goal.as_ref();
     let written = node.written();
 
     // A node that was restored loses its marks.
@@ -181,6 +212,11 @@ fn of<'a>(node: &'a NodeView, goal: &Goal, order: &Order) -> NodeProgress<'a> {
     }
     if is_applying(node, order) {
         return NodeProgress::Applying;
+    }
+    match leg.readiness {
+        Readiness::Impossible(why) => return NodeProgress::Impossible(why),
+        Readiness::Unmade => return NodeProgress::Unasked,
+        Readiness::Ready | Readiness::Known => {}
     }
     if node.annotations.current_goal().as_ref() == Some(goal) {
         return NodeProgress::Done;

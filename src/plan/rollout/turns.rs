@@ -10,6 +10,7 @@ use super::facts::RolloutFacts;
 use super::gates;
 use super::limits::Limits;
 use super::node::{CordonOwner, Health, NodeView};
+use super::own_content::Untried;
 use super::probing::Probing;
 use super::progress::{self, Course, Member, NodeProgress};
 use crate::api::disruption::Disruption;
@@ -34,6 +35,7 @@ pub struct Turns<'a> {
     /// A node whose host could not make the change. The next may be no better off.
     host_failure: Option<&'a str>,
     canaries_left: Option<usize>,
+    pub untried: Untried<'a>,
     /// Of all pools, since they share the quorum.
     control_plane: Vec<&'a NodeView>,
     control_plane_moving: Vec<&'a str>,
@@ -105,6 +107,7 @@ impl<'a> Turns<'a> {
             is_trial_under_way: !limits.is_proven && members.iter().any(Member::is_in_turn),
             host_failure: names(&host_failures).first().copied(),
             canaries_left: limits.canary.as_ref().map(|(left, _)| *left),
+            untried: Untried::new(facts, probing.target, members),
             control_plane,
             control_plane_moving: names(&moving),
             group: leading.map(|member| (member.group, member.node.name.as_str())),
@@ -155,6 +158,7 @@ impl<'a> Turns<'a> {
         if member.course == Course::Forward {
             self.check_canary(node)?;
             self.check_group(member)?;
+            self.untried.check(member)?;
             self.check_own_node(node)?;
         }
 
@@ -179,6 +183,7 @@ impl<'a> Turns<'a> {
             self.live_left = self.live_left.saturating_sub(1);
         }
 
+        self.untried.take(member);
         self.is_trial_under_way = !self.limits.is_proven;
         if node.is_ready() && member.course == Course::Forward {
             self.canaries_left = self.canaries_left.map(|left| left.saturating_sub(1));
@@ -405,7 +410,7 @@ fn holds_up_later_groups(member: &Member<'_>, probing: &Probing) -> bool {
         return is_pending(member, probing.facts);
     }
 
-    !member.is_done() && !member.is_held()
+    !member.is_done() && !member.is_left_out()
 }
 
 fn is_gated(member: &Member<'_>, probing: &Probing) -> bool {
@@ -425,7 +430,7 @@ fn is_serving(node: &NodeView) -> bool {
 /// Whether it is still to go, and can be expected to.
 fn is_pending(member: &Member<'_>, facts: &RolloutFacts<'_>) -> bool {
     match member.progress {
-        _ if member.is_held() => false,
+        _ if member.is_left_out() => false,
         NodeProgress::Done | NodeProgress::Failed(_) | NodeProgress::Unreadable => false,
         NodeProgress::Staged(_) => member.node.health != Health::Silent,
         _ => !progress::is_absent(member.node, facts),

@@ -9,6 +9,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
+use super::content::{self, Workshop};
 use super::probes::Probes;
 use super::{Machine, invariants};
 use crate::api::condition::{self, Condition};
@@ -73,6 +74,7 @@ pub struct Cluster {
     pub random: fastrand::Rng,
     /// How many writes the controller has made.
     pub writes: usize,
+    pub variants_made: usize,
     memory: Memory,
 }
 
@@ -84,6 +86,7 @@ struct Memory {
     image_lookup: Option<ImageLookup>,
     drains: BTreeMap<String, Drain>,
     answers: Arc<Answers>,
+    workshop: Workshop,
 }
 
 impl Cluster {
@@ -119,6 +122,7 @@ impl Cluster {
             now: Timestamp::UNIX_EPOCH,
             random: fastrand::Rng::with_seed(0),
             writes: 0,
+            variants_made: 0,
             memory: Memory::default(),
         }
     }
@@ -144,6 +148,12 @@ impl Cluster {
             sources: vec![source],
             ..product(image)
         });
+        self
+    }
+
+    /// Gives `node-0` and so on this content of their own, until the next [`Self::edit`].
+    pub fn edit_own(&mut self, numbers: &[i64]) -> &mut Self {
+        self.newest.as_mut().unwrap().node_content = Some(content::of(numbers));
         self
     }
 
@@ -346,6 +356,7 @@ impl Cluster {
                     .as_ref()
                     .map_or(Earlier::Missing, |pool| pool.as_earlier()),
             ),
+            content: self.memory.workshop.observe(),
             membership_warnings: Vec::new(),
             image_lookup: self.memory.image_lookup.clone(),
             mco: McoFacts::default(),
@@ -449,8 +460,13 @@ impl Cluster {
     }
 
     fn execute(&mut self, facts: &PoolFacts, step: PoolStep) -> Result<(), StepError> {
-        if !matches!(step, PoolStep::LookForImage(_) | PoolStep::Ask(..)) {
-            self.admit()?;
+        match step {
+            PoolStep::LoadContent(_) | PoolStep::MakeVariants(_) if self.is_registry_wiped => {
+                return Err(ErrorKind::Refused.error("the registry has lost it"));
+            }
+            PoolStep::LoadContent(_) | PoolStep::MakeVariants(_) => {}
+            PoolStep::LookForImage(_) | PoolStep::Ask(..) => {}
+            _ => self.admit()?,
         }
 
         match step {
@@ -464,6 +480,13 @@ impl Cluster {
             }
             PoolStep::LookForImage(image) => self.look_for(image),
             PoolStep::Ask(_, questions) => self.ask(questions),
+            PoolStep::LoadContent(revision) => self.memory.workshop.load(facts, revision),
+            PoolStep::MakeVariants(orders) => {
+                self.variants_made += orders.len();
+                for order in &orders {
+                    self.memory.workshop.make(facts, order);
+                }
+            }
             PoolStep::EditOverride(_) => unreachable!("no MCO runs here"),
         }
         Ok(())
@@ -520,7 +543,7 @@ impl Cluster {
 
     /// The writes are independent, so any of them may fail while the others are made.
     fn finish(&mut self, facts: &PoolFacts, plan: &PoolPlan) -> Result<(), StepError> {
-        let orders = plan.orders(facts, &|_, _| None);
+        let orders = plan.orders(facts, &|_, _| None, &|_, _, _| None);
         let mut outcomes = Vec::new();
 
         for edit in &plan.jobs {

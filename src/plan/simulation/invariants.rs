@@ -105,7 +105,9 @@ fn check_turn(facts: &PoolFacts, node: &NodeView, nodes: &[NodeView]) {
                 "{name} is given a failed revision"
             );
         } else {
-            let may_stray = node.turns.failed_check.is_some() || node.is_unconfigured;
+            let may_stray = node.turns.failed_check.is_some()
+                || node.is_unconfigured
+                || target.content_id().is_some();
             assert!(may_stray, "{name} is given another image than the target");
         }
     }
@@ -131,8 +133,9 @@ fn check_gates(facts: &PoolFacts, node: &NodeView, probes: &Probes) {
         .target()
         .filter(|_| facts.pool().is_layered());
     let is_going_back = target.is_none_or(|target| {
-        target.spec.trigger.is_going_back()
-            || node.annotations.stage_image.as_ref() != Some(target.image())
+        let is_other = node.annotations.stage_image.as_ref() != Some(target.image());
+
+        target.spec.trigger.is_going_back() || (is_other && node.turns.failed_check.is_some())
     });
 
     let gates = facts.layered.spec.rollout.gates.iter();

@@ -9,7 +9,7 @@ use k8s_openapi::api::core::v1::Taint;
 use super::{is_bad, number};
 use crate::api::disruption::Disruption;
 use crate::api::names;
-use crate::api::node::{Goal, Leave, NodeAnnotations, Prepared};
+use crate::api::node::{Goal, Leave, NodeAnnotations, Prepared, VARIANT_VERSION};
 use crate::plan::daemon::attempt::{self, AttemptStep, Boot, BootFacts};
 use crate::plan::daemon::journal::{Attempt, Journal, Phase, Staged};
 use crate::plan::daemon::report::{self, Findings};
@@ -34,9 +34,13 @@ pub struct Machine {
     pub taints: Vec<Taint>,
     /// What its kubelet reports while the machine is up.
     pub health: Health,
+    /// How often the controller has written to it.
+    pub patches: usize,
 
     // The host.
     pub is_off: bool,
+    /// Whether its daemon is from before variants.
+    pub is_old: bool,
     pub cannot_pull: bool,
     pub fails_checks: bool,
     pub has_pods: bool,
@@ -117,6 +121,7 @@ impl Machine {
     }
 
     pub fn patch(&mut self, patch: NodePatch) {
+        self.patches += 1;
         merge(&mut self.annotations, patch.annotations);
         merge(&mut self.labels, patch.labels);
 
@@ -320,6 +325,7 @@ impl Machine {
     }
 
     fn report(&mut self) {
+        self.findings.variant_version = (!self.is_old).then_some(VARIANT_VERSION);
         let changes = report::changes(&self.annotations, &self.journal, &self.findings);
 
         merge(&mut self.annotations, changes);

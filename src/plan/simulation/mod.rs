@@ -9,6 +9,7 @@
 //! fails every node's check, and one that ends in 8 passes that and fires an alert.
 
 mod cluster;
+mod content;
 mod invariants;
 mod machine;
 mod probes;

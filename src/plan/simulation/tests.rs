@@ -22,7 +22,7 @@ const SEEDS: u64 = 150;
 const STRIKES: usize = 60;
 
 /// A pool of random size and settings, after a random run of edits and faults.
-fn struck(seed: u64) -> Cluster {
+fn struck(seed: u64, has_variants: bool) -> Cluster {
     println!("seed {seed}");
     let mut random = fastrand::Rng::with_seed(seed);
 
@@ -33,6 +33,10 @@ fn struck(seed: u64) -> Cluster {
 
     for _ in 0..STRIKES {
         strike(&mut cluster, &mut random);
+        if has_variants && random.u8(0..8) == 0 {
+            let own = [0; 7].map(|_| random.choice([-1, 0, 0, 1, 1, 2, 8, 9]).unwrap());
+            cluster.edit_own(&own);
+        }
         cluster.wait(random.i64(0..60));
 
         // Each side goes at its own pace.
@@ -194,7 +198,7 @@ fn open_for_good(cluster: &mut Cluster) {
 #[test]
 fn once_faults_stop_every_node_runs_the_target_or_the_status_says_why_not() {
     for seed in 0..SEEDS {
-        let mut cluster = struck(seed);
+        let mut cluster = struck(seed, false);
         mend(&mut cluster);
         calm_down(&mut cluster);
 
@@ -229,7 +233,7 @@ fn once_faults_stop_every_node_runs_the_target_or_the_status_says_why_not() {
 #[test]
 fn a_pool_that_cannot_finish_names_what_it_waits_for() {
     for seed in SEEDS..2 * SEEDS {
-        let mut cluster = struck(seed);
+        let mut cluster = struck(seed, false);
         mend(&mut cluster);
         open_for_good(&mut cluster);
 
@@ -263,7 +267,7 @@ fn a_pool_that_cannot_finish_names_what_it_waits_for() {
 #[test]
 fn a_pool_can_be_restored_from_any_state_and_no_mark_is_left() {
     for seed in 2 * SEEDS..3 * SEEDS {
-        let mut cluster = struck(seed);
+        let mut cluster = struck(seed, false);
         mend(&mut cluster);
 
         cluster.pool.labels_mut().clear();
@@ -279,6 +283,23 @@ fn a_pool_can_be_restored_from_any_state_and_no_mark_is_left() {
             assert_eq!(machine.runs(), None, "{}", machine.name);
             assert!(machine.annotations.is_empty(), "{:#?}", machine.annotations);
         }
+    }
+}
+
+#[test]
+fn whatever_strikes_a_pool_with_variants_each_node_ends_on_its_own() {
+    for seed in 4 * SEEDS..4 * SEEDS + SEEDS / 5 {
+        let mut cluster = struck(seed, true);
+        mend(&mut cluster);
+        open_for_good(&mut cluster);
+
+        let own = [1, 0, 2, 2, 0, 3, 4];
+        calm_down(cluster.edit(30).edit_own(&own));
+
+        let expected = own.iter().take(cluster.machines.len());
+        let expected: Vec<u64> = expected.map(|own| 30 + *own as u64).collect();
+        assert_eq!(cluster.images(), expected, "{:#?}", cluster.layered);
+        assert!(cluster.is_ready() && cluster.probes.forgotten().is_empty());
     }
 }
 

@@ -9,6 +9,7 @@ mod layering;
 mod leaving;
 mod live;
 mod original;
+mod own_content;
 mod take_over;
 
 use std::path::{Path, PathBuf};
@@ -38,7 +39,7 @@ const fn step(name: &'static str, run: fn(&Scene) -> Result<()>) -> Step {
     Step { name, run }
 }
 
-const STORY: [Step; 18] = [
+const STORY: [Step; 19] = [
     step("install", install::install),
     step("layered-package", layering::refuse_until_the_image_has_it),
     step("doctor", take_over::doctor),
@@ -50,6 +51,7 @@ const STORY: [Step; 18] = [
     step("build", build::build),
     step("pod-deleted", interruptions::delete_pod),
     step("power-cut", interruptions::cut_power),
+    step("own-content", own_content::survive_power_cut),
     step("no-pod-network", interruptions::fix_pod_network),
     step("bad-containerd", failures::bad_containerd),
     step("bad-kubelet-image", failures::bad_kubelet_image),

@@ -95,6 +95,13 @@ rules:
 - apiGroups:
   - laminate.dev
   resources:
+  - nodeconfigs
+  verbs:
+  - list
+  - watch
+- apiGroups:
+  - laminate.dev
+  resources:
   - layeredpools/status
   - poolrevisions/status
   verbs:
@@ -154,6 +161,7 @@ rules:
   resourceNames:
   - layeredpools.laminate.dev
   - poolrevisions.laminate.dev
+  - nodeconfigs.laminate.dev
   - imagestreams.laminate.dev
   - buildconfigs.laminate.dev
   - builds.laminate.dev

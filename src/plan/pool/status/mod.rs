@@ -380,6 +380,9 @@ impl<'a> Findings<'a> {
             status
                 .observed_build_inputs
                 .clone_from(&facts.inputs.builds);
+            status
+                .observed_node_configs
+                .clone_from(&facts.image.node_configs);
         }
 
         status

@@ -132,12 +132,11 @@ fn warnings(facts: &PoolFacts) -> Vec<String> {
 
     let mut nodes_by_warning: BTreeMap<&str, Vec<&str>> = BTreeMap::new();
     for node in &facts.nodes {
-        for warning in node
-            .annotations
-            .report
-            .iter()
-            .flat_map(|report| &report.warnings)
-        {
+        let report = node.annotations.report.iter();
+        let of_daemon = report.flat_map(|report| &report.warnings);
+        let of_content = node.own_content().into_iter().flat_map(|own| &own.warnings);
+
+        for warning in of_daemon.chain(of_content) {
             nodes_by_warning
                 .entry(warning)
                 .or_default()

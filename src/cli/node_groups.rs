@@ -1,0 +1,84 @@
+//! The nodes that have content of their own, grouped by what a change would do to them.
+//!
+//! `plan` fills the groups in, with a cluster or without.
+
+use serde::Serialize;
+
+use crate::api::disruption::Disruption;
+use crate::api::some_of;
+use crate::plan::disruption::Verdict;
+
+const NAMED: usize = 5;
+
+#[derive(Default, Serialize)]
+pub struct NodeGroups(Vec<NodeGroup>);
+
+#[derive(Serialize)]
+pub struct NodeGroup {
+    pub nodes: Vec<String>,
+    pub disruption: Disruption,
+    pub reason: String,
+    pub actions: Vec<String>,
+    /// Whether their content is at fault. They then keep what they run, and `reason` says why.
+    pub fails: bool,
+}
+
+impl NodeGroups {
+    /// `fate` is the verdict on its change, or why its image cannot be made.
+    pub fn add(&mut self, node: &str, fate: Result<Verdict, String>) {
+        let fails = fate.is_err();
+        let verdict = fate.unwrap_or_else(|reason| Verdict {
+            reason,
+            ..Verdict::nothing()
+        });
+        let actions: Vec<String> = verdict.steps.iter().map(ToString::to_string).collect();
+
+        let is_alike = |group: &&mut NodeGroup| {
+            group.fails == fails
+                && group.disruption == verdict.disruption
+                && group.reason == verdict.reason
+                && group.actions == actions
+        };
+        match self.0.iter_mut().find(is_alike) {
+            Some(group) => group.nodes.push(node.to_owned()),
+            None => self.0.push(NodeGroup {
+                nodes: vec![node.to_owned()],
+                disruption: verdict.disruption,
+                reason: verdict.reason,
+                actions,
+                fails,
+            }),
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &NodeGroup> {
+        self.0.iter()
+    }
+
+    pub fn worst(&self) -> Option<&NodeGroup> {
+        let applied = self.iter().filter(|group| !group.fails);
+
+        applied.max_by_key(|group| group.disruption)
+    }
+
+    pub fn warnings(&self) -> impl Iterator<Item = String> {
+        let failing = self.iter().filter(|group| group.fails);
+
+        failing.map(|group| format!("{}: {}", group.names(), group.reason))
+    }
+}
+
+impl NodeGroup {
+    pub fn names(&self) -> String {
+        some_of(&self.nodes, NAMED)
+    }
+}
+
+/// For a preview whose pool has no changes of its own to show.
+pub fn note_on_shown(node: &str) -> String {
+    format!("the changes shown are those of {node}; --node shows another's")
+}
