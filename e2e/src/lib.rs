@@ -27,6 +27,7 @@ mod real_node;
 pub mod registry;
 pub mod relay;
 mod sandbox;
+mod shell;
 pub mod story;
 pub mod tools;
 pub mod upgrade;

@@ -78,6 +78,9 @@ pub struct OwnContent {
     /// The key of the content that it last passed its checks with.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub passed: Option<String>,
+    /// The revision that it was left on, while it is held or its content is at fault.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub left_on: Option<u64>,
     /// What its content asks for that looks mistaken or cannot be carried.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub warnings: Vec<String>,

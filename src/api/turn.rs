@@ -62,9 +62,9 @@ pub struct FailedCheck {
     /// The order's `retry` when the check failed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub retry: Option<String>,
-    /// Whether the node goes to the pool's last good revision meanwhile.
-    #[serde(default)]
-    pub goes_back: bool,
+    /// The revision that the node goes back to meanwhile, if it does.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub back_to: Option<u64>,
     /// Which check, and what it saw.
     pub message: String,
 }

@@ -96,6 +96,12 @@ impl NodeFiles {
         own::merge_over(of_pool, &configs, &self.content.secret_paths, key).map(Some)
     }
 
+    /// The files may have only some of the Nodes, so a name counts as misspelt only where its
+    /// NodeConfig contradicts itself.
+    pub fn slips(&self) -> Option<String> {
+        self.content.slips(|_| true)
+    }
+
     /// Names the NodeConfigs that nothing can be said of.
     pub fn unchecked(&self) -> Option<String> {
         let names = Index::new(&self.content).unused(self.nodes.values());

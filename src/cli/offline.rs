@@ -52,6 +52,7 @@ impl OfflineArgs {
         let files = NodeFiles::read(&given, self.pool(), &[])?;
         let index = Index::new(&files.content);
         rendering.warnings.extend(files.unchecked());
+        rendering.warnings.extend(files.slips());
 
         let nodes = match wanted {
             Some(name) => vec![files.node(name)?],

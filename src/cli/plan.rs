@@ -382,7 +382,7 @@ impl<'a> Proposed<'a> {
             }
         }
 
-        warnings.extend(self.node_configs.warning(&self.nodes));
+        warnings.extend(self.node_configs.warnings(&self.nodes));
 
         for pool in &self.pools {
             if !self.is_asked_for(pool) && !pool.is_layered() && self.is_touched(pool) {

@@ -80,16 +80,19 @@ impl NodeConfigs {
         Ok(content)
     }
 
-    /// Names those among the files that are for none of the cluster's nodes.
-    pub fn warning(&self, nodes: &[NodeView]) -> Option<String> {
-        let unused = Index::new(&self.given).unused(nodes.iter());
+    /// Of what those among the files say about none of the cluster's nodes.
+    pub fn warnings(&self, nodes: &[NodeView]) -> Vec<String> {
+        let names: BTreeSet<&str> = nodes.iter().map(|node| node.name.as_str()).collect();
+        let mut warnings = Vec::from_iter(self.given.slips(|node| names.contains(node)));
 
-        (!unused.is_empty()).then(|| {
-            format!(
+        let unused = Index::new(&self.given).unused(nodes.iter());
+        if !unused.is_empty() {
+            warnings.push(format!(
                 "NodeConfig {} selects no node; check its nodeNames and nodeSelector",
                 some_of(&unused, 3)
-            )
-        })
+            ));
+        }
+        warnings
     }
 }
 

@@ -4,7 +4,6 @@
 //! ends it.
 
 use std::fs;
-use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf, absolute};
 use std::process::{Command, Stdio};
 
@@ -125,50 +124,12 @@ fn serve(dir: &Path) -> Result<()> {
     })?;
 
     // `up` takes the file as its signal, so it must appear whole.
-    let draft = sandbox.write("env.new", exports(&lab)?)?;
+    let draft = sandbox.write("env.new", lab.exports()?)?;
     fs::rename(draft, dir.join("env"))?;
 
     loop {
         std::thread::park();
     }
-}
-
-/// The shell commands that enter the lab.
-fn exports(lab: &Lab) -> Result<String> {
-    let dir = lab.sandbox.dir();
-    let programs = link_programs(&lab.sandbox)?;
-
-    let variables = [
-        ("KUBECONFIG", quoted(&lab.plane.kubeconfig)),
-        ("KUBECACHEDIR", quoted(&dir.join("home/.kube/cache"))),
-        ("PATH", format!("{}:\"$PATH\"", quoted(&programs))),
-        ("LAB_REGISTRY", lab.registry.host.clone()),
-        ("LAB_BASE", lab.base.reference.clone()),
-        ("LAB_NODES", quoted(&dir.join("nodes"))),
-    ];
-
-    let lines = variables.map(|(name, value)| format!("export {name}={value}\n"));
-    Ok(lines.concat())
-}
-
-/// Returns a directory with the programs that a user of the lab needs.
-fn link_programs(sandbox: &Sandbox) -> Result<PathBuf> {
-    let bin = sandbox.subdir("bin")?;
-
-    for name in ["laminate", "kubectl-laminate"] {
-        symlink(tools::laminate()?, bin.join(name))?;
-    }
-    for name in ["kubectl", "oc", "crane"] {
-        symlink(tools::find(name)?, bin.join(name))?;
-    }
-    Ok(bin)
-}
-
-/// As one word for a shell.
-fn quoted(path: &Path) -> String {
-    let escaped = path.display().to_string().replace('\'', r"'\''");
-
-    format!("'{escaped}'")
 }
 
 /// The sandbox's janitor ends the lab's processes and removes it, once the server is gone.

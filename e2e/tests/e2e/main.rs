@@ -29,6 +29,7 @@ mod rollouts;
 mod security;
 mod services;
 mod steering;
+mod tutorial;
 mod upgrades;
 
 use std::path::PathBuf;

@@ -295,3 +295,54 @@ fn kernel_arguments_reboot_one_node_and_go_with_their_config(lab: &Lab) -> Resul
     assert_eq!(boots, [2, 2, 4]);
     Ok(())
 }
+
+#[test]
+fn with_no_cluster_the_nodes_among_the_files_are_checked_and_grouped() -> Result<()> {
+    let sandbox = laminate_e2e::Sandbox::new()?;
+    let node = |name: &str| {
+        let metadata = json!({"name": name, "labels": {"rack": "r1"}});
+        json!({"apiVersion": "v1", "kind": "Node", "metadata": metadata})
+    };
+    let write = |name: &str, addresses: [&str; 2], nodes: &[&str]| {
+        let mut items = vec![network(addresses)];
+        items.extend(nodes.iter().map(|name| node(name)));
+
+        let list = json!({"apiVersion": "v1", "kind": "List", "items": items});
+        sandbox.write(name, list.to_string())
+    };
+    let laminate = |args: &str| -> Result<std::process::Command> {
+        let mut command = laminate_e2e::tools::command(laminate_e2e::tools::laminate()?);
+        command.current_dir(sandbox.dir()).args(args.split(' '));
+        Ok(command)
+    };
+
+    sandbox.write("pool.bu", "variant: fcos\nversion: 1.7.0\n")?;
+    write("old.json", ["10.0.0.1", "10.0.0.2"], &["node-1", "node-2"])?;
+    write("new.json", ["10.0.0.1", "10.0.0.22"], &["node-1", "node-2"])?;
+    write("more.json", ["10.0.0.1", "10.0.0.2"], &["node-3"])?;
+
+    let plan = "plan worker --before pool.bu old.json -f pool.bu new.json";
+    let whole = laminate(plan)?.run()?;
+    assert_has(&whole, "node-1 will not be disturbed");
+    assert_has(&whole, "node-2 will drain and reboot");
+    assert_has(&whole, "-r1 10.0.0.2\n+r1 10.0.0.22");
+    assert_has(
+        &laminate(&format!("{plan} --node node-1"))?.run()?,
+        "No changes.",
+    );
+
+    assert_has(
+        &laminate("render pool.bu new.json --node node-2")?.run()?,
+        ADDRESS,
+    );
+    assert!(
+        !laminate("render pool.bu new.json")?
+            .run()?
+            .contains(ADDRESS)
+    );
+    assert_has(
+        &laminate("render pool.bu more.json")?.refusal()?,
+        "node-3: NodeConfig net: spec.templates[0].text",
+    );
+    Ok(())
+}

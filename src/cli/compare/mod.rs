@@ -124,6 +124,7 @@ impl Comparison<'_> {
         }
         hide_secrets(&mut images.diff, [&old, &new])?;
         images.warnings.extend(own.warnings);
+        images.warnings.extend(new.own.slips());
         notes.extend(new.own.unchecked());
 
         if images.assumption.is_none() && !new.has_build() {

@@ -65,9 +65,14 @@ pub fn preview(
         let before = before.as_ref().map_or(old_pool, |own| &own.rendered);
         let warnings = after.iter().flat_map(|own| &own.warnings);
         preview.warnings.extend(warnings.cloned());
+
+        let explain = |error: anyhow::Error| match &after {
+            Some(own) => describe(&own.blame(error)),
+            None => describe(&error),
+        };
         let after = after.as_ref().map_or(new_pool, |own| &own.rendered);
 
-        let images = snapshots([before, after]).map_err(|error| describe(&error));
+        let images = snapshots([before, after]).map_err(explain);
         if let Ok([from, to]) = &images
             && preview.first.is_none()
             && before != after

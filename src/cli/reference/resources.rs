@@ -36,7 +36,10 @@ pub fn page() -> Vec<String> {
         for part in ["spec", "status"] {
             let mut rows = Vec::new();
             add_fields(part, &schema["properties"][part], &mut rows);
-            blocks.push(table(["Field", "Type", "Meaning"], rows));
+
+            if !rows.is_empty() {
+                blocks.push(table(["Field", "Type", "Meaning"], rows));
+            }
         }
     }
 

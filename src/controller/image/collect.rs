@@ -66,7 +66,15 @@ impl Collector {
         }
 
         let in_use = in_use(context, &pool);
-        for revision in expired(&in_use) {
+        let members = context.members.of(&pool, &context.caches.nodes);
+        let ways_back: Vec<u64> = history
+            .ways_back(&members)
+            .map(PoolRevision::number)
+            .collect();
+
+        let mut expired = expired(&in_use);
+        expired.retain(|revision| !ways_back.contains(&revision.number()));
+        for revision in expired {
             self.remove(context, layered, revision, newest, &in_use)
                 .await?;
         }

@@ -148,6 +148,9 @@ async fn anew(
     last.secret_versions = json!(secrets.versions).to_string();
     fresh.secrets = secrets.entries(&is_elsewhere);
 
+    let names: BTreeSet<&str> = members.iter().map(|node| node.name.as_str()).collect();
+    let warning = fresh.slips(|node| names.contains(node));
+
     let old = last_content(context, &pool, previous.as_ref()).await?;
     let fingerprint = |bytes: &[u8]| key.fingerprint(bytes);
     let is_lost = old.is_none();
@@ -163,6 +166,7 @@ async fn anew(
 
     Ok(Gathered {
         content,
+        warning,
         poll: (!last.secret_names.is_empty()).then_some(SECRET_POLL),
         ..Gathered::default()
     })

@@ -10,6 +10,7 @@ use anyhow::{Context as _, Result};
 use futures::{FutureExt, StreamExt, stream};
 use jiff::Timestamp;
 
+use crate::api::reference::ImageRef;
 use crate::api::revision::PoolRevision;
 use crate::api::span::Span;
 use crate::api::{describe, stream as streams};
@@ -20,6 +21,7 @@ use crate::image::Unfit;
 use crate::plan::content::Content;
 use crate::plan::content::route::{Shares, Variant, Variants};
 use crate::plan::content::share::Index;
+use crate::plan::content::update::{self, Sources};
 use crate::plan::history::History;
 use crate::plan::pool::facts::{ContentFacts, PoolFacts};
 use crate::plan::rollout::VariantOrder;
@@ -36,7 +38,7 @@ const UNREADABLE_FOR: Span = Span::seconds(60);
 pub struct Workshop {
     /// By the ID of the content.
     resolved: BTreeMap<String, Resolved>,
-    unreadable: Option<(String, Timestamp)>,
+    unreadable: BTreeMap<String, Timestamp>,
     variants: Arc<Variants>,
     /// The number of the target that the variants were made under.
     target: Option<u64>,
@@ -74,7 +76,7 @@ impl Workshop {
             self.benches.clear();
         }
         self.unreadable
-            .take_if(|(_, at)| UNREADABLE_FOR.after(*at) < now);
+            .retain(|_, at| UNREADABLE_FOR.after(*at) > now);
     }
 
     pub fn observe(
@@ -90,6 +92,7 @@ impl Workshop {
         }
 
         let revisions = history.target().into_iter().chain(history.last_tried());
+        let revisions = revisions.chain(history.ways_back(nodes));
         let ids: BTreeSet<&str> = revisions.filter_map(PoolRevision::content_id).collect();
         self.resolved.retain(|id, _| ids.contains(id.as_str()));
 
@@ -101,7 +104,8 @@ impl Workshop {
 
         ContentFacts {
             shares,
-            unreadable: self.unreadable.as_ref().map(|(id, _)| id.clone()),
+            unreadable: self.unreadable.keys().cloned().collect(),
+            newcomers: newcomers(context, pool, nodes),
             variants: Arc::clone(&self.variants),
         }
     }
@@ -115,7 +119,7 @@ impl Workshop {
         match context.content(&pool, id).await {
             Err(error) if self.target != Some(number) => {
                 tracing::warn!("{}", describe(&error));
-                self.unreadable = Some((id.to_owned(), facts.now));
+                self.unreadable.insert(id.to_owned(), facts.now);
                 Ok(())
             }
             loaded => loaded.map(drop),
@@ -222,6 +226,40 @@ impl Workshop {
         resolved.bring_up_to_date(nodes, &key);
         Some(Arc::clone(&resolved.shares))
     }
+}
+
+fn newcomers(context: &Context, pool: &str, nodes: &[Arc<NodeView>]) -> BTreeSet<String> {
+    let own_stream = format!("/{}", streams::name(pool, streams::PER_NODE));
+    let runs_foreign_variant = |node: &&Arc<NodeView>| {
+        let repository = node
+            .annotations
+            .current_image
+            .as_ref()
+            .map(ImageRef::repository);
+
+        repository.is_some_and(|it| it.ends_with(streams::PER_NODE) && !it.ends_with(&own_stream))
+    };
+
+    let mut newcomers: Vec<&Arc<NodeView>> = nodes.iter().filter(runs_foreign_variant).collect();
+    if newcomers.is_empty() {
+        return BTreeSet::new();
+    }
+
+    // While some NodeConfig cannot be read, it may be for any of them.
+    let now = update::gather(&Sources {
+        configs: &context.caches.node_configs.all(),
+        secret_paths: &[],
+        is_elsewhere: &|_| false,
+    });
+    if let Ok(now) = now {
+        let index = Index::new(&now);
+        newcomers.retain(|node| !index.configs_of(node).is_empty());
+    }
+
+    newcomers
+        .into_iter()
+        .map(|node| node.name.clone())
+        .collect()
 }
 
 impl Resolved {

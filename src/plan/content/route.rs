@@ -5,7 +5,7 @@
 //! staging. The node's order then keeps it under a key, so that it is never worked out again.
 
 use std::borrow::Cow;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use jiff::Timestamp;
@@ -19,6 +19,9 @@ use crate::plan::rollout::node::NodeView;
 
 const OLD_DAEMON: &str =
     "its daemon is too old for content of its own; run `laminate install` to upgrade it";
+const NO_WAY_BACK: &str = "the revision that it came from cannot be read, so it stays as it is";
+const NOT_GATHERED: &str = "the pool's target lacks its NodeConfigs, so it keeps what it runs; \
+    if this lasts, mend the pool's image or resume the pool";
 
 /// By node. One that is not listed has no content.
 pub type Shares = BTreeMap<String, Share>;
@@ -42,6 +45,15 @@ pub struct Stop<'a> {
     /// The original image has no number.
     pub revision: Option<u64>,
     pub shares: Option<&'a Shares>,
+}
+
+pub struct Stops<'a> {
+    pub target: Stop<'a>,
+    pub last_good: Option<Stop<'a>>,
+    /// By number: the revisions that are some node's [`NodeView::way_back`], and can be read.
+    pub ways_back: BTreeMap<u64, Stop<'a>>,
+    /// The nodes that come from another pool with content of their own, and are to keep some.
+    pub newcomers: &'a BTreeSet<String>,
 }
 
 /// One node's way to one revision.
@@ -71,7 +83,7 @@ pub enum Readiness<'a> {
 
 pub struct Route<'a> {
     pub forward: Leg<'a>,
-    /// To the last good revision.
+    /// To its last good revision.
     pub back: Option<Leg<'a>>,
     /// Whether the revision changes anything for this node. Only such a node can prove it.
     pub is_affected: bool,
@@ -85,16 +97,17 @@ pub struct Route<'a> {
 
 /// In the order of the nodes.
 pub fn all<'a>(
-    target: &'a Stop<'a>,
-    last_good: Option<&'a Stop<'a>>,
+    stops: &'a Stops<'a>,
     variants: &'a Variants,
     nodes: &[&'a NodeView],
 ) -> Vec<Route<'a>> {
+    let target = &stops.target;
+    let last_good = stops.last_good.as_ref();
     let is_pool_wide = last_good.is_none_or(|good| good.goal != target.goal);
 
     let route = |node: &&'a NodeView| {
-        let forward = Leg::new(target, variants, node);
-        let back = last_good.map(|good| Leg::new(good, variants, node));
+        let forward = stops.forward(variants, node);
+        let back = stops.back(variants, node);
 
         let is_edited = target.share_of(node) != last_good.map_or(Ok(None), |it| it.share_of(node));
         let is_untried = forward.share != node.passed_share();
@@ -117,6 +130,44 @@ pub fn all<'a>(
         routes.iter_mut().for_each(|route| route.is_affected = true);
     }
     routes
+}
+
+impl<'a> Stops<'a> {
+    pub fn only(target: Stop<'a>) -> Self {
+        static NOBODY: BTreeSet<String> = BTreeSet::new();
+
+        Self {
+            target,
+            last_good: None,
+            ways_back: BTreeMap::new(),
+            newcomers: &NOBODY,
+        }
+    }
+
+    fn forward(&'a self, variants: &'a Variants, node: &'a NodeView) -> Leg<'a> {
+        let mut leg = Leg::new(&self.target, variants, node);
+
+        // A revision leaves out what is said of other pools' nodes.
+        if self.newcomers.contains(&node.name) && self.target.share_of(node) == Ok(None) {
+            leg.readiness = Readiness::Impossible(NOT_GATHERED);
+        }
+        leg
+    }
+
+    fn back(&'a self, variants: &'a Variants, node: &'a NodeView) -> Option<Leg<'a>> {
+        let Some(number) = node.way_back() else {
+            return Some(Leg::new(self.last_good.as_ref()?, variants, node));
+        };
+
+        Some(match self.ways_back.get(&number) {
+            Some(stop) => Leg::new(stop, variants, node),
+            None => Leg {
+                revision: None,
+                readiness: Readiness::Impossible(NO_WAY_BACK),
+                ..Leg::new(&self.target, variants, node)
+            },
+        })
+    }
 }
 
 impl<'a> Stop<'a> {

@@ -5,12 +5,13 @@
 
 use std::collections::BTreeMap;
 use std::io;
+use std::ops::Range;
 use std::sync::LazyLock;
 
 use anyhow::{Result, anyhow, ensure};
 use minijinja::syntax::SyntaxConfig;
-use minijinja::value::Serde;
-use minijinja::{AutoEscape, Environment, ErrorKind, UndefinedBehavior, Value};
+use minijinja::value::{Kwargs, Serde, StringInput, ValueKind};
+use minijinja::{AutoEscape, Environment, ErrorKind, State, UndefinedBehavior, Value};
 use serde::Serialize;
 
 /// Steps of the template's program. Unlike a clock, this ends it at the same place on any machine.
@@ -61,11 +62,46 @@ fn environment() -> Environment<'static> {
     environment.set_auto_escape_callback(|_| AutoEscape::None);
     environment.set_fuel(Some(FUEL));
 
+    // Strictness alone lets an undefined name through as an item of a list.
+    environment.set_formatter(|output, state, value| {
+        check_items(value)?;
+        minijinja::escape_formatter(output, state, value)
+    });
+    environment.add_filter("join", join);
+
     // Many programs ignore a last line that does not end.
     if let Ok(syntax) = SyntaxConfig::builder().keep_trailing_newline(true).build() {
         environment.set_syntax(syntax);
     }
     environment
+}
+
+fn join(
+    state: &mut State,
+    items: &Value,
+    joiner: Option<StringInput<'_>>,
+    attribute: Option<&str>,
+    kwargs: Kwargs,
+) -> Result<Value, minijinja::Error> {
+    check_items(items)?;
+
+    minijinja::filters::join(state, items, joiner, attribute, kwargs)
+}
+
+fn check_items(value: &Value) -> Result<(), minijinja::Error> {
+    if !matches!(value.kind(), ValueKind::Seq | ValueKind::Iterable) {
+        return Ok(());
+    }
+
+    // A longer list cannot come to less than the limit.
+    match value
+        .try_iter()?
+        .take(TEXT_LIMIT)
+        .any(|item| item.is_undefined())
+    {
+        true => Err(ErrorKind::UndefinedError.into()),
+        false => Ok(()),
+    }
 }
 
 /// It quotes no more of the template than the name, since the rest may be secret.
@@ -74,10 +110,12 @@ fn explain(error: &minijinja::Error, template: &str) -> anyhow::Error {
 
     match error.kind() {
         ErrorKind::UndefinedError => {
-            let name = error.range().and_then(|range| template.get(range));
+            let name = error
+                .range()
+                .and_then(|range| undefined_name(template, range));
             anyhow!(
                 "line {line}: {} is undefined; give the node that value or label, or use `default`",
-                name.unwrap_or("a name")
+                name.unwrap_or("a name there")
             )
         }
         ErrorKind::OutOfFuel => anyhow!("it takes more than {FUEL} steps; shorten its loops"),
@@ -101,4 +139,12 @@ impl io::Write for Output {
     fn flush(&mut self) -> io::Result<()> {
         Ok(())
     }
+}
+
+/// `None` where the error points at a filter or a list, and not at the name that they were given.
+fn undefined_name(template: &str, range: Range<usize>) -> Option<&str> {
+    let is_filter = template.get(..range.start)?.trim_end().ends_with('|');
+    let name = template.get(range)?;
+
+    (!is_filter && !name.starts_with('[')).then_some(name)
 }

@@ -81,6 +81,15 @@ fn a_bad_template_names_its_field_and_what_is_wrong() {
         ("{% if values.mask %}{% endif %}", "is undefined"),
         ("{{ node.labels['laminate.dev/state'] }}", "is undefined"),
         ("{{ values.b.address }}", "is undefined"),
+        (
+            "{{ ['a', values.mask] | join(',') }}",
+            "line 1: a name there is undefined",
+        ),
+        ("{{ [values.mask] }}", "is undefined"),
+        (
+            "{{ values.mask | upper }}",
+            "line 1: a name there is undefined",
+        ),
         ("{{ .Values.address }}", "line 1: syntax error"),
         ("{% include '/etc/shadow' %}", "syntax error"),
         (
@@ -210,4 +219,23 @@ fn stored_content_opens_as_it_was() {
     stored.secrets.insert("keys".into(), entries.into());
 
     assert!(Content::unpack(&stored.pack().unwrap()).unwrap() == stored);
+}
+
+#[test]
+fn a_misspelt_node_is_named() {
+    let slips =
+        |spec: Value| content(json!({"net": spec})).slips(|node| ["a", "b"].contains(&node));
+    let values = json!({"a": {}, "b": {}});
+
+    assert_eq!(slips(json!({"nodeSelector": {}, "values": values})), None);
+    assert!(
+        slips(json!({"nodeNames": ["a", "c"]}))
+            .unwrap()
+            .contains("net names c,")
+    );
+    assert!(
+        slips(json!({"nodeNames": ["a"], "values": values}))
+            .unwrap()
+            .contains("net names b,")
+    );
 }

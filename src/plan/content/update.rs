@@ -75,6 +75,34 @@ pub fn check_selection(spec: &NodeConfigSpec) -> Result<()> {
 }
 
 impl Content {
+    /// Warns of names that have no effect: those of no node, and of `values` for a node that is left
+    /// out of `nodeNames`.
+    pub fn slips(&self, exists: impl Fn(&str) -> bool) -> Option<String> {
+        let mut slips = Vec::new();
+
+        for (name, spec) in &self.configs {
+            let named: BTreeSet<&String> = spec.node_names.iter().collect();
+            let is_named = |node: &String| named.is_empty() || named.contains(node);
+
+            let mut nodes: BTreeSet<&String> = spec.values.keys().chain(&spec.node_names).collect();
+            nodes.retain(|node| !exists(node) || !is_named(node));
+            if !nodes.is_empty() {
+                slips.push(format!(
+                    "{name} names {}",
+                    some_of(&Vec::from_iter(nodes), NAMED)
+                ));
+            }
+        }
+
+        (!slips.is_empty()).then(|| {
+            format!(
+                "NodeConfig {}, and selects no such node; unless that is yet to join, check the \
+                 spelling in nodeNames and values",
+                some_of(&slips, NAMED)
+            )
+        })
+    }
+
     pub fn secret_names(&self) -> BTreeSet<String> {
         let files = self.configs.values().flat_map(|spec| &spec.secrets);
 

@@ -13,12 +13,14 @@ pub mod saved;
 #[cfg(test)]
 pub mod tests;
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use jiff::Timestamp;
 use kube::ResourceExt;
 
 use self::entry::Entry;
+use super::rollout::node::NodeView;
 use crate::api::fault::{Fault, FaultReason};
 use crate::api::layered_pool::LayeredPool;
 use crate::api::names;
@@ -185,6 +187,13 @@ impl History {
             good = self.good_before(good.number(), target)?;
         }
         Some(good)
+    }
+
+    /// The revisions that single nodes were left on, or have gone back to.
+    pub fn ways_back(&self, nodes: &[Arc<NodeView>]) -> impl Iterator<Item = &PoolRevision> {
+        let numbers: BTreeSet<u64> = nodes.iter().filter_map(|node| node.way_back()).collect();
+
+        numbers.into_iter().filter_map(|number| self.find(number))
     }
 
     /// The revision that the pool is going back to, or is pinned to and has yet to set out for.

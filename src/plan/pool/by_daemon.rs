@@ -15,7 +15,7 @@ use crate::api::reference::ImageRef;
 use crate::api::revision::{EarlierTrial, Outcome, PoolRevision};
 use crate::api::wait::Wait;
 use crate::api::{condition, names, time_between};
-use crate::plan::content::route::{self, Route, Stop};
+use crate::plan::content::route::{self, Route, Stop, Stops};
 use crate::plan::handover;
 use crate::plan::history::outcome::{self, Progress};
 use crate::plan::probe::answers::Asking;
@@ -48,8 +48,7 @@ pub fn roll_out(facts: &PoolFacts) -> Decision {
         return Ok(hold(facts, None));
     };
     let nodes = facts.views();
-    let last_good = stops.last_good.as_ref();
-    let routes = route::all(&stops.target, last_good, &facts.content.variants, &nodes);
+    let routes = route::all(&stops, &facts.content.variants, &nodes);
 
     let mut asking = Asking::new(&facts.answers, facts.now);
     let clearance = steering::clearance(facts, revision, &routes, &mut asking);
@@ -105,13 +104,13 @@ pub fn leave(facts: &PoolFacts) -> Decision {
     let order = order(facts);
     let rollout_facts = rollout_facts(facts, &order);
     let mut plan = if pool.wants_restore() {
-        let original = Stop {
+        let original = Stops::only(Stop {
             goal: Goal::Original,
             revision: None,
             shares: None,
-        };
+        });
         let nodes = facts.views();
-        let routes = route::all(&original, None, &facts.content.variants, &nodes);
+        let routes = route::all(&original, &facts.content.variants, &nodes);
 
         rollout::decide(&rollout_facts, &Target::original(), &nodes, &routes)
     } else {

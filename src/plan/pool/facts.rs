@@ -2,7 +2,7 @@
 //!
 //! `controller::rollout::observe` fills this in from its caches, before each step.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use jiff::Timestamp;
@@ -64,8 +64,10 @@ pub struct PoolFacts {
 pub struct ContentFacts {
     /// By the ID of a revision's per-node content, once that has been loaded.
     pub shares: BTreeMap<String, Arc<Shares>>,
-    /// The ID of an earlier revision's content that could not be read a moment ago.
-    pub unreadable: Option<String>,
+    /// The IDs of earlier revisions' content that could not be read a moment ago.
+    pub unreadable: BTreeSet<String>,
+    /// The nodes that run another pool's variant, and that some NodeConfig selects now.
+    pub newcomers: BTreeSet<String>,
     pub variants: Arc<Variants>,
 }
 

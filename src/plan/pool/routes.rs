@@ -1,16 +1,13 @@
 //! Joins a pool's facts to `plan::content::route`: the revisions that its nodes may be sent to.
 
+use std::collections::BTreeMap;
+
 use super::facts::PoolFacts;
 use super::step::PoolStep;
 use super::{Decision, first};
 use crate::api::node::Goal;
 use crate::api::revision::PoolRevision;
-use crate::plan::content::route::Stop;
-
-pub struct Stops<'a> {
-    pub target: Stop<'a>,
-    pub last_good: Option<Stop<'a>>,
-}
+use crate::plan::content::route::{Stop, Stops};
 
 /// `None` if the target's per-node content could not be read. No node may move then, since each
 /// would lose its own.
@@ -23,7 +20,18 @@ pub fn stops<'a>(facts: &'a PoolFacts, target: &PoolRevision) -> Decision<Option
         Some(good) => stop(facts, good)?,
         None => None,
     };
-    Ok(Some(Stops { target, last_good }))
+
+    let mut ways_back = BTreeMap::new();
+    for revision in facts.history().ways_back(&facts.nodes) {
+        ways_back.extend(stop(facts, revision)?.map(|stop| (revision.number(), stop)));
+    }
+
+    Ok(Some(Stops {
+        target,
+        last_good,
+        ways_back,
+        newcomers: &facts.content.newcomers,
+    }))
 }
 
 fn stop<'a>(facts: &'a PoolFacts, revision: &PoolRevision) -> Decision<Option<Stop<'a>>> {
@@ -42,7 +50,7 @@ fn stop<'a>(facts: &'a PoolFacts, revision: &PoolRevision) -> Decision<Option<St
     }
 
     let is_target = facts.history().target().map(PoolRevision::number) == stop.revision;
-    if is_target || facts.content.unreadable.as_deref() != Some(id) {
+    if is_target || !facts.content.unreadable.contains(id) {
         first(facts, Some(PoolStep::LoadContent(revision.number())))?;
     }
     Ok(None)

@@ -192,12 +192,13 @@ fn failure(
     }
 
     let target = probing.target;
-    let has_way_back = member.route.back.is_some() && !target.is_going_back;
+    let may_go_back = target.can_fail && !target.is_going_back;
+    let back = member.route.back.as_ref().filter(|_| may_go_back);
 
     Box::new(FailedCheck {
         goal: turn.goal.clone(),
         retry: probing.facts.order.retry.clone(),
-        goes_back: has_way_back && target.can_fail,
+        back_to: back.and_then(|back| back.revision),
         message,
     })
 }

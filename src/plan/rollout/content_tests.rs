@@ -164,3 +164,38 @@ fn while_the_targets_content_cannot_be_read_no_node_loses_its_own() {
     assert_eq!(cluster.restart_controller().settle().images(), [11]);
     assert!(cluster.waits_for().starts_with("Retrying"));
 }
+
+#[test]
+fn a_node_that_has_gone_back_stays_there_when_the_revision_that_it_failed_on_becomes_good() {
+    let mut cluster = Cluster::running(3);
+    cluster.edit_own(&[1, 1, 1]).settle();
+    cluster.steer(json!({"checks": [query("errors", "$node")]}));
+
+    assert_eq!(
+        cluster.edit_own(&[2, 2, 8]).live(2400).images(),
+        [12, 12, 11]
+    );
+    assert_eq!(
+        cluster.edit_own(&[3, 2, 8]).live(2400).images(),
+        [13, 12, 11]
+    );
+}
+
+#[test]
+fn a_node_goes_back_past_a_revision_that_had_nothing_for_it() {
+    let mut cluster = Cluster::running(2);
+    cluster.steer(json!({"checks": [query("errors", "$node")]}));
+
+    assert_eq!(cluster.edit_own(&[1, -1]).live(2400).images(), [11, 10]);
+    assert_eq!(cluster.edit_own(&[1, 8]).live(2400).images(), [11, 10]);
+    assert_eq!(outcome(&cluster, 3), Outcome::Failed);
+}
+
+#[test]
+fn a_node_from_another_pool_keeps_its_content_until_the_target_has_some_for_it() {
+    let mut cluster = Cluster::running(2);
+    cluster.newcomers.insert("node-1".to_owned());
+
+    assert_eq!(cluster.edit(20).settle().images(), [20, 10]);
+    assert_eq!(cluster.edit_own(&[0, 1]).settle().images(), [20, 21]);
+}

@@ -154,6 +154,15 @@ impl NodeView {
         self.own_content()?.variants.get(key)
     }
 
+    /// Its own last good revision, where the pool's may be one that it failed on or never got.
+    pub fn way_back(&self) -> Option<u64> {
+        let failed = self.turns.failed_check.as_ref();
+
+        failed
+            .and_then(|failed| failed.back_to)
+            .or_else(|| self.own_content()?.left_on)
+    }
+
     /// The key of the content that it last passed its checks with.
     pub fn passed_share(&self) -> Option<&str> {
         self.own_content()?.passed.as_deref()

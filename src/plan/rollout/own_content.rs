@@ -106,12 +106,15 @@ pub fn plan(member: &Member<'_>, has_passed: bool) -> Option<Box<OwnPlan>> {
         .order
         .as_ref()
         .and_then(|order| order.own.as_deref());
-    if old.is_none() && member.leg.key.is_none() && member.route.forward.key.is_none() {
+    let is_impossible = matches!(member.progress, NodeProgress::Impossible(_));
+    let has_key = member.leg.key.is_some() || member.route.forward.key.is_some();
+    if old.is_none() && !has_key && !is_impossible {
         return None;
     }
 
     let mut kept = OwnContent {
         passed: old.and_then(|old| old.passed.clone()),
+        left_on: left_on(member, old),
         warnings: warnings(member.leg, old),
         ..OwnContent::default()
     };
@@ -139,6 +142,20 @@ pub fn plan(member: &Member<'_>, has_passed: bool) -> Option<Box<OwnPlan>> {
         needs_secrets_of: on_its_way.map(|(_, variant)| variant),
         secrets: member.leg.made.map(|made| Arc::clone(&made.secrets)),
     }))
+}
+
+/// The pool may go on without the node, and its last good revision with it.
+fn left_on(member: &Member<'_>, old: Option<&OwnContent>) -> Option<u64> {
+    if member.is_done() {
+        return None;
+    }
+
+    let is_left = member.is_held()
+        || member.failed_check().is_some()
+        || matches!(member.progress, NodeProgress::Impossible(_));
+    let back = member.route.back.as_ref().filter(|_| is_left);
+
+    old.and_then(|old| old.left_on).or_else(|| back?.revision)
 }
 
 /// They are found as a variant is made, and stand for as long as the node is headed there.

@@ -183,17 +183,26 @@ fn course<'a>(
 ) -> (Course<'a>, &'a Leg<'a>) {
     let forward = &route.forward;
 
-    if let Some(failed) = node.turns.failed_check.as_deref()
+    let failed = node.turns.failed_check.as_deref();
+
+    if let Some(failed) = failed
         && forward.is_known()
         && failed.goal == *forward.goal
         && failed.retry == order.retry
     {
-        let back = route.back.as_ref().filter(|_| failed.goes_back);
+        let back = route.back.as_ref().filter(|_| failed.back_to.is_some());
         return (Course::Back(failed), back.unwrap_or(forward));
     }
 
+    // The target has nothing for it, and it still runs what it failed on.
+    let runs = node.annotations.current_goal();
+    let is_stranded = matches!(forward.readiness, Readiness::Impossible(_))
+        && failed
+            .is_some_and(|failed| failed.back_to.is_some() && runs.as_ref() == Some(&failed.goal));
+    let is_early = node.is_unconfigured && target.after.is_some();
+
     match &route.back {
-        Some(back) if node.is_unconfigured && target.after.is_some() => (Course::Meanwhile, back),
+        Some(back) if is_stranded || is_early => (Course::Meanwhile, back),
         _ => (Course::Forward, forward),
     }
 }

@@ -32,7 +32,7 @@ use crate::plan::history::tests::product;
 use crate::plan::image_task::ImageState;
 use crate::plan::inputs::ObservedInputs;
 use crate::plan::mode::{self, Mco};
-use crate::plan::pool::facts::{ImageLookup, McoFacts, PoolFacts, StepKind};
+use crate::plan::pool::facts::{ContentFacts, ImageLookup, McoFacts, PoolFacts, StepKind};
 use crate::plan::pool::objects::PoolObjects;
 use crate::plan::pool::step::{Next, PoolPlan, PoolStep};
 use crate::plan::pool::{self, status};
@@ -64,6 +64,7 @@ pub struct Cluster {
     /// Whether the inputs have changed, and the image task has not said so yet.
     pub is_image_behind: bool,
     pub is_registry_wiped: bool,
+    pub newcomers: BTreeSet<String>,
     /// The nodes on which a disruption budget keeps a pod.
     pub undrainable: BTreeSet<String>,
     /// The share of the controller's writes that get a 403.
@@ -116,6 +117,7 @@ impl Cluster {
             newest: None,
             is_image_behind: false,
             is_registry_wiped: false,
+            newcomers: BTreeSet::new(),
             undrainable: BTreeSet::new(),
             refusals: 0.0,
             own_node: None,
@@ -356,7 +358,10 @@ impl Cluster {
                     .as_ref()
                     .map_or(Earlier::Missing, |pool| pool.as_earlier()),
             ),
-            content: self.memory.workshop.observe(),
+            content: ContentFacts {
+                newcomers: self.newcomers.clone(),
+                ..self.memory.workshop.observe()
+            },
             membership_warnings: Vec::new(),
             image_lookup: self.memory.image_lookup.clone(),
             mco: McoFacts::default(),

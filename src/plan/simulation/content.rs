@@ -38,7 +38,8 @@ impl Workshop {
 
         ContentFacts {
             shares,
-            unreadable: None,
+            unreadable: BTreeSet::new(),
+            newcomers: BTreeSet::new(),
             variants: Arc::new(self.variants.clone()),
         }
     }
