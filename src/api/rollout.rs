@@ -88,7 +88,9 @@ pub enum OnFailure {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Canary {
+    /// How many nodes go first.
     pub nodes: u32,
+    /// How long they must then stay healthy, such as `10m`.
     pub soak: Span,
 }
 

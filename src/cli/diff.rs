@@ -35,6 +35,7 @@ pub struct Args {
     pool: PoolArg,
     /// Alone, the revision to show; with B, the one to start from
     a: Option<u64>,
+    /// The revision to end at
     b: Option<u64>,
     #[command(flatten)]
     node: NodeArg,

@@ -3,7 +3,7 @@
 //! `plan::content::update` says whether those have changed for this pool. The content is stored
 //! before any revision names it.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -43,7 +43,7 @@ pub struct Gatherer {
 struct Last {
     inputs: String,
     secret_names: BTreeSet<String>,
-    secret_versions: String,
+    secret_versions: BTreeMap<String, String>,
     gathered: Gathered,
     stored_at: Instant,
 }
@@ -79,7 +79,7 @@ impl Gatherer {
             let secrets = context
                 .node_secrets
                 .read(&context.cluster, &last.secret_names);
-            if json!(secrets.await?.versions).to_string() == last.secret_versions {
+            if secrets.await?.versions == last.secret_versions {
                 if last.stored_at.elapsed() > STORE_EVERY {
                     store(context, &pool, &last.gathered, key).await?;
                     last.stored_at = Instant::now();
@@ -91,7 +91,7 @@ impl Gatherer {
         let mut last = Last {
             inputs,
             secret_names: BTreeSet::new(),
-            secret_versions: json!({}).to_string(),
+            secret_versions: BTreeMap::new(),
             gathered: Gathered::default(),
             stored_at: Instant::now(),
         };
@@ -145,7 +145,7 @@ async fn anew(
         .node_secrets
         .read(&context.cluster, &last.secret_names);
     let secrets = secrets.await?;
-    last.secret_versions = json!(secrets.versions).to_string();
+    last.secret_versions.clone_from(&secrets.versions);
     fresh.secrets = secrets.entries(&is_elsewhere);
 
     let names: BTreeSet<&str> = members.iter().map(|node| node.name.as_str()).collect();
