@@ -89,6 +89,14 @@ fn a_template_and_a_secret_arrive_live(lab: &Lab) -> Result<()> {
     assert_has(text(&nodes[0]["variant"]), VARIANTS);
     assert!(nodes[2]["variant"].is_null());
 
+    let found = lab
+        .laminate(&["packages", "--find", "kernel", "-o", "json"])
+        .json()?;
+    assert_eq!(
+        (&found[0]["revision"], &found[0]["nodes"]),
+        (&json!(2), &json!(3))
+    );
+
     lab.registry
         .crane(&["validate", "--remote", text(&nodes[0]["variant"])])
         .run()

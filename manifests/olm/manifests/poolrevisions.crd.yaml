@@ -121,6 +121,7 @@ spec:
                             contents.
                           type: string
                         name:
+                          description: The MachineConfig's name.
                           type: string
                       required:
                       - fingerprint

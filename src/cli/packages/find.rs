@@ -112,6 +112,7 @@ async fn nodes_by_pool(
         by_pool.entry(pool.to_owned()).or_default().push(Running {
             image,
             architecture: node.architecture().map(str::to_owned),
+            own: node.own_content().cloned(),
             node: node.name,
         });
     }

@@ -132,6 +132,13 @@ pub fn all<'a>(
     routes
 }
 
+/// See [`Leg::key`].
+pub fn variant_key(of_pool: &Goal, share: &str) -> String {
+    let hash = sha256_hex(format!("{of_pool} {share}").as_bytes());
+
+    format!("{hash:.16}")
+}
+
 impl<'a> Stops<'a> {
     pub fn only(target: Stop<'a>) -> Self {
         static NOBODY: BTreeSet<String> = BTreeSet::new();
@@ -205,10 +212,7 @@ impl<'a> Leg<'a> {
     }
 
     fn lead_to_variant(&mut self, share: &'a str, variants: &'a Variants, node: &'a NodeView) {
-        let key = format!(
-            "{:.16}",
-            sha256_hex(format!("{} {share}", self.goal).as_bytes())
-        );
+        let key = variant_key(&self.goal, share);
 
         // An older daemon would apply the pool's files, and ignore the node's own.
         let report = node.annotations.report.as_ref();

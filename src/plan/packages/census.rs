@@ -3,9 +3,10 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use crate::api::node::Goal;
+use crate::api::node::{Goal, OwnContent};
 use crate::api::reference::ImageRef;
 use crate::api::revision::PoolRevision;
+use crate::plan::content::route::variant_key;
 use crate::plan::history::History;
 use crate::plan::rollout::node::NodeView;
 
@@ -14,6 +15,7 @@ pub struct Running {
     /// `None` if the node does not say.
     pub image: Option<ImageRef>,
     pub architecture: Option<String>,
+    pub own: Option<OwnContent>,
 }
 
 /// The nodes of one architecture that run one image.
@@ -48,7 +50,8 @@ pub fn groups(nodes: Vec<Running>, history: &History) -> Vec<Group> {
             by_image.entry(key).or_default();
         }
 
-        let key = (running.image, running.architecture);
+        let image = beneath_variant(&running, history).or(running.image);
+        let key = (image, running.architecture);
         by_image.entry(key).or_default().push(running.node);
     }
 
@@ -65,6 +68,21 @@ pub fn groups(nodes: Vec<Running>, history: &History) -> Vec<Group> {
 
     groups.sort_by_key(|group| Reverse(group.revision));
     groups
+}
+
+/// A variant has the packages of the pool's image that it was made of.
+fn beneath_variant(running: &Running, history: &History) -> Option<ImageRef> {
+    let own = running.own.as_ref()?;
+    let share = own.passed.as_deref()?;
+
+    let is_beneath = |image: &&ImageRef| {
+        let key = variant_key(&Goal::Image((*image).clone()), share);
+        own.variants
+            .get(&key)
+            .is_some_and(|it| Some(it) == running.image.as_ref())
+    };
+    let mut images = history.newest_first().map(PoolRevision::image);
+    images.find(is_beneath).cloned()
 }
 
 /// The last to have been rolled out with this image.

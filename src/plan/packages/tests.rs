@@ -147,6 +147,7 @@ fn a_rollout_shows_both_images_even_before_a_node_has_moved() {
             node: String::new(),
             image: image.map(ImageRef::numbered),
             architecture: None,
+            own: None,
         };
 
         let groups = census::groups(images.iter().map(running).collect(), &pool.history);

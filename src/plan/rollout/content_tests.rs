@@ -183,11 +183,17 @@ fn a_node_that_has_gone_back_stays_there_when_the_revision_that_it_failed_on_bec
 
 #[test]
 fn a_node_goes_back_past_a_revision_that_had_nothing_for_it() {
-    let mut cluster = Cluster::running(2);
+    let mut cluster = Cluster::running(3);
     cluster.steer(json!({"checks": [query("errors", "$node")]}));
 
-    assert_eq!(cluster.edit_own(&[1, -1]).live(2400).images(), [11, 10]);
-    assert_eq!(cluster.edit_own(&[1, 8]).live(2400).images(), [11, 10]);
+    assert_eq!(
+        cluster.edit_own(&[1, 1, -1]).live(2400).images(),
+        [11, 11, 10]
+    );
+    assert_eq!(
+        cluster.edit_own(&[1, 1, 8]).live(2400).images(),
+        [11, 11, 10]
+    );
     assert_eq!(outcome(&cluster, 3), Outcome::Failed);
 }
 

@@ -354,11 +354,13 @@ spec:
                     properties:
                       nodes:
                         default: 1
+                        description: How many nodes go first.
                         format: uint32
                         minimum: 0.0
                         type: integer
                       soak:
                         default: 0s
+                        description: How long they must then stay healthy, such as `10m`.
                         minLength: 1
                         pattern: ^(0|([0-9]{1,5}d)?([0-9]{1,7}h)?([0-9]{1,7}m)?([0-9]{1,9}s)?([0-9]{1,9}ms)?)$
                         type: string
@@ -1046,6 +1048,7 @@ spec:
                             contents.
                           type: string
                         name:
+                          description: The MachineConfig's name.
                           type: string
                       required:
                       - fingerprint
