@@ -4,7 +4,7 @@
 //! The commands use it, and so do the roles that create a part of the installation themselves.
 
 #[cfg(test)]
-mod bundles;
+pub mod bundles;
 pub mod checks;
 pub mod crds;
 pub mod objects;

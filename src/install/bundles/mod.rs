@@ -103,18 +103,23 @@ fn the_generated_manifests_are_current() {
             _ => format!("# {NOTICE}\n{text}"),
         };
 
-        if std::env::var_os("UPDATE_MANIFESTS").is_some() {
-            std::fs::create_dir_all(path.parent().unwrap()).unwrap();
-            std::fs::write(&path, &expected).unwrap();
-        }
-
-        let found = std::fs::read_to_string(&path).unwrap_or_default();
-        assert!(
-            found == expected,
-            "{} is stale; run `make manifests`",
-            path.display()
-        );
+        assert_generated(&path, &expected);
     }
+}
+
+/// `make manifests` writes the file instead.
+pub fn assert_generated(path: &Path, expected: &str) {
+    if std::env::var_os("UPDATE_MANIFESTS").is_some() {
+        std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+        std::fs::write(path, expected).unwrap();
+    }
+
+    let found = std::fs::read_to_string(path).unwrap_or_default();
+    assert!(
+        found == expected,
+        "{} is stale; run `make manifests`",
+        path.display()
+    );
 }
 
 #[test]
