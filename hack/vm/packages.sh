@@ -12,6 +12,7 @@ packages=(
   ostree ostree-boot bubblewrap grub-pc-bin
   containerd runc containernetworking-plugins
   selinux-policy-default selinux-utils policycoreutils
+  auditd chrony openssh-server procps sudo
 )
 if [ -n "$tools" ]; then
   mapfile -t -O ${#packages[@]} packages <"$tools/packages"

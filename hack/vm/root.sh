@@ -12,6 +12,8 @@ tools=${2:-}
 root=$out/root
 
 modules=(virtio_pci virtio_blk virtio_net overlay veth bridge)
+# Nothing loads these but the step `rules`.
+modules+=(dummy nbd)
 
 add_tools() {
   cp -a --remove-destination "$tools/usr" "$root"
@@ -26,6 +28,10 @@ configure() {
     systemd-journal-catalog-update.service selinux-autorelabel-mark.service systemd-hwdb-update.service \
     modprobe@.service systemd-pstore.service systemd-binfmt.service systemd-network-generator.service
   rm -rf "$root"/etc/systemd/system/timers.target.wants
+
+  # Only the step `rules` needs these, and starts them. The lab has no time server.
+  systemctl --quiet --root="$root" disable auditd.service audit-rules.service chrony.service ssh.service
+  sed -i '/^pool /d' "$root/etc/chrony/chrony.conf"
 
   # What the packages' installer copied from this machine.
   echo '127.0.0.1 localhost' >"$root/etc/hosts"
