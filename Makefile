@@ -13,8 +13,8 @@ CHARTS ?=
 # One more than there are cores, since a lab spends much of its time waiting.
 TEST_THREADS ?= $(shell echo $$(($$(nproc) + 1)))
 SEED ?= 1
-# Twelve of each of the 17 kinds.
-FAULTS ?= 204
+# Twelve of each of the 18 kinds.
+FAULTS ?= 216
 FUZZ_SECONDS ?= 600
 TOOLS ?=
 STEPS ?=

@@ -231,7 +231,7 @@ fn prepare_reboot(host: &Host, attempt: &Attempt) -> Result<()> {
     host.start_counting_boots()?;
 
     let is_other_commit = attempt.to.checksum != attempt.from.checksum;
-    if is_other_commit || host.root.join("/run/ostree/staged-deployment").exists() {
+    if is_other_commit || host.has_staged() {
         host.unlock_staged()?;
     }
     Ok(())

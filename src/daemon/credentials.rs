@@ -15,7 +15,6 @@ use crate::host::root::Meta;
 use crate::host::{Host, STATE};
 use crate::registry::access::Access;
 use crate::registry::signing::{Untrusted, Verifier};
-use crate::registry::{Registry, logged_progress};
 
 /// The way to the registry, once the goal has passed the checks of origin and signature.
 /// The settings are read each time, so that rotated keys and logins need no restart.
@@ -74,16 +73,7 @@ async fn check_signature(
         return Ok(());
     };
 
-    let credentials = host.logins(&access.credentials)?;
-    let registry = Registry::new(
-        Access {
-            credentials,
-            ..access.clone()
-        },
-        logged_progress(),
-    );
-
-    match verifier.verify(&registry, image).await {
+    match verifier.verify(&host.registry(access)?, image).await {
         Err(error) if error.is::<Untrusted>() => Err(Refused(error.to_string()).into()),
         verified => verified,
     }

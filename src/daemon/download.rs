@@ -1,4 +1,5 @@
-//! The step that stages a goal: it gets the logins and secrets, and has the host's tool download.
+//! The step that stages a goal: it gets the logins and secrets, and fetches the config layer or has
+//! the host's tool download the image.
 //!
 //! A failure changes nothing on the node, and is tried again after a back-off.
 
@@ -18,7 +19,6 @@ impl Daemon {
     pub(super) async fn download(&mut self, observed: &Observed<'_>, goal: Goal) -> Pause {
         tracing::info!("staging {goal}");
         self.heartbeat.next_within(DOWNLOAD_LIMIT);
-        self.is_restaged = false;
 
         let attempt = observed.download_try(&goal);
         match self.stage(observed, &goal, &attempt).await {
@@ -36,7 +36,7 @@ impl Daemon {
     }
 
     async fn stage(
-        &self,
+        &mut self,
         observed: &Observed<'_>,
         goal: &Goal,
         attempt: &DownloadTry,
@@ -59,6 +59,20 @@ impl Daemon {
         if let Some(own) = &attempt.own_secrets {
             secrets.extend(key.open_own(own)?);
         }
+
+        if let Goal::Image(image) = goal
+            && observed.journal.managed().is_some()
+            && self.needs_deployment.as_ref() != Some(goal)
+        {
+            match self.stage_layers(observed, image, &access, &secrets).await {
+                Ok(()) => return Ok(()),
+                Err(error) => tracing::info!("the host's tool stages it: {}", describe(&error)),
+            }
+        }
+
+        // What that brings is about to be replaced, and is looked at again if this goal is dropped.
+        let _ = self.join_restaging().await;
+        self.restager.look_now();
 
         block_in_place(|| {
             let mut locked = LockedJournal::new(&self.host)?;

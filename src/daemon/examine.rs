@@ -1,4 +1,4 @@
-//! A staged deployment → the revision that the node would run: its files and kernel arguments.
+//! The next image → the revision that the node would run: its files and kernel arguments.
 //!
 //! The files are copied into the host's store here, so that applying them needs no network.
 
@@ -16,8 +16,27 @@ use crate::host::root::{Meta, NotADirectory, Root};
 use crate::host::{Host, tree};
 use crate::image::own_record::{self, OwnRecord};
 use crate::image::record::{self, Kind, Record};
+use crate::plan::changes;
 use crate::plan::daemon::journal::{Revision, Staged};
-use crate::plan::{changes, kernel_line};
+use crate::plan::kernel_line::{self, Edit};
+
+/// What the next image has, wherever that is read from.
+pub struct NextImage<'a> {
+    pub record: Option<Record>,
+    /// A tree with all of it that lies outside `/etc` and laminate's own files.
+    pub system: &'a Root,
+    /// What it has for a path of the host. A file's bytes go into the store.
+    pub state_at: StateAt<'a>,
+}
+
+pub type StateAt<'a> = &'a dyn Fn(&str) -> Result<FileState>;
+
+pub struct Examined {
+    /// It has no commit yet.
+    pub revision: Revision,
+    pub needs_reboot: Option<String>,
+    pub kernel_edit: Option<Edit>,
+}
 
 /// Also gives the staged deployment its kernel arguments.
 pub fn staged(
@@ -27,6 +46,50 @@ pub fn staged(
     secrets: &Secrets,
 ) -> Result<Staged> {
     let host = locked.host;
+    let mut status = backend.status(host)?;
+    let deployment = status.staged.as_ref().unwrap_or(&status.booted);
+    let tree = deployment.tree(host)?;
+
+    if *goal != Goal::Original {
+        refusals::check_bound_images(backend.name(), &status.booted.tree(host)?, &tree)?;
+    }
+
+    let next = NextImage {
+        record: match goal {
+            Goal::Image(_) => record_in(&tree)?,
+            Goal::Original => None,
+        },
+        system: &tree,
+        state_at: &|path| host.node_in(&tree, &in_tree(path), true),
+    };
+    let examined = revision(locked, &status.booted, goal, &next, secrets)?;
+
+    if let Some(edit) = &examined.kernel_edit {
+        backend.set_arguments(host, edit)?;
+        status = backend.status(host)?;
+    }
+
+    let deployment = status.staged.as_ref().unwrap_or(&status.booted);
+    Ok(Staged {
+        revision: Revision {
+            checksum: deployment.checksum.clone(),
+            ..examined.revision
+        },
+        deployment: status.staged,
+        boot_id: host.boot_id()?,
+        needs_reboot: examined.needs_reboot,
+    })
+}
+
+/// Changes nothing on the host but its store.
+pub fn revision(
+    locked: &LockedJournal<'_>,
+    booted: &Deployment,
+    goal: &Goal,
+    next: &NextImage<'_>,
+    secrets: &Secrets,
+) -> Result<Examined> {
+    let host = locked.host;
     let current = locked.journal.current.as_ref();
     let original = locked
         .journal
@@ -35,79 +98,65 @@ pub fn staged(
         .context("the node was not adopted")?;
     let is_restore = *goal == Goal::Original;
 
-    let mut status = backend.status(host)?;
-    let booted = status.booted.tree(host)?;
-    let next = status
-        .staged
-        .as_ref()
-        .unwrap_or(&status.booted)
-        .tree(host)?;
-    let record = if is_restore { None } else { record_in(&next)? };
+    let booted_tree = booted.tree(host)?;
+    let record = next.record.as_ref();
     let old_record = current.and_then(|current| current.record.as_ref());
 
     if !is_restore {
-        refusals::check_image(host, backend.name(), &booted, &next, record.as_ref())?;
+        refusals::check_image(host, &booted_tree, next.system, record)?;
     }
 
-    let mut files = match &record {
-        Some(record) => managed(host, &next, record, secrets)?,
+    let mut files = match record {
+        Some(record) => managed(host, next.state_at, record, secrets)?,
         None if is_restore => original.files.clone(),
         None => Files::new(),
     };
     make_room(host, current, &mut files)?;
-    refusals::check_appends(host, &booted, current, record.as_ref(), &files)?;
+    refusals::check_appends(host, &booted_tree, current, record, &files)?;
 
     let sides = ownership::Sides {
         current: locked.journal.managed(),
         next: &files,
-        next_record: record.as_ref(),
+        next_record: record,
         original: &original.files,
-        next_tree: &next,
+        in_next_image: next.state_at,
     };
     let handover = ownership::handover(host, &sides)?;
     let sides = built::Sides {
         old: old_record,
-        new: record.as_ref(),
+        new: record,
         original: &original.files,
         released: &handover.released,
     };
-    let built = built::changes(host, &next, sides)?;
+    let built = built::changes(host, next.system, sides)?;
 
     let mut needs_reboot = match current {
-        Some(current) => mismatch(host, &status.booted, current)?,
+        Some(current) => mismatch(host, booted, current)?,
         None => None,
     };
     let has_same_system = old_record
-        .zip(record.as_ref())
+        .zip(record)
         .is_some_and(|(old, new)| old.lower == new.lower);
     let arguments = kernel_line::decide(kernel_line::Facts {
         line: &host.command_line()?,
         old: current.map_or(&[], |current| &current.kernel_arguments),
-        new: record
-            .as_ref()
-            .map_or(&[], |record| &record.kernel_arguments),
+        new: record.map_or(&[], |record| &record.kernel_arguments),
         // What could not be read was never applied.
-        booted_image: &tree::kernel_arguments(&booted).unwrap_or_default(),
-        next_image: &tree::kernel_arguments(&next).map_err(|error| Refused(describe(&error)))?,
+        booted_image: &tree::kernel_arguments(&booted_tree).unwrap_or_default(),
+        next_image: &tree::kernel_arguments(next.system)
+            .map_err(|error| Refused(describe(&error)))?,
         is_rebooting: needs_reboot.is_some() || !has_same_system,
         has_boot_fallback: host.boot_fallback()? != BootFallback::None,
         original: is_restore.then_some(&original.command_line),
     });
-    if let Some(edit) = &arguments.edit {
-        backend.set_arguments(host, edit)?;
-        status = backend.status(host)?;
+    if arguments.edit.is_some() {
         needs_reboot.get_or_insert_with(|| "the kernel arguments change".to_owned());
     }
 
     let revision = Revision {
         goal: goal.clone(),
-        checksum: status
-            .staged
-            .as_ref()
-            .unwrap_or(&status.booted)
-            .checksum
-            .clone(),
-        record,
+        checksum: String::new(),
+        record: record.cloned(),
         kernel_arguments: arguments.managed,
         warnings: [built.warnings, ownership::other_keys(host, &files)?].concat(),
         files,
@@ -118,14 +167,13 @@ pub fn staged(
         is_void: false,
     };
     if !is_restore {
-        refusals::check_clashes(host, &booted, &revision)?;
+        refusals::check_clashes(host, &booted_tree, &revision)?;
     }
 
-    Ok(Staged {
+    Ok(Examined {
         revision,
-        deployment: status.staged,
-        boot_id: host.boot_id()?,
         needs_reboot,
+        kernel_edit: arguments.edit,
     })
 }
 
@@ -207,7 +255,12 @@ pub fn in_tree(path: &str) -> String {
 }
 
 /// Copies what the record lists into the host's store, and checks it against the record.
-fn managed(host: &Host, tree: &Root, record: &Record, secrets: &Secrets) -> Result<Files> {
+fn managed(
+    host: &Host,
+    state_at: StateAt<'_>,
+    record: &Record,
+    secrets: &Secrets,
+) -> Result<Files> {
     ensure!(
         record.secret_ids().all(|id| secrets.contains_key(id)),
         "the controller has not granted this node the image's secrets"
@@ -227,7 +280,7 @@ fn managed(host: &Host, tree: &Root, record: &Record, secrets: &Secrets) -> Resu
             gid: entry.gid,
         };
         let node = match &entry.kind {
-            Kind::File { sha256 } => match host.node_in(tree, &in_tree(path), true)? {
+            Kind::File { sha256 } => match state_at(path)? {
                 FileState::File { sha256: found, .. } if found == *sha256 => FileState::File {
                     sha256: found,
                     meta,

@@ -39,6 +39,7 @@ pub fn boot(host: &Host) -> Result<()> {
 
     let mut files = leftovers(host, &tree)?;
     files.retain(|path, _| !running.restored.contains_key(path));
+    files.extend(ownership::revived_in_boot(host, &tree, &running.released)?);
     files.extend(ownership::lost_in_boot(host, &tree, &running.restored)?);
     files.extend(running.files.clone());
 

@@ -1,18 +1,15 @@
-//! The steps of a node with nothing to apply: it keeps its deployment in step with its files, and
-//! watches those for drift.
+//! The step of a node with nothing to apply: it watches its files for drift.
 //!
 //! `plan::daemon::drift` decides whether a changed file is put back.
 
 use std::time::Instant;
 
 use anyhow::Result;
-use tokio::task::block_in_place;
 
+use super::attempt;
 use super::drift::FORCE_FILE;
 use super::journal::LockedJournal;
-use super::state::{DOWNLOAD_LIMIT, Daemon, Observed, Pause};
-use super::{adoption, attempt, credentials, examine, staging};
-use crate::api::node::Goal;
+use super::state::{Daemon, Observed, Pause};
 use crate::api::{describe, some_of};
 use crate::plan::daemon::drift::{self, DriftFacts, DriftStep};
 use crate::plan::daemon::journal::Revision;
@@ -20,23 +17,6 @@ use crate::plan::disruption::{self, Rules, Step};
 use crate::plan::kubelet::{self, KUBELET};
 
 impl Daemon {
-    /// The files are right without it, so a failure only waits for the next revision.
-    pub(super) async fn restage(&mut self, observed: &Observed<'_>) -> Pause {
-        self.is_restaged = true;
-
-        let restaged = match &observed.journal.current {
-            Some(current) => self.restage_current(observed, current).await,
-            None => block_in_place(|| {
-                staging::unstage(&mut LockedJournal::new(&self.host)?, observed.backend)
-            }),
-        };
-        if let Err(error) = restaged {
-            tracing::warn!("staging the current revision again: {}", describe(&error));
-        }
-
-        Pause::None
-    }
-
     pub(super) fn watch_files(&mut self, observed: &Observed<'_>) -> Result<Pause> {
         let journal = observed.journal;
         let files = journal
@@ -65,24 +45,6 @@ impl Daemon {
                 Ok(again_in.map_or(Pause::Idle, Pause::For))
             }
         }
-    }
-
-    /// A host that someone has moved to another image is reported, and not moved back.
-    async fn restage_current(&mut self, observed: &Observed<'_>, current: &Revision) -> Result<()> {
-        let booted = block_in_place(|| observed.backend.status(&self.host))?.booted;
-        self.mismatch = block_in_place(|| examine::mismatch(&self.host, &booted, current))?;
-        if self.mismatch.is_some() {
-            return Ok(());
-        }
-
-        self.heartbeat.next_within(DOWNLOAD_LIMIT);
-        let access = credentials::access(&self.cluster, &self.host, &Goal::Original).await?;
-
-        block_in_place(|| {
-            let mut locked = LockedJournal::new(&self.host)?;
-            adoption::install_guard(&self.host)?;
-            staging::restage_current(&mut locked, observed.backend, &access)
-        })
     }
 
     fn repair(&mut self, observed: &Observed<'_>, is_asked: bool) -> Result<()> {

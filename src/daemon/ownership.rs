@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 
-use super::examine::in_tree;
+use super::examine::{StateAt, in_tree};
 use crate::api::count;
 use crate::config::paths;
 use crate::host::Host;
@@ -28,7 +28,7 @@ pub struct Sides<'a> {
     pub next_record: Option<&'a Record>,
     /// Each path as laminate first found it.
     pub original: &'a Files,
-    pub next_tree: &'a Root,
+    pub in_next_image: StateAt<'a>,
 }
 
 /// The fields of [`Revision`] of the same names.
@@ -57,7 +57,7 @@ pub fn handover(host: &Host, sides: &Sides<'_>) -> Result<Handover> {
         {
             handover.restored.insert(key.to_owned(), own.clone());
         } else {
-            let state = as_in_image(host, sides.next_tree, key)?;
+            let state = as_in_image(host, sides, key)?;
             handover.released.insert(key.to_owned(), state);
             release_directories(sides, key, &mut handover.released)?;
         }
@@ -157,6 +157,19 @@ pub fn lost_in_boot(host: &Host, booted_tree: &Root, restored: &Files) -> Result
     Ok(lost)
 }
 
+/// Those of the `released` that a boot has brought back, since it was of an earlier revision's image.
+pub fn revived_in_boot(host: &Host, booted_tree: &Root, released: &Files) -> Result<Files> {
+    let mut revived = Files::new();
+
+    for (key, state) in released {
+        let found = host.node(key, false)?;
+        if found != FileState::Absent && is_images(host, booted_tree, key, &found)? {
+            revived.insert(key.clone(), state.clone());
+        }
+    }
+    Ok(revived)
+}
+
 /// Whether this is what ostree has put at a path of `/etc`.
 pub fn is_images(host: &Host, booted_tree: &Root, path: &str, found: &FileState) -> Result<bool> {
     if !path.starts_with("/etc/") {
@@ -218,13 +231,13 @@ fn has_room(sides: &Sides<'_>, key: &str, own: &FileState) -> bool {
         && !is_built(sides.next_record, key)
 }
 
-fn as_in_image(host: &Host, tree: &Root, key: &str) -> Result<FileState> {
+fn as_in_image(host: &Host, sides: &Sides<'_>, key: &str) -> Result<FileState> {
     if key.starts_with(PASSWORD) {
         let sha256 = host.keep(Host::NO_PASSWORD.as_bytes())?;
         return Ok(FileState::Password { sha256 });
     }
 
-    host.node_in(tree, &in_tree(key), true)
+    (sides.in_next_image)(key)
 }
 
 /// The directories that laminate made only for this path go with it, once they are empty.
@@ -234,7 +247,7 @@ fn release_directories(sides: &Sides<'_>, key: &str, released: &mut Files) -> Re
         let mut beneath = sides.next.range(paths::range_beneath(above));
         let is_needed = sides.next.contains_key(above) || beneath.next().is_some();
 
-        if was_made && !is_needed && sides.next_tree.find(&in_tree(above))?.is_none() {
+        if was_made && !is_needed && (sides.in_next_image)(above)? == FileState::Absent {
             released.insert(above.to_owned(), FileState::Absent);
         }
     }
@@ -320,7 +333,7 @@ mod tests {
                 next: &all(next),
                 next_record: None,
                 original: &Files::new(),
-                next_tree: &host.root,
+                in_next_image: &|_| Ok(FileState::Absent),
             };
             !handover(&host, &sides).unwrap().restored.is_empty()
         };

@@ -1,6 +1,6 @@
 //! One pass of the daemon: observe, ask `plan::daemon::next`, execute, and at the end report.
 //!
-//! The longer steps have files of their own: `download`, `turn` and `idle`.
+//! The longer steps have files of their own: `download`, `turn`, `restage` and `idle`.
 
 use std::time::Duration;
 
@@ -84,7 +84,7 @@ impl Daemon {
             journal: &journal,
             boot_id: &self.host.boot_id()?,
             has_settings: named == Some(&self.settings_token) || named == done.settings.as_ref(),
-            is_restaged: self.is_restaged,
+            is_restage_due: self.restager.is_due(),
             has_released: self.findings.released,
             has_reported: done.report,
             download_wait: &|goal| {
@@ -135,7 +135,7 @@ impl Daemon {
             NodeStep::FollowAttempt => self.follow_attempt(observed).await,
             NodeStep::Restage => Ok(self.restage(observed).await),
             NodeStep::WatchFiles => block_in_place(|| self.watch_files(observed)),
-            NodeStep::Release => block_in_place(|| self.release(observed.backend)),
+            NodeStep::Release => self.release(observed).await,
         }
     }
 
@@ -214,8 +214,12 @@ impl Daemon {
         Ok(Pause::None)
     }
 
-    fn release(&mut self, backend: &dyn Backend) -> Result<Pause> {
-        adoption::release(LockedJournal::new(&self.host)?, backend)?;
+    async fn release(&mut self, observed: &Observed<'_>) -> Result<Pause> {
+        if observed.journal.managed().is_some() && !observed.journal.is_released {
+            self.restage_to_the_end(observed).await;
+        }
+
+        block_in_place(|| adoption::release(LockedJournal::new(&self.host)?, observed.backend))?;
         tracing::info!("released");
 
         // Its file may have gone with the journal.

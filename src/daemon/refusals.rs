@@ -19,13 +19,7 @@ use crate::image::record::Record;
 use crate::plan::daemon::journal::{Original, Revision};
 use crate::plan::layering::Requests;
 
-pub fn check_image(
-    host: &Host,
-    backend: &str,
-    booted: &Root,
-    next: &Root,
-    record: Option<&Record>,
-) -> Result<()> {
+pub fn check_image(host: &Host, booted: &Root, next: &Root, record: Option<&Record>) -> Result<()> {
     ensure!(
         tree::has_kernel(next)?,
         Refused(format!("the image: {NO_KERNEL}"))
@@ -53,6 +47,10 @@ pub fn check_image(
         );
     }
 
+    Ok(())
+}
+
+pub fn check_bound_images(backend: &str, booted: &Root, next: &Root) -> Result<()> {
     if backend != "bootc" {
         let known = booted.list(tree::BOUND_IMAGES)?;
         let mut added = next.list(tree::BOUND_IMAGES)?;
@@ -246,7 +244,8 @@ mod tests {
         let (_booted_directory, booted) = Host::temporary(booted);
         let (_next_directory, next) = Host::temporary(next);
 
-        let checked = check_image(&booted, backend, &booted.root, &next.root, None);
+        let checked = check_image(&booted, &booted.root, &next.root, None)
+            .and_then(|()| check_bound_images(backend, &booted.root, &next.root));
         checked.err().map_or(String::new(), |error| {
             error.downcast::<Refused>().unwrap().0
         })

@@ -14,8 +14,8 @@ use crate::config::secrets::Secrets;
 use crate::host::Host;
 use crate::host::backend::{self, Backend, Busy, Deployment, Refused, Source, Stage};
 use crate::host::files::FileState;
-use crate::plan::daemon::journal::{Journal, Original, RecordedFailure, Revision, Staged};
-use crate::plan::daemon::staging::{self, Restaging};
+use crate::plan::daemon::journal::{Journal, Original, RecordedFailure, Staged};
+use crate::plan::daemon::staging;
 use crate::plan::disruption::{self, REGISTRIES_CONF, Rules, Side, Verdict};
 use crate::registry::access::Access;
 
@@ -151,55 +151,6 @@ fn stage_original(
         ..status.booted.clone()
     };
     backend::stage_commit(host, &commit, Some(origin), None)
-}
-
-/// Stages again a revision that was applied live, after a crash or another staging took its
-/// deployment.
-pub fn restage_current(
-    locked: &mut LockedJournal<'_>,
-    backend: &dyn Backend,
-    access: &Access,
-) -> Result<()> {
-    let host = locked.host;
-    let Some(Revision {
-        goal: Goal::Image(image),
-        checksum,
-        ..
-    }) = locked.journal.current.clone()
-    else {
-        return Ok(());
-    };
-
-    let status = backend.status(host)?;
-    locked.journal.staged = None;
-    locked.save()?;
-
-    match staging::restaging(&status, &checksum) {
-        Restaging::Nothing => Ok(()),
-        Restaging::Discard => backend.discard(host),
-        Restaging::Unlock => host.unlock_staged(),
-        Restaging::StageAndUnlock => {
-            backend.stage(
-                host,
-                &Stage {
-                    source: &Source::Image(image),
-                    access,
-                },
-            )?;
-            host.unlock_staged()
-        }
-    }
-}
-
-/// Drops what laminate has staged on a node that runs no revision. A person's layering stays.
-pub fn unstage(locked: &mut LockedJournal<'_>, backend: &dyn Backend) -> Result<()> {
-    locked.journal.staged = None;
-    locked.save()?;
-
-    match backend.status(locked.host)?.layering {
-        Some(_) => Ok(()),
-        None => backend.discard(locked.host),
-    }
 }
 
 /// What applying the staged goal takes, on this host as it is now.

@@ -12,6 +12,7 @@ use tokio::sync::Notify;
 
 use super::drift;
 use super::metrics::Metrics;
+use super::restage::Restager;
 use crate::api::event::Event;
 use crate::api::layered_pool::{LayeredPoolSpec, NodeSettings};
 use crate::api::names;
@@ -52,6 +53,8 @@ pub struct Daemon {
     pub download_backoff: Backoff<DownloadTry>,
     /// What the last download waits for, if it did not fail.
     pub download_obstacle: Option<String>,
+    /// The last goal whose config layer proved not to be enough.
+    pub needs_deployment: Option<Goal>,
 
     /// Of the attempt under way.
     pub watch: Watch,
@@ -60,9 +63,8 @@ pub struct Daemon {
     pub connected: Instant,
 
     pub watcher: drift::Watcher,
-    /// Whether what boots next is known to be the current revision.
-    pub is_restaged: bool,
-    /// How the running system differs from that revision beyond its files, if it does.
+    pub restager: Restager,
+    /// How the running system differs from the current revision beyond its files, if it does.
     pub mismatch: Option<String>,
     pub repaired: Option<Instant>,
 }
@@ -118,11 +120,12 @@ impl Daemon {
             },
             download_backoff: Backoff::new(FIRST_DOWNLOAD_RETRY, LONGEST_DOWNLOAD_RETRY),
             download_obstacle: None,
+            needs_deployment: None,
             watch: Watch::default(),
             started: Instant::now(),
             connected: Instant::now(),
             watcher: drift::Watcher::start(Arc::clone(wake))?,
-            is_restaged: false,
+            restager: Restager::new(Arc::clone(wake)),
             mismatch: None,
             repaired: None,
             cluster,

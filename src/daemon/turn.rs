@@ -21,6 +21,7 @@ use crate::plan::daemon::journal::{Attempt, Staged};
 use crate::plan::daemon::turn::{self, CheckFacts, CheckOutcome, HealthyUnits, Terms};
 use crate::plan::disruption::{Rules, Verdict};
 use crate::plan::health::{Symptom, Watch};
+use crate::plan::host::Deployment;
 
 /// Nothing tells the daemon that room has been made.
 const REFUSAL_POLL: Duration = Duration::from_secs(5);
@@ -63,7 +64,7 @@ impl Daemon {
     }
 
     pub(super) async fn follow_attempt(&mut self, observed: &Observed<'_>) -> Result<Pause> {
-        self.is_restaged = false;
+        self.restager.look_now();
         let next = block_in_place(|| {
             attempt::advance(&mut LockedJournal::new(&self.host)?, observed.backend)
         })?;
@@ -96,6 +97,12 @@ impl Daemon {
 
         let rules = Rules::or_defaults(&self.settings.disruption);
         let verdict = staging::verdict(&self.host, observed.journal, staged, &rules)?;
+        if verdict.disruption == Disruption::Reboot && staged.revision.is_layer_only() {
+            return self
+                .stage_again(staged)
+                .map(|()| Offer::Stands(Pause::None));
+        }
+
         self.findings.prepared = Some(Prepared {
             goal: goal.clone(),
             disruption: verdict.disruption,
@@ -107,6 +114,30 @@ impl Daemon {
             return self.watch_files(observed).map(Offer::Stands);
         }
         Ok(Offer::Begins(verdict, units))
+    }
+
+    /// The next step has the host's tool stage this goal.
+    fn stage_again(&mut self, staged: &Staged) -> Result<()> {
+        self.needs_deployment = Some(staged.revision.goal.clone());
+
+        let mut locked = LockedJournal::new(&self.host)?;
+        locked.journal.staged = None;
+        locked.save()
+    }
+
+    /// The booted deployment, unless someone has staged, layered or cleaned up since the staging.
+    fn booted_if_as_staged(
+        &self,
+        observed: &Observed<'_>,
+        staged: &Staged,
+    ) -> Result<Option<Deployment>> {
+        if staged.revision.is_layer_only() {
+            let status = self.status_for_layers(observed.backend);
+            return Ok(status.ok().map(|status| status.booted));
+        }
+
+        let status = observed.backend.status(&self.host)?;
+        Ok((status.staged == staged.deployment).then_some(status.booted))
     }
 
     /// greenboot's unit, if the host has it and the next image keeps it.
@@ -129,12 +160,15 @@ impl Daemon {
             None => Vec::new(),
         };
 
+        let Some(booted) = self.booted_if_as_staged(observed, staged)? else {
+            return self.stage_again(staged);
+        };
         let mut locked = LockedJournal::new(&self.host)?;
-        let status = observed.backend.status(&self.host)?;
-        if status.staged != staged.deployment {
-            // Someone else has staged or cleaned up since.
-            locked.journal.staged = None;
-            return locked.save();
+
+        // An earlier revision's deployment must not boot beneath this one's files.
+        if staged.revision.is_layer_only() {
+            self.restager.look_now();
+            self.host.lock_staged()?;
         }
 
         // An earlier release may have staged this, and left its own guard.
@@ -147,7 +181,7 @@ impl Daemon {
             "applying {}: {disruption:?}, as {reason}",
             staged.revision.goal
         );
-        attempt::begin(&mut locked, status.booted, staged, terms)?;
+        attempt::begin(&mut locked, booted, staged, terms)?;
 
         if !replaced.is_empty() {
             let message = format!("replacing local changes to {}", some_of(&replaced, 10));
@@ -210,8 +244,13 @@ impl Daemon {
         self.metrics.applied.inc();
         self.mismatch = None;
 
-        // From here a clean reboot starts the image whose files the node now has.
-        self.is_restaged = attempt.steps.is_none() || self.host.unlock_staged().is_ok();
+        if attempt.to.is_layer_only() {
+            self.restager.look_after_burst();
+        } else if attempt.steps.is_none() || self.host.unlock_staged().is_ok() {
+            // From here a clean reboot starts the image whose files the node now has.
+            self.restager.rest();
+            self.findings.restaging_error = None;
+        }
         Ok(Pause::None)
     }
 }

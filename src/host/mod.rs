@@ -7,8 +7,10 @@ pub mod backend;
 pub mod boot_fallback;
 mod capture;
 pub mod command;
+pub mod config_layers;
 pub mod files;
 mod pull_auth;
+mod pull_policy;
 mod pull_settings;
 pub mod root;
 mod selinux;
@@ -17,6 +19,7 @@ mod store;
 mod systemd;
 pub mod tree;
 mod trust;
+mod unpack;
 
 use std::path::{Path, PathBuf};
 
@@ -39,6 +42,14 @@ impl Host {
         Ok(Self {
             root: Root::open(root)?,
             enter,
+        })
+    }
+
+    /// For work on another thread.
+    pub fn try_clone(&self) -> Result<Self> {
+        Ok(Self {
+            root: self.root.try_clone()?,
+            enter: self.enter,
         })
     }
 

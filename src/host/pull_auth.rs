@@ -7,7 +7,9 @@ use anyhow::{Context, Result};
 
 use super::Host;
 use super::root::{Found, Meta, UNLABELLED};
+use crate::registry::access::Access;
 use crate::registry::credentials::Credentials;
+use crate::registry::{Registry, logged_progress};
 
 const LENT: &str = "/run/ostree/auth.json";
 const HOSTS_OWN: [&str; 3] = [LENT, "/etc/ostree/auth.json", "/usr/lib/ostree/auth.json"];
@@ -15,10 +17,18 @@ const HOSTS_OWN: [&str; 3] = [LENT, "/etc/ostree/auth.json", "/usr/lib/ostree/au
 const SAVED: &str = "/run/laminate/auth.json.saved";
 
 impl Host {
-    /// `ours`, and then what the host has.
-    pub fn logins(&self, ours: &Credentials) -> Result<Credentials> {
-        self.take_back_login()?;
+    /// laminate's own client, with the host's logins too.
+    pub fn registry(&self, access: &Access) -> Result<Registry> {
+        let access = Access {
+            credentials: self.logins(&access.credentials)?,
+            ..access.clone()
+        };
 
+        Ok(Registry::new(access, logged_progress()))
+    }
+
+    /// `ours`, and then what the host has.
+    fn logins(&self, ours: &Credentials) -> Result<Credentials> {
         let mut merged = ours.clone();
         for path in HOSTS_OWN {
             // Often a link to the kubelet's file.
@@ -43,6 +53,7 @@ impl Host {
             return pull();
         }
 
+        self.take_back_login()?;
         let merged = self.logins(ours)?.to_json();
         self.copy(LENT, SAVED)?;
 

@@ -7,16 +7,20 @@ use std::fs::File;
 use std::io::{Read, Write};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
 
 use anyhow::{Context, Result, bail, ensure};
 use rustix::fs::{self, AtFlags, FileType, Gid, Mode, OFlags, Uid};
 use rustix::io::Errno;
 
+use crate::api::lock;
 use crate::config::paths;
 pub use crate::plan::host::Meta;
 
 /// One name for all, so that what a crash leaves behind is replaced by the next write.
 const TEMPORARY: &str = ".laminate-new";
+/// So one thread writes at a time.
+static WRITING: Mutex<()> = Mutex::new(());
 const DIRECTORY: OFlags = OFlags::RDONLY
     .union(OFlags::DIRECTORY)
     .union(OFlags::CLOEXEC);
@@ -52,6 +56,13 @@ impl Root {
         Ok(Self {
             path: path.to_owned(),
             fd,
+        })
+    }
+
+    pub fn try_clone(&self) -> Result<Self> {
+        Ok(Self {
+            path: self.path.clone(),
+            fd: self.fd.try_clone()?,
         })
     }
 
@@ -207,6 +218,7 @@ impl Root {
             anyhow::Ok(fs::fsync(&parent)?)
         };
 
+        let _writing = lock(&WRITING);
         let replaced = replace();
         if replaced.is_err() {
             let _ = unlink(&parent, TEMPORARY);

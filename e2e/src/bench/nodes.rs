@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::workload::Workload;
 use super::{Samples, megabytes, row, time};
 use crate::node::Machine;
-use crate::{Lab, Run, annotation, api, kubelet};
+use crate::{Lab, Run, annotation, api, kubelet, wait_until};
 
 const RUNS: usize = 15;
 const IDLE: Duration = Duration::from_secs(25);
@@ -31,12 +31,6 @@ impl NodeEvents {
     }
 }
 
-/// Seconds from an edit.
-struct LiveEdit {
-    to_desired_image: f64,
-    to_done: f64,
-}
-
 pub fn measure(workload: &Workload) -> Result<()> {
     let lab = &workload.lab;
     let rule = json!({"path": "/etc/edit", "actions": [{"type": "None"}]});
@@ -45,8 +39,18 @@ pub fn measure(workload: &Workload) -> Result<()> {
     let machine = lab.add_node(&kubelet::node("node-1"))?;
 
     measure_first_cordon(lab, &mut events)?;
-    measure_live_edits(lab, &machine, &mut events)?;
-    measure_idling(lab, &machine)
+    let on_large_base = measure_live_edits(lab, &machine, &mut events)?;
+    measure_idling(lab, &machine)?;
+
+    lab.configure(json!({"baseImage": lab.base.pinned}))?;
+    let on_tiny_base = Samples::of(RUNS, |run| time_live_edit(lab, &mut events, RUNS + run))?;
+    row(
+        "Edit to node Done, on the large base",
+        &on_large_base,
+        "on a tiny one",
+        &on_tiny_base,
+    );
+    Ok(())
 }
 
 /// How long the node that has just joined is out of service for its new base.
@@ -68,28 +72,25 @@ fn measure_first_cordon(lab: &Lab, events: &mut NodeEvents) -> Result<()> {
     Ok(())
 }
 
-fn measure_live_edits(lab: &Lab, machine: &Machine, events: &mut NodeEvents) -> Result<()> {
-    let mut to_desired_image = Vec::new();
+fn measure_live_edits(lab: &Lab, machine: &Machine, events: &mut NodeEvents) -> Result<Samples> {
     let mut to_done = Vec::new();
     let mut ostree_alone = Vec::new();
     for run in 0..RUNS {
-        let edit = time_live_edit(lab, events, run)?;
-        to_desired_image.push(edit.to_desired_image);
-        to_done.push(edit.to_done);
+        to_done.push(time_live_edit(lab, events, run)?);
         ostree_alone.push(time_commit_and_checkout(lab, machine)?);
     }
 
+    let to_done = Samples::new(to_done);
     row(
         "Edit to node Done, applied live",
-        &Samples::new(to_done),
+        &to_done,
         "ostree's own commit and checkout",
         &Samples::new(ostree_alone),
     );
-    println!("Edit to desiredImage: {}", Samples::new(to_desired_image));
-    Ok(())
+    Ok(to_done)
 }
 
-fn time_live_edit(lab: &Lab, events: &mut NodeEvents, run: usize) -> Result<LiveEdit> {
+fn time_live_edit(lab: &Lab, events: &mut NodeEvents, run: usize) -> Result<f64> {
     lab.settle("worker")?;
     let old_image = lab.annotation("node-1", "mco/currentImage")?;
     let is_new = |node: &Value, key: &str| {
@@ -104,15 +105,11 @@ fn time_live_edit(lab: &Lab, events: &mut NodeEvents, run: usize) -> Result<Live
     events.until(|node| {
         annotation(node, "mco/currentImage") == old_image && is_new(node, "laminate.dev/stageImage")
     })?;
-    let desired = events.until(|node| is_new(node, "mco/desiredImage"))?;
     let done = events.until(|node| {
         is_new(node, "mco/currentImage") && annotation(node, "mco/state") == "Done"
     })?;
 
-    Ok(LiveEdit {
-        to_desired_image: (desired - started).as_secs_f64(),
-        to_done: (done - started).as_secs_f64(),
-    })
+    Ok((done - started).as_secs_f64())
 }
 
 /// What ostree itself must do to stage such an image: commit the layer over the base, and check
@@ -137,6 +134,9 @@ fn time_commit_and_checkout(lab: &Lab, machine: &Machine) -> Result<f64> {
 
 fn measure_idling(lab: &Lab, machine: &Machine) -> Result<()> {
     lab.settle("worker")?;
+    wait_until("the host's tool to catch up", || {
+        Ok(machine.text_of_next_boot("/etc/edit") == machine.text("/etc/edit"))
+    })?;
     let calls_before = lab.plane.calls()?.len();
 
     std::thread::sleep(IDLE);
@@ -150,8 +150,8 @@ fn measure_idling(lab: &Lab, machine: &Machine) -> Result<()> {
     println!("Idle for {seconds} s: {writes} writes besides the Lease");
 
     let total = daemon_memory(machine, "VmRSS")?;
-    let program = daemon_memory(machine, "RssFile")?;
-    println!("    the daemon has {total:.1} MB, of which {program:.1} MB are its program's pages");
+    let private = daemon_memory(machine, "RssAnon")?;
+    println!("    the daemon has {total:.1} MB, of which {private:.1} MB are private");
     Ok(())
 }
 

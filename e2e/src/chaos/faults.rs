@@ -12,7 +12,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
-use super::{CONTROLLER, Chaos, DAEMON};
+use super::{CONTROLLER, Chaos, DAEMON, LIVE_FILE};
 use crate::node::Machine;
 use crate::objects::{items, text};
 use crate::proxy::Verdict;
@@ -30,6 +30,8 @@ pub enum Fault {
     KillController,
     KillDaemon,
     CutPower,
+    /// A node goes down once it has an edit's files, cleanly or not, before its tool has staged them.
+    RebootBeforeStaging,
     RestartApiServer,
     RestartEtcd,
     ExpireWatches,
@@ -52,10 +54,11 @@ pub enum Fault {
     EditInBurst,
 }
 
-pub const FAULTS: [Fault; 17] = [
+pub const FAULTS: [Fault; 18] = [
     Fault::KillController,
     Fault::KillDaemon,
     Fault::CutPower,
+    Fault::RebootBeforeStaging,
     Fault::RestartApiServer,
     Fault::RestartEtcd,
     Fault::ExpireWatches,
@@ -91,6 +94,7 @@ impl Chaos {
             Fault::KillController => self.lab.controller.interrupt(),
             Fault::KillDaemon => node.daemon.interrupt(),
             Fault::CutPower => node.reboot(false)?,
+            Fault::RebootBeforeStaging => self.reboot_before_staging(&node)?,
             Fault::RestartApiServer => plane.restart(&plane.apiserver)?,
             Fault::RestartEtcd => plane.restart(&plane.etcd)?,
             Fault::ExpireWatches => self.expire_watches()?,
@@ -125,6 +129,18 @@ impl Chaos {
             CONTROLLER => &self.lab.controller,
             _ => &node.daemon,
         }
+    }
+
+    fn reboot_before_staging(&mut self, node: &Machine) -> Result<()> {
+        self.converge()?;
+        self.edit_live_files()?;
+
+        let text = self.live_edits.to_string();
+        wait_until("the live write", || {
+            Ok(node.text(LIVE_FILE).as_ref() == Some(&text))
+        })?;
+
+        node.reboot(self.random.one_in(3))
     }
 
     /// A restarted API server has no history, so it tells a watch that was frozen meanwhile that

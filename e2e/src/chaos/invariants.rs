@@ -13,7 +13,7 @@ use super::{COLD_FILE, CONFIG, Chaos, LIVE_FILE, SECRET};
 use crate::node::Machine;
 use crate::objects::{self, items, text};
 use crate::watch::{NodeWatch, Observer};
-use crate::{Run, annotation, condition, holds, lock, tools, wait_for};
+use crate::{Run, annotation, condition, holds, lock, tools, wait_for, wait_until};
 
 /// Every PoolRevision that has ever been seen, including those that are gone.
 #[derive(Default)]
@@ -175,7 +175,23 @@ impl Chaos {
         if booted != machine.text(COLD_FILE) {
             bail!("{name} took a change that needs a reboot without one");
         }
+
+        if machine.sysroot.unlocked().is_some() && !self.boots_as_declared(machine) {
+            bail!("{name} would boot an earlier revision beneath its files");
+        }
         Ok(())
+    }
+
+    /// With no further edit.
+    pub(super) fn check_hosts_catch_up(&self) -> Result<()> {
+        wait_until("every host to stage its revision", || {
+            let nodes = self.lab.nodes();
+            Ok(nodes.iter().all(|node| self.boots_as_declared(node)))
+        })
+    }
+
+    fn boots_as_declared(&self, machine: &Machine) -> bool {
+        machine.text_of_next_boot(LIVE_FILE) == Some(self.live_edits.to_string())
     }
 
     fn check_image(&self, image: &str) -> Result<()> {

@@ -84,6 +84,9 @@ pub fn run(seed: u64, count: usize, say: &dyn Fn(&str)) -> Result<usize> {
             "{injected} faults, all invariants hold; last: {names}"
         ));
     }
+
+    let outcome = chaos.check_hosts_catch_up();
+    chaos.lab.conclude(outcome)?;
     Ok(injected)
 }
 
@@ -196,9 +199,13 @@ impl Chaos {
         if self.random.one_in(3) {
             self.edit_cold_file()
         } else {
-            self.live_edits += usize::from(!self.is_at_rest);
-            self.declare_files()
+            self.edit_live_files()
         }
+    }
+
+    fn edit_live_files(&mut self) -> Result<()> {
+        self.live_edits += usize::from(!self.is_at_rest);
+        self.declare_files()
     }
 
     fn edit_cold_file(&mut self) -> Result<()> {
@@ -276,7 +283,7 @@ mod tests {
 
     #[test]
     fn the_default_run_has_each_kind_twelve_times_and_twice_at_rest() {
-        let strikes = schedule(&mut Random(1), 204);
+        let strikes = schedule(&mut Random(1), 216);
 
         for fault in FAULTS {
             let of_kind = || strikes.iter().filter(|strike| strike.fault == fault);

@@ -17,7 +17,9 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use anyhow::Result;
 use serde_json::Value;
 
-use self::stand_in::{COMMAND_LOG, FAULT, GUARD_REQUEST, IS_UP, POWER_CUT, REBOOT_REQUEST};
+use self::stand_in::{
+    COMMAND_LOG, FAULT, GUARD_REQUEST, IS_UP, POWER_CUT, REBOOT_REQUEST, SLOW_STAGING,
+};
 use self::sysroot::Sysroot;
 use crate::exits::Role;
 use crate::{Api, ControlPlane, Process, Sandbox, kubelet, lock, objects, tools};
@@ -133,6 +135,21 @@ impl Machine {
     /// Says whether the fault had struck.
     pub fn disarm(&self) -> bool {
         fs::remove_file(self.file(FAULT)).is_err()
+    }
+
+    /// Makes each staging last until this is called with `false`.
+    pub fn set_slow_staging(&self, is_slow: bool) -> Result<()> {
+        if is_slow {
+            return Ok(fs::write(self.file(SLOW_STAGING), "")?);
+        }
+        Ok(fs::remove_file(self.file(SLOW_STAGING))?)
+    }
+
+    /// A file as the image has it that a clean reboot would start.
+    pub fn text_of_next_boot(&self, path_in_etc: &str) -> Option<String> {
+        let tree = self.sysroot.unlocked().unwrap_or_else(|| self.root.clone());
+
+        fs::read_to_string(tree.join(format!("usr{path_in_etc}"))).ok()
     }
 
     pub fn reboot(&self, is_clean: bool) -> Result<()> {

@@ -13,7 +13,7 @@ use serde_json::json;
 
 use super::sysroot::{LOCKED, STAGED, STATEROOT, Sysroot};
 use crate::objects::text;
-use crate::{Run, process};
+use crate::{Run, process, wait_until};
 
 /// The variable that names the node's directory.
 pub const NODE: &str = "LAB_NODE";
@@ -21,6 +21,8 @@ pub const NODE: &str = "LAB_NODE";
 pub(super) const COMMAND_LOG: &str = "commands.log";
 /// Holds a count of steps, and `kill` or `cut`.
 pub(super) const FAULT: &str = "fault";
+/// While this exists, no staging ends.
+pub(super) const SLOW_STAGING: &str = "slow-staging";
 pub(super) const POWER_CUT: &str = "power-cut";
 pub(super) const REBOOT_REQUEST: &str = "root/run/reboot";
 pub(super) const GUARD_REQUEST: &str = "root/run/start-guard";
@@ -145,6 +147,10 @@ fn status(node: &Sysroot) -> Result<String> {
 fn stage(node: &Sysroot, args: &[&str]) -> Result<()> {
     let checksum = args.last().context("no commit is named")?;
     let name = format!("{checksum}.{STAGED_SERIAL}");
+
+    wait_until("the lab to let the staging go on", || {
+        Ok(!node.0.join(SLOW_STAGING).exists())
+    })?;
 
     let is_checked_out = node.staged().is_some_and(|staged| staged["name"] == name);
     if !is_checked_out {

@@ -86,6 +86,14 @@ impl Sysroot {
         serde_json::from_slice(&bytes).ok()
     }
 
+    /// The deployment that a clean reboot would start, if that is a staged one.
+    pub fn unlocked(&self) -> Option<PathBuf> {
+        let staged = self.staged()?;
+        let is_locked = self.0.join(LOCKED).exists();
+
+        (!is_locked).then(|| self.deployment(text(&staged["name"])))
+    }
+
     /// Boots the bootloader's first entry.
     pub fn boot(&self, boot_id: &str) -> Result<()> {
         let command_line = self.first_command_line()?;

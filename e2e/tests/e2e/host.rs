@@ -100,11 +100,9 @@ fn the_mask_and_the_password_go(lab: &Lab, node: &Machine) -> Result<()> {
 }
 
 fn the_changes_survive_reboots(node: &Machine) -> Result<()> {
-    let finalization_lock = node.path("/run/ostree/staged-deployment-locked");
-
     for is_clean in [false, true] {
         wait_until("the revision to be staged for the next boot", || {
-            Ok(node.sysroot.staged().is_some() && !finalization_lock.exists())
+            Ok(node.sysroot.unlocked().is_some())
         })?;
 
         node.reboot(is_clean)?;

@@ -13,6 +13,7 @@ mod corpus;
 mod crashes;
 mod differential;
 mod everyday;
+mod fast_path;
 mod files;
 mod health;
 mod history;

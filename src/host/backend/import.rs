@@ -9,15 +9,15 @@ use std::os::unix::fs::PermissionsExt;
 use anyhow::{Result, bail};
 use tokio::runtime::Handle;
 
-use super::{Refused, unpack};
+use super::Refused;
 use crate::api::image_name::Name;
 use crate::api::reference::ImageRef;
 use crate::api::sha256_hex;
-use crate::host::{Host, STATE};
+use crate::host::{Host, STATE, unpack};
 use crate::image::archive;
 use crate::image::manifest::{Descriptor, own_architecture};
+use crate::registry::Registry;
 use crate::registry::access::Access;
-use crate::registry::{Registry, logged_progress};
 
 struct Import<'a> {
     host: &'a Host,
@@ -29,13 +29,9 @@ struct Import<'a> {
 
 /// Returns the commit's checksum.
 pub fn import(host: &Host, image: &ImageRef, access: &Access) -> Result<String> {
-    let access = Access {
-        credentials: host.logins(&access.credentials)?,
-        ..access.clone()
-    };
     let import = Import {
         host,
-        registry: Registry::new(access, logged_progress()),
+        registry: host.registry(access)?,
         name: image.into(),
         tree: format!("{STATE}/import"),
     };

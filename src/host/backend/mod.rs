@@ -10,12 +10,11 @@ mod rpm_ostree;
 mod rpm_ostree_status;
 #[cfg(test)]
 mod tests;
-mod unpack;
 
 use anyhow::{Result, bail};
 
 pub use self::ostree::stage_commit;
-use super::root::Root;
+use super::root::{Meta, Root, UNLABELLED};
 use super::{Host, command};
 use crate::api::image_name::Name;
 use crate::api::reference::ImageRef;
@@ -24,6 +23,8 @@ pub use crate::plan::host::{Deployment, Layering, Source, Status};
 use crate::plan::kernel_line::Edit;
 use crate::registry::access::Access;
 
+const STAGED: &str = "/run/ostree/staged-deployment";
+/// Every ostree obeys this file, beside the lock that later ones keep in [`STAGED`].
 const LEGACY_LOCK: &str = "/run/ostree/staged-deployment-locked";
 
 pub struct Stage<'a> {
@@ -120,6 +121,28 @@ impl Deployment {
 }
 
 impl Host {
+    pub fn has_staged(&self) -> bool {
+        self.root.join(STAGED).exists()
+    }
+
+    /// Keeps what is staged from booting. It does not wait for a tool that is at work.
+    pub fn lock_staged(&self) -> Result<()> {
+        if !self.has_staged() || self.root.find(LEGACY_LOCK)?.is_some() {
+            return Ok(());
+        }
+
+        self.root
+            .write(LEGACY_LOCK, std::io::empty(), Meta::root(0o640), UNLABELLED)
+    }
+
+    /// A lock that has outlasted its deployment would hold the next, whoever stages that.
+    pub fn remove_idle_lock(&self) -> Result<()> {
+        if !self.has_staged() {
+            self.root.remove(LEGACY_LOCK)?;
+        }
+        Ok(())
+    }
+
     /// Lets the staged deployment become the next to boot at a clean shutdown.
     pub fn unlock_staged(&self) -> Result<()> {
         self.root.remove(LEGACY_LOCK)?;

@@ -64,7 +64,7 @@ pub struct Original {
 #[serde(rename_all = "camelCase")]
 pub struct Revision {
     pub goal: Goal,
-    /// The ostree commit of its image.
+    /// The ostree commit of its image. Empty while the host has only its config layer.
     pub checksum: String,
     pub record: Option<Record>,
     pub kernel_arguments: Vec<String>,
@@ -95,7 +95,7 @@ pub struct Revision {
 #[serde(rename_all = "camelCase")]
 pub struct Staged {
     pub revision: Revision,
-    /// `None` if the booted deployment is that image already.
+    /// `None` if the booted deployment is that image already, or only its config layer is here.
     pub deployment: Option<Deployment>,
     /// ostree forgets a staged deployment at a reboot.
     pub boot_id: String,
@@ -185,6 +185,12 @@ impl Journal {
         if let Some(current) = &mut self.current {
             current.restored.clear();
         }
+    }
+
+    /// Before the host's staged deployment is replaced. A config layer does not depend on that.
+    pub fn forget_staged_deployment(&mut self) {
+        self.staged
+            .take_if(|staged| !staged.revision.is_layer_only());
     }
 
     /// Lets every goal be tried again.
@@ -411,6 +417,11 @@ impl Journal {
 }
 
 impl Revision {
+    /// Whether the host's tool has yet to make a commit of its image.
+    pub fn is_layer_only(&self) -> bool {
+        self.checksum.is_empty()
+    }
+
     /// All that applying it sets.
     pub fn wanted(&self) -> Files {
         let all = [&self.released, &self.built, &self.restored, &self.files]

@@ -2,15 +2,17 @@
 //!
 //! ```text
 //! Download ─► Offer ─► (the controller permits) ─► FollowAttempt ─► Restage ─► WatchFiles
-//! staging     turn                                 attempt, turn    staging    drift
+//! fast_path,  turn                                 attempt, turn    staging    drift
+//! staging
 //! ```
 //!
 //! The daemon takes one step, reads its Node again, and asks again. So no step is taken on a
-//! permission that has been withdrawn. The second line names the modules that decide within each
+//! permission that has been withdrawn. The lower lines name the modules that decide within each
 //! step. The host's `guard` shares `attempt` and the `journal`, and has no Node to read.
 
 pub mod attempt;
 pub mod drift;
+pub mod fast_path;
 pub mod guard;
 pub mod journal;
 pub mod report;
@@ -31,8 +33,8 @@ pub struct NodeFacts<'a, 'journal> {
     pub boot_id: &'a str,
     /// Whether the daemon has the settings that the order names, or has just failed to find them.
     pub has_settings: bool,
-    /// Whether what boots next is known to be the current revision.
-    pub is_restaged: bool,
+    /// Whether it is time to see to it that the current revision boots next.
+    pub is_restage_due: bool,
     pub has_released: bool,
     /// Whether this pass has written its report.
     pub has_reported: bool,
@@ -92,13 +94,15 @@ pub fn next<'a>(facts: &NodeFacts<'_, 'a>) -> NodeStep<'a> {
         return NodeStep::LoadSettings;
     }
 
-    let step = match open_goal(facts) {
+    let mut step = match open_goal(facts) {
         Some(goal) => towards(facts, order, goal),
-        None if !facts.is_restaged && journal.original.is_some() => NodeStep::Restage,
         None => NodeStep::WatchFiles,
     };
+    if facts.is_restage_due && leaves_room_to_restage(facts, order, &step) {
+        step = NodeStep::Restage;
+    }
 
-    // Either may take a download, and the pool's rollback must not wait for that.
+    // Either may wait for the host's tool, and the pool's rollback must not wait for that.
     let has_news = match step {
         NodeStep::Download(_) => report::is_overdue(facts.annotations, journal),
         NodeStep::Restage => {
@@ -122,6 +126,20 @@ pub fn settings_for(order: &Order, layered: Option<&LayeredPool>) -> Option<Node
 
     let defaults = LayeredPoolSpec::default().node_settings();
     (defaults.fingerprint() == order.settings).then_some(defaults)
+}
+
+/// A later revision's deployment is never replaced, and a node's turn is never kept waiting.
+fn leaves_room_to_restage(facts: &NodeFacts<'_, '_>, order: &Order, step: &NodeStep<'_>) -> bool {
+    match step {
+        NodeStep::WatchFiles => facts.journal.original.is_some(),
+        NodeStep::Offer(staged) => {
+            let revision = &staged.revision;
+            let has_turn = facts.annotations.desired_goal().as_ref() == Some(&revision.goal);
+
+            revision.is_layer_only() && !has_turn && !order.drained
+        }
+        _ => false,
+    }
 }
 
 /// The goal that is asked for, unless the node is on it or has failed on it.

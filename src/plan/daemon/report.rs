@@ -33,6 +33,8 @@ pub struct Findings {
     /// The cause of that failure, if it is the host's layered packages.
     pub missing_packages: Vec<String>,
     pub drifted: Vec<String>,
+    /// Why the current revision is not the one that boots next.
+    pub restaging_error: Option<String>,
     /// What the node is doing or waiting for.
     pub activity: Option<String>,
     pub released: bool,
@@ -215,6 +217,7 @@ fn report(
         repaired: journal.repaired.clone(),
         holds: journal.holds.clone(),
         warnings: warnings
+            .chain(&findings.restaging_error)
             .map(|warning| clip(warning, REASON_LIMIT))
             .collect(),
         restored: has_never_left || journal.current_goal() == Some(&Goal::Original),

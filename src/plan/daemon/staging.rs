@@ -3,7 +3,7 @@
 //!
 //! `daemon::staging` drives the host's tool.
 
-use super::journal::{Journal, Staged};
+use super::journal::{Journal, Revision, Staged};
 use crate::api::disruption::Disruption;
 use crate::api::names;
 use crate::api::node::{Failure, FailureKind, Goal};
@@ -37,7 +37,7 @@ pub enum Restaging {
     Nothing,
     Discard,
     Unlock,
-    StageAndUnlock,
+    Stage,
 }
 
 impl StagingError {
@@ -87,19 +87,25 @@ pub fn verdict(staged: &Staged, by_rules: Verdict) -> Verdict {
     }
 }
 
-/// A revision that was applied live loses its deployment in a crash, or to another staging.
-/// `checksum` is its commit.
-pub fn restaging(status: &Status, checksum: &str) -> Restaging {
+/// A revision that was applied live may never have had a deployment, and loses one in a crash or to
+/// another staging.
+pub fn restaging(status: &Status, current: Option<&Revision>) -> Restaging {
     // Packages that a person has layered since are dropped only for an image that has them.
     if status.layering.is_some() {
         return Restaging::Nothing;
     }
+
+    let checksum = match current {
+        None => return Restaging::Discard,
+        Some(current) if current.goal == Goal::Original => return Restaging::Nothing,
+        Some(current) => current.checksum.as_str(),
+    };
 
     let is_booted = status.booted.checksum == checksum;
     match &status.staged {
         Some(staged) if staged.checksum == checksum => Restaging::Unlock,
         Some(_) if is_booted => Restaging::Discard,
         None if is_booted => Restaging::Nothing,
-        _ => Restaging::StageAndUnlock,
+        _ => Restaging::Stage,
     }
 }

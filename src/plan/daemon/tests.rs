@@ -127,7 +127,7 @@ fn facts<'a, 'j>(annotations: &'a NodeAnnotations, journal: &'j Journal) -> Node
         journal,
         boot_id: BOOT,
         has_settings: true,
-        is_restaged: true,
+        is_restage_due: false,
         has_released: false,
         has_reported: true,
         download_wait: &|_| None,
@@ -222,7 +222,7 @@ fn a_node_says_that_it_is_back_before_it_stages_its_revision_again() {
 
     let step = |has_reported| {
         next(&NodeFacts {
-            is_restaged: false,
+            is_restage_due: true,
             has_reported,
             ..facts(&annotations, &journal)
         })
@@ -232,6 +232,29 @@ fn a_node_says_that_it_is_back_before_it_stages_its_revision_again() {
         [step(false), step(true)],
         [NodeStep::Report, NodeStep::Restage]
     );
+}
+
+#[test]
+fn restaging_spares_a_later_deployment_and_waits_for_a_turn_to_end() {
+    for (is_layer_only, desired, is_restaged) in
+        [(true, 1, true), (true, 2, false), (false, 1, false)]
+    {
+        let mut later = staged(&goal(2), BOOT);
+        if is_layer_only {
+            later.revision.checksum.clear();
+        }
+        let journal = Journal {
+            staged: Some(later),
+            ..on_image_1(None)
+        };
+
+        let step = next(&NodeFacts {
+            is_restage_due: true,
+            ..facts(&told(2, desired, false), &journal)
+        });
+
+        assert_eq!(step == NodeStep::Restage, is_restaged, "{step:?}");
+    }
 }
 
 #[test]
@@ -505,12 +528,14 @@ fn an_outage_during_a_download_is_no_failure() {
 
 #[test]
 fn what_boots_next_is_made_the_current_revision_unless_a_person_has_layered() {
+    let current = staged(&goal(2), BOOT).revision;
+
     for (booted, staged, is_layered, expected) in [
         (2, None, false, Restaging::Nothing),
         (2, Some(3), false, Restaging::Discard),
         (1, Some(2), false, Restaging::Unlock),
-        (1, Some(3), false, Restaging::StageAndUnlock),
-        (1, None, false, Restaging::StageAndUnlock),
+        (1, Some(3), false, Restaging::Stage),
+        (1, None, false, Restaging::Stage),
         (1, Some(3), true, Restaging::Nothing),
     ] {
         let status = Status {
@@ -520,7 +545,7 @@ fn what_boots_next_is_made_the_current_revision_unless_a_person_has_layered() {
             ..Status::default()
         };
 
-        assert_eq!(staging::restaging(&status, &goal(2).to_string()), expected);
+        assert_eq!(staging::restaging(&status, Some(&current)), expected);
     }
 }
 

@@ -175,7 +175,7 @@ impl Machine {
             journal: &journal,
             boot_id: &self.boot_id(),
             has_settings: self.settings == order.settings,
-            is_restaged: self.is_restaged,
+            is_restage_due: !self.is_restaged,
             has_released: self.findings.released,
             has_reported: *has_reported,
             download_wait: &|_| None,

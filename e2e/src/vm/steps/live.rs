@@ -5,7 +5,7 @@ use std::fs;
 use anyhow::{Result, ensure};
 use serde_json::json;
 
-use super::Scene;
+use super::{Scene, fast_path};
 use crate::pki::Authority;
 use crate::vm::admin::POOL;
 use crate::{Run, wait_until};
@@ -33,10 +33,8 @@ pub fn edit_files(scene: &Scene) -> Result<()> {
     );
 
     // The next boot's deployment has the change too, without the secret.
-    guest.run(
-        "staged=$(ostree admin --print-current-dir); \
-         cd $staged/usr/etc/site; grep second motd; test ! -e token",
-    )?;
+    fast_path::wait_for_deployment(scene, "/etc/site/motd", "second")?;
+    guest.expect_absent("$(ostree admin --print-current-dir)/usr/etc/site/token")?;
     guest.expect_right_labels()
 }
 

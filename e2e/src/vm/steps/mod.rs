@@ -3,6 +3,7 @@
 
 mod build;
 mod failures;
+mod fast_path;
 mod install;
 mod interruptions;
 mod layering;
@@ -39,12 +40,13 @@ const fn step(name: &'static str, run: fn(&Scene) -> Result<()>) -> Step {
     Step { name, run }
 }
 
-const STORY: [Step; 19] = [
+const STORY: [Step; 20] = [
     step("install", install::install),
     step("layered-package", layering::refuse_until_the_image_has_it),
     step("doctor", take_over::doctor),
     step("take-over", take_over::first_reboot),
     step("live-edit", live::edit_files),
+    step("fast-path", fast_path::survive_power_cut),
     step("kubelet-setting", live::set_kubelet),
     step("bad-kubelet-setting", failures::bad_kubelet_setting),
     step("unit-deleted", live::delete_unit),
