@@ -118,6 +118,14 @@ pub fn digest_of_variant(tag: &str) -> Option<String> {
     Some(format!("sha256:{}", tag.strip_prefix(VARIANT_TAG)?))
 }
 
+pub fn is_variant(image: &ImageRef) -> bool {
+    image.repository().ends_with(PER_NODE)
+}
+
+pub fn is_variant_of(pool: &str, image: &ImageRef) -> bool {
+    image.repository().rsplit('/').next() == Some(&name(pool, PER_NODE))
+}
+
 pub fn name(pool: &str, suffix: &str) -> String {
     format!("{pool}-{suffix}")
 }

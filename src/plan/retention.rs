@@ -4,23 +4,27 @@
 //! controller does the deleting.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use jiff::Timestamp;
 
 use super::history::History;
+use super::rollout::node::NodeView;
 use crate::api::layered_pool::Retention;
 use crate::api::reference::ImageRef;
 use crate::api::revision::{BuiltImage, PoolRevision};
 
-/// The revisions to collect, oldest first. `in_use` is what any node runs, has staged or holds.
+/// The revisions to collect, oldest first. `in_use` is what any node runs, has staged or holds,
+/// and `members` are the pool's own nodes.
 pub fn expired<'a>(
     history: &'a History,
     retention: &Retention,
     pin: Option<u64>,
     in_use: &BTreeSet<ImageRef>,
+    members: &[Arc<NodeView>],
     now: Timestamp,
 ) -> Vec<&'a PoolRevision> {
-    let needed = needed_revisions(history, pin, in_use);
+    let needed = needed_revisions(history, pin, in_use, members);
 
     let mut expired = Vec::new();
     for (newer_count, revision) in (0_u32..).zip(history.newest_first()) {
@@ -43,6 +47,7 @@ fn needed_revisions(
     history: &History,
     pin: Option<u64>,
     in_use: &BTreeSet<ImageRef>,
+    members: &[Arc<NodeView>],
 ) -> BTreeSet<u64> {
     let target = history.target();
     let mut needed = vec![
@@ -58,8 +63,11 @@ fn needed_revisions(
         needed.push(revisions.find(|revision| revision.image() == image));
     }
 
-    let numbers = needed.into_iter().flatten().map(PoolRevision::number);
-    numbers.chain(pin).collect()
+    let needed = needed
+        .into_iter()
+        .flatten()
+        .chain(history.ways_back(members));
+    needed.map(PoolRevision::number).chain(pin).collect()
 }
 
 /// The parts of a collected revision that go with it.
@@ -131,6 +139,7 @@ fn own_images(built: &BuiltImage) -> Vec<&ImageRef> {
 mod tests {
     use super::super::history::tests::{Pool, product};
     use super::*;
+    use crate::api::names;
     use crate::api::revision::Outcome;
     use crate::api::span::Span;
 
@@ -142,7 +151,14 @@ mod tests {
         let in_use = in_use.iter().copied().map(ImageRef::numbered).collect();
         let now = Timestamp::from_second(10).unwrap();
 
-        let expired = expired(&pool.history, &retention, pool.steering.pin, &in_use, now);
+        let expired = expired(
+            &pool.history,
+            &retention,
+            pool.steering.pin,
+            &in_use,
+            &[],
+            now,
+        );
         expired.into_iter().map(PoolRevision::number).collect()
     }
 
@@ -160,6 +176,18 @@ mod tests {
             expired_in(&Pool::that_ran(1..=6), 1, Some(0), &[2]),
             [1, 3, 4]
         );
+    }
+
+    #[test]
+    fn keeps_the_revision_that_a_node_with_a_variant_was_left_on() {
+        let order = r#"{"version": 1, "own": {"leftOn": 2}}"#;
+        let annotations = [(names::ORDER.to_owned(), order.to_owned())].into();
+        let node = Arc::new(NodeView::new(Default::default(), &annotations));
+
+        let history = Pool::that_ran(1..=6).history;
+        let needed = needed_revisions(&history, None, &BTreeSet::new(), &[node]);
+
+        assert_eq!(needed, [2, 5, 6].into());
     }
 
     #[test]

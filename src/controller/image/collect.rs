@@ -4,6 +4,7 @@
 //! revision's own object goes last, so that a crash leaves the rest to be found again.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use anyhow::Result;
 use jiff::Timestamp;
@@ -23,6 +24,7 @@ use crate::plan::collection::{self, CollectionFacts, Deletion};
 use crate::plan::handover;
 use crate::plan::history::History;
 use crate::plan::retention::{self, Garbage};
+use crate::plan::rollout::node::NodeView;
 use crate::registry::{refusal, sbom, signing, unless_absent};
 
 #[derive(Default)]
@@ -32,53 +34,44 @@ pub struct Collector {
 }
 
 impl Collector {
-    /// Whether the last call left garbage, so as not to keep an edit waiting.
-    pub fn has_more(&self) -> bool {
-        self.sweeper.has_more()
-    }
-
-    /// `newest` may not be in the history yet.
+    /// `newest` may not be in the history yet. Returns whether garbage is left for the next pass.
     pub async fn collect(
         &mut self,
         context: &Context,
         layered: &LayeredPool,
         history: &History,
         newest: Option<&BuiltImage>,
-    ) -> Result<()> {
+    ) -> Result<bool> {
         let pool = layered.name_any();
         let swept = self.sweeper.sweep(context, &pool, history).await;
-        self.tolerate_refusal(context, layered, swept)?;
+        let has_more = matches!(swept, Ok(true));
+        self.tolerate_refusal(context, layered, swept.map(drop))?;
 
         let spec = &layered.spec;
-        let expired = |in_use: &BTreeSet<ImageRef>| {
+        let expired = |in_use: &BTreeSet<ImageRef>, members: &[Arc<NodeView>]| {
             retention::expired(
                 history,
                 &spec.retention,
                 spec.pinned_revision,
                 in_use,
+                members,
                 Timestamp::now(),
             )
         };
 
         // Finding out what is in use means a look at every node of the cluster.
-        if expired(&BTreeSet::new()).is_empty() {
-            return Ok(());
+        if expired(&BTreeSet::new(), &[]).is_empty() {
+            return Ok(has_more);
         }
 
         let in_use = in_use(context, &pool);
         let members = context.members.of(&pool, &context.caches.nodes);
-        let ways_back: Vec<u64> = history
-            .ways_back(&members)
-            .map(PoolRevision::number)
-            .collect();
 
-        let mut expired = expired(&in_use);
-        expired.retain(|revision| !ways_back.contains(&revision.number()));
-        for revision in expired {
+        for revision in expired(&in_use, &members) {
             self.remove(context, layered, revision, newest, &in_use)
                 .await?;
         }
-        Ok(())
+        Ok(has_more)
     }
 
     async fn remove(
@@ -143,7 +136,8 @@ impl Collector {
     }
 }
 
-/// With its signatures and SBOM, and each architecture's image that no neighbour lists too.
+/// With its signatures and SBOM, and each architecture's image that no neighbour lists too. A variant
+/// has no SBOM.
 pub(super) async fn delete_image(context: &Context, deletion: &Deletion) -> Result<()> {
     let registry = context.registry();
     let image = &deletion.image;
@@ -156,7 +150,9 @@ pub(super) async fn delete_image(context: &Context, deletion: &Deletion) -> Resu
 
     for digest in doomed {
         let part = ImageRef::new(image.repository(), &digest)?;
-        sbom::remove(registry, &part).await?;
+        if !stream::is_variant(image) {
+            sbom::remove(registry, &part).await?;
+        }
 
         let signature = unless_absent(registry.resolve(&signing::attachment(&part)).await)?;
 

@@ -109,6 +109,13 @@ struct Job<'a> {
     inputs: &'a ObservedInputs,
 }
 
+/// How a pass left the images that were made earlier.
+struct Tended {
+    target: TargetState,
+    /// Whether it stopped collecting only so as not to keep an edit waiting.
+    has_garbage: bool,
+}
+
 pub async fn run(context: Arc<Context>, name: String, sender: watch::Sender<Arc<ImageState>>) {
     let wakeups = context.wakeups.of(&name);
     let heartbeat = context
@@ -286,10 +293,13 @@ impl ImageTask {
         }
         self.state.record_upkeep(tended.as_ref().err());
 
-        match image_task::next_pass(retry, tended.ok()) {
+        let tended = tended.ok();
+        let has_garbage = tended.as_ref().is_some_and(|tended| tended.has_garbage);
+
+        match image_task::next_pass(retry, tended.map(|tended| tended.target)) {
             NextPass::AtOnce => Duration::ZERO,
             NextPass::AfterBackoff => self.backoff.fail(attempt),
-            NextPass::AsUsual if self.collector.has_more() => Duration::ZERO,
+            NextPass::AsUsual if has_garbage => Duration::ZERO,
             NextPass::AsUsual => {
                 self.backoff.reset();
                 made.ok().flatten().unwrap_or(RESYNC)
@@ -480,7 +490,7 @@ impl ImageTask {
     }
 
     /// Looks after the images that were made earlier, however this pass has gone.
-    async fn tend(&mut self, job: &Job<'_>) -> anyhow::Result<TargetState> {
+    async fn tend(&mut self, job: &Job<'_>) -> anyhow::Result<Tended> {
         let context = &self.context;
         let objects = context.objects_of(&self.name).context("the pool is gone")?;
         let history = &objects.history;
@@ -500,7 +510,10 @@ impl ImageTask {
             self.publisher = Publisher::default();
             self.sboms = Sboms::default();
             self.base_copy = BaseCopy::default();
-            return Ok(target);
+            return Ok(Tended {
+                target,
+                has_garbage: false,
+            });
         }
 
         let newest = self.state.newest.as_ref().or(job.previous());
@@ -511,12 +524,17 @@ impl ImageTask {
             self.read_ahead.start(context, newest, waiting);
         }
 
+        let mut has_garbage = false;
         if objects.obstacle().is_none() {
-            self.collector
+            has_garbage = self
+                .collector
                 .collect(context, job.layered, history, self.state.newest.as_ref())
                 .await?;
         }
-        Ok(target)
+        Ok(Tended {
+            target,
+            has_garbage,
+        })
     }
 
     fn architectures(&self, layered: &LayeredPool) -> Vec<String> {

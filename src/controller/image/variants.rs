@@ -29,14 +29,16 @@ pub struct Sweeper {
 }
 
 impl Sweeper {
-    pub fn has_more(&self) -> bool {
-        !self.garbage.is_empty()
-    }
-
-    pub async fn sweep(&mut self, context: &Context, pool: &str, history: &History) -> Result<()> {
+    /// Returns whether it has left garbage, so as not to keep an edit waiting.
+    pub async fn sweep(
+        &mut self,
+        context: &Context,
+        pool: &str,
+        history: &History,
+    ) -> Result<bool> {
         let stream = stream::name(pool, stream::PER_NODE);
         if context.catalog().streams.get(&stream).is_none() {
-            return Ok(());
+            return Ok(false);
         }
 
         let target = history
@@ -45,8 +47,8 @@ impl Sweeper {
         let is_recent = self
             .last
             .is_some_and(|(last, at)| last == target && at.elapsed() < SWEEP_EVERY);
-        if is_recent && !self.has_more() {
-            return Ok(());
+        if is_recent && self.garbage.is_empty() {
+            return Ok(false);
         }
 
         // After a failure, the next sweep begins from the list.
@@ -76,7 +78,7 @@ impl Sweeper {
         }
 
         self.garbage = garbage;
-        Ok(())
+        Ok(!self.garbage.is_empty())
     }
 }
 
