@@ -10,7 +10,6 @@ use anyhow::{Context, Result};
 
 use super::append::Appender;
 use super::append::variant::Workbench;
-use crate::api::describe;
 use crate::api::revision::BuiltImage;
 use crate::cluster::sealing::ClusterKey;
 use crate::image::Unfit;
@@ -74,17 +73,12 @@ impl RevisionImages {
         node: &NodeView,
         key: &ClusterKey,
     ) -> Result<NodeImage> {
-        let configs = index.own_configs(node);
-        let configs = configs.map_err(|error| Unfit(describe(&error)))?;
-        if configs.is_empty() {
+        if index.configs_of(node).is_empty() {
             return Ok(self.without_own_content());
         }
 
         let bench = self.bench.as_ref().context("the image takes no variants")?;
-        let secret_paths = &self.content.secret_paths;
-        let naming_key = key.naming_key();
-        let made = appender.variant(bench, &configs, secret_paths, &naming_key);
-        let made = made.await?;
+        let made = appender.variant(bench, index, node, key).await?;
 
         Ok(NodeImage {
             snapshot: Snapshot {
@@ -96,7 +90,28 @@ impl RevisionImages {
         })
     }
 
-    pub fn without_own_content(&self) -> NodeImage {
+    /// A node's image here, and in the `next` revision. `indexes` are of their contents. Fails with
+    /// [`Unfit`] if the node's next content is at fault.
+    pub async fn before_and_after(
+        &self,
+        next: &Self,
+        appender: &Appender,
+        [index, next_index]: &[Index<'_>; 2],
+        node: &NodeView,
+        key: &ClusterKey,
+    ) -> Result<[NodeImage; 2]> {
+        let after = next.of_node(appender, next_index, node, key).await?;
+
+        // A node whose content was at fault never got it.
+        let before = match self.of_node(appender, index, node, key).await {
+            Err(error) if error.is::<Unfit>() => self.without_own_content(),
+            made => made?,
+        };
+
+        Ok([before, after])
+    }
+
+    fn without_own_content(&self) -> NodeImage {
         NodeImage {
             snapshot: self.of_pool.clone(),
             suppliers: BTreeMap::new(),

@@ -124,7 +124,8 @@ impl Previewer {
             .builder
             .build_stages(self.image_facts(proposal, &prepared), &self.key)
             .await?;
-        let (content, has_new_content) = self.next_content(proposal).await?;
+        let last_content = self.content_of(proposal.built()).await?;
+        let (content, has_new_content) = self.next_content(proposal, &last_content);
         let next = self
             .next_image(proposal, &prepared, &report, content)
             .await?;
@@ -143,7 +144,7 @@ impl Previewer {
             (None, _) => (built, &*proposal.nodes),
         };
 
-        let old = self.open(&name, built).await?;
+        let old = self.open(proposal, built, last_content).await?;
         let own = self.own_nodes(&old, built, &next, nodes, &rules).await?;
         let moving = self.nodes_by_image(proposal, nodes, &own.groups);
         let old = old.of_pool;
@@ -234,22 +235,25 @@ impl Previewer {
         Ok(preview)
     }
 
-    /// Also returns whether that is a change.
-    async fn next_content(&self, proposal: &Proposal<'_>) -> Result<(Arc<Content>, bool)> {
+    async fn content_of(&self, built: Option<&BuiltImage>) -> Result<Arc<Content>> {
         let appender = &self.builder.workspace.appender;
-        let last = match proposal.built() {
-            Some(built) => appender.content_of(built, &self.key).await?,
-            None => Content::default(),
-        };
 
+        match built {
+            Some(built) => appender.content_of(built, &self.key).await.map(Arc::new),
+            None => Ok(Arc::default()),
+        }
+    }
+
+    /// Also returns whether that is a change.
+    fn next_content(&self, proposal: &Proposal<'_>, last: &Arc<Content>) -> (Arc<Content>, bool) {
         let fingerprint = |bytes: &[u8]| self.key.fingerprint(bytes);
-        let update = update::decide(&last, &proposal.content, &proposal.members(), &fingerprint);
+        let update = update::decide(last, &proposal.content, &proposal.members(), &fingerprint);
 
-        Ok(match update {
-            Update::Keep => (Arc::new(last), false),
+        match update {
+            Update::Keep => (Arc::clone(last), false),
             Update::Remove => (Arc::default(), true),
             Update::Replace(_) => (Arc::clone(&proposal.content), true),
-        })
+        }
     }
 
     fn content_warning(&self, proposal: &Proposal<'_>, report: &BuildReport) -> Option<String> {
@@ -450,13 +454,26 @@ impl Previewer {
         }
     }
 
-    async fn open(&self, pool: &str, built: Option<&BuiltImage>) -> Result<RevisionImages> {
-        let appender = &self.builder.workspace.appender;
+    /// `last_content` is that of the image which was built last.
+    async fn open(
+        &self,
+        proposal: &Proposal<'_>,
+        built: Option<&BuiltImage>,
+        last_content: Arc<Content>,
+    ) -> Result<RevisionImages> {
+        let Some(built) = built else {
+            return Ok(RevisionImages::default());
+        };
 
-        match built {
-            Some(built) => RevisionImages::open(appender, pool, built, &self.key).await,
-            None => Ok(RevisionImages::default()),
-        }
+        let is_last = built.content_id() == proposal.built().and_then(BuiltImage::content_id);
+        let content = if is_last {
+            last_content
+        } else {
+            self.content_of(Some(built)).await?
+        };
+
+        let appender = &self.builder.workspace.appender;
+        RevisionImages::with_content(appender, &proposal.pool.name_any(), built, content).await
     }
 
     async fn snapshot(&self, built: Option<&BuiltImage>) -> Result<Snapshot> {

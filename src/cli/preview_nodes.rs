@@ -83,29 +83,18 @@ impl NodeComparison<'_> {
     /// The inner error says what is wrong with the node's new content.
     async fn images(
         &self,
-        [old_index, new_index]: &[Index<'_>; 2],
+        indexes: &[Index<'_>; 2],
         node: &NodeView,
         warnings: &mut BTreeSet<String>,
     ) -> Result<Result<[Snapshot; 2], String>> {
-        let new = match self
-            .new
-            .of_node(self.appender, new_index, node, self.key)
-            .await
-        {
+        let images = self
+            .old
+            .before_and_after(self.new, self.appender, indexes, node, self.key);
+        let [old, new] = match images.await {
             Err(error) if error.is::<Unfit>() => return Ok(Err(describe(&error))),
             made => made?,
         };
         warnings.extend(new.warnings);
-
-        // A node whose content was at fault never got it.
-        let old = match self
-            .old
-            .of_node(self.appender, old_index, node, self.key)
-            .await
-        {
-            Err(error) if error.is::<Unfit>() => self.old.without_own_content(),
-            made => made?,
-        };
 
         Ok(Ok([old.snapshot, new.snapshot]))
     }

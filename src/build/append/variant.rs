@@ -15,12 +15,15 @@ use crate::api::describe;
 use crate::api::image_name::Name;
 use crate::api::reference::ImageRef;
 use crate::api::revision::BuiltImage;
+use crate::cluster::sealing::ClusterKey;
 use crate::config::own::{self, Merged, OwnConfig};
 use crate::config::rendered::Rendered;
 use crate::image::Unfit;
 use crate::image::layer::own::{self as own_layer, Placed};
 use crate::image::layer::{ConfigLayer, Needs};
 use crate::image::manifest::{Image, Manifest};
+use crate::plan::content::share::Index;
+use crate::plan::rollout::node::NodeView;
 
 /// What a node's own secrets may come to. They travel in an annotation of its Node.
 const SECRETS_LIMIT: usize = 64 << 10;
@@ -96,13 +99,17 @@ impl Appender {
     pub async fn variant(
         &self,
         bench: &Workbench,
-        configs: &[OwnConfig<'_>],
-        secret_paths: &[String],
-        key: &[u8],
+        index: &Index<'_>,
+        node: &NodeView,
+        key: &ClusterKey,
     ) -> Result<Made> {
-        let merged = own::merge_over(&bench.rendered, configs, secret_paths, key);
+        let configs = index.own_configs(node);
+        let configs = configs.map_err(|error| Unfit(describe(&error)))?;
+
+        let secret_paths = index.secret_paths();
+        let merged = own::merge_over(&bench.rendered, &configs, secret_paths, &key.naming_key());
         let merged = merged.map_err(|error| Unfit(describe(&error)))?;
-        check_size_of_secrets(&merged, configs)?;
+        check_size_of_secrets(&merged, &configs)?;
 
         let blamed = |error: anyhow::Error| match error.is::<Unfit>() {
             true => Unfit(describe(&merged.blame(error))).into(),

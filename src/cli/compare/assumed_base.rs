@@ -38,7 +38,15 @@ pub struct AssumedBase {
 }
 
 impl AssumedBase {
-    pub fn new(configs: [&Rendered; 2]) -> Result<Self> {
+    /// A base that suits both configs, and the image that each makes over it.
+    pub fn beneath(configs: [&Rendered; 2]) -> Result<(Self, [Snapshot; 2])> {
+        let base = Self::new(configs)?;
+        let images = [base.snapshot(configs[0])?, base.snapshot(configs[1])?];
+
+        Ok((base, images))
+    }
+
+    fn new(configs: [&Rendered; 2]) -> Result<Self> {
         let mut members = Members::new();
         for (path, target) in LINKS {
             members.insert(path.to_owned(), link(target));
@@ -61,7 +69,7 @@ impl AssumedBase {
     }
 
     /// The layer's warnings are dropped, since they would be about this base.
-    pub fn snapshot(&self, rendered: &Rendered) -> Result<Snapshot> {
+    fn snapshot(&self, rendered: &Rendered) -> Result<Snapshot> {
         let empty_file = BTreeMap::from([(sha256_hex(b""), Bytes::new())]);
         let reader = Reader::Node { built_on: None };
         let made = layer::make(reader, rendered, &self.facts, &empty_file)?;

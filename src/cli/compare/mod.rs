@@ -310,8 +310,7 @@ fn counterpart(inner: &Path, old: &Path, new: &Path) -> Option<PathBuf> {
 
 fn over_assumed_base(old: &Side, new: &Side, assumption: &'static str) -> Result<Images> {
     let configs = [&old.prepared.rendered, &new.prepared.rendered];
-    let base = AssumedBase::new(configs)?;
-    let (old, new) = (base.snapshot(configs[0])?, base.snapshot(configs[1])?);
+    let (base, [old, new]) = AssumedBase::beneath(configs)?;
 
     let mut diff = diff::between(&old, &new);
     base.name_owners(&mut diff);

@@ -6,7 +6,6 @@ use super::assumed_base::AssumedBase;
 use super::side::Side;
 use crate::api::describe;
 use crate::cli::preview_nodes::NodesPreview;
-use crate::config::rendered::Rendered;
 use crate::plan::content::share::Index;
 use crate::plan::diff::{self, Snapshot};
 use crate::plan::disruption::Verdict;
@@ -72,7 +71,8 @@ pub fn preview(
         };
         let after = after.as_ref().map_or(new_pool, |own| &own.rendered);
 
-        let images = snapshots([before, after]).map_err(explain);
+        let images = AssumedBase::beneath([before, after]);
+        let images = images.map(|(_, images)| images).map_err(explain);
         if let Ok([from, to]) = &images
             && preview.first.is_none()
             && before != after
@@ -85,10 +85,4 @@ pub fn preview(
     }
 
     Ok(preview)
-}
-
-fn snapshots(configs: [&Rendered; 2]) -> Result<[Snapshot; 2]> {
-    let base = AssumedBase::new(configs)?;
-
-    Ok([base.snapshot(configs[0])?, base.snapshot(configs[1])?])
 }

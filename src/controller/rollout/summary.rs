@@ -40,20 +40,17 @@ async fn of_first_node(
     let appender = context.appender();
     let key = context.key().context("there is no cluster key")?;
     let (old, new) = tokio::try_join!(open(context, pool, old), open(context, pool, new))?;
-    let (old_index, new_index) = (Index::new(&old.content), Index::new(&new.content));
+    let indexes = [&old, &new].map(|side| Index::new(&side.content));
 
     for node in context.members.of(pool, &context.caches.nodes) {
-        if !new_index.says_otherwise(&old_index, &node) {
+        if !indexes[1].says_otherwise(&indexes[0], &node) {
             continue;
         }
 
         // A node whose content is at fault does not get it.
-        let after = match new.of_node(appender, &new_index, &node, &key).await {
+        let images = old.before_and_after(&new, appender, &indexes, &node, &key);
+        let [before, after] = match images.await {
             Err(error) if error.is::<Unfit>() => continue,
-            made => made?,
-        };
-        let before = match old.of_node(appender, &old_index, &node, &key).await {
-            Err(error) if error.is::<Unfit>() => old.without_own_content(),
             made => made?,
         };
         return Ok((before.snapshot, after.snapshot));

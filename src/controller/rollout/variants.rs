@@ -10,7 +10,6 @@ use anyhow::{Context as _, Result};
 use futures::{FutureExt, StreamExt, stream};
 use jiff::Timestamp;
 
-use crate::api::reference::ImageRef;
 use crate::api::revision::PoolRevision;
 use crate::api::span::Span;
 use crate::api::{describe, stream as streams};
@@ -59,7 +58,6 @@ struct Tools<'a> {
     key: &'a ClusterKey,
     signer: Option<&'a Signer>,
     bench: &'a Workbench,
-    content: &'a Content,
     index: Index<'a>,
 }
 
@@ -150,7 +148,6 @@ impl Workshop {
                 key: &key,
                 signer: signer.as_ref(),
                 bench: &*self.bench(context, &pool, revision).await?,
-                content: &content,
                 index: Index::new(&content),
             };
             let own = orders.iter().filter(|order| order.revision == number);
@@ -229,15 +226,10 @@ impl Workshop {
 }
 
 fn newcomers(context: &Context, pool: &str, nodes: &[Arc<NodeView>]) -> BTreeSet<String> {
-    let own_stream = format!("/{}", streams::name(pool, streams::PER_NODE));
     let runs_foreign_variant = |node: &&Arc<NodeView>| {
-        let repository = node
-            .annotations
-            .current_image
-            .as_ref()
-            .map(ImageRef::repository);
+        let runs = node.annotations.current_image.as_ref();
 
-        repository.is_some_and(|it| it.ends_with(streams::PER_NODE) && !it.ends_with(&own_stream))
+        runs.is_some_and(|image| streams::is_variant(image) && !streams::is_variant_of(pool, image))
     };
 
     let mut newcomers: Vec<&Arc<NodeView>> = nodes.iter().filter(runs_foreign_variant).collect();
@@ -296,11 +288,7 @@ impl Tools<'_> {
         let context = self.context;
         let appender = context.appender();
 
-        let configs = self.index.own_configs(node);
-        let configs = configs.map_err(|error| Unfit(describe(&error)))?;
-        let secret_paths = &self.content.secret_paths;
-        let naming_key = self.key.naming_key();
-        let made = appender.variant(self.bench, &configs, secret_paths, &naming_key);
+        let made = appender.variant(self.bench, &self.index, node, self.key);
         let made = made.await?;
 
         let stream = streams::name(self.pool, streams::PER_NODE);

@@ -79,6 +79,10 @@ impl<'a> Index<'a> {
         index
     }
 
+    pub fn secret_paths(&self) -> &'a [String] {
+        &self.content.secret_paths
+    }
+
     /// In the order that they merge in.
     pub fn configs_of(&self, node: &NodeView) -> Vec<&Indexed<'a>> {
         let named = self.by_node_name.get(node.name.as_str());
