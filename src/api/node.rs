@@ -10,8 +10,9 @@
 //! (uncordons)
 //! ```
 //!
-//! `desiredImage` is the permission to act. Each side writes only its own annotations, and each
-//! ignores fields that it does not know, so the two may be of different releases.
+//! `desiredImage` is the permission to act. For a live change it may come with `stageImage`, and the
+//! daemon then answers only once. Each side writes only its own annotations, and each ignores fields
+//! that it does not know, so the two may be of different releases.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -52,6 +53,10 @@ pub struct Order {
     /// is watched for longer.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub trial: bool,
+    /// A permission that was taken back before the daemon answered, and that it may be using all the
+    /// same. Only the controller reads it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub withdrawn: Option<Goal>,
     /// When the node was last asked to stage, apply or leave, while it has not finished that.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub since: Option<Timestamp>,

@@ -7,7 +7,6 @@ use crate::api::names;
 use crate::api::revision::PoolRevision;
 use crate::build::append::Appender;
 use crate::build::revision_images::{NodeImage, RevisionImages};
-use crate::cluster::nodes::{self, SlimNode};
 use crate::cluster::sealing::ClusterKey;
 use crate::plan::content::share::Index;
 use crate::plan::rollout::node::NodeView;
@@ -62,12 +61,7 @@ impl Viewer<'_> {
 }
 
 async fn member(pool: &Pool, name: &str) -> Result<NodeView> {
-    let listed = pool.cluster.all::<SlimNode>();
-    let listed = listed.list(&pool.label_selector()).await;
-    let mut members = listed
-        .context("listing Nodes")?
-        .into_iter()
-        .map(nodes::view);
+    let mut members = pool.nodes().await?.into_iter();
 
     let member = members.find(|node| node.name == name);
     member.with_context(|| no_such_node(&pool.name, name))

@@ -23,8 +23,10 @@ use crate::api::stream::FACTS_REPOSITORY;
 use crate::api::{describe, names};
 use crate::build::append::Appender;
 use crate::build::append::cache::CacheArgs;
+use crate::cluster::nodes::{self, SlimNode};
 use crate::cluster::{Cluster, ClusterArgs, patch_params, unless};
 use crate::plan::history::History;
+use crate::plan::rollout::node::NodeView;
 use crate::registry::Registry;
 use crate::registry::access::{Access, AccessArgs};
 
@@ -226,7 +228,7 @@ impl Pool {
     }
 
     /// Selects the pool's PoolRevisions and Nodes.
-    pub fn label_selector(&self) -> ListParams {
+    fn label_selector(&self) -> ListParams {
         // The API server would refuse a value that no label can have.
         let selector = if names::is_pool_name(&self.name) {
             format!("{}={}", names::POOL, self.name)
@@ -243,6 +245,14 @@ impl Pool {
         let revisions = listed.context("listing PoolRevisions")?;
 
         Ok(History::new(revisions.into_iter().map(Arc::new).collect()))
+    }
+
+    pub async fn nodes(&self) -> Result<Vec<NodeView>> {
+        let api = self.cluster.all::<SlimNode>();
+        let listed = api.list(&self.label_selector()).await;
+        let members = listed.context("listing Nodes")?;
+
+        Ok(members.into_iter().map(nodes::view).collect())
     }
 
     pub fn has_no_revision(&self) -> String {

@@ -4,7 +4,7 @@
 
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use futures::future::{join_all, try_join_all};
 use kube::ResourceExt;
 use serde::Serialize;
@@ -19,7 +19,6 @@ use crate::api::reference::ImageRef;
 use crate::api::rollout::{NodeState, NodesStatus, NodesWaiting};
 use crate::api::wait::Wait;
 use crate::api::{count, names, stream};
-use crate::cluster::nodes::{self, SlimNode};
 use crate::cluster::{Cluster, ClusterArgs};
 use crate::plan::rollout::node::NodeView;
 
@@ -159,12 +158,21 @@ async fn report(pool: &Pool) -> Result<PoolReport> {
         None
     };
 
-    let api = pool.cluster.all::<SlimNode>();
-    let listed = api.list(&pool.label_selector()).await;
-    let members = listed.context("listing Nodes")?;
-    let members = members.into_iter().map(nodes::view).collect();
+    Ok(PoolReport::new(&pool.object, layered, pool.nodes().await?))
+}
 
-    Ok(PoolReport::new(&pool.object, layered, members))
+/// A node in the queue for a live change is not relabelled until it has its turn.
+fn state_of<'a>(node: &'a NodeView, status: &LayeredPoolStatus) -> &'a str {
+    let label = node.labels.get(names::STATE_LABEL);
+    let label = label.map_or("", String::as_str);
+
+    let is_behind = node.own_content().is_none() && node.annotations.current_image != status.image;
+    let has_queue = status.nodes.count(NodeState::WaitingToInstall) > 0;
+
+    if label == NodeState::Installed.as_str() && is_behind && has_queue {
+        return NodeState::WaitingToInstall.as_str();
+    }
+    label
 }
 
 impl PoolReport {
@@ -285,7 +293,7 @@ impl PoolReport {
 
 impl NodeReport {
     fn new(node: NodeView, status: &LayeredPoolStatus) -> Self {
-        let state = node.labels.get(names::STATE_LABEL).cloned();
+        let state = state_of(&node, status).to_owned();
         let message = status.nodes.messages.get(&node.name).cloned();
         let message = message.unwrap_or(node.annotations.reason);
 
@@ -299,12 +307,11 @@ impl NodeReport {
         };
 
         let current_image = node.annotations.current_image;
-        let is_variant = |image: &ImageRef| image.repository().ends_with(stream::PER_NODE);
 
         Self {
             name: node.name,
-            state: state.unwrap_or_default(),
-            variant: current_image.clone().filter(is_variant),
+            state,
+            variant: current_image.clone().filter(stream::is_variant),
             current_image,
             hold: node.hold,
             message,

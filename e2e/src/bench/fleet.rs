@@ -2,6 +2,7 @@
 //!
 //! The benchmarks of `scale` roll changes out to one of these, and read what that has cost.
 
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, mpsc};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -9,24 +10,31 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
-use super::{megabytes, time};
+use super::{Spender, cpu_seconds, megabytes, time};
 use crate::objects::{self, MCO};
-use crate::{Api, Lab, Options, annotation, api, files_config, holds, lock, wait_for, wait_within};
+use crate::{
+    Api, Lab, Options, annotation, api, files_config, holds, lock, require, wait_for, wait_within,
+};
 
 pub const POOLS: usize = 20;
 /// The threads that create Nodes, and later answer for their daemons.
 const WRITERS: usize = 8;
-/// The unit of CPU time in `/proc/PID/stat`.
-const TICKS_PER_SECOND: f64 = 100.0;
+const LONGEST_ROLLOUT: Duration = Duration::from_secs(1800);
 
-/// When a node was first asked to download something, since this was last emptied.
-type Told = Arc<Mutex<Option<Instant>>>;
+/// What the imitated daemons have seen and done.
+#[derive(Default)]
+struct Daemons {
+    /// When a node was first asked to download something, since this was last emptied.
+    told: Mutex<Option<Instant>>,
+    /// How often one has reported a change as done.
+    finished: AtomicUsize,
+}
 
 /// Node N is in pool N modulo [`POOLS`].
 pub struct Fleet {
     pub lab: Lab,
     pub nodes: usize,
-    told: Told,
+    daemons: Arc<Daemons>,
 }
 
 /// Of one rollout.
@@ -50,13 +58,23 @@ impl Fleet {
         create_pools(api)?;
         let pools = wait_for_pools(api, 1, 0)?;
 
+        let rule = json!({"path": "/etc", "actions": [{"type": "None"}]});
+        let is_live = json!({"spec": {"disruption": {"files": [rule]}}});
+        for pool in (0..POOLS).map(pool_name) {
+            api.patch("layeredpools", &pool, &is_live)?;
+        }
+
         lab.controller.kill();
         create_nodes(api, &pools, nodes)?;
         lab.controller.start()?;
         wait_for_pools(api, 1, nodes / POOLS)?;
 
-        let told = imitate_daemons(api)?;
-        Ok(Self { lab, nodes, told })
+        let daemons = imitate_daemons(api)?;
+        Ok(Self {
+            lab,
+            nodes,
+            daemons,
+        })
     }
 
     pub fn edit_every_pool(&self, text: &str) -> Result<()> {
@@ -100,14 +118,48 @@ impl Fleet {
         })
     }
 
+    /// The seconds that a live change's three writes to each Node take with no controller: the order,
+    /// the daemon's answer, and the end of the turn. The fleet is of no use afterwards.
+    pub fn time_writes_alone(&self) -> Result<f64> {
+        let api = &self.lab.api;
+        self.lab.controller.kill();
+
+        let image = format!("registry.example.com/os@sha256:{:064}", 0);
+        let begin = json!({"metadata": {
+            "labels": {"laminate.dev/state": "installing"},
+            "annotations": {
+                "laminate.dev/stageImage": image,
+                format!("{MCO}/desiredImage"): image,
+            },
+        }});
+        let end = json!({"metadata": {"labels": {"laminate.dev/state": "installed"}}});
+
+        let patch_all = |patch: &Value| {
+            for_each_node(self.nodes, |number| {
+                api.patch("nodes", &format!("node-{number}"), patch)
+            })
+        };
+        let finished = &self.daemons.finished;
+        finished.store(0, Ordering::SeqCst);
+
+        time(|| {
+            patch_all(&begin)?;
+            wait_within(LONGEST_ROLLOUT, "the daemons", || {
+                let have_all = finished.load(Ordering::SeqCst) >= self.nodes;
+                require(have_all, "not all have answered")
+            })?;
+            patch_all(&end)
+        })
+    }
+
     /// The seconds from when `edit` is accepted until a node is told. The first pool then finishes.
     pub fn time_until_told(&self, edit: impl FnOnce() -> Result<()>) -> Result<f64> {
-        *lock(&self.told) = None;
+        *lock(&self.daemons.told) = None;
         edit()?;
         let accepted = Instant::now();
 
         let told = wait_for("a node to be told", || {
-            lock(&self.told).context("none has been")
+            lock(&self.daemons.told).context("none has been")
         })?;
         self.lab.settle(&pool_name(0))?;
 
@@ -143,7 +195,7 @@ fn wait_for_pools(api: &Api, revision: u64, nodes: usize) -> Result<Vec<Value>> 
             && pool["status"]["nodes"]["counts"]["installed"] == nodes
     };
 
-    wait_within(Duration::from_secs(1800), "the pools", || {
+    wait_within(LONGEST_ROLLOUT, "the pools", || {
         let pools = api.list("layeredpools")?;
         let done = pools.iter().filter(is_done).count();
         ensure!(done == POOLS, "not all are done");
@@ -152,17 +204,24 @@ fn wait_for_pools(api: &Api, revision: u64, nodes: usize) -> Result<Vec<Value>> 
 }
 
 fn create_nodes(api: &Api, pools: &[Value], count: usize) -> Result<()> {
-    let create_share = |writer: usize| -> Result<()> {
+    for_each_node(count, |number| {
+        let pool = pool_name(number % POOLS);
+        api.create("nodes", &node(number, &pool, image_of(pools, &pool)))
+    })
+}
+
+/// `write` is given the node's number, on one of [`WRITERS`] threads.
+fn for_each_node(count: usize, write: impl Fn(usize) -> Result<Value> + Sync) -> Result<()> {
+    let write_share = |writer: usize| -> Result<()> {
         for number in (writer..count).step_by(WRITERS) {
-            let pool = pool_name(number % POOLS);
-            api.create("nodes", &node(number, &pool, image_of(pools, &pool)))?;
+            write(number)?;
         }
         Ok(())
     };
 
     thread::scope(|scope| {
         let writers: Vec<_> = (0..WRITERS)
-            .map(|writer| scope.spawn(move || create_share(writer)))
+            .map(|writer| scope.spawn(move || write_share(writer)))
             .collect();
         for writer in writers {
             let outcome = writer.join().ok().context("a writer panicked")?;
@@ -197,7 +256,8 @@ fn node(number: usize, pool: &str, image: &Value) -> Value {
             "annotations": {
                 format!("{MCO}/currentImage"): image,
                 format!("{MCO}/state"): "Done",
-                "laminate.dev/report": json!({"version": 1, "variantVersion": 1}).to_string(),
+                "laminate.dev/report": report(image, None),
+                "laminate.dev/stagedImage": image,
             },
         },
         "status": {"conditions": [{"type": "Ready", "status": "True"}], "images": images},
@@ -214,17 +274,17 @@ fn container_image(index: usize) -> Value {
 }
 
 /// Starts threads that answer every change of a Node, until the API server ends the watch.
-fn imitate_daemons(api: &Api) -> Result<Told> {
+fn imitate_daemons(api: &Api) -> Result<Arc<Daemons>> {
     let events = api.watch(&api::path("nodes", ""))?;
     let (sender, receiver) = mpsc::channel::<Value>();
-    let told = Told::default();
+    let daemons = Arc::new(Daemons::default());
 
-    let first_told = Arc::clone(&told);
+    let watching = Arc::clone(&daemons);
     thread::spawn(move || {
         for mut event in events {
             let asked = annotation(&event["object"], "laminate.dev/stageImage");
             if asked != annotation(&event["object"], "mco/currentImage") {
-                lock(&first_told).get_or_insert_with(Instant::now);
+                lock(&watching.told).get_or_insert_with(Instant::now);
             }
 
             if sender.send(event["object"].take()).is_err() {
@@ -237,49 +297,62 @@ fn imitate_daemons(api: &Api) -> Result<Told> {
     for _ in 0..WRITERS {
         let api = api.clone();
         let receiver = Arc::clone(&receiver);
+        let daemons = Arc::clone(&daemons);
         thread::spawn(move || {
             // The lock ends with each call, so that the writers answer side by side.
             let next_node = || lock(&receiver).recv();
             while let Ok(node) = next_node() {
-                let _ = answer(&api, &node);
+                let _ = answer(&api, &node, &daemons);
             }
         });
     }
-    Ok(told)
+    Ok(daemons)
 }
 
-/// Makes whichever is due of the two writes that a real daemon makes for a live change.
-fn answer(api: &Api, node: &Value) -> Result<()> {
+/// Writes what a real daemon does at the end of a pass, for a live change that restarts nothing. With
+/// a permission it has applied the change by then, and otherwise only staged it.
+fn answer(api: &Api, node: &Value, daemons: &Daemons) -> Result<()> {
     let asked = annotation(node, "laminate.dev/stageImage");
-    let staged = annotation(node, "laminate.dev/stagedImage");
-    let desired = annotation(node, "mco/desiredImage");
-    let current = annotation(node, "mco/currentImage");
-    let order = annotation(node, "laminate.dev/order");
-    let order: Value = serde_json::from_str(&order).unwrap_or_default();
-    if asked == current || asked.is_empty() {
+    if asked.is_empty() || asked == annotation(node, "mco/currentImage") {
         return Ok(());
     }
 
-    let annotations = if asked != staged {
+    let is_permitted = asked == annotation(node, "mco/desiredImage");
+    if !is_permitted && asked == annotation(node, "laminate.dev/stagedImage") {
+        return Ok(());
+    }
+
+    let asked = json!(asked);
+    let mut annotations = json!({"laminate.dev/stagedImage": asked});
+    if is_permitted {
+        annotations[format!("{MCO}/currentImage")] = asked.clone();
+        annotations["laminate.dev/report"] = report(&asked, None);
+    } else {
+        let order: Value = serde_json::from_str(&annotation(node, "laminate.dev/order"))?;
         let prepared = json!({
             "goal": asked,
             "disruption": "Live",
             "reason": "",
             "settings": order["settings"],
         });
-        let report =
-            json!({"version": 1, "variantVersion": 1, "atRestFor": asked, "prepared": prepared});
-        json!({"laminate.dev/stagedImage": asked, "laminate.dev/report": report.to_string()})
-    } else if asked == desired {
-        let report = json!({"version": 1, "variantVersion": 1, "atRestFor": asked});
-        json!({format!("{MCO}/currentImage"): asked, "laminate.dev/report": report.to_string()})
-    } else {
-        return Ok(());
-    };
+        annotations["laminate.dev/report"] = report(&asked, Some(prepared));
+    }
 
     let patch = json!({"metadata": {"annotations": annotations}});
     api.patch("nodes", objects::name(node), &patch)?;
+
+    daemons
+        .finished
+        .fetch_add(is_permitted.into(), Ordering::SeqCst);
     Ok(())
+}
+
+/// The annotation of a daemon that is applying nothing.
+fn report(asked: &Value, prepared: Option<Value>) -> Value {
+    let report =
+        json!({"version": 1, "variantVersion": 1, "atRestFor": asked, "prepared": prepared});
+
+    json!(report.to_string())
 }
 
 /// Totals that only grow, to be read before and after a rollout.
@@ -292,19 +365,13 @@ struct Counters {
 
 impl Counters {
     fn read(api: &Api, controller_pid: u32) -> Result<Self> {
-        let stat = std::fs::read_to_string(format!("/proc/{controller_pid}/stat"))?;
-        let utime_and_stime = stat.split(' ').skip(13).take(2);
-        let ticks: f64 = utime_and_stime
-            .filter_map(|field| field.parse::<f64>().ok())
-            .sum();
-
         // Every write raises etcd's revision, which a fresh write reveals.
         let probe = json!({"metadata": {"generateName": "probe-"}});
         let created = api.create("configmaps", &probe)?;
         let revision = created["metadata"]["resourceVersion"].as_str();
 
         Ok(Self {
-            cpu_seconds: ticks / TICKS_PER_SECOND,
+            cpu_seconds: cpu_seconds(controller_pid, Spender::Itself)?,
             writes: revision.unwrap_or_default().parse()?,
         })
     }

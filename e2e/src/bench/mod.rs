@@ -1,8 +1,9 @@
 //! `make bench`: each figure of `docs/performance.md`, beside its baseline in the same run.
 //!
-//! `scale` stands alone. `images` and then `nodes` work in the one lab that `workload` prepares.
+//! `scale` and `compile` stand alone. `images` and then `nodes` work in the one lab that `workload` prepares.
 //! This file chooses among them, and has the means of timing and printing.
 
+mod compile;
 mod fleet;
 mod images;
 mod nodes;
@@ -15,8 +16,8 @@ use anyhow::{Result, bail};
 
 use self::workload::Workload;
 
-const GROUPS: [&str; 7] = [
-    "render", "scale", "steering", "variants", "images", "nodes", "buildah",
+const GROUPS: [&str; 8] = [
+    "render", "scale", "steering", "variants", "compile", "images", "nodes", "buildah",
 ];
 
 /// Runs the named groups of rows, or all if none is named.
@@ -37,6 +38,9 @@ pub fn run(names: &[&str]) -> Result<()> {
     }
     if wants("variants") {
         scale::variants()?;
+    }
+    if wants("compile") {
+        compile::measure()?;
     }
 
     let needs_workload = wants("images") || wants("nodes") || wants("buildah");
@@ -97,6 +101,27 @@ fn row(what: &str, ours: &Samples, against: &str, baseline: &Samples) {
     println!("{what}: {ours}");
     println!("    {against}: {baseline}");
     println!("    ratio {:.3}", ours.median() / baseline.median());
+}
+
+enum Spender {
+    Itself,
+    /// Those that have ended.
+    Children,
+}
+
+/// Of a process so far, in user and kernel mode.
+fn cpu_seconds(pid: u32, spender: Spender) -> Result<f64> {
+    const TICKS_PER_SECOND: f64 = 100.0;
+
+    let fields_before = match spender {
+        Spender::Itself => 13,
+        Spender::Children => 15,
+    };
+    let stat = std::fs::read_to_string(format!("/proc/{pid}/stat"))?;
+    let fields = stat.split(' ').skip(fields_before).take(2);
+    let ticks: Result<f64, _> = fields.map(str::parse::<f64>).sum();
+
+    Ok(ticks? / TICKS_PER_SECOND)
 }
 
 /// A field of `/proc/PID/status`, in MB.

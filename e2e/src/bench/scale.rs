@@ -41,9 +41,14 @@ fn time_rendering(sandbox: &Sandbox, count: usize) -> Result<Samples> {
 }
 
 pub fn nodes() -> Result<()> {
-    let measure = |count: usize| {
+    let measure = |count: usize| -> Result<Cost> {
         let fleet = Fleet::start(count)?;
-        fleet.measure("a live rollout", 2, || fleet.edit_every_pool("second"))
+        let cost = fleet.measure("a live rollout", 2, || fleet.edit_every_pool("second"))?;
+
+        let alone = fleet.time_writes_alone()?;
+        println!("    three writes to each Node, with no controller: {alone:.1} s");
+        println!("    ratio {:.2}", cost.seconds / alone);
+        Ok(cost)
     };
 
     let few = measure(500)?;

@@ -9,6 +9,7 @@ use jiff::Timestamp;
 use super::facts::{PoolFacts, Purpose, StepKind};
 use super::step::{PoolPlan, PoolStep};
 use super::{Decision, edits, first, hold, routes, steering};
+use crate::api::disruption::Disruption;
 use crate::api::layered_pool::{IN_PROGRESS, READY};
 use crate::api::node::{Goal, Order, PROTOCOL_VERSION};
 use crate::api::reference::ImageRef;
@@ -231,6 +232,7 @@ fn target(facts: &PoolFacts, revision: &PoolRevision, after: Option<Wait>) -> Ta
     Target {
         goal: Goal::Image(image.clone()),
         drains: revision.spec.disruption.needs_drain(),
+        is_live: revision.spec.disruption == Disruption::Live,
         is_going_back: revision.spec.trigger.is_going_back(),
         is_hurried: steering::is_hurried(facts, revision),
         has_secrets: revision.spec.product.secrets.is_some(),

@@ -7,6 +7,7 @@ use std::collections::BTreeSet;
 
 use jiff::Timestamp;
 
+use super::ahead;
 use super::facts::{RolloutFacts, Target};
 use super::node::{Health, NodeView};
 use super::progress::{self, Course, Member, NodeProgress};
@@ -18,6 +19,8 @@ pub struct Downloads<'a> {
     pub starting: BTreeSet<&'a str>,
     /// Nodes whose order to stage is taken back.
     pub requeued: BTreeSet<&'a str>,
+    /// Whether some download has lately begun, so that the queue is not stuck.
+    pub is_moving: bool,
 }
 
 pub fn share_out<'a>(
@@ -45,11 +48,8 @@ pub fn share_out<'a>(
     let mut queue: Vec<&NodeView> = with_keys.map(|member| member.node).collect();
     queue.sort_by_key(|node| queued_since(node));
 
-    let in_use = members
-        .iter()
-        .filter(|member| holds_slot(member, facts))
-        .count();
-    let mut slots = max_staging.saturating_sub(in_use);
+    let mut under_way = members.iter().filter(|member| holds_slot(member, facts));
+    let mut slots = max_staging.saturating_sub(under_way.clone().count());
     let mut left_waiting = 0;
 
     for node in queue {
@@ -65,6 +65,9 @@ pub fn share_out<'a>(
             slots = slots.saturating_sub(1);
         }
     }
+
+    downloads.is_moving =
+        !downloads.starting.is_empty() || under_way.any(|member| has_just_begun(member, facts));
 
     // Their slots are free in the next pass, once that is written.
     let retrying = members
@@ -101,5 +104,17 @@ fn holds_slot(member: &Member<'_>, facts: &RolloutFacts<'_>) -> bool {
         return member.node.health != Health::Silent;
     }
 
-    member.progress == NodeProgress::Staging && !progress::is_absent(member.node, facts)
+    let is_downloading = match member.progress {
+        NodeProgress::Staging => true,
+        NodeProgress::Applying => ahead::is_unanswered(member.node),
+        _ => false,
+    };
+
+    is_downloading && !progress::is_absent(member.node, facts)
+}
+
+fn has_just_begun(member: &Member<'_>, facts: &RolloutFacts<'_>) -> bool {
+    let since = member.node.written().since;
+
+    since.is_some_and(|since| facts.now < ahead::TIME_TO_ANSWER.after(since))
 }

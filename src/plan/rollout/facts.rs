@@ -38,6 +38,8 @@ pub struct Target {
     pub goal: Goal,
     /// Whether it took a drain to get here from the previous target.
     pub drains: bool,
+    /// Whether that was a live change. A change of nothing is neither.
+    pub is_live: bool,
     /// A node must have published its key before it can be given these.
     pub has_secrets: bool,
     /// Whether any node has passed its check on it.
@@ -74,6 +76,7 @@ impl Target {
         Self {
             goal: Goal::Original,
             drains: true,
+            is_live: false,
             has_secrets: false,
             is_proven: true,
             is_return: true,

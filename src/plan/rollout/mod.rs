@@ -7,6 +7,7 @@
 //! limits      what holds for the whole pool: pause, windows, budget, a failed revision
 //! downloads   which nodes may download
 //! turns       which staged nodes may go, and why the others wait
+//! ahead       a live turn that is given with the download
 //! gates       whether the gates let such a node go
 //! checks      how the checks judge a node that has arrived
 //! probing     what those two ask, and which Jobs they start
@@ -20,6 +21,9 @@
 //!
 //! Nothing is remembered between passes: every verdict is on a Node, a Job or a PoolRevision.
 
+mod ahead;
+#[cfg(test)]
+mod ahead_tests;
 mod canary;
 mod checks;
 #[cfg(test)]
@@ -251,9 +255,13 @@ fn next_time<const N: usize>(
     nodes: &[&NodeView],
     others: [Option<Timestamp>; N],
 ) -> Option<Timestamp> {
-    let of_nodes = nodes
-        .iter()
-        .flat_map(|node| [progress::deadline(node, facts), progress::due(node, facts)]);
+    let of_nodes = nodes.iter().flat_map(|node| {
+        [
+            progress::deadline(node, facts),
+            progress::due(node, facts),
+            ahead::deadline(node),
+        ]
+    });
 
     of_nodes
         .chain(others)

@@ -70,6 +70,8 @@ pub struct Wanted {
     pub stage: Option<Goal>,
     /// What it may run.
     pub desired: Option<Goal>,
+    /// What it was permitted until that was taken back, and may be applying all the same.
+    pub withdrawn: Option<Goal>,
     pub is_drained: bool,
     /// Whether no node had passed on `desired` when it was permitted.
     pub is_trial: bool,
@@ -218,10 +220,20 @@ impl NodeView {
 
     /// Whether it has a turn open, is cordoned for one, or has a permission that it may be using.
     pub fn is_moving(&self) -> bool {
-        let desired = self.annotations.desired_goal();
-        let is_permitted = desired.is_some() && desired != self.annotations.current_goal();
+        self.turns.open.is_some() || self.cordon.is_some() || self.permitted().is_some()
+    }
 
-        self.turns.open.is_some() || self.cordon.is_some() || is_permitted
+    /// The goal that it is or was allowed to apply, unless it runs that.
+    pub fn permitted(&self) -> Option<Goal> {
+        let withdrawn = self.annotations.order.as_ref()?.withdrawn.clone();
+        let permitted = withdrawn.or_else(|| self.annotations.desired_goal());
+
+        permitted.filter(|goal| Some(goal) != self.annotations.current_goal().as_ref())
+    }
+
+    /// See [`Report::at_rest_for`](crate::api::node::Report::at_rest_for).
+    pub fn at_rest_for(&self) -> Option<&Goal> {
+        self.annotations.report.as_ref()?.at_rest_for.as_ref()
     }
 
     /// Whether it runs the goal, or its turn for it has begun.
@@ -234,7 +246,7 @@ impl NodeView {
         let open = self.turns.open.as_ref();
 
         is_goal(annotations.current_goal())
-            || is_goal(annotations.desired_goal())
+            || is_goal(self.permitted())
             || is_being_drained
             || open.is_some_and(|turn| turn.goal == *goal)
     }
@@ -268,6 +280,7 @@ impl NodeView {
         Wanted {
             stage: self.annotations.goal_to_stage(),
             desired: self.annotations.desired_goal(),
+            withdrawn: order.and_then(|order| order.withdrawn.clone()),
             is_drained: order.is_some_and(|order| order.drained),
             is_trial: order.is_some_and(|order| order.trial),
             since: order.and_then(|order| order.since),
@@ -312,6 +325,7 @@ impl Wanted {
         Self {
             stage,
             desired: node.annotations.current_goal(),
+            withdrawn: None,
             is_drained: false,
             is_trial: false,
             since: None,

@@ -2,7 +2,6 @@
 //!
 //! There is one function here for each state that a node can be in.
 
-use super::VariantOrder;
 use super::checks::{self, Followed};
 use super::downloads::{self, Downloads};
 use super::facts::{RolloutFacts, Target};
@@ -14,6 +13,7 @@ use super::probing::Probing;
 use super::progress::{self, Course, Member, NodeProgress};
 use super::standstill::release;
 use super::turns::{self, Turns};
+use super::{VariantOrder, ahead};
 use crate::api::disruption::Disruption;
 use crate::api::node::{Failure, FailureKind, Goal};
 use crate::api::rollout::NodeState;
@@ -37,6 +37,8 @@ pub struct NodePlan {
     pub evict: bool,
     /// Whether only its place in the line keeps it from being drained.
     pub is_drained_soon: bool,
+    /// Whether its state will change again too soon to be worth a write of its own.
+    pub is_passing: bool,
     /// `None` leaves the node's record as it is.
     pub turns: Option<TurnRecord>,
     /// `None` leaves what the node's order has of its own content.
@@ -77,6 +79,7 @@ impl NodePlan {
             wait: None,
             evict: false,
             is_drained_soon: false,
+            is_passing: false,
             turns: None,
             own: None,
             staged_revision: None,
@@ -201,12 +204,17 @@ impl<'a> Planner<'a> {
         plan
     }
 
-    fn unasked(&self, member: &Member<'_>) -> NodePlan {
+    fn unasked(&mut self, member: &Member<'a>) -> NodePlan {
         let node = member.node;
 
         if self.downloads.starting.contains(node.name.as_str()) {
             if member.leg.readiness != Readiness::Ready {
                 return NodePlan::new(idle(node), self.waiting, "its image is being made");
+            }
+
+            if ahead::suits(member, &self.probing) && self.turns.allows_ahead(member) {
+                self.turns.take(member, Disruption::Live);
+                return self.in_turn(member, Disruption::Live);
             }
 
             let wanted = Wanted {
@@ -228,7 +236,13 @@ impl<'a> Planner<'a> {
             since: downloads::queued_since(node),
             ..idle
         };
-        NodePlan::new(queued, self.waiting, "waiting for its turn to download")
+
+        // `laminate status` can tell such a node by its image, unless that is a variant.
+        let is_plain = node.own_content().is_none();
+        NodePlan {
+            is_passing: self.downloads.is_moving && is_plain && ahead::suits(member, &self.probing),
+            ..NodePlan::new(queued, self.waiting, "waiting for its turn to download")
+        }
     }
 
     fn staging(&self, member: &Member<'_>) -> NodePlan {
@@ -415,6 +429,15 @@ impl<'a> Planner<'a> {
             wanted.stage = Some(member.goal.clone());
         }
         wanted.cordon = wanted.is_drained.then(|| node.cordon_for_turn());
+
+        if ahead::is_unanswered(node) {
+            let may_begin = self.turns.keep(member).is_ok();
+            wanted = ahead::follow(member, wanted, may_begin, self.facts.now);
+
+            if node.is_ready() && node.written().withdrawn.is_some() {
+                return NodePlan::new(wanted, self.working, "waiting for its daemon to answer");
+            }
+        }
 
         if progress::is_overdue(node, self.facts) {
             let timeout = self.facts.spec.node_timeout;

@@ -77,9 +77,16 @@ pub fn of(node: &NodeView, plan: &NodePlan, orders: Orders<'_>) -> Option<NodePa
         .labels
         .retain(|name, value| node.labels.get(*name) != value.as_ref());
 
-    let is_empty =
-        patch.annotations.is_empty() && patch.labels.is_empty() && patch.unschedulable.is_none();
-    (!is_empty || patch.taints.is_some()).then_some(patch)
+    is_worth_writing(&patch, plan).then_some(patch)
+}
+
+fn is_worth_writing(patch: &NodePatch, plan: &NodePlan) -> bool {
+    let can_wait = |label: &&str| plan.is_passing && *label == names::STATE_LABEL;
+
+    !patch.annotations.is_empty()
+        || !patch.labels.keys().all(can_wait)
+        || patch.unschedulable.is_some()
+        || patch.taints.is_some()
 }
 
 /// A live change gets no event of its own for each node, which in a large pool would double the
@@ -123,6 +130,7 @@ fn mark(
     let order = Order {
         drained: wanted.is_drained,
         trial: wanted.is_trial,
+        withdrawn: wanted.withdrawn.clone(),
         since: wanted.since,
         leave: leave(wanted),
         secrets: grant(node, plan, orders),

@@ -249,21 +249,20 @@ fn of<'a>(node: &'a NodeView, leg: &Leg<'a>, order: &Order) -> NodeProgress<'a> 
 
 /// Whether the node has a permission, and has not said that it will leave that unused.
 pub fn is_applying(node: &NodeView, order: &Order) -> bool {
-    let written = node.written();
-    if written.desired.is_none() || written.desired == node.annotations.current_goal() {
+    let Some(permitted) = node.permitted() else {
         return false;
-    }
-
+    };
     let Some(report) = current_report(node, order) else {
         return true;
     };
-    let needs_drain = report
-        .prepared
-        .as_ref()
-        .is_some_and(|prepared| prepared.disruption.needs_drain());
-    let lacks_drain = needs_drain && !written.is_drained;
 
-    written.desired == written.stage && report.failure.is_none() && !lacks_drain
+    let written = node.written();
+    let stands_still = report.prepared.as_ref().is_some_and(|prepared| {
+        let lacks_drain = prepared.disruption.needs_drain() && !written.is_drained;
+        lacks_drain || written.withdrawn.is_some()
+    });
+
+    written.stage == Some(permitted) && report.failure.is_none() && !stands_still
 }
 
 /// The node's report, if it answers what the node was last asked.

@@ -17,6 +17,7 @@ pub fn release(node: &NodeView, facts: &RolloutFacts<'_>) -> NodePlan {
     let wanted = Wanted {
         stage: None,
         desired: None,
+        withdrawn: None,
         since: Some(since),
         release: true,
         ..written

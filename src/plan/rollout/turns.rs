@@ -30,6 +30,7 @@ pub struct Turns<'a> {
     /// One that has been.
     lost: Option<&'a str>,
     live_left: usize,
+    is_pool_of_one: bool,
     /// Whether some node is trying the target, and none has passed on it.
     is_trial_under_way: bool,
     /// A node whose host could not make the change. The next may be no better off.
@@ -104,6 +105,7 @@ impl<'a> Turns<'a> {
             draining: names(&draining),
             lost: names(&lost).first().copied(),
             live_left: limits.max_live.saturating_sub(live.len()),
+            is_pool_of_one: members.len() == 1,
             is_trial_under_way: !limits.is_proven && members.iter().any(Member::is_in_turn),
             host_failure: names(&host_failures).first().copied(),
             canaries_left: limits.canary.as_ref().map(|(left, _)| *left),
@@ -168,6 +170,15 @@ impl<'a> Turns<'a> {
         } else {
             self.check_live(member)
         }
+    }
+
+    /// Whether a node that has not staged yet may have a live turn. Its daemon may be down, so it gets
+    /// no place that the rest of the pool would have to wait for.
+    pub fn allows_ahead(&self, member: &Member<'_>) -> bool {
+        let is_content_on_trial = member.route.is_untried && !self.untried.is_proven;
+        let is_awaited = self.live_left <= 1 || self.limits.canary.is_some() || is_content_on_trial;
+
+        (self.is_pool_of_one || !is_awaited) && self.check(member, Disruption::Live).is_ok()
     }
 
     /// Uses up the share of a node that has passed [`Self::check`].

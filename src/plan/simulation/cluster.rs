@@ -11,11 +11,13 @@ use serde_json::{Value, json};
 
 use super::content::{self, Workshop};
 use super::probes::Probes;
-use super::{Machine, invariants};
+use super::{Machine, invariants, number};
 use crate::api::condition::{self, Condition};
+use crate::api::disruption::Disruption;
 use crate::api::error::{ErrorKind, StepError};
 use crate::api::layered_pool::{IN_PROGRESS, LayeredPool, LayeredPoolSpec, READY};
 use crate::api::names;
+use crate::api::node::Goal;
 use crate::api::parsed::Parsed;
 use crate::api::pool::{DEGRADED, MachineConfigPool, PoolSpec};
 use crate::api::reference::ImageRef;
@@ -342,12 +344,7 @@ impl Cluster {
             mode: inputs.mode.clone(),
             image: Arc::new(image),
             inputs,
-            nodes: self
-                .machines
-                .iter()
-                .map(Machine::view)
-                .map(Arc::new)
-                .collect(),
+            nodes: self.views(),
             other_control_plane: self.other_control_plane.clone(),
             own_node: self.own_node.clone(),
             drains: self.memory.drains.clone(),
@@ -430,13 +427,14 @@ impl Cluster {
             is_status_current: has_newest && !self.is_image_behind,
             layered: Arc::new(layered),
             history: self.history(),
-            nodes: self
-                .machines
-                .iter()
-                .map(Machine::view)
-                .map(Arc::new)
-                .collect(),
+            nodes: self.views(),
         })
+    }
+
+    fn views(&self) -> Vec<Arc<NodeView>> {
+        let views = self.machines.iter().map(Machine::view);
+
+        views.map(Arc::new).collect()
     }
 
     /// Those of the earlier pool too.
@@ -508,14 +506,23 @@ impl Cluster {
     }
 
     fn add_revision(&mut self, facts: &PoolFacts, entry: Entry) {
-        self.revisions.push(entry.into_revision(&EntryFacts {
+        let ten = |image: &ImageRef| number(&Goal::Image(image.clone())).map(|image| image / 10);
+        let target = facts.history().target();
+        let is_live = target.is_some_and(|target| ten(target.image()) == ten(&entry.product.image));
+
+        let mut revision = entry.into_revision(&EntryFacts {
             pool: facts.pool(),
             layered: &facts.layered,
             number: facts.highest_number() + 1,
             mode: facts.mode.updater.image_mode(),
             images: Err("an image here is only a number".to_owned()),
             now: self.now,
-        }));
+        });
+        if is_live {
+            revision.spec.disruption = Disruption::Live;
+        }
+
+        self.revisions.push(revision);
     }
 
     fn revision(&mut self, number: u64) -> &mut PoolRevision {

@@ -38,6 +38,9 @@ pub fn check_pass(facts: &PoolFacts, machines: &[Machine], probes: &Probes) {
         if is_cordoned || is_permitted {
             check_turn(facts, after, &nodes);
         }
+        if is_permitted && after.annotations.stage_image != before.annotations.stage_image {
+            check_place_ahead(facts, after, &nodes);
+        }
         if is_cordoned || (is_permitted && before.cordon.is_none()) {
             check_gates(facts, after, probes);
         }
@@ -75,6 +78,33 @@ fn check_cordon(facts: &PoolFacts, node: &NodeView, nodes: &[NodeView]) {
         "{} was cordoned too soon",
         node.name
     );
+}
+
+/// For a node that is permitted an image as it is asked to download that.
+fn check_place_ahead(facts: &PoolFacts, node: &NodeView, nodes: &[NodeView]) {
+    let name = &node.name;
+    if nodes.len() == 1 {
+        return;
+    }
+
+    let runs_it =
+        |other: &NodeView| other.annotations.current_image == node.annotations.stage_image;
+    let target = facts.history().target().unwrap();
+    let is_proven = target.status_or_default().proven
+        || target.content_id().is_some()
+        || nodes.iter().any(runs_it);
+    assert!(is_proven, "{name} tries a revision before it has staged");
+
+    if let IntOrString::Int(most) = facts.layered.spec.rollout.max_live {
+        let unanswered = nodes.iter().filter(|other| {
+            let has_answered = other.at_rest_for() != other.annotations.current_goal().as_ref();
+            other.permitted().is_some() && !has_answered
+        });
+        assert!(
+            unanswered.count() < most as usize,
+            "{name} takes the last place before it has staged"
+        );
+    }
 }
 
 fn check_turn(facts: &PoolFacts, node: &NodeView, nodes: &[NodeView]) {

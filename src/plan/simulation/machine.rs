@@ -39,10 +39,14 @@ pub struct Machine {
 
     // The host.
     pub is_off: bool,
+    /// Whether its daemon does not run, while its kubelet does.
+    pub is_daemon_down: bool,
     /// Whether its daemon is from before variants.
     pub is_old: bool,
     pub cannot_pull: bool,
     pub fails_checks: bool,
+    /// Whether something on the host makes even a live change take a reboot.
+    pub needs_reboot: bool,
     pub has_pods: bool,
     pub boots: u32,
     pub journal: Journal,
@@ -154,6 +158,9 @@ impl Machine {
         }
 
         self.has_pods |= !self.is_unschedulable;
+        if self.is_daemon_down {
+            return;
+        }
 
         let mut has_reported = false;
         for _ in 0..MOST_STEPS_IN_A_PASS {
@@ -219,7 +226,7 @@ impl Machine {
         let goal = &staged.revision.goal;
         let is_live = self.runs().map(|image| image / 10) == number(goal).map(|image| image / 10);
 
-        let mut terms = terms(if is_live {
+        let mut terms = terms(if is_live && !self.needs_reboot {
             Disruption::Live
         } else {
             Disruption::Reboot

@@ -137,13 +137,14 @@ fn strike_probes(cluster: &mut Cluster, index: usize, random: &mut fastrand::Rng
 }
 
 fn strike_machine(machine: &mut Machine, random: &mut fastrand::Rng) {
-    match random.u8(0..7) {
+    match random.u8(0..8) {
         0 => machine.restart_daemon(),
         1 => machine.cut_power(),
         2 => machine.is_off = true,
         3 => machine.cannot_pull = true,
         4 => machine.health = Health::Impaired,
         5 => machine.health = Health::NotReady,
+        6 => machine.is_daemon_down = true,
         _ => machine.is_unschedulable = true,
     }
 }
@@ -166,6 +167,7 @@ fn mend(cluster: &mut Cluster) {
     for machine in &mut cluster.machines {
         machine.annotations.remove(names::HOLD);
         machine.is_off = false;
+        machine.is_daemon_down = false;
         machine.cannot_pull = false;
         machine.health = Health::Good;
         machine.is_unschedulable &= machine.cordon().is_some();
