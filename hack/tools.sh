@@ -28,7 +28,7 @@ cluster=(
     containerd:containerd: runc:runc: ip:iproute2: nft:nftables: mmdebstrap:mmdebstrap: rpmbuild:rpm: createrepo_c:createrepo-c:
     cni:containernetworking-plugins: kubelet::kubernetes-node
 )
-vm=(qemu-system-x86_64:qemu-system-x86: cpio:cpio: xz:xz-utils: mkfs.ext4:e2fsprogs: htpasswd:apache2-utils:)
+vm=(qemu-system-x86_64:qemu-system-x86: cpio:cpio: xz:xz-utils: mkfs.ext4:e2fsprogs: htpasswd:apache2-utils: skopeo:skopeo:)
 
 has() {
     case $1 in

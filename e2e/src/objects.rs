@@ -4,6 +4,8 @@
 
 use serde_json::{Value, json};
 
+use crate::{Run, tools};
+
 /// The prefix of the MCO's labels and annotations.
 pub const MCO: &str = "machineconfiguration.openshift.io";
 
@@ -46,6 +48,15 @@ pub fn data_url(contents: impl AsRef<[u8]>) -> String {
         }
     }
     url
+}
+
+/// The text of an entry of Ignition's `storage.files`, which laminate has written in base64.
+pub fn file_contents(file: &Value) -> anyhow::Result<String> {
+    let source = text(&file["contents"]["source"]);
+    let encoded = source.trim_start_matches("data:;base64,");
+
+    let mut decode = tools::command("base64");
+    Ok(decode.arg("-d").run_with(encoded.as_bytes())? + "\n")
 }
 
 /// A pool, not yet labelled, of the nodes and MachineConfigs whose role is its name.

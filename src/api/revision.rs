@@ -164,10 +164,12 @@ pub enum Trigger {
     Resume,
 }
 
+/// How its rollout has gone.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct RevisionStatus {
     pub outcome: Outcome,
+    /// Which nodes the revision failed on, and why.
     pub message: String,
     /// Whether any node has passed its check on this revision.
     pub proven: bool,
@@ -189,6 +191,7 @@ pub struct RevisionStatus {
     /// Whether the canaries were seen healthy at the end of their soak.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub soaked: bool,
+    /// When it succeeded, failed or was superseded.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub finished_at: Option<Timestamp>,
     /// When only nodes that are held were left.
@@ -202,9 +205,11 @@ pub struct RevisionStatus {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct EarlierTrial {
+    /// The earlier pool's name.
     pub pool: String,
     /// That pool's first revision that passed with the edit.
     pub revision: u64,
+    /// When its nodes had passed, and the soak began.
     pub passed_at: Timestamp,
     /// Whether that revision drained its nodes.
     pub drains: bool,
@@ -215,7 +220,9 @@ pub struct EarlierTrial {
 /// What a check of the earlier pool saw at the end of the soak.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Objected {
+    /// What the check said.
     pub message: String,
+    /// When it said so.
     pub at: Timestamp,
     /// When it is asked again.
     pub until: Timestamp,

@@ -24,6 +24,7 @@ pub struct RolloutSpec {
     pub max_staging: IntOrString,
     /// How many nodes may take a change that needs no drain at once: a number or a percentage.
     pub max_live: IntOrString,
+    /// How a node is emptied of its pods before a change that needs that.
     pub drain: DrainSpec,
     /// Units that must be active for a node to pass its check.
     pub healthy_units: Vec<String>,
@@ -129,14 +130,23 @@ pub struct DrainSpec {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct NodesStatus {
+    /// How many nodes the pool has.
     pub total: u32,
+    /// How many nodes are in each state, also where its list is cut short.
     pub counts: BTreeMap<String, u32>,
+    /// Nodes that run their target, and have passed their check.
     pub installed: Vec<String>,
+    /// Nodes that are in their turn.
     pub installing: Vec<String>,
+    /// Nodes that are downloading their target, or wait for a turn.
     pub waiting_to_install: Vec<String>,
+    /// Nodes that have refused their target, or have failed on it.
     pub failed_to_install: Vec<String>,
+    /// Nodes that are returning to their original image.
     pub uninstalling: Vec<String>,
+    /// Nodes that wait for their turn to return to it.
     pub waiting_to_uninstall: Vec<String>,
+    /// Nodes that could not return to it.
     pub failed_to_uninstall: Vec<String>,
     /// What each listed node is doing or waiting for.
     pub messages: BTreeMap<String, String>,
@@ -152,6 +162,7 @@ pub struct NodesStatus {
 pub struct NodesWaiting {
     /// As the `InProgress` condition would give it.
     pub reason: String,
+    /// How many nodes wait for this.
     pub count: u32,
     /// The message of the first of them.
     pub message: String,
@@ -161,6 +172,7 @@ pub struct NodesWaiting {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Pace {
+    /// The revision that is being rolled out.
     pub revision: u64,
     /// How many nodes needed no turn, or had theirs before this was counted.
     pub done_at_start: u32,

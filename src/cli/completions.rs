@@ -13,6 +13,7 @@ use super::output;
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  source <(laminate completions bash)")]
 pub struct Args {
+    /// The shell that will read the script
     #[arg(value_parser = ["bash", "zsh", "fish", "elvish", "powershell"])]
     shell: String,
 }

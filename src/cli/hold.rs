@@ -19,6 +19,7 @@ use crate::plan::rollout::node::NodeView;
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  laminate hold worker-3 --reason 'training until Friday'")]
 pub struct HoldArgs {
+    /// The Nodes to hold
     #[arg(value_name = "NODE", required = true)]
     nodes: Vec<String>,
     /// What `laminate status` says of them
@@ -30,6 +31,7 @@ pub struct HoldArgs {
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  laminate release worker-3")]
 pub struct ReleaseArgs {
+    /// The Nodes to release
     #[arg(value_name = "NODE", required = true)]
     nodes: Vec<String>,
 }

@@ -17,9 +17,11 @@ mod disable;
 mod doctor;
 mod enable;
 mod files_dir;
+mod first_boot;
 mod forget;
 mod history;
 mod hold;
+mod ignition;
 mod input;
 mod install;
 mod install_flags;
@@ -99,12 +101,14 @@ enum Command {
     Logs(logs::Args),
     Approve(approve::Args),
     Repair(repair::Args),
+    Ignition(ignition::Args),
     Render(render::Args),
     Convert(convert::Args),
     Build(build::Args),
     Completions(completions::Args),
     Controller(controller::Args),
     Daemon(daemon::Args),
+    FirstBoot(first_boot::Args),
     Apiserver(apiserver::Args),
 }
 
@@ -125,7 +129,7 @@ pub fn run() -> ExitCode {
     let Cli { command, cluster } = Cli::parse();
     let is_role = matches!(
         command,
-        Command::Controller(_) | Command::Daemon(_) | Command::Apiserver(_)
+        Command::Controller(_) | Command::Daemon(_) | Command::FirstBoot(_) | Command::Apiserver(_)
     );
     runtime::run(is_role, dispatch(command, &cluster))
 }
@@ -152,12 +156,14 @@ async fn dispatch(command: Command, cluster: &ClusterArgs) -> Result<ExitCode> {
         Command::Logs(args) => logs::run(args, cluster).await,
         Command::Approve(args) => approve::run(args, cluster).await,
         Command::Repair(args) => repair::run(args, cluster).await,
+        Command::Ignition(args) => ignition::run(args, cluster).await,
         Command::Render(args) => render::run(args).await,
         Command::Convert(args) => convert::run(&args),
         Command::Build(args) => build::run(args).await,
         Command::Completions(args) => completions::run(&args),
         Command::Controller(args) => controller::run(args, cluster).await,
         Command::Daemon(args) => daemon::run(args, cluster).await,
+        Command::FirstBoot(args) => first_boot::run(args).await,
         Command::Apiserver(args) => apiserver::run(args, cluster).await,
     }
 }

@@ -23,6 +23,7 @@ const POLL: Duration = Duration::from_millis(100);
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  laminate repair worker-3")]
 pub struct Args {
+    /// The Node to repair
     #[arg(value_name = "NODE")]
     node: String,
     /// How long to wait for the node's daemon

@@ -78,7 +78,8 @@ pub fn satisfied(line: &[String], old: &[String], new: &[String]) -> bool {
 
 /// Without those that the bootloader and ostree add themselves.
 pub fn chosen(line: &[String]) -> Vec<&String> {
-    const AUTOMATIC: [&str; 3] = ["ostree=", "BOOT_IMAGE=", "initrd="];
+    // With the last, Ignition would provision the machine again in every boot.
+    const AUTOMATIC: [&str; 4] = ["ostree=", "BOOT_IMAGE=", "initrd=", "ignition.firstboot"];
     let is_automatic = |argument: &str| AUTOMATIC.iter().any(|key| argument.starts_with(key));
 
     line.iter()

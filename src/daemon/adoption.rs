@@ -1,22 +1,26 @@
 //! Taking a host over, and giving it back.
 //!
 //! Adoption records all that a restore needs, masks the host's updaters and installs the guard.
+//! A host that comes with one of laminate's images has that noted, which spares it a reboot.
 //! A host that is released on its original image keeps nothing of laminate's.
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::sync::OnceLock;
 
 use anyhow::{Context, Result};
 
 use super::journal::LockedJournal;
+use super::{examine, refusals};
 use crate::api::node::Goal;
 use crate::config::paths::UNIT_DIRECTORY;
-use crate::host::backend::{Backend, Source, Status};
+use crate::host::backend::{Backend, Deployment, Refused, Source, Status};
 use crate::host::boot_fallback::EMERGENCY_UNIT;
 use crate::host::files::{self, FileState, Files};
 use crate::host::root::Meta;
 use crate::host::{Host, STATE};
-use crate::plan::daemon::journal::Original;
+use crate::plan::daemon::joining;
+use crate::plan::daemon::journal::{Original, Revision};
 
 /// These stage, unlock and reboot by themselves. All are masked, since a later base may bring one.
 const UPDATERS: [&str; 3] = [
@@ -144,14 +148,56 @@ fn as_found(host: &Host, status: &Status) -> Result<Original> {
         host.hold_commit("original-base", &layering.base)?;
     }
 
+    let joined = match as_joined(host, &status.booted) {
+        Err(error) if error.is::<Refused>() => None,
+        joined => joined?,
+    };
+
     Ok(Original {
         source: status.source.clone(),
         command_line: host.command_line()?,
-        files: Files::new(),
+        files: joined
+            .iter()
+            .flat_map(|joined| joined.files.clone())
+            .collect(),
         updaters: Vec::new(),
         origin: deployment.origin(host)?,
         layered_commit: layering.map(|layering| layering.deployment.checksum.clone()),
+        joined,
     })
+}
+
+/// `None` if laminate did not make the booted image. The files' bytes go into the store, since a
+/// restore brings back those that the pool has removed since.
+fn as_joined(host: &Host, booted: &Deployment) -> Result<Option<Revision>> {
+    let Some(record) = examine::record_in(&booted.tree(host)?)? else {
+        return Ok(None);
+    };
+
+    let mut files = Files::new();
+    for (path, state) in joining::declared(&record) {
+        refusals::check_path(&path)?;
+        if host.has(&path, &state)? {
+            host.node(&path, true)?;
+            files.insert(path, state);
+        }
+    }
+
+    let mut built = BTreeSet::new();
+    for path in record.built.keys() {
+        refusals::check_path(path)?;
+        if host.root.find(path)?.is_some() {
+            built.insert(path.clone());
+        }
+    }
+
+    Ok(Some(joining::revision(joining::Facts {
+        checksum: &booted.checksum,
+        record,
+        files,
+        built,
+        command_line: &host.command_line()?,
+    })))
 }
 
 fn remove_traces(host: &Host, original: &Original) -> Result<()> {

@@ -90,7 +90,8 @@ pub fn revision(
     secrets: &Secrets,
 ) -> Result<Examined> {
     let host = locked.host;
-    let current = locked.journal.current.as_ref();
+    let joined = locked.journal.joined();
+    let current = locked.journal.current.as_ref().or(joined);
     let original = locked
         .journal
         .original
@@ -115,7 +116,7 @@ pub fn revision(
     refusals::check_appends(host, &booted_tree, current, record, &files)?;
 
     let sides = ownership::Sides {
-        current: locked.journal.managed(),
+        current: locked.journal.managed().or(joined),
         next: &files,
         next_record: record,
         original: &original.files,
@@ -124,7 +125,7 @@ pub fn revision(
     let handover = ownership::handover(host, &sides)?;
     let sides = built::Sides {
         old: old_record,
-        new: record,
+        new: record.or(original.record().filter(|_| is_restore)),
         original: &original.files,
         released: &handover.released,
     };

@@ -13,6 +13,7 @@ mod download;
 mod drift;
 mod examine;
 mod fast_path;
+pub mod first_boot;
 pub mod guard;
 mod health;
 mod idle;

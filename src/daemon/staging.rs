@@ -14,6 +14,7 @@ use crate::config::secrets::Secrets;
 use crate::host::Host;
 use crate::host::backend::{self, Backend, Busy, Deployment, Refused, Source, Stage};
 use crate::host::files::FileState;
+use crate::plan::daemon::joining;
 use crate::plan::daemon::journal::{Journal, Original, RecordedFailure, Staged};
 use crate::plan::daemon::staging;
 use crate::plan::disruption::{self, REGISTRIES_CONF, Rules, Side, Verdict};
@@ -175,12 +176,11 @@ pub fn verdict(host: &Host, journal: &Journal, staged: &Staged, rules: &Rules) -
         registries: &next_registries,
     };
     let differing = host.differing(&wanted)?;
-    let by_rules = disruption::decide(
-        old,
-        new,
-        rules,
-        &differing.iter().map(String::as_str).collect(),
-    );
+    let differing = differing.iter().map(String::as_str).collect();
+    let by_rules = match journal.joined() {
+        Some(joined) => joining::verdict(joined, old.registries, new, rules, &differing),
+        None => disruption::decide(old, new, rules, &differing),
+    };
 
     Ok(staging::verdict(staged, by_rules))
 }

@@ -25,6 +25,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
+pub use self::pull_settings::environment_file;
 use self::root::Root;
 use crate::config::{kernel_arguments, paths};
 

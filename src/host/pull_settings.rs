@@ -101,7 +101,7 @@ impl Host {
 }
 
 /// In systemd's syntax, where a backslash within double quotes keeps the next character as it is.
-fn environment_file(variables: &BTreeMap<String, String>) -> String {
+pub fn environment_file(variables: &BTreeMap<String, String>) -> String {
     let line = |(name, value): (&String, &String)| {
         let name = name.replace(|c: char| !c.is_ascii_alphanumeric(), "_");
         let value = value.replace('\\', "\\\\").replace('"', "\\\"");

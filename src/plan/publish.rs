@@ -17,6 +17,9 @@ use crate::api::settings::Settings;
 use crate::config::rendered::Rendered;
 use crate::image::record::Record;
 
+/// The registry's tag for the image that new machines start from.
+pub const GOOD: &str = "good";
+
 /// A controller holds every PoolRevision in memory, so this is well below what etcd takes.
 const SUPPLIERS_LIMIT: usize = 256 << 10;
 /// etcd takes 1.5 MiB by default.

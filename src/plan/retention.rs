@@ -56,6 +56,7 @@ fn needed_revisions(
         history.latest_built(),
         history.latest_attempt(),
         history.last_good(),
+        history.for_new_machines(),
         target.and_then(|target| history.previous_good(target)),
     ];
     for image in in_use {

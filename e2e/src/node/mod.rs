@@ -158,6 +158,11 @@ impl Machine {
         self.shut_down_and_boot(is_clean)
     }
 
+    /// What the unit of `laminate ignition` runs.
+    pub fn first_boot(&self, image: &str) -> Result<Command> {
+        role_command(&self.sandbox, &self.sysroot, "first-boot", &[image])
+    }
+
     /// Kills the daemon. From now on, it and the guards run the binary that the sandbox now names.
     pub fn replace_daemon(&self, plane: &ControlPlane) -> Result<()> {
         let _power = lock(&self.power);
@@ -259,14 +264,23 @@ fn daemon_command(plane: &ControlPlane, sysroot: &Sysroot, node: &str) -> Result
     Ok(command)
 }
 
-/// `laminate daemon` on the node's root, finding only the stand-ins for the host's programs.
 fn host_command(sandbox: &Sandbox, sysroot: &Sysroot, args: &[&str]) -> Result<Command> {
+    role_command(sandbox, sysroot, "daemon", args)
+}
+
+/// A role of laminate's on the node's root, finding only the stand-ins for the host's programs.
+fn role_command(
+    sandbox: &Sandbox,
+    sysroot: &Sysroot,
+    role: &str,
+    args: &[&str],
+) -> Result<Command> {
     // With that signal ignored, a limit on the size of files makes writes fail as a full disk does.
     let mut command = sandbox.command(tools::find("env")?);
     command.arg("--ignore-signal=XFSZ");
 
     command.arg(sandbox.binary()?);
-    command.args(["daemon", "--root"]);
+    command.args([role, "--root"]);
     command.arg(sysroot.0.join("root"));
     command.args(args);
 

@@ -9,7 +9,7 @@ use serde_json::json;
 use super::guest::{self, Guest};
 use super::{Disk, coreos, qemu};
 use crate::real_node::{self, REGISTRY_HOSTS};
-use crate::{ControlPlane, Run, holds, tools, wait_for, wait_until};
+use crate::{Api, ControlPlane, Run, holds, tools, wait_for, wait_until};
 
 pub fn join(plane: &ControlPlane, disk: &Disk) -> Result<()> {
     let guest = Guest(plane.sandbox.clone());
@@ -23,18 +23,42 @@ pub fn join(plane: &ControlPlane, disk: &Disk) -> Result<()> {
     if let Disk::CoreOs { .. } = disk {
         coreos::add_programs(&guest)?;
     }
-    // CoreOS makes its user at the first boot, so no node takes a later image's /etc/passwd.
-    guest.run("useradd --uid 1100 --no-create-home local")?;
-    give_registry_access(&guest)?;
+    prepare(&guest)?;
     give_identity(plane, &guest)?;
     guest.run("sync; systemctl start kubelet.service")?;
 
     wait_until("the guest's Node", || {
         Ok(holds(&plane.api.get("nodes", guest::NAME)?, "Ready"))
     })?;
+    make_worker(&plane.api)
+}
+
+pub fn make_worker(api: &Api) -> Result<()> {
     let role = json!({"metadata": {"labels": {"node-role.kubernetes.io/worker": ""}}});
-    plane.api.patch("nodes", guest::NAME, &role)?;
+
+    api.patch("nodes", guest::NAME, &role)?;
     Ok(())
+}
+
+/// The kubelet's keys and kubeconfig, for a machine that takes the guest's place.
+pub fn read_identity(guest: &Guest) -> Result<String> {
+    guest.run("tar -c -C /etc/kubernetes ca.crt kubelet.crt kubelet.key kubelet.conf | base64")
+}
+
+/// Readies such a machine, and leaves its kubelet stopped.
+pub fn prepare_again(guest: &Guest, identity: &str) -> Result<()> {
+    prepare(guest)?;
+
+    let unpack = "base64 -d | tar -xm -C /etc/kubernetes";
+    guest.run_with(unpack, identity.as_bytes())?;
+    Ok(())
+}
+
+fn prepare(guest: &Guest) -> Result<()> {
+    // CoreOS makes its user at the first boot, so no node takes a later image's /etc/passwd.
+    guest.run("useradd --uid 1100 --no-create-home local")?;
+
+    give_registry_access(guest)
 }
 
 /// For containerd alone, which must pull laminate's own image.

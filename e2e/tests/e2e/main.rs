@@ -21,6 +21,7 @@ mod host;
 mod install;
 mod mco;
 mod networks;
+mod new_machines;
 mod packages;
 mod packagings;
 mod per_node;

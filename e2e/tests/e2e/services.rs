@@ -101,7 +101,7 @@ fn on_ecr_missing_repositories_are_named_and_builds_need_no_cache() -> Result<()
     assert_has(&refusal.to_string(), "laminate-bases");
     assert_has(&refusal.to_string(), "create the repository");
 
-    quirks.exempt_from_immutability(&["latest", "from", "buil*", "*.sig"]);
+    quirks.exempt_from_immutability(&["latest", "good", "from", "buil*", "*.sig"]);
     for name in [
         "laminate-bases",
         "worker-rendered-config",

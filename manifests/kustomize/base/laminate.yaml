@@ -480,6 +480,7 @@ spec:
                   drain:
                     default:
                       force: false
+                    description: How a node is emptied of its pods before a change that needs that.
                     properties:
                       force:
                         default: false
@@ -787,24 +788,29 @@ spec:
                       minimum: 0.0
                       type: integer
                     default: {}
+                    description: How many nodes are in each state, also where its list is cut short.
                     type: object
                   failedToInstall:
                     default: []
+                    description: Nodes that have refused their target, or have failed on it.
                     items:
                       type: string
                     type: array
                   failedToUninstall:
                     default: []
+                    description: Nodes that could not return to it.
                     items:
                       type: string
                     type: array
                   installed:
                     default: []
+                    description: Nodes that run their target, and have passed their check.
                     items:
                       type: string
                     type: array
                   installing:
                     default: []
+                    description: Nodes that are in their turn.
                     items:
                       type: string
                     type: array
@@ -837,27 +843,32 @@ spec:
                         type: integer
                       revision:
                         default: 0
+                        description: The revision that is being rolled out.
                         format: uint64
                         minimum: 0.0
                         type: integer
                     type: object
                   total:
                     default: 0
+                    description: How many nodes the pool has.
                     format: uint32
                     minimum: 0.0
                     type: integer
                   uninstalling:
                     default: []
+                    description: Nodes that are returning to their original image.
                     items:
                       type: string
                     type: array
                   waitingToInstall:
                     default: []
+                    description: Nodes that are downloading their target, or wait for a turn.
                     items:
                       type: string
                     type: array
                   waitingToUninstall:
                     default: []
+                    description: Nodes that wait for their turn to return to it.
                     items:
                       type: string
                     type: array
@@ -866,6 +877,7 @@ spec:
                     items:
                       properties:
                         count:
+                          description: How many nodes wait for this.
                           format: uint32
                           minimum: 0.0
                           type: integer
@@ -1161,6 +1173,7 @@ spec:
             - trigger
             type: object
           status:
+            description: How its rollout has gone.
             nullable: true
             properties:
               canaries:
@@ -1185,9 +1198,11 @@ spec:
                     nullable: true
                     properties:
                       at:
+                        description: When it said so.
                         format: date-time
                         type: string
                       message:
+                        description: What the check said.
                         type: string
                       until:
                         description: When it is asked again.
@@ -1199,9 +1214,11 @@ spec:
                     - until
                     type: object
                   passedAt:
+                    description: When its nodes had passed, and the soak began.
                     format: date-time
                     type: string
                   pool:
+                    description: The earlier pool's name.
                     type: string
                   revision:
                     description: That pool's first revision that passed with the edit.
@@ -1221,11 +1238,13 @@ spec:
                 nullable: true
                 type: string
               finishedAt:
+                description: When it succeeded, failed or was superseded.
                 format: date-time
                 nullable: true
                 type: string
               message:
                 default: ""
+                description: Which nodes the revision failed on, and why.
                 type: string
               onlyHeldSince:
                 description: When only nodes that are held were left.

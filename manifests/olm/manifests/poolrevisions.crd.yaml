@@ -226,6 +226,7 @@ spec:
             - trigger
             type: object
           status:
+            description: How its rollout has gone.
             nullable: true
             properties:
               canaries:
@@ -250,9 +251,11 @@ spec:
                     nullable: true
                     properties:
                       at:
+                        description: When it said so.
                         format: date-time
                         type: string
                       message:
+                        description: What the check said.
                         type: string
                       until:
                         description: When it is asked again.
@@ -264,9 +267,11 @@ spec:
                     - until
                     type: object
                   passedAt:
+                    description: When its nodes had passed, and the soak began.
                     format: date-time
                     type: string
                   pool:
+                    description: The earlier pool's name.
                     type: string
                   revision:
                     description: That pool's first revision that passed with the edit.
@@ -286,11 +291,13 @@ spec:
                 nullable: true
                 type: string
               finishedAt:
+                description: When it succeeded, failed or was superseded.
                 format: date-time
                 nullable: true
                 type: string
               message:
                 default: ""
+                description: Which nodes the revision failed on, and why.
                 type: string
               onlyHeldSince:
                 description: When only nodes that are held were left.

@@ -141,3 +141,18 @@ fn row(argument: &Arg) -> [String; 2] {
 
     [name, meaning.join(" ")]
 }
+
+#[test]
+fn every_command_and_argument_has_a_description() {
+    let mut cli = Cli::command().disable_help_subcommand(true);
+    cli.build();
+
+    for command in cli.get_subcommands() {
+        let name = command.get_name();
+        assert!(command.get_about().is_some(), "{name}");
+
+        for argument in arguments(command) {
+            assert!(argument.get_help().is_some(), "{name} {argument}");
+        }
+    }
+}

@@ -12,6 +12,7 @@ use k8s_openapi::api::core::v1::ConfigMap;
 use kube::api::DeleteParams;
 use kube::{Resource, ResourceExt};
 
+use super::good_tag;
 use super::variants::Sweeper;
 use crate::api::event::Event;
 use crate::api::layered_pool::LayeredPool;
@@ -94,7 +95,16 @@ impl Collector {
         };
         let removal = collection::removal(revision, &facts);
 
-        for deletion in &removal.deletions {
+        let mut copies = Vec::new();
+        let mut deletions = removal.deletions.iter();
+        if let Some(own) = deletions.find(|deletion| deletion.image == *revision.image()) {
+            for image in good_tag::copies_of(context, &pool, &own.image).await? {
+                let neighbours = own.neighbours.clone();
+                copies.push(Deletion { image, neighbours });
+            }
+        }
+
+        for deletion in copies.iter().chain(&removal.deletions) {
             let deleted = delete_image(context, deletion).await;
             self.tolerate_refusal(context, layered, deleted)?;
             context.builder.forget();

@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! settle ─► render ─► build::builder ─► fallback ─► publish ─► content ─► sbom
-//!        ─► restore ─► base_copy ─► collect ─► variants
+//!        ─► restore ─► good_tag ─► base_copy ─► collect ─► variants
 //! ```
 //!
 //! `plan::image_task` decides. The task writes no status: it sends an [`ImageState`] to the rollout
@@ -12,6 +12,7 @@ mod base_copy;
 mod collect;
 mod content;
 mod fallback;
+mod good_tag;
 mod publish;
 mod read_ahead;
 mod render;
@@ -32,6 +33,7 @@ use self::base_copy::BaseCopy;
 use self::collect::Collector;
 use self::content::Gatherer;
 use self::fallback::Fallback;
+use self::good_tag::GoodTag;
 use self::publish::Publisher;
 use self::read_ahead::ReadAhead;
 use self::render::Renders;
@@ -86,6 +88,7 @@ struct ImageTask {
     gatherer: Gatherer,
     sboms: Sboms,
     target_check: TargetCheck,
+    good_tag: GoodTag,
     base_copy: BaseCopy,
     read_ahead: ReadAhead,
     collector: Collector,
@@ -138,6 +141,7 @@ pub async fn run(context: Arc<Context>, name: String, sender: watch::Sender<Arc<
         gatherer: Gatherer::default(),
         sboms: Sboms::default(),
         target_check: TargetCheck::default(),
+        good_tag: GoodTag::default(),
         base_copy: BaseCopy::default(),
         read_ahead: ReadAhead::default(),
         collector: Collector::default(),
@@ -398,6 +402,7 @@ impl ImageTask {
             .apply(context, job, good, prepared, &mut report)
             .await;
         self.state.record_stages(&report, &prepared.warnings);
+        self.state.warnings.extend(self.good_tag.warning.clone());
 
         let published = self
             .publisher
@@ -509,11 +514,18 @@ impl ImageTask {
             context.builder.forget();
             self.publisher = Publisher::default();
             self.sboms = Sboms::default();
+            self.good_tag = GoodTag::default();
             self.base_copy = BaseCopy::default();
             return Ok(Tended {
                 target,
                 has_garbage: false,
             });
+        }
+
+        // A history that is only partly restored would move the tag back.
+        if objects.obstacle().is_none() {
+            let now = self.started.elapsed();
+            self.good_tag.keep(context, &self.name, history, now).await;
         }
 
         let newest = self.state.newest.as_ref().or(job.previous());

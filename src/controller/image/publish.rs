@@ -468,7 +468,7 @@ async fn tag_in_registry(
     Ok(warnings)
 }
 
-async fn set_tag(context: &Context, image: &ImageRef, tag: &str) -> Result<()> {
+pub async fn set_tag(context: &Context, image: &ImageRef, tag: &str) -> Result<()> {
     let registry = context.registry();
     let tag = Name::from(image).at(tag);
     if registry.resolve(&tag).await.ok().as_ref() == Some(image) {

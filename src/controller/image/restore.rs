@@ -63,7 +63,7 @@ fn announce_return(context: &Context, pool: &MachineConfigPool, image: &ImageRef
 
 /// From the manifest in the controller's cache, or else from the lower image and the rendered
 /// config.
-async fn put_together(context: &Context, pool: &str, target: &BuiltImage) -> Result<()> {
+pub async fn put_together(context: &Context, pool: &str, target: &BuiltImage) -> Result<()> {
     let appender = context.appender();
     let name = Name::from(&target.image);
 

@@ -58,6 +58,9 @@ pub struct Original {
     /// The commit with the host's layered packages, which no registry has.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub layered_commit: Option<String>,
+    /// What it had of the image that it came with, if laminate made that image.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub joined: Option<Revision>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -165,6 +168,26 @@ impl Journal {
         self.current
             .as_ref()
             .filter(|current| current.goal != Goal::Original)
+    }
+
+    /// What stands for the current revision on a node that came with one of laminate's images, until
+    /// it has one.
+    pub fn joined(&self) -> Option<&Revision> {
+        let joined = self.original.as_ref()?.joined.as_ref();
+
+        joined.filter(|_| self.current.is_none())
+    }
+
+    /// The images that retention must leave to this node. A restore pulls the one that it came with.
+    pub fn held_images(&self) -> Vec<ImageRef> {
+        let mut images = self.holds.clone();
+
+        if let Some(original) = &self.original
+            && let (Some(Source::Image(image)), Some(_)) = (&original.source, &original.joined)
+        {
+            images.push(image.clone());
+        }
+        images
     }
 
     pub fn failure_of(&self, goal: &Goal) -> Option<&Failure> {
@@ -413,6 +436,12 @@ impl Journal {
                     .or_insert_with(|| state.clone());
             }
         }
+    }
+}
+
+impl Original {
+    pub fn record(&self) -> Option<&Record> {
+        self.joined.as_ref()?.record.as_ref()
     }
 }
 

@@ -13,7 +13,9 @@
 pub mod attempt;
 pub mod drift;
 pub mod fast_path;
+pub mod first_boot;
 pub mod guard;
+pub mod joining;
 pub mod journal;
 pub mod report;
 pub mod staging;

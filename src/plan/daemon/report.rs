@@ -215,7 +215,7 @@ fn report(
         has_failed: journal.has_failed,
         retry: journal.retry.clone(),
         repaired: journal.repaired.clone(),
-        holds: journal.holds.clone(),
+        holds: journal.held_images(),
         warnings: warnings
             .chain(&findings.restaging_error)
             .map(|warning| clip(warning, REASON_LIMIT))

@@ -218,6 +218,7 @@ fn a_node_says_that_it_is_back_before_it_stages_its_revision_again() {
         updaters: Vec::new(),
         origin: None,
         layered_commit: None,
+        joined: None,
     });
 
     let step = |has_reported| {

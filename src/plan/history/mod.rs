@@ -8,6 +8,7 @@
 
 pub mod cause;
 pub mod entry;
+mod good;
 pub mod outcome;
 pub mod saved;
 #[cfg(test)]

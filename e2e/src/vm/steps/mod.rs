@@ -9,6 +9,7 @@ mod interruptions;
 mod layering;
 mod leaving;
 mod live;
+mod new_machine;
 mod original;
 mod own_content;
 mod take_over;
@@ -40,7 +41,7 @@ const fn step(name: &'static str, run: fn(&Scene) -> Result<()>) -> Step {
     Step { name, run }
 }
 
-const STORY: [Step; 20] = [
+const STORY: [Step; 21] = [
     step("install", install::install),
     step("layered-package", layering::refuse_until_the_image_has_it),
     step("doctor", take_over::doctor),
@@ -60,6 +61,7 @@ const STORY: [Step; 20] = [
     step("unbootable-image", failures::unbootable_image),
     step("rollback", live::roll_back),
     step("restore", leaving::restore),
+    step("new-machine", new_machine::join_with_no_reboot),
     step("uninstall", leaving::uninstall),
 ];
 
