@@ -20,22 +20,10 @@ metadata:
 spec:
   # A change that no rule covers drains and reboots each node.
   disruption:
+    builtIn: Extended
     files:
-      - path: /etc/motd
-        actions: [{type: None}]
-      - path: /etc/chrony.conf
-        actions: [{type: Restart, restart: {serviceName: chronyd.service}}]
-      - path: /etc/sysctl.d
-        actions: [{type: Restart, restart: {serviceName: systemd-sysctl.service}}]
-      - path: /etc/pki/ca-trust/source/anchors
-        actions: [{type: Restart, restart: {serviceName: crio.service}}]
-      - path: /etc/kubernetes/kubelet.conf.d
-        actions: [{type: Restart, restart: {serviceName: kubelet.service}}]
-      - path: /etc/containers/registries.conf.d
+      - path: /etc/containers/registries.conf.d/*.conf
         actions: [{type: Reload, reload: {serviceName: crio.service}}]
-    units:
-      - name: crio.service
-        actions: [{type: Drain}, {type: Restart, restart: {serviceName: crio.service}}]
 ---
 apiVersion: machineconfiguration.openshift.io/v1
 kind: MachineConfig

@@ -11,6 +11,7 @@ pub mod bench;
 pub mod chaos;
 pub mod cluster;
 pub mod control_plane;
+pub mod corpus;
 pub mod exits;
 pub mod kubelet;
 mod lab;

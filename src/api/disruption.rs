@@ -7,8 +7,12 @@ use serde::{Deserialize, Serialize};
 
 /// What to do instead of a reboot when a file, a unit or the SSH keys change.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+#[serde(default, rename_all = "camelCase")]
 pub struct Policy {
+    /// Which rules apply where the pool has none: the MCO's few, or `Extended` ones for sysctls,
+    /// modules, sshd, plain services and more.
+    #[serde(skip_serializing_if = "BuiltIn::is_default")]
+    pub built_in: BuiltIn,
     /// Rules for paths. The longest path that covers a change wins.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub files: Vec<FileRule>,
@@ -20,9 +24,17 @@ pub struct Policy {
     pub sshkey: Option<SshKeyRule>,
 }
 
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum BuiltIn {
+    #[default]
+    #[serde(rename = "MCO")]
+    Mco,
+    Extended,
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct FileRule {
-    /// A file, or a directory for everything beneath it.
+    /// A file, or a directory for everything beneath it, or a glob with `*`, `**` or `?`.
     pub path: String,
     /// What to do, in order. `None` and `Reboot` must stand alone.
     pub actions: Vec<Action>,
@@ -30,7 +42,7 @@ pub struct FileRule {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct UnitRule {
-    /// A unit; its drop-ins are covered too.
+    /// A unit, or a glob with `*` or `?`; its drop-ins are covered too.
     pub name: String,
     /// What to do, in order. `None` and `Reboot` must stand alone.
     pub actions: Vec<Action>,
@@ -53,6 +65,12 @@ pub struct Action {
     /// For the type `Restart`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub restart: Option<Service>,
+    /// For the type `Start`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub start: Option<Service>,
+    /// For the type `Stop`, which is taken before the files are written.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub stop: Option<Service>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -63,6 +81,8 @@ pub enum ActionKind {
     Restart,
     DaemonReload,
     None,
+    Start,
+    Stop,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -82,6 +102,25 @@ pub enum Disruption {
     Live,
     Drain,
     Reboot,
+}
+
+impl Policy {
+    pub fn has_globs(&self) -> bool {
+        let paths = self.files.iter().map(|rule| &rule.path);
+        let names = self.units.iter().map(|rule| &rule.name);
+
+        paths.chain(names).any(|pattern| is_glob(pattern))
+    }
+}
+
+impl BuiltIn {
+    fn is_default(&self) -> bool {
+        *self == Self::default()
+    }
+}
+
+pub fn is_glob(pattern: &str) -> bool {
+    pattern.contains(['*', '?'])
 }
 
 impl Disruption {

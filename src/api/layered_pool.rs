@@ -215,6 +215,8 @@ pub struct LayeredPoolStatus {
     pub conditions: Vec<Condition>,
 }
 
+const ASKS_FOR_GLOBS: &str = "?globs";
+
 /// The settings that a node acts on. None of them is in the image.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -265,8 +267,20 @@ impl NodeSettings {
     pub fn fingerprint(&self) -> String {
         let mut hash = super::sha256_hex(&serde_json::to_vec(self).unwrap_or_default());
         hash.truncate(12);
+
+        if self.disruption.has_globs() {
+            hash.push_str(ASKS_FOR_GLOBS);
+        }
         hash
     }
+}
+
+/// How a daemon's report names the settings of this fingerprint.
+///
+/// An earlier daemon takes a rule's glob for a plain path, and so might follow a laxer rule. It
+/// cannot give this answer, and its node then gets no turn.
+pub fn answer_to(fingerprint: &str) -> String {
+    fingerprint.replace(ASKS_FOR_GLOBS, "+globs")
 }
 
 /// Refuses what a package manager would read as an option, a file or more than one package.

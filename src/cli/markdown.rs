@@ -51,10 +51,14 @@ fn pool(preview: &Preview, room: usize) -> Vec<String> {
 }
 
 fn outcome(preview: &Preview) -> &'static str {
+    let is_conditional = !preview.unless.is_empty();
+
     match preview.disruption {
         Disruption::None if preview.changed => "no node is disturbed",
         Disruption::None => "no changes",
+        Disruption::Live if is_conditional => "a live change, unless a node needs a reboot",
         Disruption::Live => "a live change",
+        Disruption::Drain if is_conditional => "a drain, and no reboot unless a node needs one",
         Disruption::Drain => "a drain, and no reboot",
         Disruption::Reboot => "a drain and a reboot",
     }
@@ -132,6 +136,8 @@ mod tests {
             disruption: Disruption::Live,
             reason: text.to_owned(),
             actions: vec![text.to_owned()],
+            unless: vec![text.to_owned()],
+            live_if_extended: true,
             nodes: Default::default(),
             node_groups: Default::default(),
             notes: vec![text.to_owned()],

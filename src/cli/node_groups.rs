@@ -19,6 +19,11 @@ pub struct NodeGroup {
     pub disruption: Disruption,
     pub reason: String,
     pub actions: Vec<String>,
+    /// As in the pool's preview.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub unless: Vec<String>,
+    #[serde(skip)]
+    pub live_if_extended: bool,
     /// Whether their content is at fault. They then keep what they run, and `reason` says why.
     pub fails: bool,
 }
@@ -32,12 +37,15 @@ impl NodeGroups {
             ..Verdict::nothing()
         });
         let actions: Vec<String> = verdict.steps.iter().map(ToString::to_string).collect();
+        let unless = verdict.conditions();
 
         let is_alike = |group: &&mut NodeGroup| {
             group.fails == fails
                 && group.disruption == verdict.disruption
                 && group.reason == verdict.reason
                 && group.actions == actions
+                && group.unless == unless
+                && group.live_if_extended == verdict.is_live_if_extended
         };
         match self.0.iter_mut().find(is_alike) {
             Some(group) => group.nodes.push(node.to_owned()),
@@ -46,6 +54,8 @@ impl NodeGroups {
                 disruption: verdict.disruption,
                 reason: verdict.reason,
                 actions,
+                unless,
+                live_if_extended: verdict.is_live_if_extended,
                 fails,
             }),
         }

@@ -75,6 +75,12 @@ pub struct Preview {
     pub disruption: Disruption,
     pub reason: String,
     pub actions: Vec<String>,
+    /// What only a node can tell. One on which any of these holds drains and reboots instead.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub unless: Vec<String>,
+    /// Whether `builtIn: Extended` could spare the reboot.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub live_if_extended: bool,
     pub nodes: NodeCounts,
     /// Of the nodes with content of their own. `nodes` counts them too.
     #[serde(skip_serializing_if = "NodeGroups::is_empty")]
@@ -213,6 +219,8 @@ impl Previewer {
             build: next.build,
             image: next.image,
             disruption: worst.disruption,
+            unless: worst.conditions(),
+            live_if_extended: worst.is_live_if_extended,
             reason: worst.reason,
             actions: worst.steps.iter().map(ToString::to_string).collect(),
             nodes: counts,
@@ -587,6 +595,22 @@ impl Preview {
             self.disruption = worst.disruption;
             self.reason.clone_from(&worst.reason);
             self.actions.clone_from(&worst.actions);
+            self.live_if_extended = true;
+        }
+
+        for group in groups.iter() {
+            self.live_if_extended &=
+                group.disruption != Disruption::Reboot || group.live_if_extended;
+            for condition in &group.unless {
+                if !self.unless.contains(condition) {
+                    self.unless.push(condition.clone());
+                }
+            }
+        }
+        if self.disruption == Disruption::Reboot {
+            self.unless.clear();
+        } else {
+            self.live_if_extended = false;
         }
 
         self.warnings.extend(groups.warnings());

@@ -5,6 +5,8 @@ use super::preview::Preview;
 use crate::api::count;
 use crate::api::disruption::Disruption;
 
+const EXTENDED_HINT: &str = "spec.disruption.builtIn: Extended could spare this reboot";
+
 impl Preview {
     pub fn for_people(&self) -> String {
         let take_over = if self.take_over {
@@ -50,8 +52,15 @@ impl Preview {
             };
             facts.push(("Own", format!("{} will {fate}", group.names())));
         }
+        if !self.unless.is_empty() {
+            let conditions = self.unless.join(", or ");
+            facts.push(("Unless", format!("{conditions}; such a node reboots")));
+        }
         if self.changed {
             facts.push(("Why", self.reason.clone()));
+        }
+        if self.live_if_extended {
+            facts.push(("Hint", EXTENDED_HINT.to_owned()));
         }
 
         facts

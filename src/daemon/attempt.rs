@@ -9,7 +9,8 @@ use jiff::Timestamp;
 use super::adoption::DEADLINE_UNIT;
 use super::examine::in_tree;
 use super::journal::LockedJournal;
-use super::{health, ownership};
+use super::ownership;
+use super::steps::{self, When};
 use crate::api::node::{FailureKind, Goal};
 use crate::api::{describe, some_of};
 use crate::config::paths;
@@ -20,7 +21,6 @@ use crate::plan::daemon::attempt::{self, AttemptStep, Boot, BootFacts};
 use crate::plan::daemon::journal::{Attempt, Journal, Phase, RecordedFailure, Staged};
 use crate::plan::daemon::turn::{self, Start, Terms};
 use crate::plan::disruption::Step;
-use crate::plan::health::{Severity, Symptom};
 use crate::plan::host::{Deployment, FileState, Files};
 
 /// What the caller is to do.
@@ -157,20 +157,9 @@ fn unless_failed(attempt: &Attempt, outcome: Result<()>, next: Phase) -> Phase {
 fn apply_live(locked: &mut LockedJournal<'_>, attempt: &Attempt, steps: &[Step]) -> Phase {
     let host = locked.host;
 
-    // The guard is started first: a step may take down the network, or this daemon.
-    let guarded = host.systemctl(&["start", "--no-block", DEADLINE_UNIT]);
-    if let Err(error) = guarded.and_then(|()| set_files(host, &attempt.to.wanted())) {
-        return attempt.undoing(FailureKind::Host, &describe(&error));
-    }
-
-    let taken = match take_steps(host, steps) {
+    let taken = match write_and_take_steps(locked, attempt, steps) {
         Ok(taken) => taken,
-        Err(symptom) => {
-            return attempt.undoing(
-                FailureKind::Check,
-                &health::explain(host, attempt, &symptom),
-            );
-        }
+        Err(undoing) => return *undoing,
     };
 
     if let Some(checked) = &mut locked.journal.attempt
@@ -191,23 +180,22 @@ fn apply_live(locked: &mut LockedJournal<'_>, attempt: &Attempt, steps: &[Step])
     Phase::Checking
 }
 
-/// Returns those that restarted or reloaded a unit.
-fn take_steps(host: &Host, steps: &[Step]) -> Result<Vec<Step>, Symptom> {
-    let mut taken = Vec::new();
+/// Returns the steps that started or reloaded a unit, or the phase that follows a failure.
+fn write_and_take_steps(
+    locked: &mut LockedJournal<'_>,
+    attempt: &Attempt,
+    all: &[Step],
+) -> Result<Vec<Step>, Box<Phase>> {
+    let host = locked.host;
+    let undoing = |error| Box::new(attempt.undoing(FailureKind::Host, &describe(&error)));
 
-    for step in steps {
-        let has_touched_unit = host.take_step(step).map_err(|error| Symptom {
-            severity: Severity::Final,
-            message: describe(&error),
-            unit: step.unit().map(str::to_owned),
-        })?;
+    // The guard is started first: a step may take down the network, or this daemon.
+    host.systemctl(&["start", "--no-block", DEADLINE_UNIT])
+        .map_err(undoing)?;
 
-        if has_touched_unit {
-            taken.push(step.clone());
-        }
-    }
-
-    Ok(taken)
+    steps::take(locked, attempt, all, When::BeforeFiles)?;
+    set_files(host, &attempt.to.wanted()).map_err(undoing)?;
+    steps::take(locked, attempt, all, When::AfterFiles)
 }
 
 /// ostree carries local changes in `/etc` over to the new image. So where the local copy is wrong,
@@ -286,13 +274,15 @@ fn settle_in(host: &Host, attempt: &Attempt) -> Result<()> {
 
 /// Says whether the node must reboot to be wholly as before.
 fn undo(
-    locked: &LockedJournal<'_>,
+    locked: &mut LockedJournal<'_>,
     backend: &dyn Backend,
     attempt: &Attempt,
     is_same_boot: bool,
 ) -> Result<bool> {
     let host = locked.host;
+    let take_back = |when| !is_same_boot || steps::take_back(host, attempt, when);
 
+    let is_stopped = take_back(When::BeforeFiles);
     let put_back = host.converge(&attempt.undo);
     match &put_back {
         Ok(paths) => tracing::info!("put back {}", some_of(paths, 10)),
@@ -300,10 +290,11 @@ fn undo(
     }
     refresh_trust_or_warn(host);
 
-    if let Some(steps) = &attempt.steps {
-        if is_same_boot {
-            repeat_steps(host, steps);
-        }
+    if attempt.steps.is_some() {
+        let is_repeated = take_back(When::AfterFiles);
+        locked
+            .journal
+            .note_undone(is_same_boot && is_stopped && is_repeated);
         return put_back.map(|_| false);
     }
 
@@ -321,18 +312,6 @@ fn undo(
 
     let needs_boot = attempt::needs_boot(&put_back?);
     Ok(attempt.boots > 0 && needs_boot)
-}
-
-/// So that each service sees its old files.
-fn repeat_steps(host: &Host, steps: &[Step]) {
-    for step in steps {
-        // Early in a boot no service runs yet, and one that is asked for would wait for the guard.
-        if host.is_up()
-            && let Err(error) = host.take_step(step)
-        {
-            tracing::warn!("undoing: {}", describe(&error));
-        }
-    }
 }
 
 fn finish_return(

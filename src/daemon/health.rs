@@ -155,7 +155,7 @@ pub fn explain(host: &Host, attempt: &Attempt, symptom: &Symptom) -> String {
 
 /// A program may quote the line of a secret file that it cannot read, and this text goes into
 /// status.
-fn without_secrets(host: &Host, attempt: &Attempt, logged: String) -> String {
+pub fn without_secrets(host: &Host, attempt: &Attempt, logged: String) -> String {
     let entries = attempt.to.record.iter().flat_map(|record| &record.entries);
     let secret_files = entries.filter(|(_, entry)| matches!(entry.kind, Kind::Secret { .. }));
     let secrets: Vec<String> = secret_files

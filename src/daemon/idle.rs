@@ -10,10 +10,10 @@ use super::attempt;
 use super::drift::FORCE_FILE;
 use super::journal::LockedJournal;
 use super::state::{Daemon, Observed, Pause};
-use crate::api::{describe, some_of};
+use crate::api::some_of;
 use crate::plan::daemon::drift::{self, DriftFacts, DriftStep};
 use crate::plan::daemon::journal::Revision;
-use crate::plan::disruption::{self, Rules, Step};
+use crate::plan::disruption::{Rules, Step};
 use crate::plan::kubelet::{self, KUBELET};
 
 impl Daemon {
@@ -74,10 +74,9 @@ impl Daemon {
             return Ok(());
         }
 
-        if let Some(record) = &current.record {
-            let rules = Rules::or_defaults(&self.settings.disruption);
-            self.take_repair_steps(disruption::repair_steps(record, &changed, &rules))?;
-        }
+        let rules = Rules::or_defaults(&self.settings.disruption);
+        let steps = super::rules::repair_steps(&self.host, current, &changed, &rules);
+        self.take_repair_steps(steps)?;
 
         self.metrics.repairs.inc();
         self.warn(
@@ -94,11 +93,8 @@ impl Daemon {
         }
 
         let kubelet = kubelet::unit(&self.host.unit_states(&kubelet::UNITS)?).unwrap_or(KUBELET);
-        for step in steps {
-            if let Err(error) = self.host.take_step(&step.renamed(KUBELET, kubelet)) {
-                tracing::warn!("repairing: {}", describe(&error));
-            }
-        }
+        let steps = steps.into_iter().map(|step| step.renamed(KUBELET, kubelet));
+        super::steps::take_for_repair(&self.host, steps);
         Ok(())
     }
 }

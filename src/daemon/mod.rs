@@ -23,8 +23,10 @@ mod ownership;
 mod pass;
 mod refusals;
 mod restage;
+mod rules;
 mod staging;
 mod state;
+mod steps;
 mod turn;
 
 use std::sync::Arc;

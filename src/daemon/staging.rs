@@ -2,8 +2,6 @@
 //!
 //! Whatever is staged here is locked, so nothing changes for the node until an attempt begins.
 
-use std::io::Read;
-
 use anyhow::{Context, Result, ensure};
 
 use super::journal::LockedJournal;
@@ -13,11 +11,9 @@ use crate::api::node::{Failure, FailureKind, Goal};
 use crate::config::secrets::Secrets;
 use crate::host::Host;
 use crate::host::backend::{self, Backend, Busy, Deployment, Refused, Source, Stage};
-use crate::host::files::FileState;
-use crate::plan::daemon::joining;
 use crate::plan::daemon::journal::{Journal, Original, RecordedFailure, Staged};
 use crate::plan::daemon::staging;
-use crate::plan::disruption::{self, REGISTRIES_CONF, Rules, Side, Verdict};
+use crate::plan::disruption::{Rules, Verdict};
 use crate::registry::access::Access;
 
 pub fn stage(
@@ -156,31 +152,7 @@ fn stage_original(
 
 /// What applying the staged goal takes, on this host as it is now.
 pub fn verdict(host: &Host, journal: &Journal, staged: &Staged, rules: &Rules) -> Result<Verdict> {
-    let wanted = staged.revision.wanted();
-
-    let running_registries = host.root.read(REGISTRIES_CONF)?.unwrap_or_default();
-    let mut next_registries = Vec::new();
-    if let Some(FileState::File { sha256, .. }) = wanted.get(REGISTRIES_CONF) {
-        host.stored(sha256)?.read_to_end(&mut next_registries)?;
-    }
-
-    let old = Side {
-        record: journal
-            .current
-            .as_ref()
-            .and_then(|current| current.record.as_ref()),
-        registries: &running_registries,
-    };
-    let new = Side {
-        record: staged.revision.record.as_ref(),
-        registries: &next_registries,
-    };
-    let differing = host.differing(&wanted)?;
-    let differing = differing.iter().map(String::as_str).collect();
-    let by_rules = match journal.joined() {
-        Some(joined) => joining::verdict(joined, old.registries, new, rules, &differing),
-        None => disruption::decide(old, new, rules, &differing),
-    };
+    let by_rules = super::rules::verdict(host, journal, &staged.revision, rules)?;
 
     Ok(staging::verdict(staged, by_rules))
 }

@@ -13,6 +13,7 @@ use super::journal::LockedJournal;
 use super::state::{Daemon, Observed, Pause};
 use super::{adoption, health, staging};
 use crate::api::disruption::Disruption;
+use crate::api::layered_pool::answer_to;
 use crate::api::node::{BootFallback, Prepared};
 use crate::api::some_of;
 use crate::host::boot_fallback::GREENBOOT_UNIT;
@@ -107,7 +108,7 @@ impl Daemon {
             goal: goal.clone(),
             disruption: verdict.disruption,
             reason: verdict.reason.clone(),
-            settings: self.settings_token.clone(),
+            settings: answer_to(&self.settings_token),
         });
 
         if !turn::may_begin(observed.annotations, goal, verdict.disruption) {

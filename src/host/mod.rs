@@ -8,6 +8,7 @@ pub mod boot_fallback;
 mod capture;
 pub mod command;
 pub mod config_layers;
+mod facts;
 pub mod files;
 mod pull_auth;
 mod pull_policy;

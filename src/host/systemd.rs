@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 use super::Host;
 use crate::config::paths::MASK_TARGET;
 use crate::image::units;
-use crate::plan::disruption::Step;
+use crate::plan::disruption::{Facts, SYSTEMD_SYSCTL, Step, is_running};
 use crate::plan::health::{UnitState, Units};
 
 /// Enough to reach past a Go program's stack trace or usage text.
@@ -40,7 +40,7 @@ impl Host {
         Ok(self.unit_states(&[unit])?.remove(unit).unwrap_or_default())
     }
 
-    /// Says whether it restarted or reloaded a unit.
+    /// Says whether it started or reloaded a unit.
     pub fn take_step(&self, step: &Step) -> Result<bool> {
         match step {
             Step::DaemonReload => self.systemctl(&["daemon-reload"])?,
@@ -59,12 +59,40 @@ impl Host {
             Step::Reload(unit) | Step::ReloadIfPresent(unit) => {
                 self.systemctl(&["reload", "--", unit])?
             }
-            Step::Restart(unit) | Step::RestartIfPresent(unit) => {
+            Step::RestartIfRunning(unit) if !is_running(self, unit)? => return Ok(false),
+            Step::Restart(unit) | Step::RestartIfPresent(unit) | Step::RestartIfRunning(unit) => {
                 self.systemctl(&["restart", "--", unit])?
+            }
+            Step::Start(unit) => self.systemctl(&["start", "--", unit])?,
+            Step::Stop(unit) => return self.stop(unit).map(|()| false),
+
+            Step::Validate(argv) if !argv.first().is_some_and(|name| self.can_run(name)) => {}
+            Step::Validate(argv) | Step::Run(argv) | Step::RunForGood(argv) => {
+                self.run_as_host(argv)?;
+            }
+            Step::SetSysctls(keys) => {
+                let mut argv = vec![SYSTEMD_SYSCTL.to_owned()];
+                argv.extend(keys.iter().map(|key| format!("--prefix=/{key}")));
+                self.run_as_host(&argv)?;
+            }
+            Step::LoadModule(module) => {
+                self.run_as_host(&["modprobe", "--use-blacklist", "--", module])?;
             }
         }
 
         Ok(step.unit().is_some())
+    }
+
+    /// A unit that has failed would be listed as such until the next boot.
+    fn stop(&self, unit: &str) -> Result<()> {
+        if is_running(self, unit)? {
+            self.systemctl(&["stop", "--", unit])?;
+        }
+        if self.unit_state(unit)?.active == "failed" {
+            self.systemctl(&["reset-failed", "--", unit])?;
+        }
+
+        Ok(())
     }
 
     /// By its files, since systemd has not been reloaded yet.

@@ -10,7 +10,7 @@ use super::fleet::{self, Cost, Fleet, POOLS, pool_name};
 use super::{Samples, row, time};
 use crate::objects::node_config;
 use crate::prometheus::Prometheus;
-use crate::{Run, Sandbox, files_config};
+use crate::{Run, Sandbox, corpus, files_config};
 
 pub fn render() -> Result<()> {
     let sandbox = Sandbox::new()?;
@@ -19,6 +19,25 @@ pub fn render() -> Result<()> {
     let few = time_rendering(&sandbox, 500)?;
 
     row("Rendering 5,000 configs", &many, "500", &few);
+    count_live_configs(&sandbox)
+}
+
+fn count_live_configs(sandbox: &Sandbox) -> Result<()> {
+    let configs = corpus::configs_of_files_and_units(sandbox)?;
+    println!("Of {} configs, added with no reboot:", configs.len());
+
+    for built_in in ["Extended", "MCO"] {
+        let live = corpus::added_live(sandbox, &configs, built_in)?;
+        let drains = live.iter().filter(|plan| plan["disruption"] == "Drain");
+        let conditional = live.iter().filter(|plan| plan["unless"].is_array());
+
+        println!(
+            "    {built_in}: {}, of which {} drain and {} depend on the node",
+            live.len(),
+            drains.count(),
+            conditional.count()
+        );
+    }
     Ok(())
 }
 

@@ -179,7 +179,10 @@ fn systemctl(node: &Path, args: &[&str]) -> Result<String> {
             let shown: Vec<String> = units.iter().map(|unit| show(node, unit)).collect();
             return Ok(shown.join("\n"));
         }
-        [verb @ ("reload" | "restart" | "reload-or-restart"), unit] => {
+        [
+            verb @ ("reload" | "restart" | "reload-or-restart" | "start"),
+            unit,
+        ] => {
             if !is_active(node, unit) {
                 let state = load_state(node, unit);
                 bail!("Failed to {verb} {unit}: the unit is {state} and does not start.");
@@ -192,7 +195,7 @@ fn systemctl(node: &Path, args: &[&str]) -> Result<String> {
         }
         ["start", "--no-block", _guard] => fs::write(node.join(GUARD_REQUEST), "")?,
         ["reboot"] => fs::write(node.join(REBOOT_REQUEST), "")?,
-        ["daemon-reload"] => {}
+        ["daemon-reload"] | ["stop", _] => {}
         _ => bail!("the lab's systemctl does not know `{}`", args.join(" ")),
     }
 

@@ -7,6 +7,7 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::Result;
+use laminate_e2e::corpus::{added_live, configs_of_files_and_units, machine_configs_in};
 use laminate_e2e::objects::{items, text};
 use laminate_e2e::{Run, Sandbox, files_config, tools};
 use serde_json::{Value, json};
@@ -139,12 +140,16 @@ fn a_pool_selects_its_own_and_workers_configs_from_a_directory() -> Result<()> {
     Ok(())
 }
 
-fn machine_configs_in(yaml: &str) -> Vec<&str> {
-    let is_kind = |line: &str| line.trim_end() == "kind: MachineConfig";
+#[test]
+#[cfg_attr(not(has_shared_data), ignore = "needs ../shared/corpus")]
+fn the_extended_rules_add_fifty_configs_or_more_with_no_reboot() -> Result<()> {
+    let sandbox = Sandbox::new()?;
+    let configs = configs_of_files_and_units(&sandbox)?;
 
-    let mut documents: Vec<&str> = yaml.split("\n---").collect();
-    documents.retain(|document| document.lines().any(is_kind));
-    documents
+    let live = added_live(&sandbox, &configs, "Extended")?;
+
+    assert!(live.len() >= 50, "{} of {}", live.len(), configs.len());
+    Ok(())
 }
 
 /// `expected` is what Ignition made of `document`, and is from the file `origin`.

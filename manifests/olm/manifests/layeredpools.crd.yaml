@@ -127,6 +127,14 @@ spec:
                 default: {}
                 description: What to do instead of a reboot when a file, a unit or the SSH keys change.
                 properties:
+                  builtIn:
+                    description: |-
+                      Which rules apply where the pool has none: the MCO's few, or `Extended` ones for sysctls,
+                      modules, sshd, plain services and more.
+                    enum:
+                    - MCO
+                    - Extended
+                    type: string
                   files:
                     description: Rules for paths. The longest path that covers a change wins.
                     items:
@@ -155,6 +163,26 @@ spec:
                                 required:
                                 - serviceName
                                 type: object
+                              start:
+                                description: For the type `Start`.
+                                nullable: true
+                                properties:
+                                  serviceName:
+                                    description: A unit, such as `chronyd.service`.
+                                    type: string
+                                required:
+                                - serviceName
+                                type: object
+                              stop:
+                                description: For the type `Stop`, which is taken before the files are written.
+                                nullable: true
+                                properties:
+                                  serviceName:
+                                    description: A unit, such as `chronyd.service`.
+                                    type: string
+                                required:
+                                - serviceName
+                                type: object
                               type:
                                 description: What kind of action it is.
                                 enum:
@@ -164,13 +192,17 @@ spec:
                                 - Restart
                                 - DaemonReload
                                 - None
+                                - Start
+                                - Stop
                                 type: string
                             required:
                             - type
                             type: object
                           type: array
                         path:
-                          description: A file, or a directory for everything beneath it.
+                          description: >-
+                            A file, or a directory for everything beneath it, or a glob with `*`, `**` or
+                            `?`.
                           type: string
                       required:
                       - actions
@@ -205,6 +237,26 @@ spec:
                               required:
                               - serviceName
                               type: object
+                            start:
+                              description: For the type `Start`.
+                              nullable: true
+                              properties:
+                                serviceName:
+                                  description: A unit, such as `chronyd.service`.
+                                  type: string
+                              required:
+                              - serviceName
+                              type: object
+                            stop:
+                              description: For the type `Stop`, which is taken before the files are written.
+                              nullable: true
+                              properties:
+                                serviceName:
+                                  description: A unit, such as `chronyd.service`.
+                                  type: string
+                              required:
+                              - serviceName
+                              type: object
                             type:
                               description: What kind of action it is.
                               enum:
@@ -214,6 +266,8 @@ spec:
                               - Restart
                               - DaemonReload
                               - None
+                              - Start
+                              - Stop
                               type: string
                           required:
                           - type
@@ -250,6 +304,26 @@ spec:
                                 required:
                                 - serviceName
                                 type: object
+                              start:
+                                description: For the type `Start`.
+                                nullable: true
+                                properties:
+                                  serviceName:
+                                    description: A unit, such as `chronyd.service`.
+                                    type: string
+                                required:
+                                - serviceName
+                                type: object
+                              stop:
+                                description: For the type `Stop`, which is taken before the files are written.
+                                nullable: true
+                                properties:
+                                  serviceName:
+                                    description: A unit, such as `chronyd.service`.
+                                    type: string
+                                required:
+                                - serviceName
+                                type: object
                               type:
                                 description: What kind of action it is.
                                 enum:
@@ -259,13 +333,15 @@ spec:
                                 - Restart
                                 - DaemonReload
                                 - None
+                                - Start
+                                - Stop
                                 type: string
                             required:
                             - type
                             type: object
                           type: array
                         name:
-                          description: A unit; its drop-ins are covered too.
+                          description: A unit, or a glob with `*` or `?`; its drop-ins are covered too.
                           type: string
                       required:
                       - actions

@@ -151,6 +151,8 @@ impl Comparison<'_> {
             build,
             image: None,
             disruption: verdict.disruption,
+            unless: verdict.conditions(),
+            live_if_extended: verdict.is_live_if_extended,
             reason: verdict.reason,
             actions: verdict.steps.iter().map(ToString::to_string).collect(),
             nodes: NodeCounts::default(),

@@ -4,6 +4,7 @@
 //! definitions. `make manifests` writes them again.
 
 mod commands;
+mod disruption;
 mod metrics;
 mod resources;
 
@@ -19,6 +20,7 @@ async fn the_generated_reference_is_current() {
     let pages = [
         ("commands.md", commands::page()),
         ("resources.md", resources::page()),
+        ("disruption.md", disruption::page()),
         ("metrics.md", metrics::page().await),
     ];
 

@@ -162,7 +162,7 @@ fn dropins(view: &View<'_>, name: &str) -> Vec<String> {
 }
 
 /// The lines without comments. One that ends in a backslash is joined to the next.
-fn logical_lines(text: &str) -> Vec<String> {
+pub fn logical_lines(text: &str) -> Vec<String> {
     let mut lines = Vec::new();
     let mut current = String::new();
 

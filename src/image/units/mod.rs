@@ -10,8 +10,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 
-pub use self::file::candidates;
 use self::file::{Problem, UnitFile};
+pub use self::file::{candidates, logical_lines};
 use super::facts::Shape;
 use super::record::Entry;
 use super::view::View;

@@ -62,7 +62,10 @@ pub fn next<'a>(attempt: &'a Attempt, boot_id: &str) -> AttemptStep<'a> {
             AttemptStep::FinishReturn(failure.as_ref())
         }
         _ if !is_same_boot => in_a_new_boot(attempt),
-        (Phase::Writing, Some(steps)) => AttemptStep::ApplyLive(steps),
+        (Phase::Writing, Some(steps)) => match &attempt.procedure {
+            Some(procedure) => AttemptStep::ApplyLive(&procedure.steps),
+            None => AttemptStep::ApplyLive(steps),
+        },
         (Phase::Writing, None) => AttemptStep::PrepareReboot,
         (Phase::Rebooting | Phase::Returning(_), _) => AttemptStep::Reboot,
         (Phase::Checking, _) => AttemptStep::Check,

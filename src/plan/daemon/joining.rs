@@ -69,7 +69,7 @@ pub fn revision(facts: Facts<'_>) -> Revision {
 /// that the host has already is no change, and one that no rule covers is simply written.
 pub fn verdict(
     joined: &Revision,
-    running_registries: &[u8],
+    host: Side<'_>,
     new: Side<'_>,
     rules: &Rules,
     differing: &BTreeSet<&str>,
@@ -92,7 +92,7 @@ pub fn verdict(
 
     let old = Side {
         record: Some(&running),
-        registries: running_registries,
+        ..host
     };
     let verdict = disruption::decide(old, new, rules, differing);
 
@@ -108,9 +108,7 @@ pub fn verdict(
 
 /// A unit has started without its secret, and so goes by the rules.
 fn needs_no_action(path: &str, entry: &Entry, rules: &Rules) -> bool {
-    let declared = entry.declared.as_deref().unwrap_or(path);
-
-    entry.unit.is_none() && rules.for_file(&[path, declared]).is_none()
+    entry.unit.is_none() && !disruption::has_rule(path, entry, rules)
 }
 
 fn state_of(entry: &Entry) -> Option<FileState> {
@@ -176,12 +174,13 @@ mod tests {
         let rules = Rules::new(&serde_json::from_value(policy).unwrap()).unwrap();
         let new = Side {
             record: Some(target),
-            ..Side::default()
+            registries: &[],
+            contents: &|_| disruption::Contents::Unknown,
         };
 
         verdict(
             &joined,
-            &[],
+            new,
             new,
             &rules,
             &lacking.iter().copied().collect(),

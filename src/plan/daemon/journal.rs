@@ -10,7 +10,7 @@ use crate::api::node::{Failure, FailureKind, Goal, Leave, Order};
 use crate::api::reference::ImageRef;
 use crate::api::span::Span;
 use crate::image::record::Record;
-use crate::plan::disruption::Step;
+use crate::plan::disruption::{Procedure, Step};
 use crate::plan::health::{Baseline, Check};
 use crate::plan::host::{Deployment, FileState, Files, Source};
 
@@ -114,6 +114,9 @@ pub struct Attempt {
     pub undo: Files,
     /// The steps of a live change; `None` for a reboot.
     pub steps: Option<Vec<Step>>,
+    /// Takes the place of `steps` where an earlier release could not read them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub procedure: Option<Procedure>,
     pub from: Deployment,
     pub from_command_line: Vec<String>,
     pub phase: Phase,
@@ -347,6 +350,19 @@ impl Journal {
             doubtful_after,
             ..failure
         }));
+    }
+
+    /// Call it once a live change's files and steps have been taken back, wholly or not. What that
+    /// has left behind goes with a reboot, in the node's next turn.
+    pub fn note_undone(&mut self, is_whole: bool) {
+        let Some(attempt) = &self.attempt else {
+            return;
+        };
+
+        // A boot in between has read the new files.
+        if let (Some(procedure), Some(current)) = (&attempt.procedure, &mut self.current) {
+            current.is_void |= !is_whole || attempt.boots > 0 || procedure.needs_reboot_to_undo();
+        }
     }
 
     /// Ends an attempt that has been undone. With no failure, it was only cut short.

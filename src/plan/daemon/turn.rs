@@ -11,7 +11,7 @@ use super::journal::{Attempt, Phase, Staged};
 use crate::api::disruption::Disruption;
 use crate::api::node::{Failure, FailureKind, Goal, NodeAnnotations};
 use crate::api::span::Span;
-use crate::plan::disruption::Verdict;
+use crate::plan::disruption::{Procedure, Verdict};
 use crate::plan::health::{Baseline, Severity, Symptom};
 use crate::plan::host::{Deployment, Files};
 use crate::plan::kubelet::KUBELET;
@@ -115,7 +115,7 @@ pub fn may_begin(annotations: &NodeAnnotations, goal: &Goal, disruption: Disrupt
 
 pub fn attempt(staged: &Staged, terms: Terms, start: Start) -> Attempt {
     let mut healthy_units = terms.units.names;
-    let mut steps = None;
+    let mut steps: Option<Vec<_>> = None;
 
     if terms.verdict.disruption == Disruption::Reboot {
         healthy_units.extend(terms.boot_check.map(str::to_owned));
@@ -131,10 +131,16 @@ pub fn attempt(staged: &Staged, terms: Terms, start: Start) -> Attempt {
         );
     }
 
+    let procedure = steps.as_deref().and_then(Procedure::of);
+    if let Some(procedure) = &procedure {
+        steps = Some(procedure.for_earlier_releases());
+    }
+
     Attempt {
         to: staged.revision.clone(),
         undo: start.files,
         steps,
+        procedure,
         from: start.booted,
         from_command_line: start.command_line,
         phase: Phase::Writing,

@@ -2,19 +2,32 @@
 //!
 //! The daemon, the history and `laminate plan` all ask here, and so agree.
 
+mod conditions;
+mod extended;
+pub mod formats;
+mod procedure;
 mod rules;
+pub mod services;
+mod step;
+pub mod table;
+#[cfg(test)]
+mod tests;
 mod units;
 
 use std::collections::BTreeSet;
 
+use self::conditions::Unless;
+pub use self::conditions::{Facts, is_running, settle};
+pub use self::procedure::Procedure;
 use self::rules::Rule;
-pub use self::rules::{REGISTRIES_CONF, Rules, Step};
+pub use self::rules::{REGISTRIES_CONF, Rules};
+pub use self::step::{SYSTEMD_SYSCTL, Step};
 pub use self::units::unknown_units;
 use super::changes::{self, Change};
 use super::diff::Snapshot;
-use crate::api::disruption::Disruption;
+use crate::api::disruption::{BuiltIn, Disruption};
 use crate::config::registries_conf::RegistriesConf;
-use crate::image::record::{self, Entry, Record};
+use crate::image::record::{self, Entry, Kind, Record};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Verdict {
@@ -22,14 +35,61 @@ pub struct Verdict {
     /// Which change needs that.
     pub reason: String,
     pub steps: Vec<Step>,
+    /// A node on which one of these holds reboots instead. See [`settle`].
+    pub unless: Vec<Unless>,
+    /// Whether this is a reboot that the extended rules could spare. Only [`between`] says.
+    pub is_live_if_extended: bool,
 }
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 pub struct Side<'a> {
     /// `None` for an image that laminate did not make.
     pub record: Option<&'a Record>,
     /// The bytes of [`REGISTRIES_CONF`], managed or not.
     pub registries: &'a [u8],
+    /// What is at a path, managed or not.
+    pub contents: &'a dyn Fn(&str) -> Contents,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Contents {
+    Absent,
+    Text(String),
+    /// No plain file, a large one, or one whose bytes are not at hand.
+    Unknown,
+}
+
+impl Contents {
+    /// No rule reads more of a file.
+    pub const LIMIT: usize = 1 << 20;
+
+    pub fn of(bytes: &[u8]) -> Self {
+        if bytes.len() > Self::LIMIT {
+            return Self::Unknown;
+        }
+
+        Self::Text(String::from_utf8_lossy(bytes).into_owned())
+    }
+}
+
+impl<'a> Side<'a> {
+    fn entries(self) -> impl Iterator<Item = (&'a String, &'a Entry)> {
+        self.record.into_iter().flat_map(|record| &record.entries)
+    }
+
+    /// Empty where there is no file. A secret is not read, since a reason may quote a line.
+    fn text(self, path: &str) -> Result<String, String> {
+        let entry = self.record.and_then(|record| record.entries.get(path));
+        if entry.is_some_and(|entry| matches!(entry.kind, Kind::Secret { .. })) {
+            return Err(format!("no rule reads {path}, which is a secret"));
+        }
+
+        match (self.contents)(path) {
+            Contents::Absent => Ok(String::new()),
+            Contents::Text(text) => Ok(text),
+            Contents::Unknown => Err(format!("the lines of {path} are not known")),
+        }
+    }
 }
 
 impl Verdict {
@@ -37,7 +97,7 @@ impl Verdict {
         Self {
             disruption: Disruption::Reboot,
             reason: reason.into(),
-            steps: Vec::new(),
+            ..Self::nothing()
         }
     }
 
@@ -46,7 +106,31 @@ impl Verdict {
             disruption: Disruption::None,
             reason: "nothing on the host changes".to_owned(),
             steps: Vec::new(),
+            unless: Vec::new(),
+            is_live_if_extended: false,
         }
+    }
+
+    /// Each condition once, in words that read on from "unless".
+    pub fn conditions(&self) -> Vec<String> {
+        let mut seen = BTreeSet::new();
+        let all = self
+            .unless
+            .iter()
+            .map(|unless| unless.condition.to_string());
+
+        all.filter(|words| seen.insert(words.clone())).collect()
+    }
+
+    fn add_rule(&mut self, path: &str, rule: Rule) {
+        self.raise(rule.disruption, || format!("{path} changes"));
+        self.add_steps(&rule.steps);
+
+        self.unless
+            .extend(rule.unless.into_iter().map(|condition| Unless {
+                path: path.to_owned(),
+                condition,
+            }));
     }
 
     fn raise(&mut self, disruption: Disruption, reason: impl FnOnce() -> String) {
@@ -67,6 +151,16 @@ impl Verdict {
 /// `altered` are paths where the node differs from its image, so that even a formal change moves
 /// them.
 pub fn decide(old: Side<'_>, new: Side<'_>, rules: &Rules, altered: &BTreeSet<&str>) -> Verdict {
+    decide_with(rules.built_in, old, new, rules, altered)
+}
+
+fn decide_with(
+    built_in: BuiltIn,
+    old: Side<'_>,
+    new: Side<'_>,
+    rules: &Rules,
+    altered: &BTreeSet<&str>,
+) -> Verdict {
     let Some(to) = new.record else {
         return Verdict::reboot("the image was not made by laminate");
     };
@@ -84,20 +178,23 @@ pub fn decide(old: Side<'_>, new: Side<'_>, rules: &Rules, altered: &BTreeSet<&s
         if !record::is_writable(change.path) {
             return Verdict::reboot(format!("{path} is outside /etc and /var"));
         }
-        let Some(rule) = rule_for(change, rules) else {
-            return Verdict::reboot(format!("{path} changes, and no disruption rule covers it"));
+        let covering = match rules_for(change, built_in, rules, [old, new]) {
+            Ok(covering) => covering,
+            Err(why) => return Verdict::reboot(format!("{path} changes, and {why}")),
         };
-        if rule.disruption == Disruption::Reboot {
-            return Verdict::reboot(format!("the rule for {path} says to reboot"));
-        }
 
-        if rule.drains_if_unsafe && !is_safe_registries_change(old.registries, new.registries) {
-            verdict.raise(Disruption::Drain, || {
-                format!("the change to {path} could redirect the images of running pods")
-            });
+        for rule in covering {
+            if rule.disruption == Disruption::Reboot {
+                return Verdict::reboot(format!("the rule for {path} says to reboot"));
+            }
+
+            if rule.drains_if_unsafe && !is_safe_registries_change(old.registries, new.registries) {
+                verdict.raise(Disruption::Drain, || {
+                    format!("the change to {path} could redirect the images of running pods")
+                });
+            }
+            verdict.add_rule(path, rule);
         }
-        verdict.raise(rule.disruption, || format!("{path} changes"));
-        verdict.add_steps(&rule.steps);
     }
 
     if !changes::passwords(from, to).is_empty() {
@@ -105,7 +202,7 @@ pub fn decide(old: Side<'_>, new: Side<'_>, rules: &Rules, altered: &BTreeSet<&s
     }
 
     let steps = with_reload(verdict.steps, &changed);
-    verdict.steps = units::stopping_removed(steps, &changed);
+    verdict.steps = step::in_order(units::stopping_removed(steps, &changed));
     verdict
 }
 
@@ -141,36 +238,75 @@ pub fn between(old: &Snapshot, new: &Snapshot, rules: &Rules) -> Verdict {
     let old = Side {
         record: old.record(),
         registries: &old.bytes(REGISTRIES_CONF).unwrap_or_default(),
+        contents: &|path| contents_in(old, path),
     };
     let new = Side {
         record: new.record(),
         registries: &new.bytes(REGISTRIES_CONF).unwrap_or_default(),
+        contents: &|path| contents_in(new, path),
     };
+    let altered = BTreeSet::new();
 
-    decide(old, new, rules, &BTreeSet::new())
+    let mut verdict = decide(old, new, rules, &altered);
+    if verdict.disruption == Disruption::Reboot && rules.built_in == BuiltIn::Mco {
+        let extended = decide_with(BuiltIn::Extended, old, new, rules, &altered);
+        verdict.is_live_if_extended = extended.disruption != Disruption::Reboot;
+    }
+    verdict
 }
 
-/// What to run after putting these paths back as `record` has them. A repair never drains or
-/// reboots.
-pub fn repair_steps(record: &Record, paths: &[String], rules: &Rules) -> Vec<Step> {
+fn contents_in(image: &Snapshot, path: &str) -> Contents {
+    match image.bytes(path) {
+        Some(bytes) => Contents::of(&bytes),
+        None if image.has(path) => Contents::Unknown,
+        None => Contents::Absent,
+    }
+}
+
+/// What to run after putting these paths back as `current` has them. A repair never drains or
+/// reboots, so a rule that would on this node is left out.
+pub fn repair_steps(
+    current: Side<'_>,
+    paths: &[String],
+    rules: &Rules,
+    facts: &dyn Facts,
+) -> Vec<Step> {
     let changed: Vec<Change<'_>> = paths
         .iter()
         .map(|path| Change {
             path,
             old: None,
-            new: record.entries.get(path),
+            new: current.record.and_then(|record| record.entries.get(path)),
         })
         .collect();
-    let mut verdict = Verdict::nothing();
+
+    // What the drifted files held is not known, so each of their lines counts as new.
+    let drifted = Side {
+        contents: &|path| {
+            if paths.iter().any(|repaired| repaired == path) {
+                Contents::Absent
+            } else {
+                (current.contents)(path)
+            }
+        },
+        ..current
+    };
+
+    let mut all = Verdict::nothing();
     for change in &changed {
-        if let Some(rule) = rule_for(change, rules)
-            && rule.disruption == Disruption::Live
-        {
-            verdict.add_steps(&rule.steps);
+        let covering = rules_for(change, rules.built_in, rules, [drifted, current]);
+        for rule in covering.unwrap_or_default() {
+            let mut one = Verdict::nothing();
+            one.add_rule(change.path, rule);
+
+            let one = settle(one, facts);
+            if one.disruption == Disruption::Live {
+                all.add_steps(&one.steps);
+            }
         }
     }
 
-    with_reload(verdict.steps, &changed)
+    step::in_order(with_reload(all.steps, &changed))
 }
 
 /// systemd must know a changed unit before anything restarts it.
@@ -183,15 +319,46 @@ fn with_reload(mut steps: Vec<Step>, changed: &[Change<'_>]) -> Vec<Step> {
     steps
 }
 
-fn rule_for<'a>(change: &Change<'_>, rules: &'a Rules) -> Option<&'a Rule> {
-    if change.entries().any(|entry| entry.ssh_keys) {
-        return Some(&rules.ssh);
+/// Whether any rule is for this file, whatever it then says.
+pub fn has_rule(path: &str, entry: &Entry, rules: &Rules) -> bool {
+    let change = Change {
+        path,
+        old: None,
+        new: Some(entry),
+    };
+    let is_in_table = rules.built_in == BuiltIn::Extended && extended::row_for(path).is_some();
+
+    is_in_table || rules.for_change(&change, rules.built_in).is_some()
+}
+
+/// One rule, or for a script one for each unit that runs it. An error is the reason for a reboot.
+fn rules_for(
+    change: &Change<'_>,
+    built_in: BuiltIn,
+    rules: &Rules,
+    [old, new]: [Side<'_>; 2],
+) -> Result<Vec<Rule>, String> {
+    const UNCOVERED: &str = "no disruption rule covers it";
+
+    if let Some(rule) = rules.for_change(change, built_in) {
+        return Ok(vec![rule.clone()]);
+    }
+    if built_in == BuiltIn::Mco {
+        return Err(UNCOVERED.to_owned());
+    }
+    if let Some(rule) = extended::rule(change, old, new) {
+        return Ok(vec![rule?]);
     }
 
-    let of_unit = change
-        .entries()
-        .find_map(|entry| rules.units.get(entry.unit.as_ref()?));
-    of_unit.or_else(|| rules.for_file(&[change.path, change.declared()]))
+    // A unit that the pool has a rule for is the pool's to restart.
+    let units = services::running(change, [old, new]);
+    if units.is_empty() || units.iter().any(|unit| rules.has_own_for_unit(unit)) {
+        return Err(UNCOVERED.to_owned());
+    }
+    units
+        .into_iter()
+        .map(|unit| services::rule_for_script(unit, old, new))
+        .collect()
 }
 
 /// A file that cannot be read is not safe.
@@ -204,128 +371,5 @@ fn is_safe_registries_change(old: &[u8], new: &[u8]) -> bool {
     match (parse(old), parse(new)) {
         (Some(old), Some(new)) => old.is_safe_change_to(&new),
         _ => false,
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use serde_json::{Value, json};
-
-    use super::*;
-    use crate::config::Input;
-    use crate::config::tests::{file, files, ignition, input, units};
-    use crate::image::tests::made;
-
-    fn verdict(to: Input, policy: Value) -> Verdict {
-        let old = made(&[]).unwrap().layer;
-        let new = made(&[to]).unwrap().layer;
-        let rules = Rules::new(&serde_json::from_value(policy).unwrap()).unwrap();
-        let base: &[u8] = b"unqualified-search-registries = ['a']";
-
-        let old = Side {
-            record: Some(&old.record),
-            registries: base,
-        };
-        let new = Side {
-            record: Some(&new.record),
-            registries: new.content(REGISTRIES_CONF).map_or(base, |bytes| bytes),
-        };
-        decide(old, new, &rules, &BTreeSet::new())
-    }
-
-    fn rule(path: &str, kind: &str) -> Value {
-        json!({
-            "path": path,
-            "actions": [{"type": kind, "restart": {"serviceName": "a.service"}}],
-        })
-    }
-
-    #[test]
-    fn the_longest_rule_decides_and_an_uncovered_path_reboots() {
-        let policy = json!({"files": [
-            rule("/", "None"),
-            rule("/etc/a", "Reboot"),
-            rule("/etc/a/b/", "Restart"),
-            rule("/usr/local/bin", "Drain"),
-        ]});
-
-        for (path, expected) in [
-            ("/etc/a/b/c", Disruption::Live),
-            ("/etc/a/bc", Disruption::Reboot),
-            ("/usr/local/bin/x", Disruption::Drain),
-            ("/usr/share/x", Disruption::Reboot),
-        ] {
-            assert_eq!(
-                verdict(files("a", json!([file(path, "x")])), policy.clone()).disruption,
-                expected,
-                "{path}"
-            );
-        }
-
-        let uncovered = verdict(files("a", json!([file("/etc/x", "")])), json!({}));
-        assert_eq!(
-            uncovered,
-            Verdict::reboot("/etc/x changes, and no disruption rule covers it")
-        );
-    }
-
-    #[test]
-    fn a_unit_rule_covers_drop_ins_and_reloads_systemd_first() {
-        let policy =
-            json!({"units": [{"name": "old.service", "actions": rule("", "Restart")["actions"]}]});
-        let dropin = units(
-            "a",
-            json!([{"name": "old.service", "dropins": [{"name": "a.conf", "contents": "x"}]}]),
-        );
-        assert_eq!(
-            verdict(dropin, policy).steps,
-            [Step::DaemonReload, Step::Restart("a.service".into())]
-        );
-    }
-
-    #[test]
-    fn defaults_need_no_rule() {
-        let keys = json!({"passwd": {"users": [{"name": "core", "sshAuthorizedKeys": ["k"]}]}});
-        let registries = |search: &str| {
-            let text = format!("unqualified-search-registries = {search}");
-            files("a", json!([file(REGISTRIES_CONF, &text)]))
-        };
-
-        for (to, expected) in [
-            (ignition("a", keys), Disruption::Live),
-            (registries("['a', 'b']"), Disruption::Live),
-            (registries("['b']"), Disruption::Drain),
-            (
-                files("a", json!([file("/etc/chrony.conf", "pool a\n")])),
-                Disruption::None,
-            ),
-            (
-                units("a", json!([{"name": "old.service", "enabled": true}])),
-                Disruption::None,
-            ),
-            (
-                input("a", json!({"kernelArguments": ["a"]})),
-                Disruption::Reboot,
-            ),
-        ] {
-            assert_eq!(
-                verdict(to.clone(), json!({})).disruption,
-                expected,
-                "{to:?}"
-            );
-        }
-    }
-
-    #[test]
-    fn a_malformed_rule_is_named() {
-        let policy = json!({"files": [{"path": "/etc/a", "actions": [{"type": "Reload"}]}]});
-        let policy = serde_json::from_value(policy).unwrap();
-
-        let error = format!("{:#}", Rules::new(&policy).err().unwrap());
-
-        assert!(
-            error.starts_with("spec.disruption.files[0].actions: reload.serviceName is missing"),
-            "{error}"
-        );
     }
 }

@@ -1,104 +1,72 @@
 //! The rules for live changes: the MCO's defaults, with a pool's own laid over them.
 //!
-//! A pool's policy is checked once, into [`Rules`]. The parent module looks up each changed path.
+//! A pool's policy is checked once, into [`Rules`]. The parent module looks up each changed path
+//! here, and then in `extended` if the pool asks for that.
 
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, bail, ensure};
-use serde::{Deserialize, Serialize};
 
-use crate::api::disruption::{Action, ActionKind, Disruption, Policy, Service};
+use super::conditions::Condition;
+use super::step::Step;
+use crate::api::disruption::{Action, ActionKind, BuiltIn, Disruption, Policy, Service, is_glob};
 use crate::config::paths;
+use crate::config::secrets::Patterns;
 use crate::image::sshd;
+use crate::plan::changes::Change;
 
 pub const REGISTRIES_CONF: &str = "/etc/containers/registries.conf";
-
-/// Something to do once the files are written.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub enum Step {
-    DaemonReload,
-    Reload(String),
-    Restart(String),
-    /// The defaults name crio and other units that not every host has.
-    ReloadIfPresent(String),
-    RestartIfPresent(String),
-    /// For a unit whose file the change removes or masks, unless the base has another.
-    StopIfGone(String),
-    /// After an undo, such a unit is back and stopped.
-    ReloadOrStartIfPresent(String),
-}
-
-impl Step {
-    pub fn is_restart(&self) -> bool {
-        matches!(self, Self::Restart(_) | Self::RestartIfPresent(_))
-    }
-
-    /// This step, with `to` in place of the unit `from`.
-    pub fn renamed(mut self, from: &str, to: &str) -> Self {
-        if let Self::Reload(unit)
-        | Self::ReloadIfPresent(unit)
-        | Self::Restart(unit)
-        | Self::RestartIfPresent(unit)
-        | Self::ReloadOrStartIfPresent(unit)
-        | Self::StopIfGone(unit) = &mut self
-            && unit == from
-        {
-            to.clone_into(unit);
-        }
-
-        self
-    }
-
-    /// This step, for a unit that may be gone by then.
-    pub fn if_present(self) -> Self {
-        match self {
-            Self::Reload(unit) => Self::ReloadOrStartIfPresent(unit),
-            Self::Restart(unit) => Self::RestartIfPresent(unit),
-            other => other,
-        }
-    }
-
-    pub fn unit(&self) -> Option<&str> {
-        match self {
-            Self::DaemonReload => None,
-            Self::Reload(unit)
-            | Self::ReloadIfPresent(unit)
-            | Self::Restart(unit)
-            | Self::RestartIfPresent(unit)
-            | Self::ReloadOrStartIfPresent(unit)
-            | Self::StopIfGone(unit) => Some(unit),
-        }
-    }
-}
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rule {
     pub disruption: Disruption,
     pub steps: Vec<Step>,
+    /// It reboots a node on which one of these holds.
+    pub unless: Vec<Condition>,
     /// Drains too, unless the change to `registries.conf` is safe.
     pub drains_if_unsafe: bool,
 }
 
 impl Rule {
-    fn live(steps: &[Step]) -> Self {
+    pub fn live(steps: &[Step]) -> Self {
         Self {
             disruption: Disruption::Live,
             steps: steps.to_vec(),
+            unless: Vec::new(),
             drains_if_unsafe: false,
         }
     }
 }
 
 pub struct Rules {
-    pub files: BTreeMap<String, Rule>,
-    pub units: BTreeMap<String, Rule>,
-    pub ssh: Rule,
+    pub built_in: BuiltIn,
+    own: RuleSet,
+    defaults: RuleSet,
+    ssh: Rule,
+}
+
+#[derive(Default)]
+struct RuleSet {
+    files: BTreeMap<String, FileRule>,
+    units: BTreeMap<String, Rule>,
+}
+
+struct FileRule {
+    glob: Option<Patterns>,
+    rule: Rule,
+}
+
+/// A rule that covers a path.
+struct Match<'a> {
+    /// How much of the path the rule does not spell out.
+    distance: usize,
+    is_glob: bool,
+    rule: &'a Rule,
 }
 
 impl Rules {
     pub fn new(policy: &Policy) -> Result<Self> {
-        let mut rules = Self::defaults();
+        let mut rules = Self::without_own(policy.built_in);
 
         for (index, file) in policy.files.iter().enumerate() {
             let place = |field: &str| format!("spec.disruption.files[{index}].{field}");
@@ -107,15 +75,18 @@ impl Rules {
             } else {
                 paths::clean(&file.path).with_context(|| place("path"))?
             };
+            let glob = is_glob(&path).then(|| Patterns::new(&[&path]));
+            let glob = glob.transpose().with_context(|| place("path"))?;
+
             let rule = rule(&file.actions).with_context(|| place("actions"))?;
-            rules.files.insert(path, rule);
+            rules.own.files.insert(path, FileRule { glob, rule });
         }
 
         for (index, unit) in policy.units.iter().enumerate() {
             let place = |field: &str| format!("spec.disruption.units[{index}].{field}");
-            paths::check_unit_name(&unit.name).with_context(|| place("name"))?;
+            check_unit_pattern(&unit.name).with_context(|| place("name"))?;
             let rule = rule(&unit.actions).with_context(|| place("actions"))?;
-            rules.units.insert(unit.name.clone(), rule);
+            rules.own.units.insert(unit.name.clone(), rule);
         }
 
         if let Some(ssh) = &policy.sshkey {
@@ -125,27 +96,86 @@ impl Rules {
         Ok(rules)
     }
 
-    /// Malformed rules, which the controller reports, cover nothing.
+    /// Malformed rules, which the controller reports, cover nothing. The extended ones might
+    /// cover what those were meant to, so they are off too.
     pub fn or_defaults(policy: &Policy) -> Self {
-        Self::new(policy).unwrap_or_else(|_| Self::defaults())
+        Self::new(policy).unwrap_or_else(|_| Self::without_own(BuiltIn::Mco))
     }
 
-    /// The rule with the longest path that is one of `names`, or a directory above it.
-    pub fn for_file(&self, names: &[&str]) -> Option<&Rule> {
-        let distance = |path: &str| {
-            let beneath = names.iter().filter(|name| paths::within(name, path));
-            beneath.map(|name| name.len() - path.len()).min()
-        };
+    /// The pool's own rule for a change, or else the MCO's.
+    pub fn for_change(&self, change: &Change<'_>, built_in: BuiltIn) -> Option<&Rule> {
+        if change.entries().any(|entry| entry.ssh_keys) {
+            return Some(&self.ssh);
+        }
 
-        let covering = self
-            .files
-            .iter()
-            .filter_map(|(path, rule)| Some((distance(path)?, rule)));
-        let (_, nearest) = covering.min_by_key(|(distance, _)| *distance)?;
-        Some(nearest)
+        let units = || change.entries().filter_map(|entry| entry.unit.as_deref());
+        if let Some(rule) = units().find_map(|unit| self.own.for_unit(unit)) {
+            return Some(rule);
+        }
+
+        let names = [change.path, change.declared()];
+        let own = self.own.for_file(&names);
+        if let Some(own) = &own
+            && (own.is_glob || built_in == BuiltIn::Extended)
+        {
+            return Some(own.rule);
+        }
+
+        // As in the MCO, a default with a longer path beats a pool's plain one.
+        if let Some(rule) = units().find_map(|unit| self.defaults.for_unit(unit)) {
+            return Some(rule);
+        }
+        let both = own.into_iter().chain(self.defaults.for_file(&names));
+        Some(both.min_by_key(|found| found.distance)?.rule)
     }
 
-    fn defaults() -> Self {
+    pub fn has_own_for_unit(&self, unit: &str) -> bool {
+        self.own.for_unit(unit).is_some()
+    }
+
+    fn without_own(built_in: BuiltIn) -> Self {
+        Self {
+            built_in,
+            own: RuleSet::default(),
+            defaults: RuleSet::of_mco(),
+            ssh: Rule::live(&[]),
+        }
+    }
+}
+
+impl RuleSet {
+    /// The rule with the longest path that is one of `names`, or a directory above it. Of a glob,
+    /// only what is spelt out counts.
+    fn for_file(&self, names: &[&str]) -> Option<Match<'_>> {
+        let mut matches = Vec::new();
+
+        for (path, FileRule { glob, rule }) in &self.files {
+            for name in names {
+                let is_globbed = glob.as_ref().is_some_and(|glob| glob.matches(name));
+                if is_globbed || paths::within(name, path) {
+                    matches.push(Match {
+                        distance: name.len().saturating_sub(spelt_out(path)),
+                        is_glob: glob.is_some(),
+                        rule,
+                    });
+                }
+            }
+        }
+
+        matches
+            .into_iter()
+            .min_by_key(|found| (found.distance, found.is_glob))
+    }
+
+    fn for_unit(&self, unit: &str) -> Option<&Rule> {
+        let covers = |name: &str| glob::Pattern::new(name).is_ok_and(|glob| glob.matches(unit));
+
+        let covering = self.units.iter().filter(|(name, _)| covers(name));
+        let (_, rule) = covering.max_by_key(|(name, _)| (!is_glob(name), spelt_out(name)))?;
+        Some(rule)
+    }
+
+    fn of_mco() -> Self {
         let live = Rule::live;
         let restart = |unit: &str| Step::RestartIfPresent(format!("{unit}.service"));
         let reload_crio = live(&[Step::ReloadIfPresent("crio.service".to_owned())]);
@@ -197,15 +227,33 @@ impl Rules {
             ),
         ];
         Self {
-            files: files.map(|(path, rule)| (path.to_owned(), rule)).into(),
+            files: files
+                .map(|(path, rule)| (path.to_owned(), FileRule { glob: None, rule }))
+                .into(),
             units: [(
                 "iri-registry.service".to_owned(),
                 live(&[restart("iri-registry")]),
             )]
             .into(),
-            ssh: live(&[]),
         }
     }
+}
+
+fn spelt_out(pattern: &str) -> usize {
+    pattern.len() - pattern.matches(['*', '?']).count()
+}
+
+fn check_unit_pattern(name: &str) -> Result<()> {
+    if !is_glob(name) {
+        return paths::check_unit_name(name);
+    }
+
+    let example = name.replace(['*', '?'], "x");
+    ensure!(
+        paths::check_unit_name(&example).is_ok() && glob::Pattern::new(name).is_ok(),
+        "{name:?} is not a glob of units; use * and ?, and end in a type, as in backup-*.timer"
+    );
+    Ok(())
 }
 
 fn rule(actions: &[Action]) -> Result<Rule> {
@@ -230,6 +278,14 @@ fn rule(actions: &[Action]) -> Result<Rule> {
                 let unit = unit_name(action.restart.as_ref(), "restart")?;
                 rule.steps.push(Step::Restart(unit));
             }
+            ActionKind::Start => {
+                let unit = unit_name(action.start.as_ref(), "start")?;
+                rule.steps.push(Step::Start(unit));
+            }
+            ActionKind::Stop => {
+                let unit = unit_name(action.stop.as_ref(), "stop")?;
+                rule.steps.push(Step::Stop(unit));
+            }
             ActionKind::DaemonReload => rule.steps.push(Step::DaemonReload),
             ActionKind::None => {}
         }
@@ -246,16 +302,4 @@ fn unit_name(service: Option<&Service>, field: &str) -> Result<String> {
     let name = &service.service_name;
     paths::check_unit_name(name).with_context(|| format!("{field}.serviceName"))?;
     Ok(name.clone())
-}
-
-impl std::fmt::Display for Step {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        match self {
-            Self::DaemonReload => f.write_str("daemon-reload"),
-            Self::Reload(unit) | Self::ReloadIfPresent(unit) => write!(f, "reload {unit}"),
-            Self::Restart(unit) | Self::RestartIfPresent(unit) => write!(f, "restart {unit}"),
-            Self::ReloadOrStartIfPresent(unit) => write!(f, "reload or start {unit}"),
-            Self::StopIfGone(unit) => write!(f, "stop {unit} if it is gone"),
-        }
-    }
 }

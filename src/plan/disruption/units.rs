@@ -19,7 +19,7 @@ pub fn stopping_removed(steps: Vec<Step>, changed: &[Change<'_>]) -> Vec<Step> {
 
     for step in steps {
         match step.unit() {
-            Some(unit) if is_removed(unit) => {
+            Some(unit) if is_removed(unit) && !step.is_before_files() => {
                 stops.push(Step::StopIfGone(unit.to_owned()));
                 others.push(step.if_present());
             }
@@ -34,7 +34,7 @@ pub fn unknown_units(steps: &[Step], image: &Snapshot) -> Vec<String> {
     let mut warnings = Vec::new();
 
     for step in steps {
-        let (Step::Reload(unit) | Step::Restart(unit)) = step else {
+        let (Step::Reload(unit) | Step::Restart(unit) | Step::Start(unit)) = step else {
             continue;
         };
 

@@ -232,7 +232,9 @@ fn target(facts: &PoolFacts, revision: &PoolRevision, after: Option<Wait>) -> Ta
     Target {
         goal: Goal::Image(image.clone()),
         drains: revision.spec.disruption.needs_drain(),
-        is_live: revision.spec.disruption == Disruption::Live,
+        // A daemon must first answer that it knows globs.
+        is_live: revision.spec.disruption == Disruption::Live
+            && !facts.layered.spec.disruption.has_globs(),
         is_going_back: revision.spec.trigger.is_going_back(),
         is_hurried: steering::is_hurried(facts, revision),
         has_secrets: revision.spec.product.secrets.is_some(),

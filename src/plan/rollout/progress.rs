@@ -7,6 +7,7 @@ use jiff::Timestamp;
 use super::facts::{RolloutFacts, Target};
 use super::node::{Health, NodeView};
 use crate::api::disruption::Disruption;
+use crate::api::layered_pool::answer_to;
 use crate::api::node::{Failure, FailureKind, Goal, Order, Report};
 use crate::api::span::Span;
 use crate::api::turn::{FailedCheck, FailedGate, Turn, TurnPhase};
@@ -242,7 +243,9 @@ fn of<'a>(node: &'a NodeView, leg: &Leg<'a>, order: &Order) -> NodeProgress<'a> 
         Some(Report {
             prepared: Some(prepared),
             ..
-        }) if prepared.settings == order.settings => NodeProgress::Staged(prepared.disruption),
+        }) if prepared.settings == answer_to(&order.settings) => {
+            NodeProgress::Staged(prepared.disruption)
+        }
         _ => NodeProgress::Staging,
     }
 }

@@ -1,5 +1,5 @@
 //! The steps whose change breaks the node. From each it must return alone, and the pool must roll
-//! back. All go through `break_node`.
+//! back. All go through `break_with`.
 
 use anyhow::{Result, ensure};
 use serde_json::json;
@@ -11,10 +11,10 @@ use crate::vm::qemu;
 const BAD_CONFIG: &str = "90-bad";
 
 /// What became of a bad change.
-struct Recovery {
+pub struct Recovery {
     /// The failed revision's message.
-    reason: String,
-    has_rebooted: bool,
+    pub reason: String,
+    pub has_rebooted: bool,
 }
 
 pub fn bad_kubelet_setting(scene: &Scene) -> Result<()> {
@@ -76,15 +76,25 @@ fn count_kernel_panics(scene: &Scene) -> Result<usize> {
     Ok(console.matches("Kernel panic - not syncing").count())
 }
 
-/// Rolls out one bad file, waits for the pool's return, and withdraws the file.
 fn break_node(scene: &Scene, path: &str, text: &str) -> Result<Recovery> {
+    break_with(scene, &[(path, text)])
+}
+
+/// Rolls out bad files and units, waits for the pool's return, and withdraws them.
+pub fn break_with(scene: &Scene, entries: &[(&str, &str)]) -> Result<Recovery> {
     let Scene { admin, guest, .. } = scene;
-    let describe_file = format!("if [ -e {path} ]; then sha256sum {path}; fi");
-    let file_before = guest.run(&describe_file)?;
+    let paths: Vec<&str> = entries.iter().map(|(path, _)| *path).collect();
+    let paths = paths.join(" ");
+    let describe_files = format!(
+        "cd /etc/systemd/system; for path in {paths}; do \
+         if [ -e $path ]; then sha256sum $path; fi; done"
+    );
+    let files_before = guest.run(&describe_files)?;
     let boot = guest.boot_id()?;
     let bad = admin.newest_revision()? + 1;
 
-    admin.write_files(BAD_CONFIG, &[(path, text)])?;
+    let config = super::rules::config(BAD_CONFIG, entries);
+    admin.api.apply("machineconfigs", &config)?;
     let status = admin.verdict(bad)?;
     ensure!(status["outcome"] == "Failed", "the bad revision passed");
     let reason = status["message"].as_str().unwrap_or_default().to_owned();
@@ -97,8 +107,8 @@ fn break_node(scene: &Scene, path: &str, text: &str) -> Result<Recovery> {
         rollback["message"]
     );
     ensure!(
-        guest.run(&describe_file)? == file_before,
-        "{path} is not as it was"
+        guest.run(&describe_files)? == files_before,
+        "one of {paths} is not as it was"
     );
 
     admin.api.delete("machineconfigs", BAD_CONFIG)?;

@@ -12,6 +12,8 @@ mod live;
 mod new_machine;
 mod original;
 mod own_content;
+mod rule_cases;
+mod rules;
 mod take_over;
 
 use std::path::{Path, PathBuf};
@@ -41,7 +43,7 @@ const fn step(name: &'static str, run: fn(&Scene) -> Result<()>) -> Step {
     Step { name, run }
 }
 
-const STORY: [Step; 21] = [
+const STORY: [Step; 22] = [
     step("install", install::install),
     step("layered-package", layering::refuse_until_the_image_has_it),
     step("doctor", take_over::doctor),
@@ -51,6 +53,7 @@ const STORY: [Step; 21] = [
     step("kubelet-setting", live::set_kubelet),
     step("bad-kubelet-setting", failures::bad_kubelet_setting),
     step("unit-deleted", live::delete_unit),
+    step("rules", rules::prove),
     step("build", build::build),
     step("pod-deleted", interruptions::delete_pod),
     step("power-cut", interruptions::cut_power),
