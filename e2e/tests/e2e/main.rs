@@ -12,6 +12,7 @@ mod configs;
 mod corpus;
 mod crashes;
 mod differential;
+mod disruption;
 mod everyday;
 mod fast_path;
 mod files;
