@@ -1,5 +1,6 @@
 //! One Node, its host and its daemon. Every choice is made by `plan::daemon`.
 
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
@@ -36,6 +37,7 @@ pub struct Machine {
     pub health: Health,
     /// How often the controller has written to it.
     pub patches: usize,
+    last_read: RefCell<Reading>,
 
     // The host.
     pub is_off: bool,
@@ -58,6 +60,14 @@ pub struct Machine {
     findings: Findings,
     settings: String,
     is_restaged: bool,
+}
+
+/// A Node's annotations, and the view that they and its labels make. Parsing those anew for each look
+/// would be a third of a simulation's time.
+#[derive(Default)]
+struct Reading {
+    annotations: BTreeMap<String, String>,
+    view: Option<NodeView>,
 }
 
 /// Whether the pass goes on after a step.
@@ -93,8 +103,21 @@ impl Machine {
                 .iter()
                 .any(|taint| taint.key == names::UNCONFIGURED_TAINTS[0]),
             taints: self.taints.clone(),
-            ..NodeView::new(self.labels.clone(), &self.annotations)
+            ..self.read_metadata()
         }
+    }
+
+    fn read_metadata(&self) -> NodeView {
+        let mut last = self.last_read.borrow_mut();
+
+        let has_labels = |view: &NodeView| view.labels == self.labels;
+        if last.annotations != self.annotations || !last.view.as_ref().is_some_and(has_labels) {
+            last.annotations.clone_from(&self.annotations);
+            last.view = None;
+        }
+
+        let read = || NodeView::new(self.labels.clone(), &self.annotations);
+        last.view.get_or_insert_with(read).clone()
     }
 
     pub fn cordon(&self) -> Option<CordonOwner> {
@@ -172,7 +195,7 @@ impl Machine {
     }
 
     fn step(&mut self, has_reported: &mut bool, now: Timestamp) -> Flow {
-        let annotations = NodeAnnotations::read(&self.annotations);
+        let annotations = self.read_metadata().annotations;
         let order = annotations.order.clone().unwrap_or_default();
         let journal = self.journal.clone();
 
