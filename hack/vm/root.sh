@@ -13,7 +13,7 @@ root=$out/root
 
 modules=(virtio_pci virtio_blk virtio_net overlay veth bridge)
 # Nothing loads these but the step `rules`.
-modules+=(dummy nbd)
+modules+=(br_netfilter dummy nbd)
 
 add_tools() {
   cp -a --remove-destination "$tools/usr" "$root"

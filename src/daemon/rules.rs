@@ -40,7 +40,10 @@ pub fn verdict(host: &Host, journal: &Journal, next: &Revision, rules: &Rules) -
     let differing = host.differing(&wanted)?;
     let altered = differing.iter().map(String::as_str).collect();
 
-    if current.is_some_and(|current| current.is_void) {
+    if current
+        .or(journal.joined())
+        .is_some_and(|running| running.is_void)
+    {
         return Ok(Verdict::reboot(
             "only a boot brings the node back to its revision",
         ));
@@ -49,6 +52,8 @@ pub fn verdict(host: &Host, journal: &Journal, next: &Revision, rules: &Rules) -
         Some(joined) => joining::verdict(joined, old, new, rules, &altered),
         None => disruption::decide(old, new, rules, &altered),
     };
+    let verdict = disruption::with_drift(verdict, old, &host.differing(running)?, rules);
+
     Ok(disruption::settle(verdict, host))
 }
 

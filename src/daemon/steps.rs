@@ -29,8 +29,8 @@ impl When {
     }
 }
 
-/// Takes the steps that are due. Returns those
-/// that started or reloaded a unit, or the phase that follows a failure.
+/// Takes the steps that are due. Returns those that started or reloaded a unit, or the phase that
+/// follows a failure.
 pub fn take(
     locked: &mut LockedJournal<'_>,
     attempt: &Attempt,
@@ -93,10 +93,14 @@ pub fn take_back(host: &Host, attempt: &Attempt, when: When) -> bool {
     let mut is_whole = true;
     for step in steps {
         // Early in a boot no service runs yet, and one that is asked for would wait for the guard.
-        if When::of(&step) == when
-            && host.is_up()
-            && let Err(error) = host.take_step(&step)
-        {
+        if When::of(&step) != when || !host.is_up() {
+            continue;
+        }
+
+        if let Some(unit) = step.unit() {
+            host.forget_starts(unit);
+        }
+        if let Err(error) = host.take_step(&step) {
             tracing::warn!("undoing: {}", describe(&error));
             is_whole = false;
         }

@@ -10,6 +10,7 @@ pub mod command;
 pub mod config_layers;
 mod facts;
 pub mod files;
+mod kernel;
 mod pull_auth;
 mod pull_policy;
 mod pull_settings;

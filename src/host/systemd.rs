@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 use super::Host;
 use crate::config::paths::MASK_TARGET;
 use crate::image::units;
-use crate::plan::disruption::{Facts, SYSTEMD_SYSCTL, Step, is_running};
+use crate::plan::disruption::{Facts, Step, is_running};
 use crate::plan::health::{UnitState, Units};
 
 /// Enough to reach past a Go program's stack trace or usage text.
@@ -70,17 +70,17 @@ impl Host {
             Step::Validate(argv) | Step::Run(argv) | Step::RunForGood(argv) => {
                 self.run_as_host(argv)?;
             }
-            Step::SetSysctls(keys) => {
-                let mut argv = vec![SYSTEMD_SYSCTL.to_owned()];
-                argv.extend(keys.iter().map(|key| format!("--prefix=/{key}")));
-                self.run_as_host(&argv)?;
-            }
-            Step::LoadModule(module) => {
-                self.run_as_host(&["modprobe", "--use-blacklist", "--", module])?;
-            }
+            Step::SetSysctls(keys) => self.set_sysctls(keys)?,
+            Step::LoadModule(module) => self.load_module(module)?,
         }
 
         Ok(step.unit().is_some())
+    }
+
+    /// systemd refuses to start a unit that has just been started too often.
+    pub fn forget_starts(&self, unit: &str) {
+        // It fails for a unit that is not loaded, which has no starts to forget.
+        let _ = self.systemctl(&["reset-failed", "--", unit]);
     }
 
     /// A unit that has failed would be listed as such until the next boot.

@@ -11,8 +11,10 @@ pub fn page() -> Vec<String> {
 
     vec![
         "# Extended disruption rules".to_owned(),
-        "These apply under `spec.disruption.builtIn: Extended`, to what neither the pool's rules nor \
-         the MCO's cover.\n[Disruption](../disruption.md) explains them, and has the rules for units."
+        "To see whether an edit will reboot, find its path below, or ask:".to_owned(),
+        "```sh\nlaminate plan worker -f 50-sysctl.yaml\n```".to_owned(),
+        "These rules apply under `spec.disruption.builtIn: Extended`, to what neither the pool's rules \
+         nor the MCO's cover.\n[Disruption](../disruption.md) explains them, and has the rules for units."
             .to_owned(),
         "## Files".to_owned(),
         table(

@@ -80,7 +80,7 @@ pub fn verdict(
     let entries = new.record.iter().flat_map(|record| &record.entries);
     for (path, entry) in entries.filter(|(_, entry)| matches!(entry.kind, Kind::Secret { .. })) {
         let arrives = differing.contains(path.as_str());
-        if arrives && !needs_no_action(path, entry, rules) {
+        if arrives && !needs_no_action(path, entry, new, rules) {
             continue;
         }
 
@@ -107,8 +107,8 @@ pub fn verdict(
 }
 
 /// A unit has started without its secret, and so goes by the rules.
-fn needs_no_action(path: &str, entry: &Entry, rules: &Rules) -> bool {
-    entry.unit.is_none() && !disruption::has_rule(path, entry, rules)
+fn needs_no_action(path: &str, entry: &Entry, new: Side<'_>, rules: &Rules) -> bool {
+    entry.unit.is_none() && !disruption::has_rule(path, entry, new, rules)
 }
 
 fn state_of(entry: &Entry) -> Option<FileState> {

@@ -359,9 +359,13 @@ impl Journal {
             return;
         };
 
+        let original = self.original.as_mut();
+        let joined = original.and_then(|original| original.joined.as_mut());
+        let running = self.current.as_mut().or(joined);
+
         // A boot in between has read the new files.
-        if let (Some(procedure), Some(current)) = (&attempt.procedure, &mut self.current) {
-            current.is_void |= !is_whole || attempt.boots > 0 || procedure.needs_reboot_to_undo();
+        if let (Some(procedure), Some(running)) = (&attempt.procedure, running) {
+            running.is_void |= !is_whole || attempt.boots > 0 || procedure.needs_reboot_to_undo();
         }
     }
 

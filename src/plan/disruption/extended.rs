@@ -7,10 +7,8 @@ use std::sync::LazyLock;
 use super::conditions::Condition;
 use super::formats::{self, Edit};
 use super::rules::Rule;
-use super::step::Step;
 use super::table::{ChangeKind, Row, TABLE};
 use super::{Contents, Side, services};
-use crate::config::paths;
 use crate::config::secrets::Patterns;
 use crate::image::record::Kind;
 use crate::plan::changes::Change;
@@ -43,6 +41,11 @@ pub fn row_for(path: &str) -> Option<&'static Row> {
     Some(*row)
 }
 
+/// Whether nothing that has read this file goes on with what it read.
+pub fn is_read_at_each_use(path: &str) -> bool {
+    row_for(path).is_some_and(|row| row.format.is_none() && row.unless.is_empty())
+}
+
 fn by_row(row: &Row, path: &str, old: Side<'_>, new: Side<'_>) -> Result<Rule, String> {
     let kind = match ((old.contents)(path), (new.contents)(path)) {
         (Contents::Absent, _) => ChangeKind::Added,
@@ -71,12 +74,7 @@ fn by_row(row: &Row, path: &str, old: Side<'_>, new: Side<'_>) -> Result<Rule, S
     let (before, after) = (old.text(path)?, new.text(path)?);
     check_words(row.boot_words, &[&before, &after])?;
     if let Some(format) = row.format {
-        format.read(&Edit::new(path, &before, &after), &mut rule)?;
-    }
-
-    let is_load = |step: &Step| matches!(step, Step::LoadModule(_));
-    if rule.steps.iter().any(is_load) {
-        rule.steps.extend(setting_sysctls(new)?);
+        format.read(&Edit::new(&before, &after), &mut rule)?;
     }
     Ok(rule)
 }
@@ -93,16 +91,4 @@ fn check_words(words: &[&str], texts: &[&str]) -> Result<(), String> {
         )),
         None => Ok(()),
     }
-}
-
-/// A boot sets sysctls after it loads modules, which bring keys of their own.
-fn setting_sysctls(new: Side<'_>) -> Result<Option<Step>, String> {
-    let mut keys = Vec::new();
-    for (path, _) in new.entries() {
-        if paths::parent(path) == "/etc/sysctl.d" && path.ends_with(".conf") {
-            keys.extend(formats::live_sysctls(&new.text(path)?));
-        }
-    }
-
-    Ok((!keys.is_empty()).then_some(Step::SetSysctls(keys)))
 }

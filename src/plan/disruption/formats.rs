@@ -7,6 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::conditions::Condition;
 use super::rules::Rule;
 use super::step::{Step, argv};
+use crate::config::paths;
 use crate::image::units::logical_lines;
 
 /// Keys that a running node takes otherwise than a booting one, or cannot take back.
@@ -56,16 +57,14 @@ pub enum Format {
 }
 
 /// A file before and after, without its comments and empty lines.
-pub struct Edit<'a> {
-    path: &'a str,
+pub struct Edit {
     old: Vec<String>,
     new: Vec<String>,
 }
 
-impl<'a> Edit<'a> {
-    pub fn new(path: &'a str, old: &str, new: &str) -> Self {
+impl Edit {
+    pub fn new(old: &str, new: &str) -> Self {
         Self {
-            path,
             old: lines(old),
             new: lines(new),
         }
@@ -94,7 +93,7 @@ pub fn lines(text: &str) -> Vec<String> {
 
 impl Format {
     /// Adds to `rule` what these lines take.
-    pub fn read(self, edit: &Edit<'_>, rule: &mut Rule) -> Result<(), String> {
+    pub fn read(self, edit: &Edit, rule: &mut Rule) -> Result<(), String> {
         match self {
             Self::Sysctl => sysctl(edit, rule),
             Self::ModulesLoad => modules_load(edit, rule),
@@ -115,7 +114,7 @@ impl Format {
                 "a key is removed, is a glob, is one of those below, or is not in the running kernel",
             ),
             Self::ModulesLoad => (
-                Some("load the new modules, and then set the configs' sysctls"),
+                Some("load the new modules, and set the sysctls that they bring"),
                 "a removed module is loaded, or the kernel lacks a new one",
             ),
             Self::Modprobe => (
@@ -128,8 +127,9 @@ impl Format {
                  `change` events, or renames, imports or starts something",
             ),
             Self::Tmpfiles => (
-                Some("run `systemd-tmpfiles --create` on the file"),
-                "a line is changed or removed, or has a type other than `d`, `f`, `L`, `w` and `z`",
+                Some("run `systemd-tmpfiles --create` for the new paths"),
+                "a line is changed or removed, has a type other than `d`, `f`, `L`, `w` and `z`, \
+                 or its path is a sysctl, is in `/var/run` or has a specifier",
             ),
             Self::Audit => (None, "a setting such as `-e` or `-b` changes"),
             Self::Environment => (None, "the drop-in sets anything but `Environment`"),
@@ -137,7 +137,7 @@ impl Format {
     }
 }
 
-fn sysctl(edit: &Edit<'_>, rule: &mut Rule) -> Result<(), String> {
+fn sysctl(edit: &Edit, rule: &mut Rule) -> Result<(), String> {
     let (old, new) = (sysctls(&edit.old), sysctls(&edit.new));
     if let Some(key) = old.keys().find(|key| !new.contains_key(*key)) {
         return Err(format!("{key} would keep its value"));
@@ -160,15 +160,6 @@ fn sysctl(edit: &Edit<'_>, rule: &mut Rule) -> Result<(), String> {
     Ok(())
 }
 
-/// The keys in this text that can be set on a running node.
-pub fn live_sysctls(text: &str) -> Vec<String> {
-    let lines = lines(text);
-    let mut all = sysctls(&lines);
-
-    all.retain(|key, value| check_live_sysctl(key, *value).is_ok());
-    all.into_keys().collect()
-}
-
 /// Each key, spelt with slashes, and its last value. A line without one excepts its key from globs.
 fn sysctls(lines: &[String]) -> BTreeMap<String, Option<&str>> {
     let mut values = BTreeMap::new();
@@ -184,7 +175,7 @@ fn sysctls(lines: &[String]) -> BTreeMap<String, Option<&str>> {
 }
 
 /// Where dots part a key, a slash stands for a dot in a name, as in `net.ipv4.conf.eth0/1.proxy_arp`.
-fn with_slashes(key: &str) -> String {
+pub fn with_slashes(key: &str) -> String {
     let first_separator = key.chars().find(|c| matches!(c, '.' | '/'));
     if first_separator == Some('/') {
         return key.trim_start_matches('/').to_owned();
@@ -232,7 +223,7 @@ fn module_name(word: &str) -> Result<String, String> {
     Ok(word.to_owned())
 }
 
-fn modules_load(edit: &Edit<'_>, rule: &mut Rule) -> Result<(), String> {
+fn modules_load(edit: &Edit, rule: &mut Rule) -> Result<(), String> {
     for line in edit.removed() {
         rule.unless
             .push(Condition::ModuleLoaded(module_name(line)?));
@@ -247,7 +238,7 @@ fn modules_load(edit: &Edit<'_>, rule: &mut Rule) -> Result<(), String> {
 }
 
 /// modprobe reads its files each time, so they are in effect for any module that is yet to load.
-fn modprobe(edit: &Edit<'_>, rule: &mut Rule) -> Result<(), String> {
+fn modprobe(edit: &Edit, rule: &mut Rule) -> Result<(), String> {
     let added = edit.added().map(|line| (line, true));
     let removed = edit.removed().map(|line| (line, false));
 
@@ -270,7 +261,7 @@ fn modprobe(edit: &Edit<'_>, rule: &mut Rule) -> Result<(), String> {
     Ok(())
 }
 
-fn udev(edit: &Edit<'_>, rule: &mut Rule) -> Result<(), String> {
+fn udev(edit: &Edit, rule: &mut Rule) -> Result<(), String> {
     if edit.removed().next().is_some() {
         return Err("devices would keep what the old rule gave them".to_owned());
     }
@@ -287,9 +278,8 @@ fn udev(edit: &Edit<'_>, rule: &mut Rule) -> Result<(), String> {
         let mut trigger = argv(&["udevadm", "trigger", "--action=change", "--settle"]);
         trigger.extend(subsystems);
 
-        rule.steps
-            .push(Step::Run(argv(&["udevadm", "control", "--reload"])));
-        rule.steps.push(Step::RunForGood(trigger));
+        let reload = argv(&["udevadm", "control", "--reload"]);
+        rule.steps.extend([reload, trigger].map(Step::RunForGood));
     }
     Ok(())
 }
@@ -315,27 +305,40 @@ fn udev_subsystem(line: &str) -> Option<&str> {
     subsystem.filter(|name| is_name(name) && *name != "net")
 }
 
-fn tmpfiles(edit: &Edit<'_>, rule: &mut Rule) -> Result<(), String> {
+fn tmpfiles(edit: &Edit, rule: &mut Rule) -> Result<(), String> {
     if let Some(line) = edit.removed().next() {
         return Err(format!("what {line:?} did would stay"));
     }
 
-    for line in &edit.new {
-        let kind = line.split_whitespace().next().unwrap_or_default();
-        if !["d", "f", "L", "L+", "w", "z"].contains(&kind.trim_end_matches('-')) {
-            return Err(format!("{line:?} is safely run only at boot"));
-        }
+    // With no file named, a line that an earlier file overrides is passed over, as at boot.
+    let mut create = argv(&["systemd-tmpfiles", "--create"]);
+    for line in edit.added() {
+        let path =
+            tmpfiles_path(line).ok_or_else(|| format!("{line:?} is safely run only at boot"))?;
+        create.push(format!("--prefix={path}"));
     }
 
     if edit.added().next().is_some() {
-        let create = argv(&["systemd-tmpfiles", "--create", edit.path]);
         rule.steps.push(Step::RunForGood(create));
     }
     Ok(())
 }
 
+/// `None` unless the line can be run at any time, and systemd takes its path as it is spelt.
+fn tmpfiles_path(line: &str) -> Option<&str> {
+    let mut words = line.split_whitespace();
+    let kind = words.next()?.trim_end_matches('-');
+    let path = words.next()?;
+
+    let is_repeatable = ["d", "f", "L", "L+", "w", "z"].contains(&kind);
+    let is_sysctl = paths::within(path, "/proc/sys");
+    let is_rewritten = path.contains(['%', '\\', '"', '\'']) || paths::within(path, "/var/run");
+
+    (is_repeatable && path.starts_with('/') && !is_sysctl && !is_rewritten).then_some(path)
+}
+
 /// Loading the rules anew replaces them all, and leaves the kernel's settings as they were.
-fn audit(edit: &Edit<'_>) -> Result<(), String> {
+fn audit(edit: &Edit) -> Result<(), String> {
     let is_rule = |line: &&String| {
         ["-a", "-A", "-w", "-D"]
             .iter()
@@ -349,7 +352,7 @@ fn audit(edit: &Edit<'_>) -> Result<(), String> {
     }
 }
 
-fn environment(edit: &Edit<'_>) -> Result<(), String> {
+fn environment(edit: &Edit) -> Result<(), String> {
     let is_plain = |line: &&String| *line == "[Service]" || line.starts_with("Environment=");
 
     match edit

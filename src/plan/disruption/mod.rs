@@ -77,6 +77,15 @@ impl<'a> Side<'a> {
         self.record.into_iter().flat_map(|record| &record.entries)
     }
 
+    /// Putting this path back as this side has it.
+    fn repair(self, path: &'a str) -> Change<'a> {
+        Change {
+            path,
+            old: None,
+            new: self.record.and_then(|record| record.entries.get(path)),
+        }
+    }
+
     /// Empty where there is no file. A secret is not read, since a reason may quote a line.
     fn text(self, path: &str) -> Result<String, String> {
         let entry = self.record.and_then(|record| record.entries.get(path));
@@ -206,6 +215,30 @@ fn decide_with(
     verdict
 }
 
+/// Any change also puts back the `drifted` files, and takes no step for those. What was set by hand
+/// may be in effect, so the extended rules leave that to a boot.
+pub fn with_drift(verdict: Verdict, old: Side<'_>, drifted: &[String], rules: &Rules) -> Verdict {
+    let is_live = matches!(verdict.disruption, Disruption::Live | Disruption::Drain);
+    if !is_live || rules.built_in == BuiltIn::Mco {
+        return verdict;
+    }
+
+    let is_file = |key: &&String| key.starts_with('/');
+    let may_be_in_effect = |path: &&String| {
+        let has_other_rule = rules
+            .for_change(&old.repair(path), rules.built_in)
+            .is_some();
+        !has_other_rule && !extended::is_read_at_each_use(path)
+    };
+    match drifted.iter().filter(is_file).find(may_be_in_effect) {
+        Some(path) => Verdict::reboot(format!(
+            "{path} was changed on the node, and that may be in effect; `laminate repair` spares \
+             this reboot"
+        )),
+        None => verdict,
+    }
+}
+
 /// A change that needs a reboot whatever the rules say.
 fn system_change(from: &Record, to: &Record) -> Option<&'static str> {
     if from.lower != to.lower {
@@ -271,14 +304,7 @@ pub fn repair_steps(
     rules: &Rules,
     facts: &dyn Facts,
 ) -> Vec<Step> {
-    let changed: Vec<Change<'_>> = paths
-        .iter()
-        .map(|path| Change {
-            path,
-            old: None,
-            new: current.record.and_then(|record| record.entries.get(path)),
-        })
-        .collect();
+    let changed: Vec<Change<'_>> = paths.iter().map(|path| current.repair(path)).collect();
 
     // What the drifted files held is not known, so each of their lines counts as new.
     let drifted = Side {
@@ -320,15 +346,16 @@ fn with_reload(mut steps: Vec<Step>, changed: &[Change<'_>]) -> Vec<Step> {
 }
 
 /// Whether any rule is for this file, whatever it then says.
-pub fn has_rule(path: &str, entry: &Entry, rules: &Rules) -> bool {
+pub fn has_rule(path: &str, entry: &Entry, side: Side<'_>, rules: &Rules) -> bool {
     let change = Change {
         path,
         old: None,
         new: Some(entry),
     };
-    let is_in_table = rules.built_in == BuiltIn::Extended && extended::row_for(path).is_some();
+    let is_extended = rules.built_in == BuiltIn::Extended
+        && (extended::row_for(path).is_some() || !services::running(&change, [side; 2]).is_empty());
 
-    is_in_table || rules.for_change(&change, rules.built_in).is_some()
+    is_extended || rules.for_change(&change, rules.built_in).is_some()
 }
 
 /// One rule, or for a script one for each unit that runs it. An error is the reason for a reboot.

@@ -71,17 +71,27 @@ impl Procedure {
         }
 
         // A key that two steps set must end with the value from before the first.
-        let is_sysctl = |step: &Step| matches!(step, Step::Run(argv) if argv[0] == "sysctl");
-        let (mut sysctls, others): (Vec<_>, Vec<_>) = steps.into_iter().partition(is_sysctl);
+        let (mut sysctls, others) = split_off_runs_of("sysctl", steps);
         sysctls.reverse();
 
-        step::in_order([sysctls, others].concat())
+        // A module is in use until the services, and the modules after it, have let go.
+        let (mut modules, others) = split_off_runs_of("rmmod", others);
+        modules.reverse();
+
+        step::in_order([sysctls, others, modules].concat())
     }
 
     /// Whether a step has been begun that no other takes back.
     pub fn needs_reboot_to_undo(&self) -> bool {
         self.undo.contains(&Undo::Reboot)
     }
+}
+
+fn split_off_runs_of(program: &str, steps: Vec<Step>) -> (Vec<Step>, Vec<Step>) {
+    let is_run =
+        |step: &Step| matches!(step, Step::Run(argv) if argv.starts_with(&step::argv(&[program])));
+
+    steps.into_iter().partition(is_run)
 }
 
 fn undo_of(step: &Step, facts: &dyn Facts) -> Result<Undo> {

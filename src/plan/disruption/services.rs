@@ -18,7 +18,7 @@ use crate::plan::changes::Change;
 use crate::plan::kubelet;
 
 /// A unit with one of these has a place of its own in the boot, or a hold on other units.
-pub const BOOT_KEYS: [&str; 14] = [
+pub const BOOT_KEYS: [&str; 17] = [
     "Alias",
     "Also",
     "Before",
@@ -27,6 +27,9 @@ pub const BOOT_KEYS: [&str; 14] = [
     "Conflicts",
     "DefaultDependencies",
     "FailureAction",
+    "JobTimeoutAction",
+    "OnFailure",
+    "OnSuccess",
     "RefuseManualStart",
     "RefuseManualStop",
     "RequiredBy",
@@ -38,11 +41,24 @@ pub const BOOT_KEYS: [&str; 14] = [
 pub const REBOOT_WORDS: [&str; 4] = ["kexec", "poweroff", "reboot", "shutdown -"];
 /// Starting a unit starts those under these keys too.
 const PULLING_KEYS: [&str; 4] = ["BindsTo", "Requires", "Upholds", "Wants"];
+/// Pulling in any other target might do anything, a reboot included.
+const PASSIVE_TARGETS: [&str; 8] = [
+    "basic.target",
+    "local-fs.target",
+    "network-online.target",
+    "network.target",
+    "nss-lookup.target",
+    "remote-fs.target",
+    "sysinit.target",
+    "time-sync.target",
+];
+/// A timer with none of these fires once in each boot.
+const REPEATING_KEYS: [&str; 3] = ["OnCalendar", "OnUnitActiveSec", "OnUnitInactiveSec"];
 /// They run wherever there is a node, so pulling them in starts nothing.
 const RUNTIMES: [&str; 2] = ["containerd.service", "crio.service"];
 
 /// What the configs of one side say of a unit.
-#[derive(Default)]
+#[derive(Default, PartialEq)]
 struct Declared {
     has_file: bool,
     has_drop_ins: bool,
@@ -64,6 +80,7 @@ pub fn rule(unit: &str, old: Side<'_>, new: Side<'_>) -> Result<Rule, String> {
     if before.has_file || after.has_file {
         check_own(unit, &before, old)?;
         check_own(unit, &after, new)?;
+        check_needs_no_order(unit, &after, old, new)?;
         return Ok(of_own_unit(unit, &before, &after));
     }
 
@@ -163,7 +180,8 @@ fn check_own(unit: &str, declared: &Declared, side: Side<'_>) -> Result<(), Stri
     check_never_reboots(unit, declared, side)?;
 
     let is_one_shot = declared.values("Type").last() == Some("oneshot");
-    if declared.is_enabled() && (is_one_shot || declared.values("RemainAfterExit").count() > 0) {
+    let ends = is_one_shot || declared.values("RemainAfterExit").count() > 0;
+    if (declared.is_enabled() && ends) || is_fired_once(unit, side)? {
         return Err(format!(
             "{unit} runs once at boot, and nothing else takes back what it does"
         ));
@@ -175,9 +193,47 @@ fn check_own(unit: &str, declared: &Declared, side: Side<'_>) -> Result<(), Stri
     }
 }
 
+/// Whether a timer of the configs' starts this unit once in each boot.
+fn is_fired_once(unit: &str, side: Side<'_>) -> Result<bool, String> {
+    let units = side
+        .entries()
+        .filter_map(|(_, entry)| entry.unit.as_deref());
+
+    for name in units.filter(|name| name::unit_type(name) == "timer") {
+        let timer = Declared::of(name, side)?;
+        let repeats = REPEATING_KEYS
+            .iter()
+            .any(|key| timer.values(key).count() > 0);
+
+        if timer.is_enabled() && !repeats && timer.triggers(name).as_deref() == Some(unit) {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}
+
+/// Units are started one by one, so only a boot honours an order between two that change.
+fn check_needs_no_order(
+    unit: &str,
+    declared: &Declared,
+    old: Side<'_>,
+    new: Side<'_>,
+) -> Result<(), String> {
+    for other in declared.values("After").flat_map(str::split_whitespace) {
+        if Declared::of(other, old)? != Declared::of(other, new)? {
+            return Err(format!("{unit} starts after {other}, which changes too"));
+        }
+    }
+
+    Ok(())
+}
+
 fn check_place_in_boot(unit: &str, declared: &Declared) -> Result<(), String> {
+    let is_harmless = |other: &str| {
+        PASSIVE_TARGETS.contains(&other) || BOOT_TARGETS.contains(&other) || is_vital(other)
+    };
+
     for (key, value) in &declared.settings {
-        let is_harmless = |other: &str| other.ends_with(".target") || is_vital(other);
         let pulls_in_others =
             PULLING_KEYS.contains(&key.as_str()) && !value.split_whitespace().all(is_harmless);
 

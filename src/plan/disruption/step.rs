@@ -42,6 +42,7 @@ pub enum Step {
     RunForGood(Argv),
     /// The keys are spelt with slashes.
     SetSysctls(Vec<String>),
+    /// Also sets the sysctls that the module brings, as a boot does.
     LoadModule(String),
 }
 
@@ -49,8 +50,8 @@ pub fn argv(words: &[&str]) -> Argv {
     words.iter().map(|word| (*word).to_owned()).collect()
 }
 
-/// Stops go first, and then systemd learns of the units. Nothing is reloaded before all is
-/// validated.
+/// Stops go first, and nothing is reloaded before all is validated. The rest follows a boot:
+/// modules, sysctls, devices and files, and then the services that rely on them.
 pub fn in_order(mut steps: Vec<Step>) -> Vec<Step> {
     if steps.iter().all(Step::is_in_every_release) {
         return steps;
@@ -61,7 +62,10 @@ pub fn in_order(mut steps: Vec<Step>) -> Vec<Step> {
         Step::Validate(_) => 1,
         Step::StopIfGone(_) => 2,
         Step::DaemonReload => 3,
-        _ => 4,
+        Step::LoadModule(_) => 4,
+        Step::SetSysctls(_) => 5,
+        Step::RunForGood(_) => 6,
+        _ => 7,
     });
     steps
 }

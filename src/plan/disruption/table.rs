@@ -81,7 +81,7 @@ fn kernel() -> Vec<Row> {
         ),
         reading(
             Format::ModulesLoad,
-            &["modprobe"],
+            &["modprobe", "sysctl", SYSTEMD_SYSCTL],
             live("Modules to load", &["/etc/modules-load.d/*.conf"]),
         ),
         reading(

@@ -3,6 +3,8 @@
 use super::live::kubelet_config;
 
 pub const SYSCTL_FILE: &str = "/etc/sysctl.d/60-rules.conf";
+/// A file that no config has sets this to 0. It comes with a module.
+pub const NODES_OWN_SYSCTL: &str = "net.bridge.bridge-nf-call-arptables";
 
 const SCRIPT: &str = "/usr/local/bin/rules.sh";
 const SWITCHED: &str = "[Service]\nExecStart=/usr/bin/sleep infinity\n";
@@ -101,7 +103,8 @@ pub fn second(anchor: &str) -> Vec<Case> {
 }
 
 fn in_both(anchor: &str) -> Vec<Case> {
-    let timer = "[Timer]\nOnActiveSec=1\nAccuracySec=1\n[Install]\nWantedBy=timers.target";
+    let timer = "[Timer]\nOnActiveSec=1\nOnUnitActiveSec=1h\nAccuracySec=1\n\
+                 [Install]\nWantedBy=timers.target";
     let timed = "[Service]\nType=oneshot\nExecStart=/usr/bin/touch /run/rules-timed";
     let anchor_line = anchor.lines().nth(1).unwrap_or_default();
 
@@ -112,6 +115,10 @@ fn in_both(anchor: &str) -> Vec<Case> {
                 ("/etc/modprobe.d/rules.conf", "options nbd nbds_max=3"),
             ],
             "grep -x 3 /sys/module/nbd/parameters/nbds_max",
+        ),
+        case(
+            &[("/etc/modules-load.d/bridge.conf", "br_netfilter")],
+            &format!("sysctl --values {NODES_OWN_SYSCTL} | grep -x 0"),
         ),
         case(
             &[("/etc/modprobe.d/ban.conf", "install dummy /bin/false")],

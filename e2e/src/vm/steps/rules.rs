@@ -5,7 +5,7 @@
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
-use super::rule_cases::{self, Case, SYSCTL_FILE};
+use super::rule_cases::{self, Case, NODES_OWN_SYSCTL, SYSCTL_FILE};
 use super::{Scene, failures, timed};
 use crate::pki::Authority;
 use crate::vm::admin::POOL;
@@ -20,6 +20,9 @@ pub fn prove(scene: &Scene) -> Result<()> {
     let earlier = admin.api.get("layeredpools", POOL)?["spec"]["disruption"].take();
     admin.configure(json!({"disruption": policy()}))?;
     guest.run(&format!("systemctl enable --now {SERVICES}"))?;
+    guest.run(&format!(
+        "echo -{NODES_OWN_SYSCTL}=0 >/etc/sysctl.d/50-own.conf"
+    ))?;
 
     let authority = Authority::new(&admin.sandbox, "rules")?;
     let anchor = std::fs::read_to_string(authority.0.certificate)?;

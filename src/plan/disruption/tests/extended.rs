@@ -157,6 +157,8 @@ fn what_a_running_node_would_not_take_as_a_booting_one_reboots() {
         (udev, r#"KERNEL=="a", MODE="0600""#, "only a boot"),
         (tmpfiles, "R /var/a", "only at boot"),
         (tmpfiles, "d! /var/a", "only at boot"),
+        (tmpfiles, "w /proc/sys/vm/a - - - - 1", "only at boot"),
+        (tmpfiles, "d %t/a", "only at boot"),
         ("/etc/crio/crio.conf.d/a", "cgroup_manager=''", "cgroup"),
         (
             "/etc/systemd/system/crio.service.d/a.conf",
@@ -230,10 +232,31 @@ fn a_plain_service_follows_its_file_and_its_script() {
 }
 
 #[test]
+fn a_script_has_a_rule_only_where_a_unit_runs_it() {
+    let is_covered = |entries: &[(&str, &str)]| {
+        let image = image(entries);
+        let side = Side {
+            record: image.record(),
+            registries: &[],
+            contents: &|path| contents_in(&image, path),
+        };
+        let is_script = |(path, _): &(&String, &Entry)| path.ends_with("a.sh");
+        let (path, entry) = side.entries().find(is_script).unwrap();
+
+        has_rule(path, entry, side, &rules(json!({"builtIn": "Extended"})))
+    };
+
+    assert!(is_covered(&[("a.service", SERVICE), (SCRIPT, "a")]));
+    assert!(!is_covered(&[(SCRIPT, "a")]));
+}
+
+#[test]
 fn a_unit_with_a_place_in_the_boot_is_not_simply_started() {
     for (more, why) in [
         ("[Unit]\nBefore=kubelet.service", "Before=kubelet.service"),
         ("[Unit]\nWants=other.service", "Wants=other.service"),
+        ("[Unit]\nWants=reboot.target", "Wants=reboot.target"),
+        ("[Unit]\nOnFailure=reboot.target", "OnFailure=reboot.target"),
         ("[Service]\nType=oneshot", "runs once at boot"),
         ("[Service]\nExecStopPost=reboot", "might run \"reboot\""),
         ("WantedBy=kubelet.service", "kubelet.service.wants"),
@@ -255,7 +278,10 @@ fn a_unit_with_a_place_in_the_boot_is_not_simply_started() {
 
 #[test]
 fn a_timer_is_started_and_its_service_is_not() {
-    let timer = ("a.timer", "[Install]\nWantedBy=timers.target");
+    let timer = (
+        "a.timer",
+        "[Timer]\nOnCalendar=daily\n[Install]\nWantedBy=timers.target",
+    );
     let service = ("a.service", "[Service]\nType=oneshot\nExecStart=/bin/a");
 
     assert_live(
@@ -263,6 +289,73 @@ fn a_timer_is_started_and_its_service_is_not() {
         "daemon-reload, start a.timer",
     );
     assert_reboots(&extended(&[], &[timer]), "no service of the configs'");
+}
+
+#[test]
+fn a_timer_that_fires_once_in_a_boot_is_a_one_shot() {
+    let timer = (
+        "a.timer",
+        "[Timer]\nOnBootSec=1\n[Install]\nWantedBy=timers.target",
+    );
+    let service = ("a.service", "[Service]\nExecStart=/usr/local/bin/a.sh");
+    let with_script = |text| [timer, service, (SCRIPT, text)];
+
+    assert_reboots(&extended(&[], &with_script("a")), "runs once at boot");
+    assert_reboots(
+        &extended(&with_script("a"), &with_script("b")),
+        "runs once at boot",
+    );
+}
+
+#[test]
+fn two_units_with_an_order_between_them_are_not_started_together() {
+    let text = format!("[Unit]\nAfter=b.service\n{SERVICE}");
+    let both = [("b.service", SERVICE), ("a.service", &text)];
+
+    assert_reboots(&extended(&[], &both), "after b.service, which changes too");
+    assert_live(
+        &extended(&both[..1], &both),
+        "daemon-reload, start a.service",
+    );
+}
+
+#[test]
+fn the_kernel_is_set_up_before_the_services_that_rely_on_it() {
+    let new = [
+        ("/etc/chrony.conf", "b"),
+        ("/etc/modules-load.d/a.conf", "ptp_kvm"),
+        (SYSCTL, "vm.swappiness=1"),
+        ("/etc/tmpfiles.d/a.conf", "d /run/a"),
+    ];
+
+    assert_live(
+        &extended(&[], &new),
+        "validate with chronyd -p, load the module ptp_kvm, set vm/swappiness, \
+         run systemd-tmpfiles --create --prefix=/run/a, restart chronyd.service",
+    );
+}
+
+#[test]
+fn a_file_that_was_changed_by_hand_reboots_unless_nothing_keeps_what_it_said() {
+    let image = image(&[(SYSCTL, "vm.swappiness=1"), ("/etc/motd", "a")]);
+    let old = Side {
+        record: image.record(),
+        registries: &[],
+        contents: &|path| contents_in(&image, path),
+    };
+    let drifting = |path: &str, policy| {
+        let live = extended(&[], &[("/etc/issue", "a")]);
+        with_drift(live, old, &[path.to_owned()], &rules(policy))
+    };
+    let with_own_rule = json!({"builtIn": "Extended", "files": [rule(SYSCTL, "None")]});
+
+    assert_reboots(
+        &drifting(SYSCTL, json!({"builtIn": "Extended"})),
+        "was changed on the node",
+    );
+    assert_live(&drifting("/etc/motd", json!({"builtIn": "Extended"})), "");
+    assert_live(&drifting(SYSCTL, with_own_rule), "");
+    assert_live(&drifting(SYSCTL, json!({})), "");
 }
 
 #[test]
