@@ -216,7 +216,7 @@ impl Daemon {
 
     async fn release(&mut self, observed: &Observed<'_>) -> Result<Pause> {
         if observed.journal.managed().is_some() && !observed.journal.is_released {
-            self.restage_to_the_end(observed).await;
+            self.restage_to_the_end(observed).await?;
         }
 
         block_in_place(|| adoption::release(LockedJournal::new(&self.host)?, observed.backend))?;

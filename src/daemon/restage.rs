@@ -7,7 +7,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use tokio::sync::{Notify, oneshot};
 use tokio::task::block_in_place;
 
@@ -60,6 +60,10 @@ impl Restager {
             Some(work) => !work.outcome.is_empty(),
             None => self.due.is_some_and(|due| due <= Instant::now()),
         }
+    }
+
+    pub fn is_at_work(&self) -> bool {
+        self.work.is_some()
     }
 
     pub fn status_before_work(&self) -> Option<&Status> {
@@ -135,13 +139,22 @@ impl Daemon {
         Pause::None
     }
 
-    /// For a node that is let go: nothing would bring its deployment up to date afterwards.
-    pub(super) async fn restage_to_the_end(&mut self, observed: &Observed<'_>) {
+    /// For a node that is let go: nothing would bring its deployment up to date afterwards. So it
+    /// stays while its host has never had the image that it runs.
+    pub(super) async fn restage_to_the_end(&mut self, observed: &Observed<'_>) -> Result<()> {
         self.restager.look_now();
         self.restage(observed).await;
 
         if self.restager.work.is_some() {
             self.restage(observed).await;
+        }
+
+        let current = journal::read(&self.host)?.current;
+        match &self.findings.restaging_error {
+            Some(error) if current.is_some_and(|current| current.is_layer_only()) => {
+                bail!("it cannot leave yet: {error}")
+            }
+            _ => Ok(()),
         }
     }
 

@@ -15,7 +15,7 @@ use super::{adoption, health, staging};
 use crate::api::disruption::Disruption;
 use crate::api::layered_pool::answer_to;
 use crate::api::node::{BootFallback, Prepared};
-use crate::api::some_of;
+use crate::api::{describe, some_of};
 use crate::host::boot_fallback::GREENBOOT_UNIT;
 use crate::host::tree;
 use crate::plan::daemon::journal::{Attempt, Staged};
@@ -26,6 +26,8 @@ use crate::plan::host::Deployment;
 
 /// Nothing tells the daemon that room has been made.
 const REFUSAL_POLL: Duration = Duration::from_secs(5);
+/// The pass reports before it pauses.
+const AFTER_ANSWER: Duration = Duration::from_millis(10);
 const HEALTH_POLL: Duration = Duration::from_millis(500);
 
 /// What the daemon makes of a staged goal.
@@ -45,6 +47,18 @@ impl Daemon {
             Offer::Stands(pause) => return Ok(pause),
             Offer::Begins(verdict, units) => (verdict, units),
         };
+
+        if turn::must_answer_first(observed.annotations, &staged.revision.goal, &verdict) {
+            return Ok(Pause::For(AFTER_ANSWER));
+        }
+
+        // CRI-O would keep the registry settings that are lent to the host for a pull.
+        if turn::reloads_crio(&verdict) && self.restager.is_at_work() {
+            if let Err(error) = self.join_restaging().await {
+                tracing::warn!("staging the current revision: {}", describe(&error));
+            }
+            return Ok(Pause::None);
+        }
 
         let changing = block_in_place(|| self.host.differing(&staged.revision.wanted()))?;
         let is_trial = observed

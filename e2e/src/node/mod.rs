@@ -18,7 +18,8 @@ use anyhow::Result;
 use serde_json::Value;
 
 use self::stand_in::{
-    COMMAND_LOG, FAULT, GUARD_REQUEST, IS_UP, POWER_CUT, REBOOT_REQUEST, SLOW_STAGING,
+    COMMAND_LOG, FAILING_STAGING, FAULT, GUARD_REQUEST, IS_UP, POWER_CUT, REBOOT_REQUEST,
+    SLOW_STAGING,
 };
 use self::sysroot::Sysroot;
 use crate::exits::Role;
@@ -139,10 +140,18 @@ impl Machine {
 
     /// Makes each staging last until this is called with `false`.
     pub fn set_slow_staging(&self, is_slow: bool) -> Result<()> {
-        if is_slow {
-            return Ok(fs::write(self.file(SLOW_STAGING), "")?);
+        self.set_marker(SLOW_STAGING, is_slow)
+    }
+
+    pub fn set_failing_staging(&self, is_failing: bool) -> Result<()> {
+        self.set_marker(FAILING_STAGING, is_failing)
+    }
+
+    fn set_marker(&self, name: &str, is_set: bool) -> Result<()> {
+        if is_set {
+            return Ok(fs::write(self.file(name), "")?);
         }
-        Ok(fs::remove_file(self.file(SLOW_STAGING))?)
+        Ok(fs::remove_file(self.file(name))?)
     }
 
     /// A file as the image has it that a clean reboot would start.

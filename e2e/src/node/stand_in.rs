@@ -23,6 +23,8 @@ pub(super) const COMMAND_LOG: &str = "commands.log";
 pub(super) const FAULT: &str = "fault";
 /// While this exists, no staging ends.
 pub(super) const SLOW_STAGING: &str = "slow-staging";
+/// While this exists, each staging fails.
+pub(super) const FAILING_STAGING: &str = "failing-staging";
 pub(super) const POWER_CUT: &str = "power-cut";
 pub(super) const REBOOT_REQUEST: &str = "root/run/reboot";
 pub(super) const GUARD_REQUEST: &str = "root/run/start-guard";
@@ -152,6 +154,10 @@ fn stage(node: &Sysroot, args: &[&str]) -> Result<()> {
         Ok(!node.0.join(SLOW_STAGING).exists())
     })?;
 
+    if node.0.join(FAILING_STAGING).exists() {
+        bail!("the lab makes this staging fail");
+    }
+
     let is_checked_out = node.staged().is_some_and(|staged| staged["name"] == name);
     if !is_checked_out {
         let tree = node.deployment(&name);
@@ -195,7 +201,7 @@ fn systemctl(node: &Path, args: &[&str]) -> Result<String> {
         }
         ["start", "--no-block", _guard] => fs::write(node.join(GUARD_REQUEST), "")?,
         ["reboot"] => fs::write(node.join(REBOOT_REQUEST), "")?,
-        ["daemon-reload"] | ["stop", _] => {}
+        ["daemon-reload"] | ["stop" | "reset-failed", _] => {}
         _ => bail!("the lab's systemctl does not know `{}`", args.join(" ")),
     }
 

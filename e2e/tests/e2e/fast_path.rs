@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use laminate_e2e::node::Machine;
-use laminate_e2e::{Lab, wait_until};
+use laminate_e2e::{Lab, Run, wait_until};
 
 use crate::live;
 
@@ -23,7 +23,8 @@ fn live_changes_arrive_while_the_hosts_tool_is_at_work_and_it_catches_up() -> Re
 
     node.reboot(true)?;
     assert_eq!(node.text(&format!("/usr{EDITED}")).unwrap(), "4");
-    Ok(())
+
+    a_node_leaves_only_once_its_host_has_caught_up(&lab, node)
 }
 
 fn edits_overtake_a_slow_staging(lab: &Lab, node: &Machine) -> Result<()> {
@@ -71,6 +72,23 @@ fn an_earlier_deployment_does_not_boot_beneath_later_files(
     wait_until("the host to catch up", || {
         Ok(node.text_of_next_boot(EDITED).as_deref() == Some("4"))
     })
+}
+
+fn a_node_leaves_only_once_its_host_has_caught_up(lab: &Lab, node: &Machine) -> Result<()> {
+    let report = || lab.annotation("node-1", "laminate.dev/report");
+    lab.settle("worker")?;
+    node.set_failing_staging(true)?;
+    edit(lab, &[(EDITED, "5")])?;
+
+    lab.laminate(&["disable", "worker", "--no-wait"]).run()?;
+    wait_until("the node to say why it stays", || {
+        Ok(report()?.contains("it cannot leave yet"))
+    })?;
+
+    node.set_failing_staging(false)?;
+    wait_until("the node to leave", || Ok(report()?.is_empty()))?;
+    assert_eq!(node.text_of_next_boot(EDITED).unwrap(), "5");
+    Ok(())
 }
 
 fn edit(lab: &Lab, files: &[(&str, &str)]) -> Result<()> {

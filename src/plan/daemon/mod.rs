@@ -25,7 +25,7 @@ pub mod turn;
 
 use std::time::Duration;
 
-use self::journal::{Journal, Staged};
+use self::journal::{Journal, Revision, Staged};
 use crate::api::layered_pool::{LayeredPool, LayeredPoolSpec, NodeSettings};
 use crate::api::node::{Goal, Leave, NodeAnnotations, Order};
 
@@ -134,6 +134,11 @@ pub fn settings_for(order: &Order, layered: Option<&LayeredPool>) -> Option<Node
 fn leaves_room_to_restage(facts: &NodeFacts<'_, '_>, order: &Order, step: &NodeStep<'_>) -> bool {
     match step {
         NodeStep::WatchFiles => facts.journal.original.is_some(),
+        NodeStep::AwaitRetry(_) => {
+            let current = facts.journal.managed();
+
+            current.is_some_and(Revision::is_layer_only) && !order.drained
+        }
         NodeStep::Offer(staged) => {
             let revision = &staged.revision;
             let has_turn = facts.annotations.desired_goal().as_ref() == Some(&revision.goal);

@@ -18,7 +18,7 @@ use crate::api::names;
 use crate::api::node::{FailureKind, Report};
 use crate::api::reference::ImageRef;
 use crate::api::span::Span;
-use crate::plan::disruption::Verdict;
+use crate::plan::disruption::{Step, Verdict};
 use crate::plan::health::{Baseline, Severity, Symptom};
 use crate::plan::host::{Deployment, Files, Layering, Status};
 use crate::plan::simulation::goal;
@@ -75,6 +75,18 @@ pub fn start(boot_id: &str) -> Start {
         boot_id: boot_id.to_owned(),
         files: Files::new(),
         now: second(0),
+    }
+}
+
+fn original() -> Original {
+    Original {
+        source: None,
+        command_line: Vec::new(),
+        files: Files::new(),
+        updaters: Vec::new(),
+        origin: None,
+        layered_commit: None,
+        joined: None,
     }
 }
 
@@ -211,15 +223,7 @@ fn a_node_says_that_it_is_back_before_it_stages_its_revision_again() {
     });
 
     let mut journal = on_image_1(None);
-    journal.original = Some(Original {
-        source: None,
-        command_line: Vec::new(),
-        files: Files::new(),
-        updaters: Vec::new(),
-        origin: None,
-        layered_commit: None,
-        joined: None,
-    });
+    journal.original = Some(original());
 
     let step = |has_reported| {
         next(&NodeFacts {
@@ -256,6 +260,59 @@ fn restaging_spares_a_later_deployment_and_waits_for_a_turn_to_end() {
 
         assert_eq!(step == NodeStep::Restage, is_restaged, "{step:?}");
     }
+}
+
+#[test]
+fn a_later_goal_that_cannot_be_downloaded_does_not_keep_the_host_behind() {
+    let mut journal = on_image_1(None);
+    journal.current.as_mut().unwrap().checksum.clear();
+
+    let step = next(&NodeFacts {
+        is_restage_due: true,
+        download_wait: &|_| Some(std::time::Duration::from_secs(4)),
+        ..facts(&told(2, 1, false), &journal)
+    });
+
+    assert_eq!(step, NodeStep::Restage);
+}
+
+#[test]
+fn a_turn_is_answered_before_any_step_is_taken() {
+    let restarting = Verdict {
+        steps: vec![Step::Restart("a.service".into())],
+        ..Verdict::nothing()
+    };
+    let unanswered = told(2, 2, false);
+    let answered = NodeAnnotations {
+        staged_image: Some(ImageRef::numbered(2)),
+        ..told(2, 2, false)
+    };
+
+    assert!(turn::must_answer_first(&unanswered, &goal(2), &restarting));
+    assert!(!turn::must_answer_first(&answered, &goal(2), &restarting));
+    assert!(!turn::must_answer_first(
+        &unanswered,
+        &goal(2),
+        &Verdict::nothing()
+    ));
+}
+
+#[test]
+fn an_undo_that_leaves_something_behind_voids_the_image_that_a_machine_came_with() {
+    let mut terms = terms(Disruption::Live);
+    terms.verdict.steps = vec![Step::Start("a.service".into())];
+    let mut journal = Journal {
+        original: Some(Original {
+            joined: Some(staged(&goal(1), BOOT).revision),
+            ..original()
+        }),
+        attempt: Some(turn::attempt(&staged(&goal(2), BOOT), terms, start(BOOT))),
+        ..Journal::empty()
+    };
+
+    journal.note_undone(false);
+
+    assert!(journal.joined().unwrap().is_void);
 }
 
 #[test]

@@ -11,7 +11,7 @@ use super::journal::{Attempt, Phase, Staged};
 use crate::api::disruption::Disruption;
 use crate::api::node::{Failure, FailureKind, Goal, NodeAnnotations};
 use crate::api::span::Span;
-use crate::plan::disruption::{Procedure, Verdict};
+use crate::plan::disruption::{Procedure, Step, Verdict};
 use crate::plan::health::{Baseline, Severity, Symptom};
 use crate::plan::host::{Deployment, Files};
 use crate::plan::kubelet::KUBELET;
@@ -111,6 +111,22 @@ pub fn may_begin(annotations: &NodeAnnotations, goal: &Goal, disruption: Disrupt
         .is_some_and(|order| order.drained);
 
     is_permitted && (is_drained || !disruption.needs_drain())
+}
+
+/// A step may keep the daemon silent for minutes, and the controller gives a turn that is not
+/// answered to another node.
+pub fn must_answer_first(annotations: &NodeAnnotations, goal: &Goal, verdict: &Verdict) -> bool {
+    let Goal::Image(image) = goal else {
+        return false;
+    };
+
+    !verdict.steps.is_empty() && annotations.staged_image.as_ref() != Some(image)
+}
+
+pub fn reloads_crio(verdict: &Verdict) -> bool {
+    let mut units = verdict.steps.iter().filter_map(Step::unit);
+
+    units.any(|unit| unit == "crio.service")
 }
 
 pub fn attempt(staged: &Staged, terms: Terms, start: Start) -> Attempt {

@@ -14,7 +14,8 @@ use crate::api::span::Span;
 
 /// A config layer downloads in far less.
 pub const TIME_TO_ANSWER: Span = Span::seconds(30);
-/// A daemon is silent while it restarts a unit, and systemd allows 90 s each to stop and to start one.
+/// An earlier release's daemon is silent while it restarts a unit, and systemd allows 90 s each to stop
+/// and to start one. This one answers before it takes any step.
 const TIME_TO_ACT: Span = Span::seconds(180);
 
 /// Whether the change is expected to be live on this node, and nothing but the daemon will judge it.
