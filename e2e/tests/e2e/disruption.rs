@@ -7,6 +7,9 @@ use serde_json::json;
 
 use crate::{assert_has, ignition, roll_out};
 
+const TIME_SERVERS: &str = "/etc/systemd/timesyncd.conf.d/a.conf";
+const CONDITION: &str = "the node does not run systemd-timesyncd.service";
+
 #[test]
 fn a_node_follows_the_extended_rules_as_far_as_it_can() -> Result<()> {
     let lab = Lab::with_nodes(1)?;
@@ -19,32 +22,31 @@ fn a_node_follows_the_extended_rules_as_far_as_it_can() -> Result<()> {
 
 fn a_condition_that_holds_turns_a_live_change_into_a_reboot(lab: &Lab) -> Result<()> {
     let node = &lab.nodes()[0];
-    let ban = [("/etc/modprobe.d/a.conf", "blacklist sctp")];
-    let config = files_config("50-a", "worker", &ban);
+    let config = files_config("50-a", "worker", &[(TIME_SERVERS, "[Time]\nNTP=a")]);
     let file = lab.sandbox.write("a.json", config.to_string())?;
     let plan = |format: &[&str]| {
         let mut plan = lab.laminate(&["plan", "worker"]);
         plan.args(format).arg("-f").arg(&file).run()
     };
 
-    assert_has(&plan(&[])?, "live\nUnless: the node lacks modprobe, or ");
-    assert_has(&plan(&["-o", "json"])?, "\"the module sctp is loaded\"");
+    assert_has(&plan(&[])?, &format!("Unless: {CONDITION}"));
+    assert_has(&plan(&["-o", "json"])?, &format!("{CONDITION:?}"));
     assert_has(&plan(&["-o", "markdown"])?, "a live change, unless");
 
     roll_out(lab, &config)?;
 
     assert_eq!(node.boots(), 3);
-    assert_has(&node.daemon.log(), "and the node lacks modprobe");
+    assert_has(&node.daemon.log(), CONDITION);
     Ok(())
 }
 
 fn a_glob_of_the_pools_beats_a_built_in_rule(lab: &Lab) -> Result<()> {
     let node = &lab.nodes()[0];
     let stop = json!({"type": "Stop", "stop": {"serviceName": "chronyd.service"}});
-    let rule = json!({"path": "/etc/mod*/?.conf", "actions": [stop]});
+    let rule = json!({"path": "/etc/systemd/time*/?.conf", "actions": [stop]});
     lab.configure(json!({"disruption": {"files": [rule]}}))?;
 
-    lab.write_files("50-a", &[("/etc/modprobe.d/a.conf", "blacklist tipc")])?;
+    lab.write_files("50-a", &[(TIME_SERVERS, "[Time]\nNTP=b")])?;
     lab.settle("worker")?;
 
     assert_eq!(node.boots(), 3);

@@ -75,18 +75,20 @@ fn an_earlier_deployment_does_not_boot_beneath_later_files(
 }
 
 fn a_node_leaves_only_once_its_host_has_caught_up(lab: &Lab, node: &Machine) -> Result<()> {
-    let report = || lab.annotation("node-1", "laminate.dev/report");
+    let annotation = |key| lab.annotation("node-1", key);
     lab.settle("worker")?;
     node.set_failing_staging(true)?;
     edit(lab, &[(EDITED, "5")])?;
 
     lab.laminate(&["disable", "worker", "--no-wait"]).run()?;
     wait_until("the node to say why it stays", || {
-        Ok(report()?.contains("it cannot leave yet"))
+        Ok(annotation("mco/reason")?.contains("it cannot leave yet"))
     })?;
 
     node.set_failing_staging(false)?;
-    wait_until("the node to leave", || Ok(report()?.is_empty()))?;
+    wait_until("the node to leave", || {
+        Ok(annotation("laminate.dev/report")?.is_empty())
+    })?;
     assert_eq!(node.text_of_next_boot(EDITED).unwrap(), "5");
     Ok(())
 }
