@@ -3,6 +3,8 @@
 //! `plan::daemon::fast_path` says when that is enough. Any error here only sends the goal the usual
 //! way, through `staging`. `restage` gives the host its deployment afterwards.
 
+use std::time::{Duration, Instant};
+
 use anyhow::{Context, Result, bail, ensure};
 use tokio::task::block_in_place;
 
@@ -14,7 +16,7 @@ use crate::api::node::Goal;
 use crate::api::reference::ImageRef;
 use crate::config::secrets::Secrets;
 use crate::host::Host;
-use crate::host::backend::{self, Backend, Status};
+use crate::host::backend::{self, Backend, Deployment, Status};
 use crate::host::config_layers::ConfigLayers;
 use crate::host::files::FileState;
 use crate::host::root::Root;
@@ -22,6 +24,8 @@ use crate::image::record::Kind;
 use crate::plan::daemon::fast_path::{self, Beneath, Images};
 use crate::plan::daemon::journal::Staged;
 use crate::registry::access::Access;
+
+const STATUS_LIFE: Duration = Duration::from_secs(2);
 
 impl Daemon {
     pub(super) async fn stage_layers(
@@ -55,12 +59,22 @@ impl Daemon {
             locked.save()
         })?;
 
+        self.last_cleared = Some((status.booted, Instant::now()));
         self.restager.postpone();
         Ok(())
     }
 
+    /// `None` where the host's tool must stage. A turn that follows its download at once does not ask
+    /// that tool again, which would be a third of its time.
+    pub(super) fn booted_for_layers(&self, backend: &dyn Backend) -> Option<Deployment> {
+        match &self.last_cleared {
+            Some((booted, at)) if at.elapsed() < STATUS_LIFE => Some(booted.clone()),
+            _ => Some(self.status_for_layers(backend).ok()?.booted),
+        }
+    }
+
     /// Fails where the host's tool must stage. That tool is not asked while it works for `restage`.
-    pub(super) fn status_for_layers(&self, backend: &dyn Backend) -> Result<Status> {
+    fn status_for_layers(&self, backend: &dyn Backend) -> Result<Status> {
         let status = match self.restager.status_before_work() {
             Some(status) => status.clone(),
             None => backend.status(&self.host)?,

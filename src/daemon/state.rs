@@ -28,6 +28,7 @@ use crate::host::command::DOWNLOAD_TIMEOUT;
 use crate::plan::daemon::journal::Journal;
 use crate::plan::daemon::report::Findings;
 use crate::plan::health::Watch;
+use crate::plan::host::Deployment;
 
 /// For a step that may download an image twice.
 pub const DOWNLOAD_LIMIT: Duration = DOWNLOAD_TIMEOUT.saturating_mul(3);
@@ -55,6 +56,8 @@ pub struct Daemon {
     pub download_obstacle: Option<String>,
     /// The last goal whose config layer proved not to be enough.
     pub needs_deployment: Option<Goal>,
+    /// The booted deployment, and when the host's tool last showed nothing against a config layer.
+    pub last_cleared: Option<(Deployment, Instant)>,
 
     /// Of the attempt under way.
     pub watch: Watch,
@@ -121,6 +124,7 @@ impl Daemon {
             download_backoff: Backoff::new(FIRST_DOWNLOAD_RETRY, LONGEST_DOWNLOAD_RETRY),
             download_obstacle: None,
             needs_deployment: None,
+            last_cleared: None,
             watch: Watch::default(),
             started: Instant::now(),
             connected: Instant::now(),

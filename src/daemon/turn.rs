@@ -147,8 +147,7 @@ impl Daemon {
         staged: &Staged,
     ) -> Result<Option<Deployment>> {
         if staged.revision.is_layer_only() {
-            let status = self.status_for_layers(observed.backend);
-            return Ok(status.ok().map(|status| status.booted));
+            return Ok(self.booted_for_layers(observed.backend));
         }
 
         let status = observed.backend.status(&self.host)?;

@@ -121,6 +121,15 @@ fn tail_on_one_line(stderr: &[u8]) -> String {
     text[start..].replace('\n', "; ")
 }
 
+/// For a program that was started through another, which its message need not name.
+pub fn shown_as(mut error: anyhow::Error, program: &str, args: &[&str]) -> anyhow::Error {
+    if let Some(failed) = error.downcast_mut::<Failed>() {
+        failed.command = command_text(program, args);
+    }
+
+    error
+}
+
 /// Whether a program failed with these words.
 pub fn said(error: &anyhow::Error, words: &str) -> bool {
     error

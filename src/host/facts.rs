@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
 
-use super::Host;
+use super::{Host, command};
 use crate::plan::disruption::Facts;
 
 /// A sysctl belongs to one of these namespaces, and a pod shares only some with its host.
@@ -16,12 +16,13 @@ impl Host {
     /// As [`Self::run`], in every namespace of the host's own services.
     pub fn run_as_host(&self, argv: &[impl AsRef<str>]) -> Result<String> {
         let words: Vec<&str> = argv.iter().map(AsRef::as_ref).collect();
-        if self.enter {
-            return self.run("nsenter", &[&ENTER_NAMESPACES[..], &words].concat());
+        let (program, args) = words.split_first().context("no program is named")?;
+        if !self.enter {
+            return self.run(program, args);
         }
 
-        let (program, args) = words.split_first().context("no program is named")?;
-        self.run(program, args)
+        self.run("nsenter", &[&ENTER_NAMESPACES[..], &words].concat())
+            .map_err(|error| command::shown_as(error, program, args))
     }
 }
 
