@@ -94,7 +94,7 @@ make_bootloader() {
 trim() {
   (
     cd "$root"
-    rm -rf etc/{apt,dpkg,grub.d} usr/{bin,sbin}/grub-* usr/bin/{perl*,ctr,containerd-{stress,shim,shim-runc-v1}}
+    rm -rf etc/{apt,dpkg,grub.d,init.d} usr/{bin,sbin}/grub-* usr/bin/{perl*,ctr,containerd-{stress,shim,shim-runc-v1}}
     rm -rf usr/lib/{grub,udev/hwdb.d,udev/hwdb.bin,systemd/catalog} usr/lib/*/{gconv,perl-base}
     rm -rf usr/share/{bash-completion,doc,grub,info,lintian,locale,man,perl5,selinux,zoneinfo,zsh}
     find usr/lib/cni -type f ! -name bridge ! -name host-local ! -name loopback -delete

@@ -13,6 +13,7 @@ use crate::vm::guest;
 use crate::{Run, annotation, files_config, wait_until};
 
 const CONFIG: &str = "45-rules";
+const NODES_OWN_FILE: &str = "/etc/sysctl.d/50-own.conf";
 const SERVICES: &str = "auditd.service audit-rules.service chrony.service ssh.service";
 
 pub fn prove(scene: &Scene) -> Result<()> {
@@ -20,9 +21,8 @@ pub fn prove(scene: &Scene) -> Result<()> {
     let earlier = admin.api.get("layeredpools", POOL)?["spec"]["disruption"].take();
     admin.configure(json!({"disruption": policy()}))?;
     guest.run(&format!("systemctl enable --now {SERVICES}"))?;
-    guest.run(&format!(
-        "echo -{NODES_OWN_SYSCTL}=0 >/etc/sysctl.d/50-own.conf"
-    ))?;
+    guest.write(NODES_OWN_FILE, format!("-{NODES_OWN_SYSCTL}=0\n"))?;
+    guest.run(&format!("restorecon {NODES_OWN_FILE}"))?;
 
     let authority = Authority::new(&admin.sandbox, "rules")?;
     let anchor = std::fs::read_to_string(authority.0.certificate)?;
@@ -72,7 +72,8 @@ fn refuse_typos(scene: &Scene) -> Result<()> {
         ("/etc/chrony/conf.d/typo.conf", "sever a\n", "chronyd -p"),
     ] {
         let reason = failures::break_with(scene, &[(path, text)])?.reason;
-        ensure!(reason.contains(validator), "{validator} did not refuse it");
+        let is_named = reason.contains(&format!("`{validator}"));
+        ensure!(is_named, "{validator} did not refuse it");
     }
 
     ensure!(scene.guest.run(running)? == before, "a service was touched");
