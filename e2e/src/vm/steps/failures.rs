@@ -6,7 +6,9 @@ use serde_json::json;
 
 use super::Scene;
 use super::live::kubelet_config;
+use crate::vm::admin::PATIENCE;
 use crate::vm::qemu;
+use crate::wait_within;
 
 const BAD_CONFIG: &str = "90-bad";
 
@@ -111,6 +113,10 @@ pub fn break_with(scene: &Scene, entries: &[(&str, &str)]) -> Result<Recovery> {
         "one of {paths} is not as it was"
     );
 
+    // A kubelet takes some seconds to find its runtime again.
+    wait_within(PATIENCE, "the guest to be in service", || {
+        admin.expect_guest_in_service()
+    })?;
     admin.api.delete("machineconfigs", BAD_CONFIG)?;
     admin.settle()?;
 
