@@ -40,7 +40,9 @@ pub fn prove(scene: &Scene) -> Result<()> {
 
     timed("rules, undo by a reboot", || undo_by_reboot(scene, &second))?;
 
+    // The step `restore` expects nothing that the guest did not come with.
     guest.run(&format!("systemctl disable {SERVICES}"))?;
+    guest.run(&format!("rm {NODES_OWN_FILE} /etc/audit/audit.rules.prev"))?;
     admin.configure(json!({"disruption": null}))?;
     admin.configure(json!({"disruption": earlier}))?;
     admin.settle()
