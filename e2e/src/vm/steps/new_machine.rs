@@ -165,5 +165,6 @@ fn expect_kubelet_held_until_it_has_a_login(scene: &Scene) -> Result<()> {
 
     let login = fs::read(registry::login_file(&admin.sandbox))?;
     guest.run("mkdir -p /etc/ostree")?;
-    guest.write("/etc/ostree/auth.json", login)
+    guest.write("/etc/ostree/auth.json", login)?;
+    guest.run("restorecon -R /etc/ostree").map(drop)
 }
