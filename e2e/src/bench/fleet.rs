@@ -2,7 +2,6 @@
 //!
 //! The benchmarks of `scale` roll changes out to one of these, and read what that has cost.
 
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, mpsc};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -12,9 +11,7 @@ use serde_json::{Value, json};
 
 use super::{Spender, cpu_seconds, megabytes, time};
 use crate::objects::{self, MCO};
-use crate::{
-    Api, Lab, Options, annotation, api, files_config, holds, lock, require, wait_for, wait_within,
-};
+use crate::{Api, Lab, Options, annotation, api, files_config, holds, lock, wait_for, wait_within};
 
 pub const POOLS: usize = 20;
 /// The threads that create Nodes, and later answer for their daemons.
@@ -26,8 +23,6 @@ const LONGEST_ROLLOUT: Duration = Duration::from_secs(1800);
 struct Daemons {
     /// When a node was first asked to download something, since this was last emptied.
     told: Mutex<Option<Instant>>,
-    /// How often one has reported a change as done.
-    finished: AtomicUsize,
 }
 
 /// Node N is in pool N modulo [`POOLS`].
@@ -125,13 +120,17 @@ impl Fleet {
         self.lab.controller.kill();
 
         let image = format!("registry.example.com/os@sha256:{:064}", 0);
-        let begin = json!({"metadata": {
+        let order = json!({"metadata": {
             "labels": {"laminate.dev/state": "installing"},
-            "annotations": {
-                "laminate.dev/stageImage": image,
-                format!("{MCO}/desiredImage"): image,
-            },
+            "annotations": {format!("{MCO}/desiredImage"): image},
         }});
+        // With `stageImage` here and not in the order, the imitated daemons have nothing to add.
+        let answer = json!({"metadata": {"annotations": {
+            "laminate.dev/stageImage": image,
+            "laminate.dev/stagedImage": image,
+            "laminate.dev/report": report(&json!(image), None),
+            format!("{MCO}/currentImage"): image,
+        }}});
         let end = json!({"metadata": {"labels": {"laminate.dev/state": "installed"}}});
 
         let patch_all = |patch: &Value| {
@@ -139,17 +138,7 @@ impl Fleet {
                 api.patch("nodes", &format!("node-{number}"), patch)
             })
         };
-        let finished = &self.daemons.finished;
-        finished.store(0, Ordering::SeqCst);
-
-        time(|| {
-            patch_all(&begin)?;
-            wait_within(LONGEST_ROLLOUT, "the daemons", || {
-                let have_all = finished.load(Ordering::SeqCst) >= self.nodes;
-                require(have_all, "not all have answered")
-            })?;
-            patch_all(&end)
-        })
+        time(|| [order, answer, end].iter().try_for_each(patch_all))
     }
 
     /// The seconds from when `edit` is accepted until a node is told. The first pool then finishes.
@@ -297,12 +286,11 @@ fn imitate_daemons(api: &Api) -> Result<Arc<Daemons>> {
     for _ in 0..WRITERS {
         let api = api.clone();
         let receiver = Arc::clone(&receiver);
-        let daemons = Arc::clone(&daemons);
         thread::spawn(move || {
             // The lock ends with each call, so that the writers answer side by side.
             let next_node = || lock(&receiver).recv();
             while let Ok(node) = next_node() {
-                let _ = answer(&api, &node, &daemons);
+                let _ = answer(&api, &node);
             }
         });
     }
@@ -311,7 +299,7 @@ fn imitate_daemons(api: &Api) -> Result<Arc<Daemons>> {
 
 /// Writes what a real daemon does at the end of a pass, for a live change that restarts nothing. With
 /// a permission it has applied the change by then, and otherwise only staged it.
-fn answer(api: &Api, node: &Value, daemons: &Daemons) -> Result<()> {
+fn answer(api: &Api, node: &Value) -> Result<()> {
     let asked = annotation(node, "laminate.dev/stageImage");
     if asked.is_empty() || asked == annotation(node, "mco/currentImage") {
         return Ok(());
@@ -339,12 +327,7 @@ fn answer(api: &Api, node: &Value, daemons: &Daemons) -> Result<()> {
     }
 
     let patch = json!({"metadata": {"annotations": annotations}});
-    api.patch("nodes", objects::name(node), &patch)?;
-
-    daemons
-        .finished
-        .fetch_add(is_permitted.into(), Ordering::SeqCst);
-    Ok(())
+    api.patch("nodes", objects::name(node), &patch).map(drop)
 }
 
 /// The annotation of a daemon that is applying nothing.
