@@ -247,7 +247,12 @@ fn time_edits(lab: &Lab, base: &str, values: Range<usize>) -> Result<Samples> {
     lab.configure(json!({"baseImage": base}))?;
 
     Samples::of(values.len(), |run| {
-        wait_until("the pool to rest", || is_waiting_for_listener(lab, base))?;
+        wait_until("the pool to rest", || is_waiting_for_listener(lab, base)).with_context(
+            || {
+                let pool = lab.api.get("layeredpools", "worker").unwrap_or_default();
+                format!("{}\n{}", pool["status"], lab.logs())
+            },
+        )?;
         let events = lab.api.watch(&api::path("nodes", ""))?;
         let mut images = events.map(|event| annotation(&event["object"], STAGE_IMAGE));
         let old_image = images.next();
@@ -265,9 +270,14 @@ fn time_edits(lab: &Lab, base: &str, values: Range<usize>) -> Result<Samples> {
 /// The pool has its image on this base, and has told the listener, which never answers.
 fn is_waiting_for_listener(lab: &Lab, base: &str) -> Result<bool> {
     let pool = lab.api.get("layeredpools", "worker")?;
+
+    // It has no kubelet, which the controller manager notices after a minute or so.
+    let reason = &condition(&pool, "InProgress")["reason"];
+    let is_waiting = reason == "RollingOut" || reason == "NodeNotReady";
+
     Ok(pool["status"]["base"] == base
         && pool["status"]["image"] == lab.annotation(LISTENER, STAGE_IMAGE)?
-        && condition(&pool, "InProgress")["reason"] == "RollingOut")
+        && is_waiting)
 }
 
 /// The same files, as a `COPY` on the same base.

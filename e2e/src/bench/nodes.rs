@@ -117,7 +117,7 @@ fn time_live_edit(lab: &Lab, events: &mut NodeEvents, run: usize) -> Result<f64>
 fn time_commit_and_checkout(lab: &Lab, machine: &Machine) -> Result<f64> {
     let sysroot = &machine.sysroot;
     let booted = sysroot.booted()?;
-    let copy = sysroot.deployment("copy");
+    let copy = lab.sandbox.dir().join("checkout");
     let layer = format!("--tree=dir={}", lab.sandbox.dir().join("layer").display());
 
     time(|| {
