@@ -17,7 +17,7 @@ fn a_node_follows_the_extended_rules_as_far_as_it_can() -> Result<()> {
 
     a_condition_that_holds_turns_a_live_change_into_a_reboot(&lab)?;
     a_glob_of_the_pools_beats_a_built_in_rule(&lab)?;
-    a_unit_that_was_started_is_stopped_when_the_next_one_fails(&lab)
+    a_unit_that_does_not_start_takes_the_change_back(&lab)
 }
 
 fn a_condition_that_holds_turns_a_live_change_into_a_reboot(lab: &Lab) -> Result<()> {
@@ -54,7 +54,7 @@ fn a_glob_of_the_pools_beats_a_built_in_rule(lab: &Lab) -> Result<()> {
     Ok(())
 }
 
-fn a_unit_that_was_started_is_stopped_when_the_next_one_fails(lab: &Lab) -> Result<()> {
+fn a_unit_that_does_not_start_takes_the_change_back(lab: &Lab) -> Result<()> {
     let node = &lab.nodes()[0];
     let unit = |name: &str, program: &str| {
         let text = format!("[Service]\nExecStart={program}\n[Install]\nWantedBy=multi-user.target");
@@ -67,8 +67,9 @@ fn a_unit_that_was_started_is_stopped_when_the_next_one_fails(lab: &Lab) -> Resu
     lab.expect("RevisionDegraded", "Failed to start b.service")?;
 
     let commands = node.commands();
-    let (_, since_start) = commands.split_once("systemctl start a.service").unwrap();
-    assert_has(since_start, "systemctl stop a.service");
+    let (_, since_start) = commands.split_once("systemctl start b.service").unwrap();
+    assert_has(since_start, "systemctl reset-failed b.service");
+    assert_has(since_start, "systemctl daemon-reload");
     assert_eq!(node.text("/etc/systemd/system/a.service"), None);
     assert_eq!(node.boots(), 3);
     Ok(())
