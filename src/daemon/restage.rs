@@ -145,7 +145,7 @@ impl Daemon {
         self.restager.look_now();
         self.restage(observed).await;
 
-        if self.restager.work.is_some() {
+        if self.restager.is_at_work() {
             self.restage(observed).await;
         }
 
