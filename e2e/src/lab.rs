@@ -8,19 +8,18 @@ use std::sync::{Arc, Mutex, Weak};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use serde_json::{Value, json};
 
-use crate::exits::Role;
 use crate::node::Machine;
 use crate::objects::{items, text};
+use crate::roles::{keep, role, role_command};
 use crate::{
     Api, Base, ControlPlane, Process, Registry, Run, Sandbox, annotation, condition, holds,
     kubelet, lock, merge, objects, require, wait_for, wait_until, wait_within,
 };
 
-const TEND_PAUSE: Duration = Duration::from_millis(25);
-/// Listing all pods is too costly to do at every `TEND_PAUSE`.
+/// Listing all pods is too costly to do as often as `keep` calls.
 const POD_PAUSE: Duration = Duration::from_millis(150);
 /// Well within the 40 s of a node's Lease.
 const HEARTBEAT: Duration = Duration::from_secs(8);
@@ -307,7 +306,8 @@ impl Lab {
         }
     }
 
-    fn with_logs<T>(&self, outcome: Result<T>) -> Result<T> {
+    /// Adds [`Self::logs`] to an error.
+    pub fn with_logs<T>(&self, outcome: Result<T>) -> Result<T> {
         outcome.map_err(|error| anyhow!("{error}\n{}", self.logs()))
     }
 
@@ -395,47 +395,6 @@ impl Drop for Lab {
     }
 }
 
-/// Starts a role under its ServiceAccount, and starts it again whenever it ends by itself.
-pub fn role(plane: &ControlPlane, name: &str, role: &str, args: &[&str]) -> Result<Arc<Process>> {
-    let command = role_command(plane, role, args)?;
-    let role = match role {
-        "controller" => Role::Controller,
-        "apiserver" => Role::OcServer,
-        "daemon" => Role::Daemon,
-        _ => bail!("laminate has no role {role}"),
-    };
-
-    let process = Process::supervised(&plane.sandbox, name, command, &plane.exits, role)?;
-    process.start()?;
-
-    let process = Arc::new(process);
-    keep(&process, Process::revive);
-    Ok(process)
-}
-
-/// Calls `tend` again and again, for as long as anyone else holds `subject`. A failure is tried
-/// again, and is shown if `LAB_VERBOSE` is set.
-pub(crate) fn keep<T: Send + Sync + 'static>(
-    subject: &Arc<T>,
-    mut tend: impl FnMut(&T) -> Result<()> + Send + 'static,
-) {
-    let weak = Arc::downgrade(subject);
-    let is_verbose = std::env::var_os("LAB_VERBOSE").is_some();
-
-    thread::spawn(move || {
-        while let Some(subject) = weak.upgrade() {
-            if let Err(error) = tend(&subject)
-                && is_verbose
-            {
-                eprintln!("lab: {error:#}");
-            }
-
-            drop(subject);
-            thread::sleep(TEND_PAUSE);
-        }
-    });
-}
-
 fn start_control_plane(sandbox: &Sandbox, options: &Options) -> Result<ControlPlane> {
     let mut plane = ControlPlane::start(sandbox)?;
 
@@ -470,14 +429,6 @@ fn install(
 
 fn controller_args(metrics: &str) -> [&str; 4] {
     ["--identity", "lab", "--listen", metrics]
-}
-
-fn role_command(plane: &ControlPlane, role: &str, args: &[&str]) -> Result<Command> {
-    let kubeconfig = plane.account_kubeconfig(&format!("laminate-{role}"), None)?;
-
-    let mut command = plane.sandbox.laminate(&[role])?;
-    command.args(args).env("KUBECONFIG", kubeconfig);
-    Ok(command)
 }
 
 /// The API server finds it through the Service's name, as no pod runs here.

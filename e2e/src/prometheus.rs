@@ -12,8 +12,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
-use crate::lab::keep;
 use crate::pki::Authority;
+use crate::roles::keep;
 use crate::{Lab, Process, Run, tools};
 
 pub const SERVICE_CONFIG: &str = "/etc/web.conf";

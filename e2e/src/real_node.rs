@@ -11,10 +11,10 @@ use std::sync::Arc;
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use crate::lab::keep;
 use crate::network::{self, Network};
 use crate::node::{Machine, stand_in};
 use crate::pki::KeyPair;
+use crate::roles::keep;
 use crate::{Base, ControlPlane, Registry, Run, Sandbox, objects, tools};
 
 /// The sandbox's directory from which containerd learns how to reach registries.

@@ -247,12 +247,9 @@ fn time_edits(lab: &Lab, base: &str, values: Range<usize>) -> Result<Samples> {
     lab.configure(json!({"baseImage": base}))?;
 
     Samples::of(values.len(), |run| {
-        wait_until("the pool to rest", || is_waiting_for_listener(lab, base)).with_context(
-            || {
-                let pool = lab.api.get("layeredpools", "worker").unwrap_or_default();
-                format!("{}\n{}", pool["status"], lab.logs())
-            },
-        )?;
+        let rested = wait_until("the pool to rest", || is_waiting_for_listener(lab, base));
+        lab.with_logs(rested)?;
+
         let events = lab.api.watch(&api::path("nodes", ""))?;
         let mut images = events.map(|event| annotation(&event["object"], STAGE_IMAGE));
         let old_image = images.next();

@@ -8,154 +8,30 @@ pub mod formats;
 mod procedure;
 mod rules;
 pub mod services;
+mod side;
 mod step;
 pub mod table;
 #[cfg(test)]
 mod tests;
 mod units;
+mod verdict;
 
 use std::collections::BTreeSet;
 
-use self::conditions::Unless;
 pub use self::conditions::{Facts, is_running, settle};
 pub use self::procedure::Procedure;
 use self::rules::Rule;
 pub use self::rules::{REGISTRIES_CONF, Rules};
+use self::side::contents_in;
+pub use self::side::{Contents, Side};
 pub use self::step::{SYSTEMD_SYSCTL, Step};
 pub use self::units::unknown_units;
+pub use self::verdict::Verdict;
 use super::changes::{self, Change};
 use super::diff::Snapshot;
 use crate::api::disruption::{BuiltIn, Disruption};
 use crate::config::registries_conf::RegistriesConf;
-use crate::image::record::{self, Entry, Kind, Record};
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Verdict {
-    pub disruption: Disruption,
-    /// Which change needs that.
-    pub reason: String,
-    pub steps: Vec<Step>,
-    /// A node on which one of these holds reboots instead. See [`settle`].
-    pub unless: Vec<Unless>,
-    /// Whether this is a reboot that the extended rules could spare. Only [`between`] says.
-    pub is_live_if_extended: bool,
-}
-
-#[derive(Clone, Copy)]
-pub struct Side<'a> {
-    /// `None` for an image that laminate did not make.
-    pub record: Option<&'a Record>,
-    /// The bytes of [`REGISTRIES_CONF`], managed or not.
-    pub registries: &'a [u8],
-    /// What is at a path, managed or not.
-    pub contents: &'a dyn Fn(&str) -> Contents,
-}
-
-#[derive(Debug, PartialEq)]
-pub enum Contents {
-    Absent,
-    Text(String),
-    /// No plain file, a large one, or one whose bytes are not at hand.
-    Unknown,
-}
-
-impl Contents {
-    /// No rule reads more of a file.
-    pub const LIMIT: usize = 1 << 20;
-
-    pub fn of(bytes: &[u8]) -> Self {
-        if bytes.len() > Self::LIMIT {
-            return Self::Unknown;
-        }
-
-        Self::Text(String::from_utf8_lossy(bytes).into_owned())
-    }
-}
-
-impl<'a> Side<'a> {
-    fn entries(self) -> impl Iterator<Item = (&'a String, &'a Entry)> {
-        self.record.into_iter().flat_map(|record| &record.entries)
-    }
-
-    /// Putting this path back as this side has it.
-    fn repair(self, path: &'a str) -> Change<'a> {
-        Change {
-            path,
-            old: None,
-            new: self.record.and_then(|record| record.entries.get(path)),
-        }
-    }
-
-    /// Empty where there is no file. A secret is not read, since a reason may quote a line.
-    fn text(self, path: &str) -> Result<String, String> {
-        let entry = self.record.and_then(|record| record.entries.get(path));
-        if entry.is_some_and(|entry| matches!(entry.kind, Kind::Secret { .. })) {
-            return Err(format!("no rule reads {path}, which is a secret"));
-        }
-
-        match (self.contents)(path) {
-            Contents::Absent => Ok(String::new()),
-            Contents::Text(text) => Ok(text),
-            Contents::Unknown => Err(format!("the lines of {path} are not known")),
-        }
-    }
-}
-
-impl Verdict {
-    pub fn reboot(reason: impl Into<String>) -> Self {
-        Self {
-            disruption: Disruption::Reboot,
-            reason: reason.into(),
-            ..Self::nothing()
-        }
-    }
-
-    pub fn nothing() -> Self {
-        Self {
-            disruption: Disruption::None,
-            reason: "nothing on the host changes".to_owned(),
-            steps: Vec::new(),
-            unless: Vec::new(),
-            is_live_if_extended: false,
-        }
-    }
-
-    /// Each condition once, in words that read on from "unless".
-    pub fn conditions(&self) -> Vec<String> {
-        let mut seen = BTreeSet::new();
-        let all = self
-            .unless
-            .iter()
-            .map(|unless| unless.condition.to_string());
-
-        all.filter(|words| seen.insert(words.clone())).collect()
-    }
-
-    fn add_rule(&mut self, path: &str, rule: Rule) {
-        self.raise(rule.disruption, || format!("{path} changes"));
-        self.add_steps(&rule.steps);
-
-        self.unless
-            .extend(rule.unless.into_iter().map(|condition| Unless {
-                path: path.to_owned(),
-                condition,
-            }));
-    }
-
-    fn raise(&mut self, disruption: Disruption, reason: impl FnOnce() -> String) {
-        if disruption > self.disruption {
-            self.disruption = disruption;
-            self.reason = reason();
-        }
-    }
-
-    /// A step that two rules share runs once, at its later place, so that it still follows what
-    /// either puts first.
-    fn add_steps(&mut self, steps: &[Step]) {
-        self.steps.retain(|step| !steps.contains(step));
-        self.steps.extend_from_slice(steps);
-    }
-}
+use crate::image::record::{self, Entry, Record};
 
 /// `altered` are paths where the node differs from its image, so that even a formal change moves
 /// them.
@@ -286,14 +162,6 @@ pub fn between(old: &Snapshot, new: &Snapshot, rules: &Rules) -> Verdict {
         verdict.is_live_if_extended = extended.disruption != Disruption::Reboot;
     }
     verdict
-}
-
-fn contents_in(image: &Snapshot, path: &str) -> Contents {
-    match image.bytes(path) {
-        Some(bytes) => Contents::of(&bytes),
-        None if image.has(path) => Contents::Unknown,
-        None => Contents::Absent,
-    }
 }
 
 /// What to run after putting these paths back as `current` has them. A repair never drains or
