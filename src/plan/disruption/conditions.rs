@@ -10,6 +10,7 @@ use std::fmt;
 use anyhow::Result;
 
 use super::Verdict;
+use super::formats::tmpfiles;
 use super::step::{Argv, argv};
 use crate::api::describe;
 
@@ -57,6 +58,8 @@ pub enum Condition {
     NoModule(String),
     NoSysctl(String),
     AuditLocked,
+    /// A line of `tmpfiles.d` at or beneath this path is safely run only at boot.
+    BootTmpfiles(String),
 }
 
 /// The change to `path` needs a reboot on a node where `condition` holds.
@@ -135,6 +138,10 @@ impl Condition {
                 let is_open = |line| matches!(line, "enabled 0" | "enabled 1");
                 Ok(!status.lines().any(is_open))
             }
+            Self::BootTmpfiles(path) => {
+                let config = facts.output(&argv(&["systemd-tmpfiles", "--cat-config"]))?;
+                Ok(tmpfiles::has_boot_line(&config, path))
+            }
         }
     }
 }
@@ -181,6 +188,12 @@ impl fmt::Display for Condition {
             Self::NoModule(module) => write!(f, "the kernel lacks the module {module}"),
             Self::NoSysctl(key) => write!(f, "the running kernel lacks {key}"),
             Self::AuditLocked => f.write_str("the audit rules are locked"),
+            Self::BootTmpfiles(path) => {
+                write!(
+                    f,
+                    "another tmpfiles line within {path} is safely run only at boot"
+                )
+            }
         }
     }
 }

@@ -218,6 +218,44 @@ fn audit_rules_that_are_locked_or_cannot_be_asked_reboot() {
 }
 
 #[test]
+fn a_new_tmpfiles_line_reboots_where_it_would_run_an_older_one_that_is_for_a_boot() {
+    let verdict = extended(&[], &[("/etc/tmpfiles.d/a.conf", "d /run/a")]);
+    let beside = |older: &'static str| {
+        let asked = step::argv(&["systemd-tmpfiles", "--cat-config"]);
+        let node = Node {
+            outputs: BTreeMap::from([(asked, older)]),
+            ..Node::default()
+        };
+        settle(verdict.clone(), &node)
+    };
+
+    for older in [
+        "f+ /run/a/state",
+        "d /run/b\nw+ /run/a - - - - more",
+        "Z /var/run/a/data 0700",
+        "d= /run/a/b",
+        "F %t/a/state",
+        "w+ /run/*/state - - - - more",
+    ] {
+        assert_reboots(&beside(older), "another tmpfiles line within /run/a");
+    }
+
+    for older in [
+        "f+ /run/ab",
+        "f+ /run/ab/%m",
+        "# f+ /run/a/state",
+        "f+! /run/a/state",
+        "d$ /run/a/b\nR /run/a/*.lock",
+    ] {
+        assert_live(
+            &beside(older),
+            "run systemd-tmpfiles --create --prefix=/run/a",
+        );
+    }
+    assert_reboots(&settle(verdict, &Node::default()), "not known whether");
+}
+
+#[test]
 fn a_plain_service_follows_its_file_and_its_script() {
     let first = [("a.service", SERVICE), (SCRIPT, "sleep 1")];
     let second = [("a.service", SERVICE), (SCRIPT, "sleep 2")];
