@@ -63,6 +63,9 @@ pub fn next<'a>(attempt: &'a Attempt, boot_id: &str) -> AttemptStep<'a> {
         }
         _ if !is_same_boot => in_a_new_boot(attempt),
         (Phase::Writing, Some(steps)) => match &attempt.procedure {
+            Some(procedure) if procedure.is_loading_module() => {
+                AttemptStep::Enter(Phase::Undoing(None))
+            }
             Some(procedure) => AttemptStep::ApplyLive(&procedure.steps),
             None => AttemptStep::ApplyLive(steps),
         },

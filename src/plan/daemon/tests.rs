@@ -463,6 +463,26 @@ fn a_boot_undoes_a_half_written_live_change_and_keeps_a_whole_one() {
 }
 
 #[test]
+fn a_change_that_is_cut_short_in_loading_a_module_is_undone_and_any_other_goes_on() {
+    let steps = [Step::LoadModule("a".into()), Step::DaemonReload];
+    let having_begun = |count: usize| {
+        let stored = serde_json::json!({"steps": steps, "undo": vec!["nothing"; count]});
+        Attempt {
+            procedure: serde_json::from_value(stored).unwrap(),
+            ..attempt_in(Phase::Writing, Disruption::Live)
+        }
+    };
+
+    for (count, next) in [
+        (0, AttemptStep::ApplyLive(&steps)),
+        (1, AttemptStep::Enter(Phase::Undoing(None))),
+        (2, AttemptStep::ApplyLive(&steps)),
+    ] {
+        assert_eq!(attempt::next(&having_begun(count), BOOT), next);
+    }
+}
+
+#[test]
 fn a_node_that_keeps_rebooting_gives_the_image_up() {
     let mut attempt = attempt_in(Phase::Checking, Disruption::Reboot);
     assert_eq!(

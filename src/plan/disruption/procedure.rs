@@ -62,6 +62,14 @@ impl Procedure {
         Ok(())
     }
 
+    /// Whether the last step that was begun loads a module. That step cannot be taken again: it
+    /// knows the module's sysctls by their appearing.
+    pub fn is_loading_module(&self) -> bool {
+        let last_begun = self.steps.iter().take(self.undo.len()).next_back();
+
+        matches!(last_begun, Some(Step::LoadModule(_)))
+    }
+
     pub fn undo_steps(&self) -> Vec<Step> {
         let mut steps = Vec::new();
         for undo in &self.undo {
