@@ -48,11 +48,14 @@ pub fn verdict(host: &Host, journal: &Journal, next: &Revision, rules: &Rules) -
             "only a boot brings the node back to its revision",
         ));
     }
-    let verdict = match journal.joined() {
+
+    let mut verdict = match journal.joined() {
         Some(joined) => joining::verdict(joined, old, new, rules, &altered),
         None => disruption::decide(old, new, rules, &altered),
     };
-    let verdict = disruption::with_drift(verdict, old, &host.differing(running)?, rules);
+    if disruption::minds_drift(&verdict, rules) {
+        verdict = disruption::with_drift(verdict, old, &host.differing(running)?, rules);
+    }
 
     Ok(disruption::settle(verdict, host))
 }

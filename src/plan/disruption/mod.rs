@@ -91,11 +91,17 @@ fn decide_with(
     verdict
 }
 
+/// Whether drift could alter this verdict. Looking for drift means reading every managed file.
+pub fn minds_drift(verdict: &Verdict, rules: &Rules) -> bool {
+    let is_live = matches!(verdict.disruption, Disruption::Live | Disruption::Drain);
+
+    is_live && rules.built_in == BuiltIn::Extended
+}
+
 /// Any change also puts back the `drifted` files, and takes no step for those. What was set by hand
 /// may be in effect, so the extended rules leave that to a boot.
 pub fn with_drift(verdict: Verdict, old: Side<'_>, drifted: &[String], rules: &Rules) -> Verdict {
-    let is_live = matches!(verdict.disruption, Disruption::Live | Disruption::Drain);
-    if !is_live || rules.built_in == BuiltIn::Mco {
+    if !minds_drift(&verdict, rules) {
         return verdict;
     }
 
