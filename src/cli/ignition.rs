@@ -14,6 +14,7 @@ use super::output::{self, Format};
 use super::pools::{Pool, PoolArg};
 use crate::api::image_name::{Name, is_loopback};
 use crate::api::names;
+use crate::api::node::Report;
 use crate::api::revision::ImageMode;
 use crate::api::settings::Settings;
 use crate::api::stream;
@@ -22,6 +23,7 @@ use crate::config::{data_url, registries_conf};
 use crate::host::environment_file;
 use crate::install::checks;
 use crate::plan::publish::GOOD;
+use crate::plan::rollout::node::NodeView;
 use crate::registry::access::Access;
 
 /// Every CoreOS that can boot a container image reads this.
@@ -61,6 +63,13 @@ pub async fn run(args: Args, cluster: &ClusterArgs) -> Result<ExitCode> {
     let cluster = &pool.cluster;
     pool.layered().await?;
 
+    ensure!(
+        !runs_release_without_first_boot(&pool.nodes().await?),
+        "the nodes of pool {} run an older laminate, which has no first-boot command; upgrade the \
+         cluster with `laminate install --image IMAGE`, and wait for its daemons",
+        pool.name
+    );
+
     let settings = cluster.settings().await?;
     let first_boot = FirstBoot {
         pool_image: pool_image(&pool, &settings).await?,
@@ -79,6 +88,21 @@ pub async fn run(args: Args, cluster: &ClusterArgs) -> Result<ExitCode> {
 
     output::print_encoded(&Format::Json.encode(&first_boot.config())?)?;
     Ok(ExitCode::SUCCESS)
+}
+
+/// No object names the cluster's release. But the one that brought `first-boot` also brought
+/// variants, and its daemons report that they know those as soon as they report their key.
+///
+/// One such daemon is enough, since a node that is down keeps its last report.
+fn runs_release_without_first_boot(nodes: &[NodeView]) -> bool {
+    let reports: Vec<&Report> = nodes
+        .iter()
+        .filter_map(|node| node.annotations.report.as_ref())
+        .filter(|report| !report.public_key.is_empty())
+        .collect();
+    let knows_variants = |report: &&Report| report.variant_version.is_some();
+
+    !reports.is_empty() && !reports.iter().any(knows_variants)
 }
 
 async fn pool_image(pool: &Pool, settings: &Settings) -> Result<Name> {
@@ -214,7 +238,44 @@ impl FirstBoot {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::api::node::VARIANT_VERSION;
+    use crate::cluster::nodes;
     use crate::plan::kubelet;
+
+    fn node_of_older_release() -> NodeView {
+        let sample = include_str!("../released/samples/node.json");
+
+        nodes::view(serde_json::from_str(sample).unwrap())
+    }
+
+    #[test]
+    fn a_release_without_first_boot_is_known_by_its_reports() {
+        assert!(runs_release_without_first_boot(&[node_of_older_release()]));
+    }
+
+    #[test]
+    fn a_node_that_missed_the_upgrade_does_not_stop_the_config() {
+        let mut upgraded = node_of_older_release();
+        let report = upgraded.annotations.report.as_mut().unwrap();
+        report.variant_version = Some(VARIANT_VERSION);
+
+        assert!(!runs_release_without_first_boot(&[
+            node_of_older_release(),
+            upgraded
+        ]));
+    }
+
+    #[test]
+    fn a_daemon_that_has_reported_no_key_says_nothing_of_its_release() {
+        let mut starting = NodeView::default();
+        starting.annotations.report = Some(Report::default());
+
+        assert!(!runs_release_without_first_boot(&[]));
+        assert!(!runs_release_without_first_boot(&[
+            NodeView::default(),
+            starting
+        ]));
+    }
 
     #[test]
     fn the_unit_holds_every_distributions_kubelet() {
