@@ -7,7 +7,7 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
 
-use super::offline::OfflineArgs;
+use super::input::offline::OfflineArgs;
 use super::output::OutputArgs;
 use super::pools::ImageArgs;
 use crate::api::image_name::Name;

@@ -10,7 +10,7 @@ use anyhow::Result;
 use serde_json::{Value, json};
 
 use super::input::ReadArgs;
-use super::offline::{self, DEFAULT_POOL};
+use super::input::offline::{self, DEFAULT_POOL};
 use super::output::{self, Format, OutputArgs};
 use crate::api::{machine_config, names, some_of};
 use crate::config::files::{self, Other};

@@ -7,11 +7,11 @@ use anyhow::{Context, Result};
 use kube::ResourceExt;
 use kube::api::ListParams;
 
-use super::node_files;
 use crate::api::layered_pool::LayeredPoolSpec;
 use crate::api::node_config::{self, NodeConfig};
 use crate::api::parsed::Parsed;
 use crate::api::some_of;
+use crate::cli::input::node_files;
 use crate::cluster::node_secrets::NodeSecrets;
 use crate::cluster::{Cluster, refusal};
 use crate::config::files::Objects;

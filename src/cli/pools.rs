@@ -13,7 +13,7 @@ use kube::core::DeserializeGuard;
 use kube::core::error_boundary::InvalidObject;
 use serde_json::Value;
 
-use super::{output, transfers};
+use super::output::{self, transfers};
 use crate::api::condition::{Condition, holding};
 use crate::api::layered_pool::LayeredPool;
 use crate::api::pool::{self, MachineConfigPool};

@@ -8,7 +8,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use serde::Serialize;
 
-use super::offline::OfflineArgs;
+use super::input::offline::OfflineArgs;
 use super::output::{self, OutputArgs};
 use crate::api::{count, sha256_hex};
 use crate::config::rendered::{DIRECTORY_MODE, Entry, FILE_MODE, Kind, Owner, Rendered};

@@ -8,7 +8,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 
-use super::input::ReadArgs;
+use super::ReadArgs;
 use super::node_files::NodeFiles;
 use crate::api::pool::{PoolSpec, selects};
 use crate::api::{names, some_of};

@@ -4,6 +4,8 @@
 //! text for people is cleaned here, as it is written. Only the colours from [`paint`] get through,
 //! and only to a terminal.
 
+pub mod transfers;
+
 use std::collections::BTreeSet;
 use std::io::{ErrorKind, Write};
 use std::sync::{LazyLock, Mutex};

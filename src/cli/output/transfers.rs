@@ -8,8 +8,8 @@ use std::sync::{Arc, Mutex};
 
 use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
 
-use super::output;
 use crate::api::lock;
+use crate::cli::output;
 use crate::registry::Progress;
 
 const MIB: u64 = 1 << 20;

@@ -3,6 +3,8 @@
 //! Run again, it upgrades or changes settings: what no flag names stays as it is installed.
 //! The objects and the checks are in `crate::install`.
 
+mod flags;
+
 use std::net::SocketAddr;
 use std::process::ExitCode;
 use std::time::Duration;
@@ -13,7 +15,7 @@ use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::core::v1::ConfigMap;
 use serde_json::{Value, json};
 
-use super::install_flags::{SettingsArgs, add_missing};
+use self::flags::{SettingsArgs, add_missing};
 use super::output::{self, Format, OutputArgs, STRONG, paint};
 use crate::api::names;
 use crate::api::settings::{Mode, Settings};

@@ -3,13 +3,17 @@
 //! `config::files` finds the configs in them. `plan` lays those over the cluster's. The commands
 //! that have no cluster get them through `offline`.
 
+mod files_dir;
+pub mod node_files;
+pub mod offline;
+
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use super::files_dir::FilesDir;
+use self::files_dir::FilesDir;
 use super::output;
 use crate::api::count;
 use crate::config::documents;
