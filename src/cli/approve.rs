@@ -8,8 +8,9 @@ use anyhow::{Context, Result, bail};
 use serde::Serialize;
 use serde_json::json;
 
+use super::image_args::ImageArgs;
 use super::output::{self, OutputArgs};
-use super::pools::{ImageArgs, Pool, PoolArg};
+use super::pools::{Pool, PoolArg};
 use super::update;
 use super::wait::WaitArgs;
 use crate::api::names;

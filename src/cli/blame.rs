@@ -8,9 +8,10 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, bail};
 use serde_json::json;
 
+use super::image_args::ImageArgs;
 use super::node_arg::{NodeArg, Viewer};
 use super::output::{self, OutputArgs};
-use super::pools::{ImageArgs, PoolArg};
+use super::pools::PoolArg;
 use crate::api::revision::{Outcome, PoolRevision, Trigger};
 use crate::build::append::Appender;
 use crate::cluster::ClusterArgs;

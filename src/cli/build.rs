@@ -7,9 +7,9 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
 
+use super::image_args::ImageArgs;
 use super::input::offline::OfflineArgs;
 use super::output::OutputArgs;
-use super::pools::ImageArgs;
 use crate::api::image_name::Name;
 use crate::build::append::Recipe;
 use crate::config::rendered::Rendered;

@@ -9,9 +9,10 @@ use std::process::ExitCode;
 use anyhow::{Context, Result};
 use serde::Serialize;
 
+use super::image_args::ImageArgs;
 use super::node_arg::{NodeArg, Viewer};
 use super::output::{self, BAD, GOOD, OutputArgs, STRONG, paint};
-use super::pools::{ImageArgs, PoolArg};
+use super::pools::PoolArg;
 use super::update;
 use crate::api::count;
 use crate::api::reference::ImageRef;

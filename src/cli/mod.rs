@@ -21,6 +21,7 @@ mod forget;
 mod history;
 mod hold;
 mod ignition;
+mod image_args;
 mod input;
 mod install;
 mod logs;

@@ -16,12 +16,13 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use super::compare::{BeforeArgs, Comparison};
+use super::image_args::ImageArgs;
 use super::input::ReadArgs;
 use super::markdown;
 use super::node_arg::no_such_node;
 use super::output::{self, Format};
 use super::plan_nodes::NodeConfigs;
-use super::pools::{self, ImageArgs, Pool, PoolArg};
+use super::pools::{self, Pool, PoolArg};
 use super::preview::{Preview, Previewer, Proposal};
 use crate::api::layered_pool::{LayeredPool, LayeredPoolSpec};
 use crate::api::machine_config::{self, MachineConfig};

@@ -1,52 +1,33 @@
-//! How commands find, read and change pools, and the arguments that most of them share.
+//! How commands find, read and change pools, and the argument that names one.
 //!
 //! Each pool is parsed by itself, so that a malformed one spoils no command about another.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use clap_complete::{ArgValueCandidates, CompletionCandidate};
 use kube::ResourceExt;
 use kube::api::{ListParams, Patch};
 use kube::core::DeserializeGuard;
 use kube::core::error_boundary::InvalidObject;
 use serde_json::Value;
 
-use super::output::{self, transfers};
+use super::completions;
+use super::output;
 use crate::api::condition::{Condition, holding};
 use crate::api::layered_pool::LayeredPool;
+use crate::api::names;
 use crate::api::pool::{self, MachineConfigPool};
 use crate::api::revision::PoolRevision;
-use crate::api::settings::Settings;
-use crate::api::stream::FACTS_REPOSITORY;
-use crate::api::{describe, names};
-use crate::build::append::Appender;
-use crate::build::append::cache::CacheArgs;
 use crate::cluster::nodes::{self, SlimNode};
 use crate::cluster::{Cluster, ClusterArgs, patch_params, unless};
 use crate::plan::history::History;
 use crate::plan::rollout::node::NodeView;
-use crate::registry::Registry;
-use crate::registry::access::{Access, AccessArgs};
-
-/// A shell that waits longer for a Tab seems to hang.
-const COMPLETION_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(clap::Args)]
 pub struct PoolArg {
     /// A MachineConfigPool
-    #[arg(value_name = "POOL", add = candidates())]
+    #[arg(value_name = "POOL", add = completions::pools())]
     pub pool: String,
-}
-
-/// For commands that read images.
-#[derive(clap::Args)]
-pub struct ImageArgs {
-    #[command(flatten)]
-    cache: CacheArgs,
-    #[command(flatten)]
-    access: AccessArgs,
 }
 
 /// A pool that exists.
@@ -159,32 +140,6 @@ pub fn settings_missing(pool: &MachineConfigPool) -> Option<&Condition> {
     holding(conditions, pool::DEGRADED).filter(|fault| fault.reason == "SettingsMissing")
 }
 
-/// Completes a pool's name from the current cluster.
-pub fn candidates() -> ArgValueCandidates {
-    ArgValueCandidates::new(|| -> Vec<CompletionCandidate> {
-        let names = names_in_current_cluster().unwrap_or_default();
-        names.into_iter().map(CompletionCandidate::new).collect()
-    })
-}
-
-/// Completion runs before the command's own runtime exists.
-fn names_in_current_cluster() -> Result<Vec<String>> {
-    let current = ClusterArgs {
-        kubeconfig: None,
-        context: None,
-        namespace: String::new(),
-    };
-    let listing = async { PoolList::read(&current.connect().await?).await };
-
-    let runtime = tokio::runtime::Builder::new_current_thread()
-        .enable_all()
-        .build()?;
-    let list =
-        runtime.block_on(async { tokio::time::timeout(COMPLETION_TIMEOUT, listing).await })??;
-
-    Ok(list.names())
-}
-
 impl Pool {
     pub fn new(cluster: &Cluster, object: MachineConfigPool) -> Self {
         Self {
@@ -279,54 +234,6 @@ impl Pool {
             .with_context(|| format!("updating LayeredPool {}", self.name))?;
 
         Ok(())
-    }
-}
-
-impl ImageArgs {
-    /// With the cluster's logins where the user may read them, and then the user's own.
-    pub async fn appender(&self, cluster: &Cluster) -> Result<Appender> {
-        let settings = cluster.settings().await?;
-
-        let mut access = cluster_access(cluster, &settings).await;
-        // The cluster's proxy is not this machine's.
-        access.proxy.clear();
-        self.access.add_to(&mut access)?;
-        if let Ok(Some(logins)) = cluster.openshift_logins().await {
-            access.credentials.fall_back_on(logins);
-        }
-
-        let registry = Registry::new(access, transfers::progress());
-        let appender = Appender::new(registry, self.cache.open());
-
-        match settings.registry.repository_of(FACTS_REPOSITORY).parse() {
-            Ok(facts) => Ok(appender.with_shared_facts(facts, false)),
-            Err(_) => Ok(appender),
-        }
-    }
-
-    /// With only this machine's logins.
-    pub fn offline_appender(&self) -> Result<Appender> {
-        let mut access = Access::default();
-        self.access.add_to(&mut access)?;
-
-        let registry = Registry::new(access, transfers::progress());
-        Ok(Appender::new(registry, self.cache.open()))
-    }
-}
-
-async fn cluster_access(cluster: &Cluster, settings: &Settings) -> Access {
-    let registry = &settings.registry;
-    let secrets = [&registry.pull_secret, &registry.push_secret];
-
-    match cluster.access(settings, &secrets).await {
-        Ok(access) => access,
-        Err(error) => {
-            output::warning(&format!("{}; using your own logins", describe(&error)));
-            Access {
-                insecure: registry.insecure.clone(),
-                ..Access::default()
-            }
-        }
     }
 }
 

@@ -9,6 +9,7 @@ use futures::future::{join_all, try_join_all};
 use kube::ResourceExt;
 use serde::Serialize;
 
+use super::completions;
 use super::output::{self, BAD, BUSY, GOOD, OutputArgs, paint};
 use super::pools::{self, Pool, PoolList, Unreadable};
 use super::wait::{self, WaitArgs};
@@ -33,7 +34,7 @@ Examples:
 #[command(after_help = EXAMPLES)]
 pub struct Args {
     /// The pools to show [default: all]
-    #[arg(value_name = "POOL", add = pools::candidates())]
+    #[arg(value_name = "POOL", add = completions::pools())]
     pools: Vec<String>,
     /// Keep showing each pool's progress; with --wait, until all are at rest
     #[arg(short, long, conflicts_with = "output")]

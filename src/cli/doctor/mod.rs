@@ -13,8 +13,8 @@ use std::process::ExitCode;
 use anyhow::Result;
 use serde::Serialize;
 
+use super::completions;
 use super::output::{self, BAD, BUSY, GOOD, OutputArgs, paint};
-use super::pools;
 use crate::api::describe;
 use crate::cluster::ClusterArgs;
 use crate::install::checks;
@@ -29,7 +29,7 @@ Examples:
 #[command(after_help = EXAMPLES)]
 pub struct Args {
     /// The pools to check [default: those that are layered]
-    #[arg(value_name = "POOL", add = pools::candidates())]
+    #[arg(value_name = "POOL", add = completions::pools())]
     pools: Vec<String>,
     #[command(flatten)]
     output: OutputArgs,

@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex};
 
 use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
 
+use super::controls::without_controls;
 use crate::api::lock;
 use crate::cli::output;
 use crate::registry::Progress;
@@ -66,7 +67,7 @@ impl Transfers {
         let style = ProgressStyle::with_template("{msg} {bar:30} {bytes}/{total_bytes}")
             .unwrap_or_else(|_| ProgressStyle::default_bar());
         // A bar draws itself, and does not pass through `output`.
-        let message = output::without_controls(&output::one_line(what));
+        let message = without_controls(&output::one_line(what));
 
         let bar = self.display.add(ProgressBar::new(total));
         bar.with_style(style).with_message(message)

@@ -9,8 +9,10 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, bail};
 use serde_json::{Value, json};
 
+use super::completions;
+use super::image_args::ImageArgs;
 use super::output::{self, OutputArgs};
-use super::pools::{self, ImageArgs, Pool};
+use super::pools::Pool;
 use crate::api::image_name::Name;
 use crate::api::reference::ImageRef;
 use crate::build::append::Appender;
@@ -33,7 +35,7 @@ Examples:
 #[command(after_help = EXAMPLES)]
 pub struct Args {
     /// A MachineConfigPool
-    #[arg(required_unless_present_any = ["image", "find"], add = pools::candidates())]
+    #[arg(required_unless_present_any = ["image", "find"], add = completions::pools())]
     pool: Option<String>,
     /// Without it, the one that the pool is on or is moving to
     revision: Option<u64>,
