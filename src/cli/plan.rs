@@ -33,7 +33,6 @@ use crate::build::builder::Builder;
 use crate::build::catalog::{Catalog, Kinds};
 use crate::build::render::input_of;
 use crate::build::workspace::Workspace;
-use crate::cluster::nodes::{self, SlimNode};
 use crate::cluster::sealing::ClusterKey;
 use crate::cluster::{Cluster, ClusterArgs, mco};
 use crate::config::files::Objects;
@@ -204,7 +203,7 @@ impl<'a> Proposed<'a> {
             NodeConfigs::read(cluster, &given),
             list_configs(cluster),
             pools::all(cluster),
-            list_nodes(cluster)
+            pools::all_nodes(cluster)
         )?;
 
         for pool in &mut pools {
@@ -413,16 +412,6 @@ async fn list_configs(cluster: &Cluster) -> Result<Vec<Arc<MachineConfig>>> {
         .into_iter()
         .filter(|config| !config.labels().contains_key(names::GENERATED));
     Ok(inputs.map(Arc::new).collect())
-}
-
-async fn list_nodes(cluster: &Cluster) -> Result<Vec<NodeView>> {
-    let listed = cluster.all::<SlimNode>().list(&ListParams::default()).await;
-
-    Ok(listed
-        .context("listing Nodes")?
-        .into_iter()
-        .map(nodes::view)
-        .collect())
 }
 
 /// The cluster's MachineConfigs as they would be.

@@ -63,6 +63,18 @@ pub async fn all(cluster: &Cluster) -> Result<Vec<MachineConfigPool>> {
     Ok(list.readable)
 }
 
+/// Of every pool, and of none.
+pub async fn all_nodes(cluster: &Cluster) -> Result<Vec<NodeView>> {
+    list_nodes(cluster, &ListParams::default()).await
+}
+
+async fn list_nodes(cluster: &Cluster, params: &ListParams) -> Result<Vec<NodeView>> {
+    let listed = cluster.all::<SlimNode>().list(params).await;
+    let listed = listed.context("listing Nodes")?;
+
+    Ok(listed.into_iter().map(nodes::view).collect())
+}
+
 impl PoolList {
     pub async fn read(cluster: &Cluster) -> Result<Self> {
         let api = cluster.all::<DeserializeGuard<MachineConfigPool>>();
@@ -203,11 +215,7 @@ impl Pool {
     }
 
     pub async fn nodes(&self) -> Result<Vec<NodeView>> {
-        let api = self.cluster.all::<SlimNode>();
-        let listed = api.list(&self.label_selector()).await;
-        let members = listed.context("listing Nodes")?;
-
-        Ok(members.into_iter().map(nodes::view).collect())
+        list_nodes(&self.cluster, &self.label_selector()).await
     }
 
     pub fn has_no_revision(&self) -> String {

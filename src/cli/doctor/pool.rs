@@ -2,7 +2,6 @@
 
 use anyhow::{Context, Result, bail};
 use kube::ResourceExt;
-use kube::api::ListParams;
 
 use super::{Finding, node, probes};
 use crate::api::condition::holding;
@@ -10,7 +9,6 @@ use crate::api::layered_pool::{IN_PROGRESS, LayeredPool};
 use crate::api::pool::{self, MachineConfigPool};
 use crate::cli::pools::{self, Pool, Unreadable};
 use crate::cluster::Cluster;
-use crate::cluster::nodes::{self, SlimNode};
 use crate::plan::mode::NodeUpdater;
 use crate::plan::rollout::node::NodeView;
 
@@ -36,9 +34,7 @@ pub(super) async fn findings(cluster: &Cluster, named: &[String]) -> Result<Vec<
         return Ok(Vec::new());
     }
 
-    let listed = cluster.all::<SlimNode>().list(&ListParams::default()).await;
-    let listed = listed.context("listing Nodes")?;
-    let all_nodes: Vec<NodeView> = listed.into_iter().map(nodes::view).collect();
+    let all_nodes = pools::all_nodes(cluster).await?;
 
     let mut findings = Vec::new();
     for name in &names {
