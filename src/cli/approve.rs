@@ -8,10 +8,10 @@ use anyhow::{Context, Result, bail};
 use serde::Serialize;
 use serde_json::json;
 
+use super::changes::update;
 use super::image_args::ImageArgs;
 use super::output::{self, OutputArgs};
 use super::pools::{Pool, PoolArg};
-use super::update;
 use super::wait::WaitArgs;
 use crate::api::names;
 use crate::api::reference::ImageRef;

@@ -9,9 +9,9 @@ use anyhow::{Context, Result, bail};
 use serde_json::json;
 
 use super::image_args::ImageArgs;
-use super::node_arg::{NodeArg, Viewer};
 use super::output::{self, OutputArgs};
 use super::pools::PoolArg;
+use super::viewer::{NodeArg, Viewer, predecessors};
 use crate::api::revision::{Outcome, PoolRevision, Trigger};
 use crate::build::append::Appender;
 use crate::cluster::ClusterArgs;
@@ -216,11 +216,7 @@ async fn last_change<'a>(
 ) -> Result<LastChange<'a>> {
     let mut revision = target;
 
-    for earlier in history.newest_first() {
-        if earlier.number() >= target.number() || earlier.spec.held {
-            continue;
-        }
-
+    for earlier in predecessors(history, target) {
         let earlier_record = match record_for(viewer, earlier).await {
             // The node never got that revision.
             Err(error) if error.is::<Unfit>() => continue,

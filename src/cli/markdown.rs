@@ -111,7 +111,7 @@ mod tests {
     use pulldown_cmark::{Event, Options, Parser};
 
     use super::*;
-    use crate::cli::diff::Changes;
+    use crate::cli::changes::Changes;
     use crate::config::tests::seeded;
     use crate::plan::diff::FileDiff;
 

@@ -11,7 +11,7 @@ use anyhow::{Context, Result, bail};
 use kube::ResourceExt;
 use serde::Serialize;
 
-use super::diff::Changes;
+use super::changes::Changes;
 use super::node_groups::{self, NodeGroups};
 use super::preview_nodes::{NodeComparison, NodesPreview};
 use crate::api::disruption::Disruption;

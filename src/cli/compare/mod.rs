@@ -16,7 +16,7 @@ use anyhow::{Context, Result, ensure};
 
 use self::assumed_base::AssumedBase;
 use self::side::{Reader, Side};
-use super::diff::Changes;
+use super::changes::Changes;
 use super::image_args::ImageArgs;
 use super::input::{self, ReadArgs};
 use super::node_groups::{self, NodeGroups};

@@ -1,4 +1,5 @@
-//! `--node`, with which `diff` and `blame` look at one node's variant instead of the pool's image.
+//! How `diff` and `blame` look at revisions: at the pool's image, or with `--node` at one node's
+//! variant.
 
 use anyhow::{Context, Result};
 
@@ -9,6 +10,7 @@ use crate::build::append::Appender;
 use crate::build::revision_images::{NodeImage, RevisionImages};
 use crate::cluster::sealing::ClusterKey;
 use crate::plan::content::share::Index;
+use crate::plan::history::History;
 use crate::plan::rollout::node::NodeView;
 
 #[derive(clap::Args)]
@@ -58,6 +60,18 @@ impl Viewer<'_> {
         let image = images.of_node(self.appender, &index, node, key).await;
         image.map(Some).with_context(|| node.name.clone())
     }
+}
+
+/// The revisions that the pool was on before, newest first. One that a pin held back does not count.
+pub fn predecessors<'a>(
+    history: &'a History,
+    revision: &PoolRevision,
+) -> impl Iterator<Item = &'a PoolRevision> {
+    let number = revision.number();
+
+    history
+        .newest_first()
+        .filter(move |earlier| earlier.number() < number && !earlier.spec.held)
 }
 
 async fn member(pool: &Pool, name: &str) -> Result<NodeView> {

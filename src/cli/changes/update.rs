@@ -4,8 +4,8 @@
 
 use indicatif::DecimalBytes;
 
-use super::output::{self, BAD, STRONG, paint};
 use crate::api::some_of;
+use crate::cli::output::{self, BAD, STRONG, paint};
 use crate::plan::packages::{Change, Kind, Update};
 
 const HEADER: [&str; 5] = ["CHANGE", "PACKAGE", "ARCH", "FROM", "TO"];
