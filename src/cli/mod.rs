@@ -1,14 +1,14 @@
 //! The command line: parses the arguments, and runs one command or role.
 //!
 //! Each command is a module with its `Args` and a `run`. They share `output` for all that they
-//! print, `pools` for reading the cluster, `input` for reading files, and `wait` for `--wait`.
+//! print, `pools` for reading the cluster, `input` for reading files, `image_args` for reading
+//! images, `viewer` and `changes` for comparing revisions, and `wait` for `--wait`.
 
 mod apiserver;
 mod approve;
 mod blame;
 mod build;
 mod changes;
-mod compare;
 mod completions;
 mod controller;
 mod convert;
@@ -26,16 +26,10 @@ mod image_args;
 mod input;
 mod install;
 mod logs;
-mod markdown;
-mod node_groups;
 mod output;
 mod packages;
 mod plan;
-mod plan_nodes;
 mod pools;
-mod preview;
-mod preview_nodes;
-mod preview_text;
 mod rebuild;
 #[cfg(test)]
 mod reference;

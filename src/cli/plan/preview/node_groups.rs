@@ -1,14 +1,25 @@
 //! The nodes that have content of their own, grouped by what a change would do to them.
 //!
-//! `plan` fills the groups in, with a cluster or without.
+//! `previewer` fills the groups in with a cluster, and `compare` without.
+
+use std::collections::BTreeSet;
 
 use serde::Serialize;
 
 use crate::api::disruption::Disruption;
 use crate::api::some_of;
+use crate::plan::diff::Diff;
 use crate::plan::disruption::Verdict;
 
 const NAMED: usize = 5;
+
+#[derive(Default)]
+pub struct NodesPreview {
+    pub groups: NodeGroups,
+    /// The first node whose own content changes, with all that changes for it.
+    pub first: Option<(String, Diff)>,
+    pub warnings: BTreeSet<String>,
+}
 
 #[derive(Default, Serialize)]
 pub struct NodeGroups(Vec<NodeGroup>);

@@ -3,10 +3,10 @@
 //! Whatever may hold a user's text stands in a code span or a code block. Escapes would not do,
 //! since GitHub and its like also act on `@names`, `#numbers` and addresses.
 
-use super::output;
-use super::preview::Preview;
+use super::Preview;
 use crate::api::disruption::Disruption;
 use crate::api::{clip, count};
+use crate::cli::output;
 
 /// GitHub takes 65,536 characters in a comment. This leaves room for the lists.
 const MAX_DIFF_BYTES: usize = 40_000;

@@ -5,7 +5,7 @@ use anyhow::{Context, Result};
 use super::assumed_base::AssumedBase;
 use super::side::Side;
 use crate::api::describe;
-use crate::cli::preview_nodes::NodesPreview;
+use crate::cli::plan::preview::node_groups::NodesPreview;
 use crate::plan::content::share::Index;
 use crate::plan::diff::{self, Snapshot};
 use crate::plan::disruption::Verdict;

@@ -1,9 +1,9 @@
 //! A preview in words, for a terminal. `markdown` shows the same facts.
 
-use super::output::{self, STRONG, paint};
-use super::preview::Preview;
+use super::Preview;
 use crate::api::count;
 use crate::api::disruption::Disruption;
+use crate::cli::output::{self, STRONG, paint};
 
 const EXTENDED_HINT: &str = "spec.disruption.builtIn: Extended could spare this reboot";
 

@@ -6,14 +6,14 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 
-use super::node_groups::NodeGroups;
 use crate::api::describe;
 use crate::build::append::Appender;
 use crate::build::revision_images::RevisionImages;
+use crate::cli::plan::preview::node_groups::NodesPreview;
 use crate::cluster::sealing::ClusterKey;
 use crate::image::Unfit;
 use crate::plan::content::share::{Index, Share};
-use crate::plan::diff::{self, Diff, Snapshot};
+use crate::plan::diff::{self, Snapshot};
 use crate::plan::disruption::Verdict;
 use crate::plan::rollout::node::NodeView;
 
@@ -26,14 +26,6 @@ pub struct NodeComparison<'a> {
     pub old: &'a RevisionImages,
     pub new: &'a RevisionImages,
     pub has_new_pool_image: bool,
-}
-
-#[derive(Default)]
-pub struct NodesPreview {
-    pub groups: NodeGroups,
-    /// The first node whose own content changes, with all that changes for it.
-    pub first: Option<(String, Diff)>,
-    pub warnings: BTreeSet<String>,
 }
 
 impl NodeComparison<'_> {

@@ -16,17 +16,16 @@ use anyhow::{Context, Result, ensure};
 
 use self::assumed_base::AssumedBase;
 use self::side::{Reader, Side};
-use super::changes::Changes;
-use super::image_args::ImageArgs;
-use super::input::{self, ReadArgs};
-use super::node_groups::{self, NodeGroups};
-use super::preview::{BUILD_REBOOTS, NodeCounts, Preview};
-use super::preview_nodes::NodesPreview;
+use super::preview::node_groups::{self, NodesPreview};
+use super::preview::{BUILD_REBOOTS, Preview};
 use crate::api::image_name::Name;
 use crate::api::layered_pool::LayeredPoolSpec;
 use crate::api::{names, some_of};
 use crate::build::append::Recipe;
 use crate::build::render::Renderer;
+use crate::cli::changes::Changes;
+use crate::cli::image_args::ImageArgs;
+use crate::cli::input::{self, ReadArgs};
 use crate::cluster::sealing::ClusterKey;
 use crate::config::rendered::Kind;
 use crate::config::secrets::Patterns;
@@ -144,28 +143,18 @@ impl Comparison<'_> {
         changes.base = Pair::if_different(digest_of(&old), digest_of(&new));
         changes.packages = Pair::if_different(old.stages.packages, new.stages.packages);
 
+        let warnings = [
+            new.given.warnings,
+            new.prepared.warnings,
+            new.stages.warnings,
+            images.warnings,
+        ];
         let mut preview = Preview {
-            pool: self.pool.to_owned(),
             changed,
-            take_over: false,
             build,
-            image: None,
-            disruption: verdict.disruption,
-            unless: verdict.conditions(),
-            live_if_extended: verdict.is_live_if_extended,
-            reason: verdict.reason,
-            actions: verdict.steps.iter().map(ToString::to_string).collect(),
-            nodes: NodeCounts::default(),
-            node_groups: NodeGroups::default(),
             notes,
-            warnings: [
-                new.given.warnings,
-                new.prepared.warnings,
-                new.stages.warnings,
-                images.warnings,
-            ]
-            .concat(),
-            changes,
+            warnings: warnings.concat(),
+            ..Preview::new(self.pool.to_owned(), verdict, changes)
         };
         preview.add_groups(own.groups);
         Ok(preview)
