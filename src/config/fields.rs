@@ -6,31 +6,14 @@
 //! A field that is wrong is noted in the [`Findings`] and reads as absent. So the reading goes on,
 //! and one run finds every error.
 
-use std::cell::RefCell;
 use std::fmt::Display;
 
 use serde_json::{Map, Value};
 
-use super::documents::pointer_to;
-use super::errors::Errors;
-use super::input::{Form, Title};
+use super::findings::{Findings, Place};
+use super::input::Form;
 
 const A_STRING: &str = "a string; put it in quotes";
-
-/// What is wrong with one config.
-pub struct Findings {
-    title: Title,
-    errors: RefCell<Errors>,
-    warnings: RefCell<Vec<String>>,
-}
-
-/// Where a value is in a config, as its author wrote that.
-#[derive(Clone, Default)]
-pub struct Place {
-    /// Such as `spec.config.storage.files[0] (/etc/motd)`.
-    text: String,
-    pointer: String,
-}
 
 /// Names are matched without regard to case, and null is absence, as in Ignition. Callers use
 /// Ignition's names. In messages about Butane they appear as Butane spells them.
@@ -44,65 +27,6 @@ pub struct Fields<'a> {
     /// The same, for the object itself.
     is_mistyped: bool,
     findings: &'a Findings,
-}
-
-impl Findings {
-    pub fn new(title: Title) -> Self {
-        Self {
-            title,
-            errors: RefCell::default(),
-            warnings: RefCell::default(),
-        }
-    }
-
-    pub fn refuse(&self, place: &Place, problem: impl Display) {
-        let message = format!("{}: {problem:#}", self.describe(place));
-        self.errors.borrow_mut().add(message);
-    }
-
-    pub fn warn(&self, place: &Place, problem: impl Display) {
-        let message = format!("{}: {problem:#}", self.describe(place));
-        self.warnings.borrow_mut().push(message);
-    }
-
-    /// The errors and the warnings.
-    pub fn finish(self) -> (Errors, Vec<String>) {
-        (self.errors.into_inner(), self.warnings.into_inner())
-    }
-
-    fn describe(&self, place: &Place) -> String {
-        format!("{}: {}", self.title.at(&place.pointer), place.text)
-    }
-
-    fn is_full(&self) -> bool {
-        self.errors.borrow().is_full()
-    }
-}
-
-impl Place {
-    pub fn top_level(key: &str) -> Self {
-        Self::default().key(key)
-    }
-
-    pub fn key(&self, key: &str) -> Self {
-        let separator = match self.text.chars().last() {
-            None => "",
-            Some(')') => ": ",
-            Some(_) => ".",
-        };
-
-        Self {
-            text: format!("{}{separator}{key}", self.text),
-            pointer: pointer_to(&self.pointer, key),
-        }
-    }
-
-    fn item(&self, index: usize) -> Self {
-        Self {
-            text: format!("{}[{index}]", self.text),
-            pointer: format!("{}/{index}", self.pointer),
-        }
-    }
 }
 
 impl<'a> Fields<'a> {
@@ -125,12 +49,12 @@ impl<'a> Fields<'a> {
 
     /// Adds the object's own name to its place in messages.
     pub fn set_name(&mut self, name: &str) {
-        self.place.text = format!("{} ({name})", self.place.text);
+        self.place.set_name(name);
     }
 
-    /// For [`Title::at`].
+    /// For `Title::at`.
     pub fn pointer(&self) -> String {
-        self.place.pointer.clone()
+        self.place.pointer().to_owned()
     }
 
     /// How a message about the field starts.
@@ -154,10 +78,7 @@ impl<'a> Fields<'a> {
 
     /// With the line of an entry that was read earlier, from its [`Self::pointer`].
     pub fn refuse_entry(&self, section: &str, pointer: &str, problem: impl Display) {
-        let place = Place {
-            pointer: pointer.to_owned(),
-            ..self.place_of(section)
-        };
+        let place = self.place_of(section).with_pointer(pointer);
 
         self.findings.refuse(&place, problem);
     }
@@ -352,7 +273,7 @@ impl<'a> Fields<'a> {
     }
 
     fn is_butane(&self) -> bool {
-        self.findings.title.form() == Form::Butane
+        self.findings.title().form() == Form::Butane
     }
 
     fn place_of(&self, field: &str) -> Place {
@@ -367,7 +288,7 @@ impl<'a> Fields<'a> {
     fn as_text(&self, value: &'a Value, place: impl FnOnce() -> Place) -> Option<&'a str> {
         match value {
             Value::Number(_) | Value::Bool(_) if self.is_butane() => {
-                self.findings.title.spelling(&place().pointer)
+                self.findings.title().spelling(place().pointer())
             }
             _ => value.as_str(),
         }

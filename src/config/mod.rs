@@ -13,6 +13,7 @@ mod errors;
 mod export;
 mod fields;
 pub mod files;
+mod findings;
 mod includes;
 mod input;
 pub mod kernel_arguments;

@@ -17,7 +17,8 @@ use serde_json::{Map, Value, json};
 
 use self::dialect::{Dialect, Release};
 use super::documents::encoding;
-use super::fields::{Fields, Findings, Place};
+use super::fields::Fields;
+use super::findings::{Findings, Place};
 use super::local::LocalFiles;
 use crate::api::clip;
 

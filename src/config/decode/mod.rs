@@ -22,7 +22,8 @@ pub use self::users::User;
 pub use self::version::Version;
 use super::budget::Budget;
 use super::errors::Errors;
-use super::fields::{Fields, Findings, Place};
+use super::fields::Fields;
+use super::findings::{Findings, Place};
 use super::input::{Form, Input, Title};
 use super::source::{Remote, Source};
 

@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 use self::kinds::Class;
 use super::documents::{self, Position, pointer_to};
 use super::errors::Errors;
-use super::fields::Findings;
+use super::findings::Findings;
 use super::includes::Includes;
 use super::input::{Form, Input, Origin};
 use super::local::LocalFiles;

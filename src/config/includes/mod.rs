@@ -12,7 +12,8 @@ use serde_json::{Value, json};
 use super::budget::Budget;
 use super::decode::{self, Version};
 use super::documents;
-use super::fields::{Fields, Findings, Place, is_blank};
+use super::fields::{Fields, is_blank};
+use super::findings::{Findings, Place};
 use super::input::{Form, Input, Origin};
 use super::source::Source;
 
