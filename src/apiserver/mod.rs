@@ -3,7 +3,9 @@
 //!
 //! It stores nothing: each request is authorised, and then put to the CRD of the same name.
 
+mod access;
 mod discovery;
+mod failure;
 mod front_proxy;
 mod present;
 mod route;

@@ -1,23 +1,23 @@
-//! Answers one request: who may ask it, and what the CRDs say to it.
+//! Answers one request with what the CRDs say to it.
 //!
-//! `route` parses the request, and `present` gives the answer OpenShift's form.
+//! `route` parses the request, `access` says who may ask it, and `present` gives the answer
+//! OpenShift's form.
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use axum::Json;
 use axum::body::Body;
 use axum::response::{IntoResponse, Response};
 use futures::{AsyncBufReadExt, TryStreamExt};
 use http::{HeaderMap, HeaderName, Method, Request, StatusCode, header};
-use k8s_openapi::api::authorization::v1::SubjectAccessReview;
-use kube::api::PostParams;
 use serde_json::{Value, json};
 
+use super::access;
+use super::failure::{self, refused};
 use super::front_proxy::User;
 use super::present::{self, Form};
 use super::route::{self, Call, Route};
 use super::{discovery, strategic};
 use crate::api::build::{self, BuildRequest, Phase};
-use crate::api::describe;
 use crate::build::backend;
 use crate::build::catalog::Kinds;
 use crate::cluster::refusal;
@@ -26,10 +26,6 @@ use crate::config::documents;
 /// What kube-apiserver itself accepts.
 const BODY_LIMIT: usize = 3 << 20;
 const CONFLICT_TRIES: usize = 5;
-
-#[derive(Debug, thiserror::Error)]
-#[error("{1}")]
-struct Refused(StatusCode, String);
 
 struct Served {
     kinds: Kinds,
@@ -40,43 +36,7 @@ struct Served {
 pub async fn answer(kinds: Kinds, user: Option<User>, request: Request<Body>) -> Response {
     serve(kinds, user, request)
         .await
-        .unwrap_or_else(|error| failure(&error))
-}
-
-/// The error as a Kubernetes Status.
-fn failure(error: &anyhow::Error) -> Response {
-    let (code, message) = if let Some(Refused(code, message)) = error.downcast_ref() {
-        (*code, message.clone())
-    } else if let Some(kube::Error::Api(status)) = error.downcast_ref() {
-        (
-            StatusCode::from_u16(status.code).unwrap_or(StatusCode::BAD_GATEWAY),
-            status.message.clone(),
-        )
-    } else {
-        (StatusCode::INTERNAL_SERVER_ERROR, describe(error))
-    };
-
-    let reason = match code.as_u16() {
-        409 if message.contains("already exists") => "AlreadyExists".to_owned(),
-        410 => "Expired".to_owned(),
-        422 => "Invalid".to_owned(),
-        _ => code.canonical_reason().unwrap_or_default().replace(' ', ""),
-    };
-
-    let status = json!({
-        "kind": "Status",
-        "apiVersion": "v1",
-        "metadata": {},
-        "status": "Failure",
-        "message": message,
-        "reason": reason,
-        "code": code.as_u16(),
-    });
-    (code, Json(status)).into_response()
-}
-
-fn refused(code: StatusCode, message: impl Into<String>) -> anyhow::Error {
-    Refused(code, message.into()).into()
+        .unwrap_or_else(|error| failure::response(&error))
 }
 
 async fn serve(kinds: Kinds, user: Option<User>, request: Request<Body>) -> Result<Response> {
@@ -103,7 +63,7 @@ async fn serve(kinds: Kinds, user: Option<User>, request: Request<Body>) -> Resu
         }
     };
 
-    authorise(&kinds, &user, &call).await?;
+    access::authorise(&kinds, &user, &call).await?;
     if !call.resource.verbs.contains(&call.verb) {
         let message = format!("{} does not support {}", call.resource.name, call.verb);
         return Err(refused(StatusCode::METHOD_NOT_ALLOWED, message));
@@ -141,56 +101,6 @@ async fn read_body(body: Body, verb: &str) -> Result<Value> {
 
     let object = json.or_else(|| documents::parse(&bytes).ok()?.pop());
     object.ok_or_else(|| refused(StatusCode::BAD_REQUEST, "the body is not JSON or YAML"))
-}
-
-async fn authorise(kinds: &Kinds, user: &User, call: &Call) -> Result<()> {
-    let spec = json!({
-        "user": user.name,
-        "groups": user.groups,
-        "extra": user.extra,
-        "resourceAttributes": attributes(call),
-    });
-
-    let review = serde_json::from_value(json!({"spec": spec}))?;
-    let reviews = kinds.cluster.all::<SubjectAccessReview>();
-    let verdict = reviews
-        .create(&PostParams::default(), &review)
-        .await
-        .context("authorising")?;
-
-    if !verdict.status.is_some_and(|status| status.allowed) {
-        let message = format!(
-            "user {:?} may not {} {}.{}",
-            user.name, call.verb, call.resource.name, call.resource.group
-        );
-        return Err(refused(StatusCode::FORBIDDEN, message));
-    }
-    Ok(())
-}
-
-fn attributes(call: &Call) -> Value {
-    let name = call.resource.name;
-    let (resource, subresource) = name.split_once('/').unwrap_or((name, ""));
-
-    // As in kube-apiserver, a list that selects one name counts as being of that name.
-    let mut selected = None;
-    if matches!(call.verb, "list" | "watch") {
-        let fields = call
-            .query
-            .get("fieldSelector")
-            .filter(|fields| !fields.contains(','));
-        selected = fields.and_then(|fields| fields.strip_prefix("metadata.name="));
-    }
-
-    json!({
-        "group": call.resource.group,
-        "version": "v1",
-        "resource": resource,
-        "subresource": subresource,
-        "verb": call.verb,
-        "namespace": call.namespace,
-        "name": call.name.as_deref().or(selected),
-    })
 }
 
 impl Served {
