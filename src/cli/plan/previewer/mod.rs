@@ -17,8 +17,10 @@ use self::nodes::NodeComparison;
 pub use self::proposal::Proposal;
 use super::preview::node_groups::{self, NodeGroups, NodesPreview};
 use super::preview::{BUILD_REBOOTS, NodeCounts, Preview};
+use crate::api::layered_pool::LayeredPool;
 use crate::api::reference::ImageRef;
 use crate::api::revision::{BuiltImage, MCO_REBOOTS};
+use crate::build::append::Appender;
 use crate::build::builder::Builder;
 use crate::build::render::{Prepared, Renderer};
 use crate::build::revision_images::RevisionImages;
@@ -28,7 +30,7 @@ use crate::plan::build::facts::ImageFacts;
 use crate::plan::build::report::{BuildOutcome, BuildReport};
 use crate::plan::content::Content;
 use crate::plan::content::update::{self, Update};
-use crate::plan::diff::{self, Snapshot};
+use crate::plan::diff::{self, Diff, Snapshot};
 use crate::plan::disruption::{self, Rules, Verdict};
 use crate::plan::mode::{ModeChoice, NodeUpdater};
 use crate::plan::probe;
@@ -45,10 +47,8 @@ pub struct Previewer {
 impl Previewer {
     pub async fn preview(&self, proposal: &Proposal<'_>) -> Result<Preview> {
         let name = proposal.pool.name_any();
-        let rules = Rules::new(&proposal.layered.spec.disruption)
-            .with_context(|| format!("LayeredPool {name}"))?;
-        probe::settings::check(&proposal.layered.spec.rollout)
-            .with_context(|| format!("LayeredPool {name}"))?;
+        let rules =
+            checked_rules(&proposal.layered).with_context(|| format!("LayeredPool {name}"))?;
 
         let prepared = self.render(proposal).await?;
         let report = self
@@ -61,19 +61,11 @@ impl Previewer {
             .next_image(proposal, &prepared, &report, content)
             .await?;
 
-        let built = proposal.built();
-        let built_image = built.map(|built| &built.image);
+        let has_new_image = next.differs_from(proposal.built().map(|built| &built.image));
         let content_warning = self.content_warning(proposal, &report);
-        let is_changed =
-            next.differs_from(built_image) || (has_new_content && content_warning.is_none());
-
-        // What failed is still in the configs. It goes out again with any other edit, and not alone.
-        let rolled_back = proposal.rolled_back();
-        let (built, nodes) = match (rolled_back, proposal.history.target()) {
-            (Some(_), Some(target)) if is_changed => (Some(&target.spec.product), &*proposal.nodes),
-            (Some(_), _) => (built, &[][..]),
-            (None, _) => (built, &*proposal.nodes),
-        };
+        let is_changed = has_new_image || (has_new_content && content_warning.is_none());
+        let (built, nodes) = proposal.starting_point(is_changed);
+        let built_image = built.map(|built| &built.image);
 
         let old = self.open(proposal, built, last_content).await?;
         let own = self.own_nodes(&old, built, &next, nodes, &rules).await?;
@@ -83,7 +75,7 @@ impl Previewer {
         // A pool with no image yet costs what its nodes do.
         let mut worst = match built {
             None if !moving.is_empty() => Verdict::nothing(),
-            _ => self.verdict(&next, &old, built.map(|built| &built.image), &rules),
+            _ => self.verdict(&next, &old, built_image, &rules),
         };
         let mut counts = NodeCounts {
             unchanged: proposal.nodes.len() - moving.values().sum::<usize>(),
@@ -99,12 +91,9 @@ impl Previewer {
             }
         }
 
-        let mut warnings = [
-            prepared.warnings,
-            report.warnings.clone(),
-            next.warnings.clone(),
-        ]
-        .concat();
+        let mut warnings = prepared.warnings;
+        warnings.extend_from_slice(&report.warnings);
+        warnings.extend_from_slice(&next.warnings);
         warnings.extend(disruption::unknown_units(
             &worst.steps,
             &next.images.of_pool,
@@ -115,20 +104,13 @@ impl Previewer {
         let mut notes = notes::of(proposal, &report, self.is_mcos());
         let files = match own.first {
             Some((_, files)) if proposal.is_of_one_node => files,
-            Some((node, files)) if !next.differs_from(built.map(|built| &built.image)) => {
+            Some((node, files)) if !next.differs_from(built_image) => {
                 notes.push(node_groups::note_on_shown(&node));
                 files
             }
             _ => diff::between(&old, &next.images.of_pool),
         };
-        let base = report.base.as_ref();
-        let appender = &self.builder.workspace.appender;
-        let changes = Changes {
-            update: appender
-                .revision_update(built, base, next.platforms.as_ref())
-                .await,
-            ..Changes::new(built, base, &report.packages, files)
-        };
+        let changes = self.changes(built, &report, &next, files).await;
 
         let mut preview = Preview {
             changed: is_changed,
@@ -154,11 +136,35 @@ impl Previewer {
         Ok(preview)
     }
 
-    async fn content_of(&self, built: Option<&BuiltImage>) -> Result<Arc<Content>> {
-        let appender = &self.builder.workspace.appender;
+    async fn changes(
+        &self,
+        built: Option<&BuiltImage>,
+        report: &BuildReport,
+        next: &NextImage,
+        files: Diff,
+    ) -> Changes {
+        let base = report.base.as_ref();
+        let update = self
+            .appender()
+            .revision_update(built, base, next.platforms.as_ref());
 
+        Changes {
+            update: update.await,
+            ..Changes::new(built, base, &report.packages, files)
+        }
+    }
+
+    fn appender(&self) -> &Appender {
+        &self.builder.workspace.appender
+    }
+
+    async fn content_of(&self, built: Option<&BuiltImage>) -> Result<Arc<Content>> {
         match built {
-            Some(built) => appender.content_of(built, &self.key).await.map(Arc::new),
+            Some(built) => self
+                .appender()
+                .content_of(built, &self.key)
+                .await
+                .map(Arc::new),
             None => Ok(Arc::default()),
         }
     }
@@ -191,7 +197,7 @@ impl Previewer {
         rules: &Rules,
     ) -> Result<NodesPreview> {
         let comparison = NodeComparison {
-            appender: &self.builder.workspace.appender,
+            appender: self.appender(),
             key: &self.key,
             old,
             new: &next.images,
@@ -262,13 +268,13 @@ impl Previewer {
             self.content_of(Some(built)).await?
         };
 
-        let appender = &self.builder.workspace.appender;
+        let appender = self.appender();
         RevisionImages::with_content(appender, &proposal.pool.name_any(), built, content).await
     }
 
     async fn snapshot(&self, built: Option<&BuiltImage>) -> Result<Snapshot> {
         match built {
-            Some(built) => self.builder.workspace.appender.snapshot(built).await,
+            Some(built) => self.appender().snapshot(built).await,
             None => Ok(Snapshot::default()),
         }
     }
@@ -315,4 +321,12 @@ impl Previewer {
 
         counts
     }
+}
+
+/// Fails for the settings that the controller would refuse.
+fn checked_rules(layered: &LayeredPool) -> Result<Rules> {
+    let rules = Rules::new(&layered.spec.disruption)?;
+    probe::settings::check(&layered.spec.rollout)?;
+
+    Ok(rules)
 }

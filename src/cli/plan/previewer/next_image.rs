@@ -46,7 +46,7 @@ impl Previewer {
         content: Arc<Content>,
     ) -> Result<NextImage> {
         let pool = proposal.pool.name_any();
-        let appender = &self.builder.workspace.appender;
+        let appender = self.appender();
         let recipe = |lower, base, architectures, rendered| Recipe {
             lower,
             base,

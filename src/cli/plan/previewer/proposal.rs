@@ -46,6 +46,20 @@ impl Proposal<'_> {
         condition::holding(conditions, IMAGE_BUILD_DEGRADED).map(|fault| fault.message.as_str())
     }
 
+    /// The image to compare with, and the nodes that would move.
+    ///
+    /// What failed is still in the configs. It goes out again with any other edit, and not alone.
+    pub fn starting_point(&self, is_changed: bool) -> (Option<&BuiltImage>, &[&NodeView]) {
+        if self.rolled_back().is_none() {
+            return (self.built(), &self.nodes);
+        }
+
+        match self.history.target() {
+            Some(target) if is_changed => (Some(&target.spec.product), &self.nodes),
+            _ => (self.built(), &[]),
+        }
+    }
+
     /// How an image that a node runs was made, here or in another pool.
     pub fn product_of(&self, image: Option<&ImageRef>) -> Option<&BuiltImage> {
         let revisions = self.history.newest_first();
