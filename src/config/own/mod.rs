@@ -3,20 +3,22 @@
 //! They merge as later MachineConfigs would, field by field. But they need only the pool's rendered
 //! config and not its MachineConfigs, so a rollback can make a node's variant again.
 
+mod specs;
+
 use std::collections::BTreeMap;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use bytes::Bytes;
-use serde_json::{Value, json};
+use serde_json::Value;
 
+use self::specs::{decode_config, inherited};
 use super::budget::Budget;
-use super::decode::{self, File, Link, Node, NodeKind, Spec};
 use super::input::Title;
 use super::paths::{self, MASK_TARGET};
-use super::rendered::{Entry, Kind, Password, Rendered};
+use super::rendered::{Kind, Password, Rendered};
 use super::secrets::{self, Patterns, Secrets};
-use super::source::{Fetched, Source};
-use super::{Input, Rendering, Written, merge};
+use super::source::Fetched;
+use super::{Rendering, Written, merge};
 
 /// One NodeConfig, as it is for one node.
 pub struct OwnConfig<'a> {
@@ -188,131 +190,6 @@ fn check_has_no_secret(config: &OwnConfig<'_>, patterns: &Patterns) -> Result<()
         );
     }
     Ok(())
-}
-
-/// Its `config`, and then those of its files that are wanted.
-fn decode_config(
-    config: &OwnConfig<'_>,
-    is_wanted: impl Fn(&OwnFile<'_>) -> bool,
-    budget: &mut Budget,
-) -> Result<[Spec; 2]> {
-    let title = Title::of_node_config(config.name);
-    let input = Input {
-        name: config.name.to_owned(),
-        spec: json!({"config": config.config, "kernelArguments": config.kernel_arguments}),
-        ..Input::default()
-    };
-
-    let spec = decode::titled_spec(&input, title.clone(), budget)?;
-    if let Some(remote) = spec.remotes().next() {
-        bail!(
-            "{}: a NodeConfig takes no remote source; put the contents in a data: URL",
-            remote.place
-        );
-    }
-
-    let mut nodes: Vec<Node> = Vec::new();
-    for file in config.files.iter().filter(|file| is_wanted(file)) {
-        let place = || format!("{title}: {}", file.field);
-        let node = node_of(file).with_context(place)?;
-
-        ensure!(
-            nodes.iter().all(|other| other.path != node.path),
-            "{}: {} is declared twice; keep one",
-            place(),
-            node.path
-        );
-        nodes.push(node);
-    }
-
-    let files = Spec {
-        name: input.name,
-        title,
-        nodes,
-        ..Spec::default()
-    };
-    Ok([spec, files])
-}
-
-fn node_of(file: &OwnFile<'_>) -> Result<Node> {
-    if let Some(problem) = file.mode.and_then(decode::mode_problem) {
-        bail!("mode: {problem}");
-    }
-
-    Ok(Node {
-        path: paths::clean(file.path).context("path")?,
-        pointer: String::new(),
-        kind: file_of(Some(file.bytes.clone()), None),
-        mode: file.mode,
-        user: None,
-        group: None,
-    })
-}
-
-/// The pool's entries at the paths that the node's configs name, as a config that comes before them.
-fn inherited(pool: &Rendered, specs: &[Spec]) -> Result<Spec> {
-    let mut nodes: BTreeMap<&str, Node> = BTreeMap::new();
-
-    for spec in specs {
-        for own in &spec.nodes {
-            let Some(entry) = pool.entries.get(&own.path) else {
-                continue;
-            };
-            if nodes.contains_key(own.path.as_str()) {
-                continue;
-            }
-
-            let keeps_bytes = matches!(&own.kind, NodeKind::File(file) if file.contents.is_none());
-            ensure!(
-                !(keeps_bytes && matches!(entry.kind, Kind::Secret(_))),
-                "{}: spec.config: {} is secret in the pool; give the whole file",
-                spec.title,
-                own.path
-            );
-            nodes.extend(as_node(&own.path, entry).map(|node| (own.path.as_str(), node)));
-        }
-    }
-
-    Ok(Spec {
-        nodes: nodes.into_values().collect(),
-        ..Spec::default()
-    })
-}
-
-fn as_node(path: &str, entry: &Entry) -> Option<Node> {
-    let link = |target: &String, hard: bool| {
-        NodeKind::Link(Link {
-            target: Some(target.clone()),
-            hard: Some(hard),
-        })
-    };
-
-    let kind = match &entry.kind {
-        Kind::File(bytes) => file_of(Some(bytes.clone()), None),
-        Kind::Appended(bytes) => file_of(None, Some(bytes.clone())),
-        Kind::Secret(_) => file_of(None, None),
-        Kind::Directory => NodeKind::Directory,
-        Kind::Link(target) => link(target, false),
-        Kind::HardLink(target) => link(target, true),
-        Kind::Absent | Kind::Unmasked => return None,
-    };
-
-    Some(Node {
-        path: path.to_owned(),
-        pointer: String::new(),
-        kind,
-        mode: entry.mode,
-        user: entry.user.clone(),
-        group: entry.group.clone(),
-    })
-}
-
-fn file_of(contents: Option<Bytes>, append: Option<Bytes>) -> NodeKind {
-    NodeKind::File(File {
-        contents: contents.map(Source::Inline),
-        append: Vec::from_iter(append.map(Source::Inline)),
-        overwrite: None,
-    })
 }
 
 fn lay_over(mut merged: Rendered, own: Rendered) -> Rendered {
