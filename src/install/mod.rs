@@ -136,13 +136,18 @@ pub async fn wait_until_established(cluster: &Cluster, crd: &Value) -> Result<()
         .with_context(|| format!("waiting for {}", title(crd)))?
 }
 
+/// Leaves one that exists as it is.
+async fn ensure_crd(cluster: &Cluster, crd: Value) -> Result<()> {
+    let crd = objects::labelled(crd);
+
+    create_if_absent(cluster, &crd).await?;
+    wait_until_established(cluster, &crd).await
+}
+
 /// Never replaces the Machine Config Operator's own.
 pub async fn ensure_machine_config_crds(cluster: &Cluster) -> Result<()> {
     for crd in documents::parse(objects::MACHINE_CONFIG_CRDS.as_bytes())? {
-        let crd = objects::labelled(crd);
-
-        create_if_absent(cluster, &crd).await?;
-        wait_until_established(cluster, &crd).await?;
+        ensure_crd(cluster, crd).await?;
     }
     Ok(())
 }
@@ -150,9 +155,8 @@ pub async fn ensure_machine_config_crds(cluster: &Cluster) -> Result<()> {
 /// Brings those of laminate's CRDs that the cluster has up to this release, and never down. A kind
 /// that is new in this release is made.
 pub async fn upgrade_crds(cluster: &Cluster) -> Result<()> {
-    for crd in crds::own()?.into_iter().map(objects::labelled) {
-        create_if_absent(cluster, &crd).await?;
-        wait_until_established(cluster, &crd).await?;
+    for crd in crds::own()? {
+        ensure_crd(cluster, crd).await?;
     }
 
     for crd in Shape::new(&cluster.namespace, "").crds()? {
