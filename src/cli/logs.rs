@@ -1,7 +1,6 @@
-//! `laminate logs`
+//! `laminate logs`: prints the log of the newest Build of either of a pool's BuildConfigs.
 //!
-//! It shows the newest Build of either of the pool's BuildConfigs. `rebuild --follow` prints logs
-//! too.
+//! `rebuild --follow` prints logs too.
 
 use std::process::ExitCode;
 

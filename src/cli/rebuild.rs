@@ -1,4 +1,4 @@
-//! `laminate rebuild`
+//! `laminate rebuild`: runs a pool's container builds again, without the layer cache.
 //!
 //! It only creates Builds, as `oc start-build` does. The controller, or OpenShift, runs them.
 
