@@ -34,6 +34,23 @@ fn every_packaging_is_accepted_by_its_tool_and_by_the_api_server() -> Result<()>
     the_example_overlay_and_every_component_apply(&plane)
 }
 
+#[test]
+fn plain_manifests_warn_of_what_only_a_cluster_could_fill_in() -> Result<()> {
+    let sandbox = Sandbox::new()?;
+    let warnings = |flags: &[&str]| -> Result<String> {
+        let mut install = sandbox.laminate(&["install", "--dry-run"])?;
+        let output = install.args(flags).output()?;
+
+        assert!(output.status.success());
+        Ok(String::from_utf8(output.stderr)?)
+    };
+
+    assert_eq!(warnings(&[])?, "");
+    assert!(warnings(&["--signing-secret", "keys"])?.contains("would take unsigned images"));
+    assert!(warnings(&["--with-registry"])?.contains("without --dry-run"));
+    Ok(())
+}
+
 /// The Prometheus Operator's kinds, with no schema, and OpenShift's namespace.
 fn add_what_the_extras_need(plane: &ControlPlane) -> Result<()> {
     for kind in ["ServiceMonitor", "PrometheusRule"] {

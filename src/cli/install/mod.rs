@@ -94,6 +94,10 @@ pub async fn run(args: Args, cluster: &ClusterArgs) -> Result<ExitCode> {
     if args.dry_run == Some(DryRun::Client) {
         shape.image = args.image.unwrap_or(shape.image);
         shape.settings = args.settings.apply(shape.settings)?;
+        for gap in gaps_without_cluster(&shape) {
+            output::warning(gap);
+        }
+
         print_manifests(&shape, args.output.unwrap_or(Format::Yaml))?;
         return Ok(ExitCode::SUCCESS);
     }
@@ -133,6 +137,26 @@ pub async fn run(args: Args, cluster: &ClusterArgs) -> Result<ExitCode> {
         cluster.namespace
     ))?;
     Ok(ExitCode::SUCCESS)
+}
+
+/// What only a run against the cluster would fill in.
+fn gaps_without_cluster(shape: &Shape) -> Vec<&'static str> {
+    let signing = &shape.settings.signing;
+
+    let mut gaps = Vec::new();
+    if signing.key_secret.is_some() && signing.public_keys.is_empty() {
+        gaps.push(
+            "signing.publicKeys is empty, as --dry-run cannot read the signing Secret, so nodes \
+             would take unsigned images; give the public keys with --settings",
+        );
+    }
+    if shape.registry_image.is_some() {
+        gaps.push(
+            "the settings do not name the registry of --with-registry, as only the cluster can \
+             give it an address; run `laminate install` without --dry-run",
+        );
+    }
+    gaps
 }
 
 fn print_manifests(shape: &Shape, format: Format) -> Result<()> {
