@@ -3,7 +3,8 @@
 //! A machine that boots a bad image never joins, so nothing can bring it back. It therefore starts
 //! from what other nodes have run, and moves to the target as a node, with the pool's checks.
 
-use super::{History, is_good, is_proven};
+use super::History;
+use super::way_back::{is_good, is_proven};
 use crate::api::revision::{Outcome, PoolRevision};
 use crate::api::stream::{CONTENT, CUSTOM, EXTERNAL};
 

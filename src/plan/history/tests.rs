@@ -2,8 +2,10 @@
 
 use jiff::Timestamp;
 
+use super::entry::Entry;
 use super::*;
 use crate::api::disruption::Disruption;
+use crate::api::fault::FaultReason;
 use crate::api::reference::ImageRef;
 use crate::api::revision::{ImageMode, MCO_REBOOTS, RevisionSpec, RevisionStatus};
 
