@@ -34,7 +34,7 @@ use self::collect::Collector;
 use self::content::Gatherer;
 use self::fallback::Fallback;
 use self::good_tag::GoodTag;
-use self::publish::Publisher;
+use self::publish::{Parts, Publisher};
 use self::read_ahead::ReadAhead;
 use self::render::Renders;
 use self::sbom::Sboms;
@@ -404,10 +404,14 @@ impl ImageTask {
         self.state.record_stages(&report, &prepared.warnings);
         self.state.warnings.extend(self.good_tag.warning.clone());
 
-        let published = self
-            .publisher
-            .push(context, job.pool, job.history, job.mode, &prepared, &report)
-            .await;
+        let parts = Parts {
+            pool: job.pool,
+            history: job.history,
+            mode: job.mode,
+            prepared: &prepared,
+            report: &report,
+        };
+        let published = self.publisher.push(context, &parts).await;
         if let Some((image, warnings)) = published.map_err(|error| classify(&error))? {
             let (image, poll) = self.add_content(job, image, &key).await?;
 
