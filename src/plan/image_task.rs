@@ -4,11 +4,8 @@
 //! edit ─► settle ─► render ─► build stages ─► append and push ─► ImageState.newest
 //! ```
 //!
-//! `plan::build` decides the stages, and `plan::publish` what is pushed.
-
-use std::time::Duration;
-
-use serde_json::json;
+//! `plan::settle` decides when to start, `plan::build` the stages, and `plan::publish` what is
+//! pushed.
 
 use super::build::report::{BuildOutcome, BuildReport};
 use super::history::History;
@@ -17,14 +14,11 @@ use super::mode::NodeUpdater;
 use super::pool::objects::PoolObjects;
 use super::target_check::TargetState;
 use crate::api::error::{ErrorKind, StepError};
-use crate::api::layered_pool::{LayeredPool, LayeredPoolSpec};
+use crate::api::layered_pool::LayeredPool;
 use crate::api::pool::MachineConfigPool;
 use crate::api::reference::ImageRef;
 use crate::api::revision::{BuiltImage, ImageMode, Outcome, PoolRevision};
 use crate::api::wait::Wait;
-
-/// A stream of edits holds up an image for at most this many times `settle`.
-const LONGEST_SETTLE: u32 = 10;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct ImageState {
@@ -76,27 +70,6 @@ pub enum NextPass {
     AsUsual,
 }
 
-/// When the inputs of the image last changed. Times are on a clock that only goes forward.
-#[derive(Default)]
-pub struct Edits {
-    /// `None` until the first look.
-    inputs: Option<String>,
-    /// The first and the last edit that are not in an image yet.
-    unsettled: Option<(Duration, Duration)>,
-}
-
-pub struct SettleFacts<'a> {
-    /// The fingerprint of the pool's MachineConfigs.
-    pub configs: &'a str,
-    pub node_configs: &'a str,
-    pub spec: &'a LayeredPoolSpec,
-    pub dockerfile: Option<&'a str>,
-    pub has_revision: bool,
-    /// Whether someone has started a build, and so is waiting.
-    pub is_asked_for: bool,
-    pub now: Duration,
-}
-
 pub fn next(objects: &PoolObjects, updater: NodeUpdater) -> ImageStep {
     if !objects.pool.object.is_layered() {
         return ImageStep::Idle;
@@ -116,45 +89,6 @@ pub fn next_pass(retry: Option<Retry>, target: Option<TargetState>) -> NextPass 
         (_, Some(TargetState::JustLost)) => NextPass::AtOnce,
         (Some(Retry::Later | Retry::Quietly), _) | (_, None) => NextPass::AfterBackoff,
         (None | Some(Retry::AfterEdit), Some(TargetState::AsBefore)) => NextPass::AsUsual,
-    }
-}
-
-impl Edits {
-    /// How much longer to wait for further edits, if at all.
-    pub fn settle(&mut self, facts: &SettleFacts<'_>) -> Option<Duration> {
-        let spec = facts.spec;
-        let inputs = json!([
-            facts.configs,
-            facts.node_configs,
-            spec.base_image,
-            spec.packages,
-            spec.dockerfile,
-            spec.build_context,
-            spec.build_inputs,
-            spec.secret_paths,
-            facts.dockerfile
-        ]);
-        let before = self.inputs.replace(inputs.to_string());
-
-        // After a restart there has been no edit to wait out.
-        let is_restart = before.is_none() && facts.has_revision;
-        if before != self.inputs && !is_restart {
-            let first = self.unsettled.map_or(facts.now, |(first, _)| first);
-            self.unsettled = Some((first, facts.now));
-        }
-
-        let (first, last) = self.unsettled?;
-        let settle = spec.settle.duration();
-        let quiet_at = last.saturating_add(settle);
-        let latest = first.saturating_add(settle.saturating_mul(LONGEST_SETTLE));
-
-        let left = quiet_at.min(latest).saturating_sub(facts.now);
-        if left.is_zero() || facts.is_asked_for {
-            self.unsettled = None;
-            return None;
-        }
-
-        Some(left)
     }
 }
 
@@ -306,44 +240,6 @@ impl ImageState {
 mod tests {
     use super::*;
     use crate::plan::simulation::Cluster;
-
-    /// What is left to wait at each of these looks, with the default `settle` of two seconds.
-    fn waits(has_revision: bool, looks: &[(u64, &str)]) -> Vec<Option<u64>> {
-        let mut edits = Edits::default();
-        let spec = LayeredPoolSpec::default();
-
-        let look = |&(second, configs): &(u64, &str)| {
-            let now = Duration::from_secs(second);
-            let facts = SettleFacts {
-                configs,
-                node_configs: "",
-                spec: &spec,
-                dockerfile: None,
-                has_revision,
-                is_asked_for: false,
-                now,
-            };
-            edits.settle(&facts).map(|left| left.as_secs())
-        };
-        looks.iter().map(look).collect()
-    }
-
-    #[test]
-    fn each_edit_starts_the_wait_again() {
-        let looks = [(0, "a"), (1, "b"), (2, "b"), (3, "b"), (4, "b")];
-
-        assert_eq!(
-            waits(false, &looks),
-            [Some(2), Some(2), Some(1), None, None]
-        );
-    }
-
-    #[test]
-    fn a_restart_waits_for_nothing_and_steady_edits_do_not_starve_the_pool() {
-        let looks = [(0, "a"), (10, "b"), (29, "c"), (30, "d")];
-
-        assert_eq!(waits(true, &looks), [None, Some(2), Some(1), None]);
-    }
 
     #[test]
     fn only_what_can_come_right_by_itself_is_tried_again() {

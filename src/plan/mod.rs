@@ -24,6 +24,7 @@ pub mod publish;
 pub mod release;
 pub mod retention;
 pub mod rollout;
+pub mod settle;
 pub mod target_check;
 
 // A node.

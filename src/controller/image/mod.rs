@@ -52,8 +52,9 @@ use crate::api::stream;
 use crate::api::wait::Wait;
 use crate::cluster::backoff::Backoff;
 use crate::plan::history::History;
-use crate::plan::image_task::{self, Edits, ImageState, ImageStep, NextPass, Retry, SettleFacts};
+use crate::plan::image_task::{self, ImageState, ImageStep, NextPass, Retry};
 use crate::plan::inputs::{self, ObservedInputs};
+use crate::plan::settle::{Edits, SettleFacts};
 use crate::plan::target_check::TargetCheck;
 
 /// Puts back what was deleted unseen, and lets retention by age act.
