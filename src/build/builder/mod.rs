@@ -105,7 +105,7 @@ impl Builder {
             self.fail_unfinished(&pool, why).await?;
         }
         let history = self.workspace.settings.builds.history;
-        self.for_each_config(&pool, |builds| decide::stage::prune(builds, history))
+        self.for_each_config(&pool, |builds| decide::cleanup::prune(builds, history))
             .await?;
 
         Ok(report)
@@ -113,13 +113,13 @@ impl Builder {
 
     /// Ends the Builds that wait for a stage which the pool cannot get to.
     pub async fn fail_unfinished(&self, pool: &str, why: &str) -> Result<()> {
-        self.for_each_config(pool, |builds| decide::stage::fail_unfinished(builds, why))
+        self.for_each_config(pool, |builds| decide::cleanup::fail_unfinished(builds, why))
             .await
     }
 
     /// Ends the Builds that people have just started, after a fault that may pass.
     pub async fn fail_requests(&self, pool: &str, why: &str) -> Result<()> {
-        self.for_each_config(pool, |builds| decide::stage::fail_requests(builds, why))
+        self.for_each_config(pool, |builds| decide::cleanup::fail_requests(builds, why))
             .await
     }
 

@@ -10,6 +10,7 @@
 
 pub mod action;
 pub mod base;
+pub mod cleanup;
 pub mod context;
 pub mod facts;
 pub mod inputs;

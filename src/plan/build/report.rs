@@ -7,7 +7,8 @@ use std::time::Duration;
 
 use super::action::Action;
 use super::base::Base;
-use super::stage::{self, StageReport, StageState};
+use super::cleanup;
+use super::stage::{StageReport, StageState};
 use super::stages::{Selection, Stage, Stages};
 use crate::api::build::{Build, Platform};
 use crate::api::reference::ImageRef;
@@ -138,7 +139,7 @@ impl BuildReport {
     /// What becomes of the custom stage's Builds while the packages have no image.
     pub fn for_builds_above(&self, builds: &[Arc<Build>], platform: Platform) -> Vec<Action> {
         match self.outcome {
-            BuildOutcome::Building { .. } => stage::while_below_builds(builds, platform),
+            BuildOutcome::Building { .. } => cleanup::while_below_builds(builds, platform),
             _ => Vec::new(),
         }
     }

@@ -13,7 +13,7 @@ use jiff::Timestamp;
 use super::action::{Action, Cancellation, StageAction};
 use super::recipe;
 use super::stages::Stage;
-use crate::api::build::{self, Build, Phase, Platform, Verdict};
+use crate::api::build::{self, Build, Phase, Verdict};
 use crate::api::reference::ImageRef;
 use crate::api::span::Span;
 use crate::api::time_between;
@@ -134,56 +134,6 @@ pub fn serves(built: &BTreeSet<String>, wanted: &[String], offered: &BTreeSet<St
     let can_be_added = |wanted: &String| !built.contains(wanted) && offered.contains(wanted);
 
     offered.len() <= 1 || !wanted.iter().any(can_be_added)
-}
-
-/// For the Builds of a stage whose image below is about to be replaced.
-pub fn while_below_builds(builds: &[Arc<Build>], platform: Platform) -> Vec<Action> {
-    let cancel = |build: &Arc<Build>| {
-        let has_started =
-            platform == Platform::OpenShift || build.annotation(build::INPUTS).is_some();
-        let why = match (build.status.cancelled, has_started) {
-            (true, _) => Cancellation::Requested,
-            (false, true) => Cancellation::Superseded("the image below it is being built again"),
-            (false, false) => return None,
-        };
-
-        Some(Action::Cancel(Arc::clone(build), why))
-    };
-
-    builds
-        .iter()
-        .filter(|build| !build.is_finished())
-        .filter_map(cancel)
-        .collect()
-}
-
-/// Ends the Builds of a stage that the pool cannot get to.
-pub fn fail_unfinished(builds: &[Arc<Build>], why: &str) -> Vec<Action> {
-    let unfinished = builds.iter().filter(|build| !build.is_finished());
-
-    unfinished
-        .map(|build| Action::Fail(Arc::clone(build), why.to_owned()))
-        .collect()
-}
-
-/// As [`fail_unfinished`], after a fault that may pass. Only what a person waits for is ended.
-pub fn fail_requests(builds: &[Arc<Build>], why: &str) -> Vec<Action> {
-    let mut requests = builds.to_vec();
-    requests.retain(|build| build.phase() == Phase::New && !build.is_automatic());
-
-    fail_unfinished(&requests, why)
-}
-
-/// Deletes the oldest finished Builds.
-pub fn prune(builds: &[Arc<Build>], history: usize) -> Vec<Action> {
-    let finished: Vec<&Arc<Build>> = builds.iter().filter(|build| build.is_finished()).collect();
-    let excess = finished.len().saturating_sub(history.max(1));
-
-    finished
-        .into_iter()
-        .take(excess)
-        .map(|build| Action::Delete(Arc::clone(build)))
-        .collect()
 }
 
 /// All that is to be done for the Builds as they are, in order.
@@ -358,7 +308,7 @@ fn has_these_inputs(facts: &StageFacts<'_>, build: &Build) -> bool {
 }
 
 #[cfg(test)]
-mod tests {
+pub mod tests {
     use serde_json::{Value, json};
 
     use super::*;
@@ -374,11 +324,11 @@ mod tests {
         ))
     }
 
-    fn in_phase(name: &str, phase: &str) -> Arc<Build> {
+    pub fn in_phase(name: &str, phase: &str) -> Arc<Build> {
         build(name, json!({"phase": phase}), json!({}))
     }
 
-    fn by_hand(name: &str, phase: &str) -> Arc<Build> {
+    pub fn by_hand(name: &str, phase: &str) -> Arc<Build> {
         let marks =
             json!({build::AUTOMATIC: null, build::LAYER_VERSION: "1", build::VERDICT: "accepted"});
 
@@ -507,30 +457,5 @@ mod tests {
 
         assert!(matches!(failed.state, StageState::Built(_)) && failed.fault.is_some());
         assert_eq!(cancelled.fault, None);
-    }
-
-    #[test]
-    fn a_fault_that_may_pass_ends_no_build_of_laminates_own() {
-        let builds = [
-            in_phase("own", "New"),
-            by_hand("asked", "New"),
-            by_hand("running", "Running"),
-        ];
-
-        assert_eq!(
-            fail_requests(&builds, "why"),
-            [Action::Fail(builds[1].clone(), "why".into())]
-        );
-    }
-
-    #[test]
-    fn only_finished_builds_are_pruned_and_the_newest_never() {
-        let builds = [
-            in_phase("a", "Failed"),
-            in_phase("b", "Complete"),
-            in_phase("c", "Running"),
-        ];
-
-        assert_eq!(prune(&builds, 0), [Action::Delete(builds[0].clone())]);
     }
 }
