@@ -22,12 +22,8 @@
 //! Nothing is remembered between passes: every verdict is on a Node, a Job or a PoolRevision.
 
 mod ahead;
-#[cfg(test)]
-mod ahead_tests;
 mod canary;
 mod checks;
-#[cfg(test)]
-mod content_tests;
 mod downloads;
 pub mod facts;
 pub mod forecast;
@@ -42,8 +38,6 @@ pub mod patch;
 mod probing;
 mod progress;
 pub mod standstill;
-#[cfg(test)]
-mod steering_tests;
 #[cfg(test)]
 mod tests;
 mod turns;

@@ -2,6 +2,10 @@
 //!
 //! Every pool starts on image 10. Image 11 is a live change, 20 takes a reboot, and 29 fails.
 
+mod ahead;
+mod content;
+mod steering;
+
 use std::sync::Arc;
 
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
@@ -15,7 +19,7 @@ use crate::api::span::Span;
 use crate::plan::simulation::{Cluster, Machine, goal};
 
 /// Runs the rollout to its end. Returns each set of nodes that were cordoned together.
-pub fn turns(cluster: &mut Cluster) -> Vec<Vec<usize>> {
+fn turns(cluster: &mut Cluster) -> Vec<Vec<usize>> {
     let mut turns = Vec::new();
 
     for _ in 0..100 {
@@ -48,7 +52,7 @@ fn with_canary() -> Cluster {
     cluster
 }
 
-pub fn outcome(cluster: &Cluster, revision: usize) -> Outcome {
+fn outcome(cluster: &Cluster, revision: usize) -> Outcome {
     cluster.revisions[revision - 1].outcome()
 }
 

@@ -4,8 +4,8 @@
 
 use serde_json::json;
 
-use super::node::Health;
 use crate::api::names;
+use crate::plan::rollout::node::Health;
 use crate::plan::simulation::{Cluster, Machine, goal, pods};
 
 fn pool(nodes: usize) -> Cluster {

@@ -7,13 +7,13 @@ use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use kube::ResourceExt;
 use serde_json::{Value, json};
 
-use super::node::Health;
-use super::tests::{outcome, turns};
+use super::{outcome, turns};
 use crate::api::names;
 use crate::api::probe::Role;
 use crate::api::revision::Outcome;
 use crate::plan::mode::Mco;
 use crate::plan::probe::Question;
+use crate::plan::rollout::node::Health;
 use crate::plan::simulation::{Cluster, job, pods, query};
 
 fn steered(nodes: usize, settings: Value) -> Cluster {

@@ -5,7 +5,7 @@
 
 use serde_json::json;
 
-use super::tests::outcome;
+use super::outcome;
 use crate::api::names;
 use crate::api::revision::Outcome;
 use crate::plan::simulation::{Cluster, query};
