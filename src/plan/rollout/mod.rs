@@ -12,7 +12,7 @@
 //! checks      how the checks judge a node that has arrived
 //! probing     what those two ask, and which Jobs they start
 //! own_content what a node's own content adds to all this
-//! node_plan   all that → one node's order, cordon and message
+//! planner     all that → one node's order, cordon and message: its `node_plan`
 //! standstill  the same, for a pool that is leaving or on hold
 //! patch       that → a write to the Node
 //! hints       the part of that write which is for the scheduler and autoscalers
@@ -35,6 +35,7 @@ pub mod node_plan;
 mod order;
 mod own_content;
 pub mod patch;
+mod planner;
 mod probing;
 mod progress;
 pub mod standstill;
@@ -51,8 +52,9 @@ use self::facts::{RolloutFacts, Soak, Target};
 use self::limits::Limits;
 pub use self::limits::check;
 use self::node::NodeView;
-use self::node_plan::{NodePlan, Planner};
+use self::node_plan::NodePlan;
 use self::order::Groups;
+use self::planner::Planner;
 use self::probing::Probing;
 use self::progress::Member;
 use crate::api::node::Order;
