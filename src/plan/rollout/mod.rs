@@ -7,6 +7,8 @@
 //! limits      what holds for the whole pool: pause, windows, budget, a failed revision
 //! downloads   which nodes may download
 //! turns       which staged nodes may go, and why the others wait
+//! budget      the part of that which is `maxUnavailable`
+//! quorum      the part which is for the control plane
 //! ahead       a live turn that is given with the download
 //! gates       whether the gates let such a node go
 //! checks      how the checks judge a node that has arrived
@@ -22,6 +24,7 @@
 //! Nothing is remembered between passes: every verdict is on a Node, a Job or a PoolRevision.
 
 mod ahead;
+mod budget;
 mod canary;
 mod checks;
 mod downloads;
@@ -38,6 +41,7 @@ pub mod patch;
 mod planner;
 mod probing;
 mod progress;
+mod quorum;
 pub mod standstill;
 #[cfg(test)]
 mod tests;

@@ -256,6 +256,10 @@ impl NodeView {
         self.turns.open.as_ref().map(|turn| turn.drains)
     }
 
+    pub fn is_in_draining_turn(&self) -> bool {
+        self.cordon.is_some() || self.open_turn_drains() == Some(true)
+    }
+
     /// Whether laminate has left anything on the node. The MCO's annotations alone do not say so.
     pub fn is_marked(&self) -> bool {
         self.annotations.order.is_some()

@@ -19,7 +19,7 @@ const WARNING_LIMIT: usize = 400;
 /// A template can be wrong for every node, while the pool's image has passed on the others.
 pub struct Untried<'a> {
     /// Whether some node has passed with the content that this revision changes.
-    pub is_proven: bool,
+    is_proven: bool,
     /// Until then: the node that is trying it.
     trying: Option<&'a str>,
     /// Set once too many nodes have failed with content of their own.
@@ -59,6 +59,11 @@ impl<'a> Untried<'a> {
                 nodes: some_of(&failed, 3),
             }),
         }
+    }
+
+    /// Whether the node has content that no node has passed with.
+    pub fn is_on_trial(&self, member: &Member<'_>) -> bool {
+        member.route.is_untried && !self.is_proven
     }
 
     pub fn check(&self, member: &Member<'_>) -> Result<(), Wait> {

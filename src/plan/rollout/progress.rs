@@ -310,3 +310,14 @@ pub fn is_overdue(node: &NodeView, facts: &RolloutFacts<'_>) -> bool {
 pub fn is_absent(node: &NodeView, facts: &RolloutFacts<'_>) -> bool {
     node.health == Health::Silent || is_overdue(node, facts)
 }
+
+pub fn nodes_where<'a>(
+    members: &[Member<'a>],
+    is_wanted: impl Fn(&Member<'a>) -> bool,
+) -> Vec<&'a NodeView> {
+    members
+        .iter()
+        .filter(|member| is_wanted(member))
+        .map(|member| member.node)
+        .collect()
+}

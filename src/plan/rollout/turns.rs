@@ -4,31 +4,24 @@
 //! each turn that is given uses up a share of the pool's `limits`. The `gates` are asked between
 //! [`Turns::check`] and [`Turns::take`], so that a node which they turn away uses up nothing.
 
-use std::sync::Arc;
-
+use super::budget::Budget;
 use super::facts::RolloutFacts;
 use super::gates;
 use super::limits::Limits;
 use super::node::{CordonOwner, Health, NodeView};
 use super::own_content::Untried;
 use super::probing::Probing;
-use super::progress::{self, Course, Member, NodeProgress};
+use super::progress::{self, Course, Member, NodeProgress, nodes_where};
+use super::quorum::Quorum;
 use crate::api::disruption::Disruption;
 use crate::api::node::FailureKind;
-use crate::api::some_of;
 use crate::api::wait::Wait;
 
 pub struct Turns<'a> {
     facts: &'a RolloutFacts<'a>,
     limits: &'a Limits,
-    /// The nodes that count against `maxUnavailable`.
-    unavailable: Vec<&'a str>,
-    /// Those of them that still serve, and only have a place kept for their way back.
-    returning: Vec<&'a str>,
-    /// The nodes that are in a turn which drains them, and have not been given up for lost.
-    draining: Vec<&'a str>,
-    /// One that has been.
-    lost: Option<&'a str>,
+    budget: Budget<'a>,
+    quorum: Quorum<'a>,
     live_left: usize,
     is_pool_of_one: bool,
     /// Whether some node is trying the target, and none has passed on it.
@@ -37,13 +30,8 @@ pub struct Turns<'a> {
     host_failure: Option<&'a str>,
     canaries_left: Option<usize>,
     pub untried: Untried<'a>,
-    /// Of all pools, since they share the quorum.
-    control_plane: Vec<&'a NodeView>,
-    control_plane_moving: Vec<&'a str>,
     /// The earliest group of `order` that has not finished, with a node of it that has not.
     group: Option<(usize, &'a str)>,
-    /// The zone whose turn it is, if any node is still to go.
-    zone: Option<Option<&'a str>>,
     /// Whether any node but the controller's own is still to go.
     are_others_pending: bool,
     /// Whether a node that nobody has cordoned is still to go, or is in its turn.
@@ -53,18 +41,10 @@ pub struct Turns<'a> {
 impl<'a> Turns<'a> {
     pub fn new(members: &[Member<'a>], limits: &'a Limits, probing: &Probing<'a>) -> Self {
         let facts = probing.facts;
-        let drained = nodes_where(members, |member| {
-            member.is_in_turn() && is_in_draining_turn(member.node)
-        });
         let live = nodes_where(members, |member| {
             let has_turn = member.is_in_turn() || member.node.turns.open.is_some();
-            has_turn && !is_in_draining_turn(member.node)
+            has_turn && !member.node.is_in_draining_turn()
         });
-
-        let cordoned = nodes_where(members, |member| is_in_draining_turn(member.node));
-        let (lost, draining): (Vec<&NodeView>, Vec<&NodeView>) = cordoned
-            .iter()
-            .partition(|node| progress::is_overdue(node, facts));
 
         let unfinished = members
             .iter()
@@ -77,45 +57,31 @@ impl<'a> Turns<'a> {
             is_leading && is_pending(member, facts) && !is_gated(member, probing)
         });
         pending.retain(|node| facts.own_node != Some(&node.name));
-        let is_present =
-            |node: &&&NodeView| !node.written().is_drained || !progress::is_absent(node, facts);
-        let leader = drained.iter().find(is_present).or(pending.first());
+
+        let budget = Budget::new(facts, members, limits, pending.first().copied());
+        let are_serving_pending = pending
+            .iter()
+            .chain(&budget.draining)
+            .any(|node| is_serving(node));
 
         let host_failures = nodes_where(members, |member| {
             member.failure(FailureKind::Host).is_some() && !member.is_held()
         });
 
-        let others = facts.other_control_plane.iter().map(Arc::as_ref);
-        let mut control_plane = nodes_where(members, |member| member.node.is_control_plane());
-        control_plane.extend(others.clone());
-
-        let mut moving = nodes_where(members, |member| {
-            member.is_in_turn() || member.node.cordon.is_some() || member.node.turns.open.is_some()
-        });
-        moving.retain(|node| node.is_control_plane());
-        moving.extend(others.filter(|node| node.is_moving()));
-
         Self {
             facts,
             limits,
-            unavailable: names(&nodes_where(members, uses_budget)),
-            returning: names(&nodes_where(members, |member| {
-                is_on_its_way_back(member) && !is_out(member)
-            })),
-            draining: names(&draining),
-            lost: names(&lost).first().copied(),
+            budget,
+            quorum: Quorum::new(facts, members),
             live_left: limits.max_live.saturating_sub(live.len()),
             is_pool_of_one: members.len() == 1,
             is_trial_under_way: !limits.is_proven && members.iter().any(Member::is_in_turn),
-            host_failure: names(&host_failures).first().copied(),
+            host_failure: host_failures.first().map(|node| node.name.as_str()),
             canaries_left: limits.canary.as_ref().map(|(left, _)| *left),
             untried: Untried::new(facts, probing.target, members),
-            control_plane,
-            control_plane_moving: names(&moving),
             group: leading.map(|member| (member.group, member.node.name.as_str())),
-            zone: leader.map(|node| node.zone()),
             are_others_pending: !pending.is_empty(),
-            are_serving_pending: pending.iter().chain(&draining).any(|node| is_serving(node)),
+            are_serving_pending,
         }
     }
 
@@ -129,7 +95,7 @@ impl<'a> Turns<'a> {
         unless(&self.limits.closed)?;
 
         // Asked at every pass, since another member may go down during a long drain.
-        self.check_quorum(member.node)
+        self.quorum.check(member.node)
     }
 
     /// The same for a node that a gate's Job is preparing. It is not cordoned yet, and so must still
@@ -139,7 +105,7 @@ impl<'a> Turns<'a> {
         self.keep(member)?;
 
         if drains && !member.node.is_down() {
-            self.check_kept_place(member.node)?;
+            self.budget.check_kept_place(member.node)?;
         }
         Ok(())
     }
@@ -166,7 +132,7 @@ impl<'a> Turns<'a> {
 
         if disruption.needs_drain() {
             self.check_set_aside(node)?;
-            self.check_budget(node)
+            self.budget.check(node)
         } else {
             self.check_live(member)
         }
@@ -175,7 +141,7 @@ impl<'a> Turns<'a> {
     /// Whether a node that has not staged yet may have a live turn. Its daemon may be down, so it gets
     /// no place that the rest of the pool would have to wait for.
     pub fn allows_ahead(&self, member: &Member<'_>) -> bool {
-        let is_content_on_trial = member.route.is_untried && !self.untried.is_proven;
+        let is_content_on_trial = self.untried.is_on_trial(member);
         let is_awaited = self.live_left <= 1 || self.limits.canary.is_some() || is_content_on_trial;
 
         (self.is_pool_of_one || !is_awaited) && self.check(member, Disruption::Live).is_ok()
@@ -189,7 +155,7 @@ impl<'a> Turns<'a> {
         }
 
         if disruption.needs_drain() {
-            self.take_budget(node);
+            self.budget.take(node);
         } else if !has_live_place(node) {
             self.live_left = self.live_left.saturating_sub(1);
         }
@@ -199,9 +165,7 @@ impl<'a> Turns<'a> {
         if node.is_ready() && member.course == Course::Forward {
             self.canaries_left = self.canaries_left.map(|left| left.saturating_sub(1));
         }
-        if node.is_control_plane() {
-            self.control_plane_moving.push(&node.name);
-        }
+        self.quorum.take(node);
     }
 
     /// What nothing gets past.
@@ -254,99 +218,6 @@ impl<'a> Turns<'a> {
         Ok(())
     }
 
-    /// An unhealthy member may still hold a vote in etcd, so even it goes alone. The worst off go
-    /// first.
-    fn check_quorum(&self, node: &NodeView) -> Result<(), Wait> {
-        if !node.is_control_plane() {
-            return Ok(());
-        }
-
-        let is_worse_off = |other: &&&NodeView| node.is_ready() && other.health > node.health;
-        let worse_off = self
-            .control_plane
-            .iter()
-            .filter(is_worse_off)
-            .map(|other| other.name.as_str());
-        let mut obstacles = self.control_plane_moving.iter().copied().chain(worse_off);
-
-        match obstacles.find(|other| *other != node.name) {
-            Some(other) => Err(Wait::ControlPlane {
-                node: other.to_owned(),
-            }),
-            None => Ok(()),
-        }
-    }
-
-    fn check_budget(&self, node: &NodeView) -> Result<(), Wait> {
-        if !self.unavailable.contains(&node.name.as_str()) {
-            self.check_node_that_is_up(node)
-        } else if node.is_down() {
-            self.check_node_that_is_down(node)
-        } else {
-            self.check_kept_place(node)
-        }
-    }
-
-    /// For a node that counts already, and still serves. Others may have gone down since it got its
-    /// place.
-    fn check_kept_place(&self, node: &NodeView) -> Result<(), Wait> {
-        let still_serving = self.returning.iter().filter(|other| **other != node.name);
-
-        if self.unavailable.len() - still_serving.count() > self.limits.max_unavailable {
-            return Err(self.budget_is_used());
-        }
-        Ok(())
-    }
-
-    fn take_budget(&mut self, node: &'a NodeView) {
-        if !self.unavailable.contains(&node.name.as_str()) {
-            self.unavailable.push(&node.name);
-            self.zone = Some(node.zone());
-        }
-
-        self.returning.retain(|other| *other != node.name);
-        self.draining.push(&node.name);
-    }
-
-    fn budget_is_used(&self) -> Wait {
-        Wait::Budget {
-            limit: self.limits.max_unavailable,
-            used_by: some_of(&self.unavailable, 3),
-        }
-    }
-
-    /// It counts against the budget already. But a cordoned or impaired node still runs pods, and a
-    /// whole pool may be so at once.
-    fn check_node_that_is_down(&self, node: &NodeView) -> Result<(), Wait> {
-        let is_within_budget = self.unavailable.len() <= self.limits.max_unavailable;
-        let has_nothing_to_lose = !node.is_ready() && self.limits.is_proven;
-
-        // The image may be why a node has not come back, so no further pods are put at risk.
-        let mut draining = self.draining.iter().copied();
-        let draining = draining.find(|other| *other != node.name);
-        let ahead = draining.or(self.lost.filter(|_| node.is_ready()));
-
-        match ahead {
-            Some(other) if !is_within_budget && !has_nothing_to_lose => Err(Wait::OneAtATime {
-                node: other.to_owned(),
-            }),
-            _ => Ok(()),
-        }
-    }
-
-    fn check_node_that_is_up(&self, node: &NodeView) -> Result<(), Wait> {
-        if self.unavailable.len() >= self.limits.max_unavailable {
-            return Err(self.budget_is_used());
-        }
-
-        match self.zone {
-            Some(zone) if zone != node.zone() && !node.has_failed() => {
-                Err(Wait::Zone(zone.map(str::to_owned)))
-            }
-            _ => Ok(()),
-        }
-    }
-
     fn check_live(&self, member: &Member<'_>) -> Result<(), Wait> {
         if let Some(node) = self.host_failure {
             return Err(Wait::LiveFailure {
@@ -383,35 +254,10 @@ fn takes_no_share(node: &NodeView, disruption: Disruption) -> bool {
     disruption == Disruption::None || node.is_unconfigured
 }
 
-fn is_in_draining_turn(node: &NodeView) -> bool {
-    node.cordon.is_some() || node.open_turn_drains() == Some(true)
-}
-
 /// A node that is still being checked on an earlier edit goes on to the next in the same place. So
 /// a fix reaches it without waiting for the check to fail.
 fn has_live_place(node: &NodeView) -> bool {
     node.open_turn_drains() == Some(false)
-}
-
-fn uses_budget(member: &Member<'_>) -> bool {
-    is_out(member) || is_on_its_way_back(member)
-}
-
-/// A cordon or a turn that this pass ends still counts, so that the next begins only after it is
-/// gone. A node that failed a check and came back well does not, or no second node could ever be
-/// tried. Nor does one that is held, which is how an administrator lets the rest go past it.
-fn is_out(member: &Member<'_>) -> bool {
-    let node = member.node;
-    let is_unwell = node.is_down() || member.failure(FailureKind::Host).is_some();
-
-    let is_out = is_in_draining_turn(node) || (is_unwell && !member.is_held());
-    is_out && !node.is_unconfigured
-}
-
-fn is_on_its_way_back(member: &Member<'_>) -> bool {
-    let has_failed = matches!(member.course, Course::Back(_));
-
-    has_failed && member.progress != NodeProgress::Done && !member.is_held()
 }
 
 /// Going forward, a group has not been tried until all of it has passed. Going back, the later
@@ -446,21 +292,6 @@ fn is_pending(member: &Member<'_>, facts: &RolloutFacts<'_>) -> bool {
         NodeProgress::Staged(_) => member.node.health != Health::Silent,
         _ => !progress::is_absent(member.node, facts),
     }
-}
-
-fn nodes_where<'a>(
-    members: &[Member<'a>],
-    is_wanted: impl Fn(&Member<'a>) -> bool,
-) -> Vec<&'a NodeView> {
-    members
-        .iter()
-        .filter(|member| is_wanted(member))
-        .map(|member| member.node)
-        .collect()
-}
-
-fn names<'a>(nodes: &[&'a NodeView]) -> Vec<&'a str> {
-    nodes.iter().map(|node| node.name.as_str()).collect()
 }
 
 fn unless(wait: &Option<Wait>) -> Result<(), Wait> {

@@ -111,8 +111,7 @@ impl<'a> Planner<'a> {
 
     pub(super) fn in_turn(&self, member: &Member<'_>, disruption: Disruption) -> NodePlan {
         let node = member.node;
-        let is_content_on_trial = member.route.is_untried && !self.turns.untried.is_proven;
-        let is_trial = self.is_trial || is_content_on_trial;
+        let is_trial = self.is_trial || self.turns.untried.is_on_trial(member);
 
         let permitted = Wanted {
             desired: Some(member.goal.clone()),
