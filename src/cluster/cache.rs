@@ -20,7 +20,7 @@ use serde_json::{Value, json};
 use tokio::sync::mpsc;
 
 use super::backoff::Backoff;
-use super::{patch_params, refusal, unless};
+use super::{is_conflict, patch_params, refusal, unless};
 use crate::api::{lock, names};
 
 /// A page of a list is in memory twice, whole.
@@ -149,9 +149,7 @@ where
         };
         let request = self.api.create(&params, &object);
         match self.call("creating", &name, request).await {
-            Err(error) if error.downcast_ref().and_then(refusal) == Some(409) => {
-                self.refresh(&name).await
-            }
+            Err(error) if is_conflict(&error) => self.refresh(&name).await,
             created => created,
         }
     }

@@ -195,6 +195,11 @@ pub fn unless<T>(status: u16, answer: kube::Result<T>) -> kube::Result<Option<T>
     }
 }
 
+/// Whether the object exists already, or has changed since it was read.
+pub fn is_conflict(error: &anyhow::Error) -> bool {
+    error.downcast_ref().and_then(refusal) == Some(409)
+}
+
 /// Whether the API server was out of reach, or out of order.
 pub fn is_outage(error: &anyhow::Error) -> bool {
     error

@@ -5,7 +5,7 @@
 use crate::api::describe;
 use crate::api::error::{ErrorKind, StepError};
 use crate::build::render::Unfetched;
-use crate::cluster::{is_outage, refusal};
+use crate::cluster::{is_conflict, is_outage};
 use crate::image::Unfit;
 
 pub fn classify(error: &anyhow::Error) -> StepError {
@@ -13,7 +13,7 @@ pub fn classify(error: &anyhow::Error) -> StepError {
         ErrorKind::RemoteSource
     } else if error.is::<Unfit>() {
         ErrorKind::Unfit
-    } else if error.downcast_ref().and_then(refusal) == Some(409) {
+    } else if is_conflict(error) {
         ErrorKind::Conflict
     } else if is_outage(error) {
         ErrorKind::Outage

@@ -7,7 +7,7 @@ use kube::ResourceExt;
 use serde_json::json;
 
 use super::execute::announce;
-use crate::cluster::refusal;
+use crate::cluster;
 use crate::controller::context::Context;
 use crate::plan::pool::facts::PoolFacts;
 use crate::plan::pool::status::Statuses;
@@ -56,7 +56,5 @@ async fn write_pool(context: &Context, facts: &PoolFacts, statuses: &Statuses) -
 
 /// The pool has changed, and so both statuses are out of date.
 fn is_conflict(outcome: &Result<()>) -> bool {
-    outcome
-        .as_ref()
-        .is_err_and(|error| error.downcast_ref().and_then(refusal) == Some(409))
+    outcome.as_ref().is_err_and(cluster::is_conflict)
 }
