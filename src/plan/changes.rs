@@ -3,7 +3,7 @@
 //! A record lists what a config layer manages. `diff` shows these changes to people, and
 //! `disruption` decides what they cost a node.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use crate::api::count;
 use crate::image::record::{Entry, Kind, Record};
@@ -73,10 +73,18 @@ fn is_same(old: Option<&Entry>, new: Option<&Entry>) -> bool {
 
 /// The users whose password is set, changed or removed.
 pub fn passwords<'a>(old: &'a Record, new: &'a Record) -> BTreeSet<&'a String> {
-    let users = old.passwords.keys().chain(new.passwords.keys());
-    users
-        .filter(|user| old.passwords.get(*user) != new.passwords.get(*user))
-        .collect()
+    differing_keys(&old.passwords, &new.passwords).collect()
+}
+
+/// The keys whose value is added, changed or removed, in order.
+pub fn differing_keys<'a, K: Ord, V: PartialEq>(
+    old: &'a BTreeMap<K, V>,
+    new: &'a BTreeMap<K, V>,
+) -> impl Iterator<Item = &'a K> {
+    let keys: BTreeSet<&K> = old.keys().chain(new.keys()).collect();
+
+    keys.into_iter()
+        .filter(|key| old.get(*key) != new.get(*key))
 }
 
 /// A few words, for the history. `None` stands for an image without a record, or for no image.

@@ -4,8 +4,9 @@
 //! on waiting. Any later edit goes out. This is a three-way merge, item by item: a file, a unit's
 //! state, an account, or the kernel arguments.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
+use super::changes::differing_keys;
 use super::publish::Suppliers;
 use crate::api::revision::Source;
 use crate::api::some_of;
@@ -165,25 +166,14 @@ fn merge_items<T: Clone + PartialEq>(
 fn differences(a: &Rendered, b: &Rendered) -> Vec<String> {
     let mut items = Vec::new();
 
-    items.extend(differing(&a.entries, &b.entries).cloned());
-    items.extend(differing(&a.enabled, &b.enabled).map(|unit| format!("the state of {unit}")));
-    items.extend(differing(&a.users, &b.users).map(|user| format!("the account {user}")));
+    items.extend(differing_keys(&a.entries, &b.entries).cloned());
+    items.extend(differing_keys(&a.enabled, &b.enabled).map(|unit| format!("the state of {unit}")));
+    items.extend(differing_keys(&a.users, &b.users).map(|user| format!("the account {user}")));
 
     if a.kernel_arguments != b.kernel_arguments || a.fips != b.fips {
         items.push("the kernel arguments".to_owned());
     }
     items
-}
-
-fn differing<'a, T: PartialEq>(
-    a: &'a BTreeMap<String, T>,
-    b: &'a BTreeMap<String, T>,
-) -> impl Iterator<Item = &'a String> {
-    let names: BTreeSet<&String> = a.keys().chain(b.keys()).collect();
-
-    names
-        .into_iter()
-        .filter(|name| a.get(*name) != b.get(*name))
 }
 
 #[cfg(test)]

@@ -3,9 +3,10 @@
 //! An image is taken apart into what it was made of. A part that differs from what the pool has run
 //! is an edit, and the earlier pool must try it unless it is the later pool's alone.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use crate::api::revision::{BuiltImage, Outcome, PoolRevision};
+use crate::plan::changes::differing_keys;
 use crate::plan::history::History;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -60,13 +61,9 @@ pub fn between<'a>(
         shared: Vec::new(),
         rests_on_absence: false,
     };
-    let all: BTreeSet<Part<'a>> = ran.keys().chain(wanted.keys()).copied().collect();
 
-    for part in all {
+    for &part in differing_keys(&ran, &wanted) {
         let (before, after) = (ran.get(&part).copied(), wanted.get(&part).copied());
-        if before == after {
-            continue;
-        }
 
         let is_shared = match part {
             Part::Config(_) | Part::NodeConfig(_) | Part::Package(_) => {

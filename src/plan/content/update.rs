@@ -16,6 +16,7 @@ use crate::api::node_config::{NodeConfig, NodeConfigSpec};
 use crate::api::parsed::Parsed;
 use crate::api::revision::{BuiltImage, ImageMode, NodeContent, Source};
 use crate::api::{sha256_hex, some_of};
+use crate::plan::changes::differing_keys;
 use crate::plan::probe::settings::check_selector;
 use crate::plan::rollout::node::NodeView;
 
@@ -123,8 +124,7 @@ pub fn decide(
 
     for node in members {
         let (before, now) = (said_of(&old, node), said_of(&new, node));
-        let names = before.keys().chain(now.keys());
-        changed.extend(names.filter(|name| before.get(*name) != now.get(*name)));
+        changed.extend(differing_keys(&before, &now).copied());
 
         was_selecting.extend(before.into_keys());
         is_selecting.extend(new.configs_of(node).into_iter().map(|one| (one.name, one)));
