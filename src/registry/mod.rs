@@ -1,7 +1,8 @@
 //! A client for OCI registries: pull, mount, push, credentials and retries.
 //!
-//! `pull` and `push` give [`Registry`] its methods. They send requests through `transport`, which
-//! logs in by `auth`. `access` holds the settings, and `signing` and `sbom` are built on top.
+//! `pull`, `push` and `upload` give [`Registry`] its methods. They send requests through
+//! `transport`, which logs in by `auth`. `access` holds the settings, and `signing` and `sbom` are
+//! built on top.
 
 pub mod access;
 pub mod auth;
@@ -16,6 +17,7 @@ mod retry;
 pub mod sbom;
 pub mod signing;
 pub mod transport;
+mod upload;
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError, RwLock};
