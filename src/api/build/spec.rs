@@ -8,7 +8,6 @@ use serde_json::{Map, Value};
 use super::volume::Volume;
 use crate::api::parsed::or_empty;
 
-/// The part of the spec that both kinds have.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct BuildSpec {

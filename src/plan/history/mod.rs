@@ -1,4 +1,4 @@
-//! A history and the newest image → the next entry, and the target.
+//! A pool's history, and the target that it names. `next` adds to it, and `way_back` looks back.
 //!
 //! A pool's PoolRevisions are a log. An entry is added for every new image, and for every move
 //! to an older one. The target is the last entry that is not held, so a restarted controller

@@ -1,4 +1,4 @@
-//! A history, the newest image and the steering → the entry that is lacking, or the fault to report.
+//! A history, the newest image and the steering → the entry to add, or the fault to report.
 
 use jiff::Timestamp;
 
