@@ -101,7 +101,7 @@ impl Format {
                 Some("run `systemd-tmpfiles --create` for the new paths"),
                 "a line is changed or removed, has a type other than `d`, `f`, `L`, `w` and `z`, \
                  or its path is a sysctl, is in `/var/run` or has a specifier; another line within \
-                 that path empties, appends to or replaces a file, or changes a whole tree",
+                 that path empties, writes to or replaces a file, or changes a whole tree",
             ),
             Self::Audit => (None, "a setting such as `-e` or `-b` changes"),
             Self::Environment => (None, "the drop-in sets anything but `Environment`"),

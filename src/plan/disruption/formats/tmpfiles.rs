@@ -11,9 +11,11 @@ use crate::plan::disruption::step::{Step, argv};
 
 /// The types of a new line that is applied live.
 const LIVE_TYPES: [&str; 6] = ["d", "f", "L", "L+", "w", "z"];
-/// Under `--create`, these too make what is missing, set one file's attributes, or do nothing.
-const OTHER_REPEATABLE_TYPES: [&str; 17] = [
-    "a", "a+", "b", "c", "C", "D", "e", "h", "p", "q", "Q", "r", "R", "t", "v", "x", "X",
+/// The types of an older line that may run again. Under `--create`, these make what is missing, set
+/// one file's attributes, or do nothing.
+const REPEATABLE_TYPES: [&str; 21] = [
+    "a", "a+", "b", "c", "C", "d", "D", "e", "f", "h", "L", "p", "q", "Q", "r", "R", "t", "v", "x",
+    "X", "z",
 ];
 /// From one of these on, a path is not as it is spelt: specifiers, escapes and quotes.
 const REWRITTEN: [char; 4] = ['%', '\\', '"', '\''];
@@ -75,7 +77,7 @@ fn is_repeatable(kind: &str) -> bool {
 
     // These modifiers concern failures, purging and where the contents come from.
     let kind = kind.replace(['-', '$', '^', '~'], "");
-    LIVE_TYPES.contains(&kind.as_str()) || OTHER_REPEATABLE_TYPES.contains(&kind.as_str())
+    REPEATABLE_TYPES.contains(&kind.as_str())
 }
 
 fn may_be_within(path: &str, directory: &str) -> bool {

@@ -234,6 +234,8 @@ fn a_new_tmpfiles_line_reboots_where_it_would_run_an_older_one_that_is_for_a_boo
         "d /run/b\nw+ /run/a - - - - more",
         "Z /var/run/a/data 0700",
         "d= /run/a/b",
+        "w /run/a/state - - - - 0",
+        "L+ /run/a/current - - - - /run/b",
         "F %t/a/state",
         "w+ /run/*/state - - - - more",
     ] {
