@@ -11,7 +11,7 @@ use k8s_openapi::api::apps::v1::DaemonSet;
 use serde_json::{Value, json};
 
 use super::output::{self, Format};
-use super::pools::{Pool, PoolArg};
+use super::pools::{self, Pool, PoolArg};
 use crate::api::image_name::{Name, is_loopback};
 use crate::api::names;
 use crate::api::node::Report;
@@ -64,10 +64,9 @@ pub async fn run(args: Args, cluster: &ClusterArgs) -> Result<ExitCode> {
     pool.layered().await?;
 
     ensure!(
-        !runs_release_without_first_boot(&pool.nodes().await?),
-        "the nodes of pool {} run an older laminate, which has no first-boot command; upgrade the \
-         cluster with `laminate install --image IMAGE`, and wait for its daemons",
-        pool.name
+        !runs_release_without_first_boot(&pools::all_nodes(cluster).await?),
+        "the cluster's nodes run an older laminate, which has no first-boot command; upgrade the \
+         cluster with `laminate install --image IMAGE`, and wait for its daemons"
     );
 
     let settings = cluster.settings().await?;
