@@ -7,18 +7,16 @@
 //! their image before the upgrade. So a fourth joins under the mixed pair, and must be granted its
 //! secrets by one release and open them with the other.
 
+mod admin;
+mod checks;
+
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
-use crate::node::Machine;
-use crate::watch::is_cordoned_by_laminate;
-use crate::{
-    Lab, Options, Process, Run, Sandbox, annotation, kubelet, objects, require, tools, wait_for,
-    wait_until,
-};
+use crate::{Lab, Options, Process, Run, Sandbox, kubelet, objects, require, tools, wait_for};
 
 /// Secret by `spec.secretPaths`, and applied live.
 const SECRET_FILE: &str = "/etc/app/key";
@@ -90,7 +88,6 @@ pub fn run(released: &Path, say: &dyn Fn(&str)) -> Result<()> {
     Ok(())
 }
 
-/// The steps.
 impl Upgrade {
     fn start(released: &Path) -> Result<Self> {
         let released = released
@@ -257,181 +254,6 @@ impl Upgrade {
         let node = nodes.iter().find(|node| node.name == name);
         self.wait_until_done(node.context("that node is not the lab's")?)
     }
-}
-
-/// The checks.
-impl Upgrade {
-    fn check_nothing_new(&self, before: &Before) -> Result<()> {
-        self.check_history_is_whole(before, 0)?;
-        self.check_no_new_build(before)
-    }
-
-    /// Each entry still says all that the release said of it, and only `added` have been added.
-    fn check_history_is_whole(&self, before: &Before, added: usize) -> Result<()> {
-        let history = self.lab.history()?;
-        let expected = before.history.len() + added;
-        ensure!(history.len() == expected, "the history is {history:#?}");
-
-        for (old, new) in before.history.iter().zip(&history[added..]) {
-            let mut old = old.as_object().context("an entry is no object")?.clone();
-            if added > 0 {
-                old.remove("current");
-            }
-            if old["outcome"] == "RollingOut" {
-                for progress in ["outcome", "finishedAt", "message"] {
-                    old.remove(progress);
-                }
-            }
-
-            for (field, value) in &old {
-                let is_same = new.get(field) == Some(value);
-                ensure!(is_same, "{field} was {value}, and the entry is now {new:#}");
-            }
-        }
-        Ok(())
-    }
-
-    fn check_no_new_build(&self, before: &Before) -> Result<()> {
-        let builds = self.builds()?;
-
-        ensure!(builds == before.builds, "the Builds are now {builds:?}");
-        Ok(())
-    }
-
-    fn check_finished_rollout(&self) -> Result<()> {
-        let newest = &self.lab.history()?[0];
-        ensure!(newest["outcome"] == "Succeeded", "{newest:#}");
-        self.all_have(PINNED)?;
-
-        for node in self.lab.nodes() {
-            // Its first boot, and one for each of revisions 1, 2, 4 and 5 that it was there for.
-            let expected = if node.name == LATE_NODE { 2 } else { 5 };
-            let boots = node.boots();
-            ensure!(boots == expected, "{} has booted {boots} times", node.name);
-        }
-        Ok(())
-    }
-
-    /// Waits for the pool, which must come to rest on the very image of this old revision.
-    fn check_return(&self, before: &Before, revision: u64, contents: Contents) -> Result<()> {
-        self.lab.settle("worker")?;
-
-        let mut old_entries = before.history.iter();
-        let old = old_entries.find(|entry| entry["revision"] == revision);
-        let old = old.context("there was no such revision")?;
-
-        let newest = &self.lab.history()?[0];
-        ensure!(
-            newest["image"] == old["image"],
-            "{newest:#}\nis not {old:#}"
-        );
-        self.all_have(contents)
-    }
-
-    fn all_have(&self, contents: Contents) -> Result<()> {
-        for node in self.lab.nodes() {
-            check_files(&node, contents)?;
-        }
-        Ok(())
-    }
-}
-
-/// What the administrator does and sees.
-impl Upgrade {
-    fn declare(&self, contents: Contents) -> Result<()> {
-        let files = [(SECRET_FILE, contents.secret), (COLD_FILE, contents.cold)];
-
-        self.lab.write_files("50-app", &files)
-    }
-
-    fn roll_out(&self, contents: Contents) -> Result<()> {
-        self.declare(contents)?;
-        self.lab.settle("worker")
-    }
-
-    /// Runs a pod on the node, under a PodDisruptionBudget of the node's name that allows nothing.
-    fn block_drain(&self, node: &str) -> Result<()> {
-        let api = &self.lab.api;
-        let labels = json!({"app": node});
-
-        let pod = json!({
-            "metadata": {"labels": labels},
-            "spec": {
-                "nodeSelector": {"kubernetes.io/hostname": node},
-                "containers": [{"name": "app", "image": "app"}],
-            },
-        });
-        let deployment = json!({
-            "metadata": {"name": node},
-            "spec": {"selector": {"matchLabels": labels}, "template": pod},
-        });
-        api.create("default/deployments", &deployment)?;
-
-        let budget = json!({
-            "metadata": {"name": node},
-            "spec": {"minAvailable": 1, "selector": {"matchLabels": labels}},
-        });
-        api.create("default/poddisruptionbudgets", &budget)?;
-
-        wait_until("the budget to count its pod", || {
-            let budget = api.get("default/poddisruptionbudgets", node)?;
-            Ok(budget["status"]["currentHealthy"] == 1)
-        })
-    }
-
-    /// Returns the name of a node that is cordoned, and that its budget keeps from being drained.
-    fn wait_for_blocked_node(&self) -> Result<String> {
-        let api = &self.lab.api;
-
-        wait_for("a node's drain", || {
-            for budget in api.list("default/poddisruptionbudgets")? {
-                let name = objects::name(&budget);
-                if is_cordoned_by_laminate(&api.get("nodes", name)?) {
-                    return Ok(name.to_owned());
-                }
-            }
-            bail!("no node with a budget is cordoned")
-        })
-    }
-
-    /// Waits until the node is in service on the pinned revision, and checks its files.
-    fn wait_until_done(&self, machine: &Machine) -> Result<()> {
-        let pinned = self.lab.api.get("poolrevisions", "worker-3")?;
-
-        wait_for(&format!("{} to be done", machine.name), || {
-            let node = self.lab.api.get("nodes", &machine.name)?;
-            let has_image = annotation(&node, "mco/currentImage") == pinned["spec"]["image"];
-
-            let is_done = has_image && !is_cordoned_by_laminate(&node);
-            ensure!(is_done, "it has {}", node["metadata"]["annotations"]);
-            Ok(())
-        })?;
-
-        check_files(machine, PINNED)
-    }
-
-    fn builds(&self) -> Result<Vec<Value>> {
-        let builds = self.lab.api.list("builds")?;
-        let uid = |build: &Value| build["metadata"]["uid"].clone();
-
-        Ok(builds.iter().map(uid).collect())
-    }
-}
-
-fn check_files(node: &Machine, contents: Contents) -> Result<()> {
-    let files = [
-        (SECRET_FILE, contents.secret),
-        (COLD_FILE, contents.cold),
-        (BUILT_FILE, "built\n"),
-    ];
-
-    for (path, wanted) in files {
-        let found = node.text(path);
-        if found.as_deref() != Some(wanted) {
-            bail!("{path} on {} is {found:?}, not {wanted:?}", node.name);
-        }
-    }
-    Ok(())
 }
 
 fn wait_until_it_runs(process: &Process, binary: &Path) -> Result<()> {

@@ -3,6 +3,9 @@
 //! All are the real programs, with RBAC and an audit log of what laminate asks. A
 //! [`Lab`](crate::Lab) adds laminate and nodes to this; tests of installing use it bare.
 
+mod audit;
+mod servers;
+
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::fs;
@@ -12,17 +15,16 @@ use std::process::Command;
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
+pub use self::audit::Call;
+use self::servers::{apiserver_command, etcd_command};
 use crate::api::{self, Api};
 use crate::exits::Exits;
-use crate::objects::text;
 use crate::pki::{Authority, KeyPair};
 use crate::relay::Relay;
 use crate::{NAMESPACE, Process, Run, Sandbox};
 
 pub const SERVICE_RANGE: &str = "10.96.0.0/24";
 pub const SERVICE_ADDRESS: &str = "10.96.0.1";
-const IPV6_SERVICE_RANGE: &str = "fd00:96::/112";
-const AUDIT_LOG: &str = "logs/audit.log";
 const TOKEN_SECONDS: u64 = 365 * 24 * 3600;
 
 /// Panics when dropped if one of laminate's processes has crashed; see [`crate::exits`].
@@ -39,46 +41,6 @@ pub struct ControlPlane {
     /// By the name of the ServiceAccount whose calls go through it.
     relays: BTreeMap<String, Relay>,
     helpers: Vec<Process>,
-}
-
-/// A request that one of laminate's ServiceAccounts made.
-#[derive(Clone, Debug)]
-pub struct Call {
-    /// `laminate-controller`, for example.
-    pub account: String,
-    pub verb: String,
-    /// A plural, with any subresource: `machineconfigpools/status`.
-    pub resource: String,
-    pub name: String,
-    pub status: u64,
-}
-
-impl Call {
-    pub fn is_write(&self) -> bool {
-        !matches!(self.verb.as_str(), "get" | "list" | "watch")
-    }
-
-    /// Reads a line of the audit log. The last may be only half written.
-    fn parse(line: &str) -> Option<Self> {
-        let event: Value = serde_json::from_str(line).ok()?;
-        let object = &event["objectRef"];
-
-        let user = text(&event["user"]["username"]);
-        let account = user.rsplit(':').next().unwrap_or_default();
-
-        let mut resource = text(&object["resource"]).to_owned();
-        if let Some(subresource) = object["subresource"].as_str() {
-            resource += &format!("/{subresource}");
-        }
-
-        Some(Self {
-            account: account.to_owned(),
-            verb: text(&event["verb"]).to_owned(),
-            resource,
-            name: text(&object["name"]).to_owned(),
-            status: event["responseStatus"]["code"].as_u64().unwrap_or_default(),
-        })
-    }
 }
 
 impl ControlPlane {
@@ -233,10 +195,7 @@ impl ControlPlane {
 
     /// What laminate's ServiceAccounts have asked so far, oldest first.
     pub fn calls(&self) -> Result<Vec<Call>> {
-        let path = self.sandbox.dir().join(AUDIT_LOG);
-        let log = fs::read_to_string(path).context("reading the audit log")?;
-
-        Ok(log.lines().filter_map(Call::parse).collect())
+        audit::calls(&self.sandbox)
     }
 
     fn write_kubeconfig(&self, name: &str, address: &str, user: &Value) -> Result<PathBuf> {
@@ -290,113 +249,4 @@ impl Drop for ControlPlane {
 /// `--name=path`
 pub(crate) fn flag(name: &str, path: &Path) -> String {
     format!("--{name}={}", path.display())
-}
-
-fn etcd_command(sandbox: &Sandbox, client_url: &str) -> Result<Command> {
-    let peer_url = format!("http://127.0.0.1:{}", sandbox.port()?);
-
-    let mut etcd = sandbox.command("etcd");
-    etcd.arg(flag("data-dir", &sandbox.dir().join("etcd")));
-    etcd.args(["--listen-client-urls", client_url]);
-    etcd.args(["--advertise-client-urls", client_url]);
-    etcd.args(["--listen-peer-urls", &peer_url]);
-    etcd.args(["--initial-advertise-peer-urls", &peer_url]);
-    etcd.args(["--initial-cluster", &format!("default={peer_url}")]);
-    // Tests kill the process, never the machine, so what it has written survives without syncing.
-    etcd.arg("--unsafe-no-fsync");
-
-    Ok(etcd)
-}
-
-fn apiserver_command(sandbox: &Sandbox, authority: &Authority, admin: &KeyPair) -> Result<Command> {
-    let mut command = sandbox.command("kube-apiserver");
-    command.args(serving_flags(sandbox, authority)?);
-    command.args(access_flags(authority)?);
-    command.args(aggregation_flags(sandbox)?);
-    command.args(audit_flags(sandbox)?);
-
-    command.args([
-        &flag("kubelet-client-certificate", &admin.certificate),
-        &flag("kubelet-client-key", &admin.key),
-        "--kubelet-preferred-address-types=InternalIP",
-    ]);
-
-    // Most of a cold start goes to collecting garbage otherwise.
-    command.env("GOGC", "300");
-    Ok(command)
-}
-
-fn serving_flags(sandbox: &Sandbox, authority: &Authority) -> Result<Vec<String>> {
-    let address = sandbox.address();
-    let names = format!("IP:{address},IP:{SERVICE_ADDRESS}");
-    let serving = authority.issue("apiserver", "/CN=kube-apiserver", &names)?;
-
-    // Endpoints may not be on loopback, and only real pods need them.
-    let endpoints = if address.is_loopback() {
-        "--endpoint-reconciler-type=none"
-    } else {
-        "--enable-aggregator-routing"
-    };
-
-    let services = if address.is_ipv6() {
-        IPV6_SERVICE_RANGE
-    } else {
-        SERVICE_RANGE
-    };
-
-    Ok(vec![
-        format!("--bind-address={address}"),
-        format!("--advertise-address={address}"),
-        format!("--service-cluster-ip-range={services}"),
-        flag("tls-cert-file", &serving.certificate),
-        flag("tls-private-key-file", &serving.key),
-        endpoints.into(),
-    ])
-}
-
-fn access_flags(authority: &Authority) -> Result<Vec<String>> {
-    let accounts = authority.issue("accounts", "/CN=accounts", "")?;
-
-    Ok(vec![
-        flag("client-ca-file", &authority.0.certificate),
-        flag("service-account-key-file", &accounts.certificate),
-        flag("service-account-signing-key-file", &accounts.key),
-        "--service-account-issuer=https://kubernetes.default.svc".into(),
-        "--authorization-mode=Node,RBAC".into(),
-        // OpenShift enables the second too: a blocking owner reference then needs a permission.
-        "--enable-admission-plugins=NodeRestriction,OwnerReferencesPermissionEnforcement".into(),
-        "--allow-privileged".into(),
-    ])
-}
-
-/// How the API server makes itself and its user known to the server for `oc`.
-fn aggregation_flags(sandbox: &Sandbox) -> Result<Vec<String>> {
-    let authority = Authority::new(sandbox, "front-proxy")?;
-    let client = authority.issue("client", "/CN=front-proxy-client", "")?;
-
-    Ok(vec![
-        flag("requestheader-client-ca-file", &authority.0.certificate),
-        flag("proxy-client-cert-file", &client.certificate),
-        flag("proxy-client-key-file", &client.key),
-        "--requestheader-allowed-names=front-proxy-client".into(),
-        "--requestheader-username-headers=X-Remote-User".into(),
-        "--requestheader-group-headers=X-Remote-Group".into(),
-        "--requestheader-extra-headers-prefix=X-Remote-Extra-".into(),
-    ])
-}
-
-fn audit_flags(sandbox: &Sandbox) -> Result<Vec<String>> {
-    let accounts = format!("system:serviceaccounts:{NAMESPACE}");
-    let policy = json!({
-        "apiVersion": "audit.k8s.io/v1",
-        "kind": "Policy",
-        "omitStages": ["RequestReceived", "ResponseStarted"],
-        "rules": [{"level": "Metadata", "userGroups": [accounts]}],
-    });
-    let policy_file = sandbox.write("audit-policy.json", policy.to_string())?;
-
-    Ok(vec![
-        flag("audit-policy-file", &policy_file),
-        flag("audit-log-path", &sandbox.dir().join(AUDIT_LOG)),
-    ])
 }
