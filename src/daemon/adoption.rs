@@ -11,13 +11,14 @@ use std::sync::OnceLock;
 use anyhow::{Context, Result};
 
 use super::journal::LockedJournal;
-use super::{examine, refusals};
+use super::refusals;
 use crate::api::node::Goal;
 use crate::config::paths::UNIT_DIRECTORY;
 use crate::host::backend::{Backend, Deployment, Refused, Source, Status};
 use crate::host::boot_fallback::EMERGENCY_UNIT;
 use crate::host::files::{self, FileState, Files};
 use crate::host::root::Meta;
+use crate::host::tree::record_in;
 use crate::host::{Host, STATE};
 use crate::plan::daemon::joining;
 use crate::plan::daemon::journal::{Original, Revision};
@@ -170,7 +171,7 @@ fn as_found(host: &Host, status: &Status) -> Result<Original> {
 /// `None` if laminate did not make the booted image. The files' bytes go into the store, since a
 /// restore brings back those that the pool has removed since.
 fn as_joined(host: &Host, booted: &Deployment) -> Result<Option<Revision>> {
-    let Some(record) = examine::record_in(&booted.tree(host)?)? else {
+    let Some(record) = record_in(&booted.tree(host)?)? else {
         return Ok(None);
     };
 

@@ -7,7 +7,6 @@ use anyhow::Result;
 use jiff::Timestamp;
 
 use super::adoption::DEADLINE_UNIT;
-use super::examine::in_tree;
 use super::journal::LockedJournal;
 use super::ownership;
 use super::steps::{self, When};
@@ -16,6 +15,7 @@ use crate::api::{describe, some_of};
 use crate::config::paths;
 use crate::host::Host;
 use crate::host::backend::Backend;
+use crate::host::tree::in_tree;
 use crate::image::record::Kind;
 use crate::plan::daemon::attempt::{self, AttemptStep, Boot, BootFacts};
 use crate::plan::daemon::journal::{Attempt, Journal, Phase, RecordedFailure, Staged};

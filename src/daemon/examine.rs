@@ -8,13 +8,13 @@ use super::journal::LockedJournal;
 use super::{built, ownership, refusals};
 use crate::api::describe;
 use crate::api::node::{BootFallback, Goal};
+use crate::config::kernel_arguments;
 use crate::config::secrets::Secrets;
-use crate::config::{kernel_arguments, paths};
+use crate::host::Host;
 use crate::host::backend::{Backend, Deployment, Refused};
 use crate::host::files::{FileState, Files, PASSWORD};
 use crate::host::root::{Meta, NotADirectory, Root};
-use crate::host::{Host, tree};
-use crate::image::own_record::{self, OwnRecord};
+use crate::host::tree::{self, in_tree, record_in};
 use crate::image::record::{self, Kind, Record};
 use crate::plan::changes;
 use crate::plan::daemon::journal::{Revision, Staged};
@@ -230,29 +230,6 @@ fn differ_only_live(booted: &Record, current: &Record) -> bool {
         .all(|change| change.is_formal() || record::is_writable(change.path));
 
     booted.lower == current.lower && is_live
-}
-
-/// That of a variant has the node's own content too.
-pub fn record_in(tree: &Root) -> Result<Option<Record>> {
-    let Some(bytes) = tree.read(record::PATH)? else {
-        return Ok(None);
-    };
-    let refused = |error: anyhow::Error| Refused(describe(&error));
-    let record = Record::parse(&bytes).map_err(refused)?;
-
-    let Some(own) = tree.read(own_record::PATH)? else {
-        return Ok(Some(record));
-    };
-    Ok(Some(OwnRecord::parse(&own).map_err(refused)?.over(record)))
-}
-
-/// Where a deployment's tree holds what belongs at `path`.
-pub fn in_tree(path: &str) -> String {
-    if paths::within(path, "/etc") {
-        format!("/usr{path}")
-    } else {
-        record::carried_at(path)
-    }
 }
 
 /// Copies what the record lists into the host's store, and checks it against the record.

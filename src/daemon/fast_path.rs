@@ -9,7 +9,7 @@ use anyhow::{Context, Result, bail, ensure};
 use tokio::task::block_in_place;
 
 use super::adoption;
-use super::examine::{self, NextImage, in_tree};
+use super::examine::{self, NextImage};
 use super::journal::LockedJournal;
 use super::state::{Daemon, Observed};
 use crate::api::node::Goal;
@@ -20,6 +20,7 @@ use crate::host::backend::{self, Backend, Deployment, Status};
 use crate::host::config_layers::ConfigLayers;
 use crate::host::files::FileState;
 use crate::host::root::Root;
+use crate::host::tree::{in_tree, record_in};
 use crate::image::record::Kind;
 use crate::plan::daemon::fast_path::{self, Beneath, Images};
 use crate::plan::daemon::journal::Staged;
@@ -97,9 +98,9 @@ fn from_layers(
     let host = locked.host;
 
     let booted = status.booted.tree(host)?;
-    let record = examine::record_in(layers)?.context("the image has no record")?;
+    let record = record_in(layers)?.context("the image has no record")?;
     let images = Images {
-        booted: &examine::record_in(&booted)?.context("the booted image has no record")?,
+        booted: &record_in(&booted)?.context("the booted image has no record")?,
         current: locked
             .journal
             .managed()

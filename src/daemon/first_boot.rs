@@ -7,7 +7,6 @@
 use anyhow::{Context, Result, bail};
 use tokio::task::block_in_place;
 
-use super::examine::{in_tree, record_in};
 use super::{attempt, built, journal, ownership, refusals};
 use crate::api::image_name::Name;
 use crate::api::reference::ImageRef;
@@ -15,7 +14,8 @@ use crate::api::versioned;
 use crate::host::backend::{self, Backend, Source, Stage};
 use crate::host::files::{FileState, Files};
 use crate::host::root::{Meta, Root};
-use crate::host::{Host, STATE, tree};
+use crate::host::tree::{self, in_tree, record_in};
+use crate::host::{Host, STATE};
 use crate::image::record::{self, Record};
 use crate::plan::daemon::first_boot::{self, FirstBootStep, Note, VERSION};
 use crate::plan::daemon::joining;

@@ -10,12 +10,12 @@ use jiff::Timestamp;
 
 use super::attempt::{self, Next};
 use super::journal::{self, LockedJournal};
-use super::ownership;
-use super::{examine, health};
+use super::{health, ownership};
 use crate::api::some_of;
 use crate::host::Host;
 use crate::host::backend::{self, Backend};
 use crate::host::root::Root;
+use crate::host::tree::{in_tree, record_in};
 use crate::plan::daemon::guard::{self, GuardStep};
 use crate::plan::daemon::journal::Attempt;
 use crate::plan::health::{Severity, Symptom};
@@ -133,7 +133,7 @@ fn unit_symptom(host: &Host, attempt: &Attempt) -> Result<Option<Symptom>> {
 /// The booted image seeds `/var` at every boot, even with files that a live change has since
 /// removed.
 fn leftovers(host: &Host, tree: &Root) -> Result<Files> {
-    let record = examine::record_in(tree)?.unwrap_or_default();
+    let record = record_in(tree)?.unwrap_or_default();
 
     let mut files = Files::new();
     for path in record
@@ -141,7 +141,7 @@ fn leftovers(host: &Host, tree: &Root) -> Result<Files> {
         .into_keys()
         .filter(|path| path.starts_with("/var/"))
     {
-        let seeded = host.node_in(tree, &examine::in_tree(&path), false)?;
+        let seeded = host.node_in(tree, &in_tree(&path), false)?;
         let is_removable = matches!(seeded, FileState::File { .. } | FileState::Link { .. });
 
         if is_removable && host.has(&path, &seeded)? {

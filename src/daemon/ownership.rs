@@ -7,12 +7,13 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 
-use super::examine::{StateAt, in_tree};
+use super::examine::StateAt;
 use crate::api::count;
 use crate::config::paths;
 use crate::host::Host;
 use crate::host::files::{FileState, Files, PASSWORD};
 use crate::host::root::Root;
+use crate::host::tree::in_tree;
 use crate::image::record::Record;
 use crate::image::sshd::KEYS_FILE;
 use crate::plan::daemon::journal::Revision;

@@ -6,14 +6,14 @@ use std::collections::BTreeSet;
 
 use anyhow::{Result, ensure};
 
-use super::examine::in_tree;
 use super::ownership;
 use crate::api::{count, some_of};
 use crate::config::paths;
+use crate::host::Host;
 use crate::host::backend::{Layering, Refused};
 use crate::host::files::{FileState, Files};
 use crate::host::root::{Found, NotADirectory, Root};
-use crate::host::{Host, tree};
+use crate::host::tree::{self, in_tree};
 use crate::image::bootable::NO_KERNEL;
 use crate::image::record::Record;
 use crate::plan::daemon::journal::{Original, Revision};

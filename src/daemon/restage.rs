@@ -20,6 +20,7 @@ use crate::api::reference::ImageRef;
 use crate::cluster::backoff::Backoff;
 use crate::host::Host;
 use crate::host::backend::{self, Backend, Busy, Deployment, Source, Stage, Status};
+use crate::host::tree::record_in;
 use crate::plan::daemon::journal::Revision;
 use crate::plan::daemon::staging::{self, Restaging};
 use crate::registry::access::Access;
@@ -176,7 +177,7 @@ impl Daemon {
             };
 
             let deployment = outcome?;
-            let record = examine::record_in(&deployment.tree(&self.host)?)?;
+            let record = record_in(&deployment.tree(&self.host)?)?;
             ensure!(record == current.record, "someone has staged another");
 
             current.checksum = deployment.checksum;

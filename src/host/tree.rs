@@ -5,9 +5,13 @@
 use anyhow::{Context, Result};
 use serde::Deserialize;
 
+use super::backend::Refused;
 use super::root::Root;
-use crate::config::kernel_arguments;
+use crate::api::describe;
+use crate::config::{kernel_arguments, paths};
 use crate::image::bootable;
+use crate::image::own_record::{self, OwnRecord};
+use crate::image::record::{self, Record};
 
 const KERNEL_ARGUMENTS: &str = "/usr/lib/bootc/kargs.d";
 /// It repeats the record's arguments, for machines that bootc installs from the image.
@@ -27,6 +31,29 @@ impl KernelArguments {
             Some(names) => names.iter().any(|name| name == std::env::consts::ARCH),
             None => true,
         }
+    }
+}
+
+/// That of a variant has the node's own content too.
+pub fn record_in(tree: &Root) -> Result<Option<Record>> {
+    let Some(bytes) = tree.read(record::PATH)? else {
+        return Ok(None);
+    };
+    let refused = |error: anyhow::Error| Refused(describe(&error));
+    let record = Record::parse(&bytes).map_err(refused)?;
+
+    let Some(own) = tree.read(own_record::PATH)? else {
+        return Ok(Some(record));
+    };
+    Ok(Some(OwnRecord::parse(&own).map_err(refused)?.over(record)))
+}
+
+/// Where a deployment's tree holds what belongs at `path`.
+pub fn in_tree(path: &str) -> String {
+    if paths::within(path, "/etc") {
+        format!("/usr{path}")
+    } else {
+        record::carried_at(path)
     }
 }
 
