@@ -1,25 +1,21 @@
 //! Taking a host over, and giving it back.
 //!
-//! Adoption records all that a restore needs, masks the host's updaters and installs the guard.
+//! Adoption records all that a restore needs, and masks the host's updaters.
 //! A host that comes with one of laminate's images has that noted, which spares it a reboot.
 //! A host that is released on its original image keeps nothing of laminate's.
 
 use std::collections::BTreeSet;
-use std::fs::File;
-use std::sync::OnceLock;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
+use super::guard_files::{self, unit_path};
 use super::journal::LockedJournal;
 use super::refusals;
 use crate::api::node::Goal;
-use crate::config::paths::UNIT_DIRECTORY;
+use crate::host::Host;
 use crate::host::backend::{Backend, Deployment, Refused, Source, Status};
-use crate::host::boot_fallback::EMERGENCY_UNIT;
-use crate::host::files::{self, FileState, Files};
-use crate::host::root::Meta;
+use crate::host::files::Files;
 use crate::host::tree::record_in;
-use crate::host::{Host, STATE};
 use crate::plan::daemon::joining;
 use crate::plan::daemon::journal::{Original, Revision};
 
@@ -28,24 +24,6 @@ const UPDATERS: [&str; 3] = [
     "zincati.service",
     "bootc-fetch-apply-updates.timer",
     "rpm-ostreed-automatic.timer",
-];
-
-const OWN_PROGRAM: &str = "/proc/self/exe";
-const BOOT_UNIT: &str = "laminate-guard.service";
-pub const DEADLINE_UNIT: &str = "laminate-guard-deadline.service";
-const GUARD_UNITS: [(&str, &str); 3] = [
-    (
-        BOOT_UNIT,
-        include_str!("../../templates/host/laminate-guard.service"),
-    ),
-    (
-        DEADLINE_UNIT,
-        include_str!("../../templates/host/laminate-guard-deadline.service"),
-    ),
-    (
-        EMERGENCY_UNIT,
-        include_str!("../../templates/host/laminate-guard-emergency.service"),
-    ),
 ];
 
 /// Records what the node runs, once, and keeps its updaters off.
@@ -74,36 +52,6 @@ pub fn adopt(locked: &mut LockedJournal<'_>, status: &Status) -> Result<()> {
         host.systemctl(&[&["mask", "--now", "--"], &unmasked[..]].concat())?;
     }
 
-    Ok(())
-}
-
-/// Puts the guard on the host, outside any image: its units, and a copy of this program.
-pub fn install_guard(host: &Host) -> Result<()> {
-    copy_program(host).context("copying laminate to the host")?;
-
-    let mut files = Files::new();
-    for (name, text) in GUARD_UNITS {
-        files.insert(
-            unit_path(name),
-            FileState::File {
-                sha256: host.keep(text.as_bytes())?,
-                meta: Meta::root(0o644),
-            },
-        );
-    }
-    for name in [BOOT_UNIT, DEADLINE_UNIT] {
-        files.insert(
-            enabling_link(name),
-            FileState::Link {
-                target: unit_path(name),
-                meta: Meta::root(0o777),
-            },
-        );
-    }
-
-    if !host.converge(&files)?.is_empty() {
-        host.systemctl(&["daemon-reload"])?;
-    }
     Ok(())
 }
 
@@ -209,10 +157,7 @@ fn remove_traces(host: &Host, original: &Original) -> Result<()> {
     {
         host.root.remove(&unit_path(unit))?;
     }
-    for (name, _) in GUARD_UNITS {
-        host.remove_own(&enabling_link(name))?;
-        host.root.remove(&unit_path(name))?;
-    }
+    guard_files::remove_units(host)?;
     host.systemctl(&["daemon-reload"])?;
 
     host.remove_boot_count()?;
@@ -220,43 +165,7 @@ fn remove_traces(host: &Host, original: &Original) -> Result<()> {
     host.release_commits("")
 }
 
-fn unit_path(name: &str) -> String {
-    format!("{UNIT_DIRECTORY}/{name}")
-}
-
-fn enabling_link(name: &str) -> String {
-    format!("{UNIT_DIRECTORY}/sysinit.target.wants/{name}")
-}
-
 fn is_masked(host: &Host, unit: &str) -> bool {
     std::fs::read_link(host.root.join(&unit_path(unit)))
         .is_ok_and(|target| target.as_os_str() == "/dev/null")
-}
-
-/// The copy is known by its hash, since every file in laminate's image has the same time.
-fn copy_program(host: &Host) -> Result<()> {
-    let hash = own_hash()?;
-    let path = format!("{STATE}/bin/laminate");
-    let stamp = format!("{path}.stamp");
-    if host.root.text(&stamp)?.as_deref() == Some(hash) && host.root.find(&path)?.is_some() {
-        return Ok(());
-    }
-
-    host.write(&path, File::open(OWN_PROGRAM)?, Meta::root(0o700))?;
-    // A guard that cannot start would be found out only when it is needed.
-    host.run(
-        &host.path_for_commands(&path).display().to_string(),
-        &["--version"],
-    )?;
-    host.write(&stamp, hash.as_bytes(), Meta::root(0o600))
-}
-
-fn own_hash() -> Result<&'static str> {
-    static KNOWN: OnceLock<String> = OnceLock::new();
-    if let Some(known) = KNOWN.get() {
-        return Ok(known);
-    }
-
-    let hash = files::hash(&mut File::open(OWN_PROGRAM)?)?;
-    Ok(KNOWN.get_or_init(|| hash))
 }

@@ -6,7 +6,7 @@
 use anyhow::Result;
 use jiff::Timestamp;
 
-use super::adoption::DEADLINE_UNIT;
+use super::guard_files::DEADLINE_UNIT;
 use super::journal::LockedJournal;
 use super::ownership;
 use super::steps::{self, When};

@@ -15,6 +15,7 @@ mod examine;
 mod fast_path;
 pub mod first_boot;
 pub mod guard;
+mod guard_files;
 mod health;
 mod idle;
 mod journal;

@@ -13,7 +13,7 @@ use tokio::task::block_in_place;
 
 use super::journal::{self, LockedJournal};
 use super::state::{DOWNLOAD_LIMIT, Daemon, Observed, Pause};
-use super::{adoption, credentials, examine};
+use super::{credentials, examine, guard_files};
 use crate::api::describe;
 use crate::api::node::Goal;
 use crate::api::reference::ImageRef;
@@ -230,7 +230,7 @@ impl Daemon {
             if self.mismatch.is_some() {
                 return Ok(Restaging::Nothing);
             }
-            adoption::install_guard(host)?;
+            guard_files::install(host)?;
         }
 
         locked.journal.forget_staged_deployment();

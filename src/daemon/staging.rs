@@ -5,7 +5,7 @@
 use anyhow::{Context, Result, ensure};
 
 use super::journal::LockedJournal;
-use super::{adoption, examine, refusals};
+use super::{adoption, examine, guard_files, refusals};
 use crate::api::describe;
 use crate::api::node::{Failure, FailureKind, Goal};
 use crate::config::secrets::Secrets;
@@ -39,7 +39,7 @@ pub fn stage(
     }
 
     adoption::adopt(locked, &before)?;
-    adoption::install_guard(host)?;
+    guard_files::install(host)?;
     locked.journal.staged = None;
     locked.save()?;
 

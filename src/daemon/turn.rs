@@ -11,7 +11,7 @@ use tokio::task::block_in_place;
 use super::attempt::{self, Next};
 use super::journal::LockedJournal;
 use super::state::{Daemon, Observed, Pause};
-use super::{adoption, health, staging};
+use super::{guard_files, health, staging};
 use crate::api::disruption::Disruption;
 use crate::api::layered_pool::answer_to;
 use crate::api::node::{BootFallback, Prepared};
@@ -186,7 +186,7 @@ impl Daemon {
         }
 
         // An earlier release may have staged this, and left its own guard.
-        adoption::install_guard(&self.host)?;
+        guard_files::install(&self.host)?;
 
         let Verdict {
             disruption, reason, ..
