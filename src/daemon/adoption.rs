@@ -12,6 +12,7 @@ use super::guard_files::{self, unit_path};
 use super::journal::LockedJournal;
 use super::refusals;
 use crate::api::node::Goal;
+use crate::config::paths::MASK_TARGET;
 use crate::host::Host;
 use crate::host::backend::{Backend, Deployment, Refused, Source, Status};
 use crate::host::files::Files;
@@ -167,5 +168,5 @@ fn remove_traces(host: &Host, original: &Original) -> Result<()> {
 
 fn is_masked(host: &Host, unit: &str) -> bool {
     std::fs::read_link(host.root.join(&unit_path(unit)))
-        .is_ok_and(|target| target.as_os_str() == "/dev/null")
+        .is_ok_and(|target| target.as_os_str() == MASK_TARGET)
 }

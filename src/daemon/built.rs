@@ -123,11 +123,7 @@ fn listed(record: Option<&Record>, path: &str) -> FileState {
     let Some(entry) = record.and_then(|record| record.built.get(path)) else {
         return FileState::Absent;
     };
-    let meta = Meta {
-        mode: entry.mode,
-        uid: entry.uid,
-        gid: entry.gid,
-    };
+    let meta = Meta::of(entry);
 
     match &entry.kind {
         Kind::File { sha256 } => FileState::File {

@@ -252,11 +252,7 @@ fn managed(
         .filter(|(path, _)| record::is_writable(path))
     {
         refusals::check_path(path)?;
-        let meta = Meta {
-            mode: entry.mode,
-            uid: entry.uid,
-            gid: entry.gid,
-        };
+        let meta = Meta::of(entry);
         let node = match &entry.kind {
             Kind::File { sha256 } => match state_at(path)? {
                 FileState::File { sha256: found, .. } if found == *sha256 => FileState::File {

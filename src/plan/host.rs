@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::layering::Requests;
 use crate::api::reference::ImageRef;
+use crate::image::record::Entry;
 
 /// With a user's name after it, this key stands for their password.
 pub const PASSWORD: &str = "password of ";
@@ -56,6 +57,14 @@ impl Meta {
             mode,
             uid: 0,
             gid: 0,
+        }
+    }
+
+    pub fn of(entry: &Entry) -> Self {
+        Self {
+            mode: entry.mode,
+            uid: entry.uid,
+            gid: entry.gid,
         }
     }
 }

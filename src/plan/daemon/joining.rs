@@ -112,11 +112,7 @@ fn needs_no_action(path: &str, entry: &Entry, new: Side<'_>, rules: &Rules) -> b
 }
 
 fn state_of(entry: &Entry) -> Option<FileState> {
-    let meta = Meta {
-        mode: entry.mode,
-        uid: entry.uid,
-        gid: entry.gid,
-    };
+    let meta = Meta::of(entry);
 
     Some(match entry.kind.clone() {
         Kind::File { sha256 } => FileState::File { sha256, meta },
