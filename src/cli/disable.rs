@@ -13,6 +13,7 @@ use super::wait::{self, Timeout};
 use crate::api::names;
 use crate::cluster::ClusterArgs;
 use crate::plan::handover;
+use crate::plan::mode::NodeUpdater;
 
 /// Stop managing a pool, and leave its nodes running what they run
 #[derive(clap::Args)]
@@ -36,7 +37,7 @@ pub async fn run(args: Args, cluster: &ClusterArgs) -> Result<ExitCode> {
 
     // Where the MCO changes the nodes, the pool has no finalizer of laminate's to go by.
     let status = pool.settings().await?.and_then(|layered| layered.status);
-    let is_updated_by_mco = status.is_some_and(|status| status.mode == "MachineConfig");
+    let is_updated_by_mco = status.is_some_and(|status| status.mode == NodeUpdater::Mco.mode());
     let is_managed = pool.object.is_held() || is_updated_by_mco;
     if args.restore && !is_managed {
         bail!(
