@@ -8,6 +8,7 @@ mod discovery;
 mod failure;
 mod front_proxy;
 mod present;
+mod relay;
 mod route;
 mod serve;
 mod strategic;

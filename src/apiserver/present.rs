@@ -1,5 +1,5 @@
 //! The CRDs' objects as OpenShift's servers show theirs: under its API groups, as the tables that
-//! `oc get` prints, and as ImageStreamTags, which have no CRD. `serve` shapes its answers by this.
+//! `oc get` prints, and as ImageStreamTags, which have no CRD. `relay` shapes its answers by this.
 
 use jiff::Timestamp;
 use serde_json::{Value, json};

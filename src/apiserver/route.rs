@@ -1,5 +1,5 @@
 //! Reads a request's method and URL as what it asks for, in the terms that RBAC uses. `serve` has
-//! the resulting `Call` authorised, and then carries it out.
+//! the resulting `Call` authorised, and `relay` carries it out.
 
 use std::collections::BTreeMap;
 

@@ -1,37 +1,25 @@
-//! Answers one request with what the CRDs say to it.
+//! Reads one request, and has it carried out if its user may ask it.
 //!
-//! `route` parses the request, `access` says who may ask it, and `present` gives the answer
-//! OpenShift's form.
+//! `route` parses the request, `access` says who may ask it, and `relay` puts it to the CRDs.
 
 use anyhow::Result;
 use axum::Json;
 use axum::body::Body;
 use axum::response::{IntoResponse, Response};
-use futures::{AsyncBufReadExt, TryStreamExt};
-use http::{HeaderMap, HeaderName, Method, Request, StatusCode, header};
-use serde_json::{Value, json};
+use http::{HeaderMap, HeaderName, Request, StatusCode, header};
+use serde_json::Value;
 
-use super::access;
 use super::failure::{self, refused};
 use super::front_proxy::User;
-use super::present::{self, Form};
-use super::route::{self, Call, Route};
-use super::{discovery, strategic};
-use crate::api::build::{self, BuildRequest, Phase};
-use crate::build::backend;
+use super::present::Form;
+use super::relay::Relay;
+use super::route::{self, Route};
+use super::{access, discovery};
 use crate::build::catalog::Kinds;
-use crate::cluster::refusal;
 use crate::config::documents;
 
 /// What kube-apiserver itself accepts.
 const BODY_LIMIT: usize = 3 << 20;
-const CONFLICT_TRIES: usize = 5;
-
-struct Served {
-    kinds: Kinds,
-    call: Call,
-    form: Form,
-}
 
 pub async fn answer(kinds: Kinds, user: Option<User>, request: Request<Body>) -> Response {
     serve(kinds, user, request)
@@ -48,11 +36,8 @@ async fn serve(kinds: Kinds, user: Option<User>, request: Request<Body>) -> Resu
     };
 
     let (head, body) = request.into_parts();
-    let call = match route::parse(
-        &head.method,
-        head.uri.path(),
-        head.uri.query().unwrap_or_default(),
-    ) {
+    let query = head.uri.query().unwrap_or_default();
+    let call = match route::parse(&head.method, head.uri.path(), query) {
         Some(Route::Call(call)) => call,
         Some(Route::Discovery(group)) => return Ok(Json(discovery::list(group)).into_response()),
         None => {
@@ -70,17 +55,12 @@ async fn serve(kinds: Kinds, user: Option<User>, request: Request<Body>) -> Resu
     }
 
     let form = Form::accepted(header_text(&head.headers, &header::ACCEPT));
-    let mut served = Served { kinds, call, form };
-    served.confine()?;
+    let relay = Relay::new(kinds, call, form)?;
 
-    let body = read_body(body, served.call.verb).await?;
-    served
-        .respond(
-            head.method,
-            header_text(&head.headers, &header::CONTENT_TYPE),
-            body,
-        )
-        .await
+    let content_type = header_text(&head.headers, &header::CONTENT_TYPE);
+    let body = read_body(body, relay.verb()).await?;
+
+    relay.respond(head.method, content_type, body).await
 }
 
 fn header_text<'a>(headers: &'a HeaderMap, name: &HeaderName) -> &'a str {
@@ -101,219 +81,4 @@ async fn read_body(body: Body, verb: &str) -> Result<Value> {
 
     let object = json.or_else(|| documents::parse(&bytes).ok()?.pop());
     object.ok_or_else(|| refused(StatusCode::BAD_REQUEST, "the body is not JSON or YAML"))
-}
-
-impl Served {
-    /// Other namespaces are empty. They must answer all the same, or they could not be deleted.
-    fn confine(&mut self) -> Result<()> {
-        let own = &self.kinds.cluster.namespace;
-        if self
-            .call
-            .namespace
-            .as_ref()
-            .is_none_or(|namespace| namespace == own)
-        {
-            return Ok(());
-        }
-
-        if !matches!(self.call.verb, "list" | "watch" | "deletecollection") {
-            let message = format!(
-                "laminate keeps streams and builds in namespace {own} alone; pass -n {own}"
-            );
-            return Err(refused(StatusCode::NOT_FOUND, message));
-        }
-
-        self.call
-            .query
-            .insert("labelSelector".to_owned(), "nothing,!nothing".to_owned());
-        Ok(())
-    }
-
-    async fn respond(self, method: Method, content_type: &str, body: Value) -> Result<Response> {
-        let answer = match (self.call.resource.name, self.call.verb) {
-            ("builds/log", _) => return self.log().await,
-            (_, "watch") => return self.watch().await,
-            ("imagestreamtags", _) => self.tags().await?,
-            ("buildconfigs/instantiate" | "builds/clone", _) => self.start_build(body).await?,
-            (_, "patch") if content_type.starts_with("application/strategic") => {
-                self.patch(&body).await?
-            }
-            (_, "patch") => self.pass_on(Method::PATCH, content_type, body).await?,
-            _ => self.pass_on(method, "application/json", body).await?,
-        };
-
-        let code = match self.call.verb {
-            "create" => StatusCode::CREATED,
-            _ => StatusCode::OK,
-        };
-        Ok((code, Json(self.form.show(self.call.resource, answer))).into_response())
-    }
-
-    fn url(&self, kind: &str, name: Option<&str>) -> Result<String> {
-        let mut url = self.kinds.api(kind).resource_url().to_owned();
-        if let Some(name) = name {
-            url = format!("{url}/{name}");
-        }
-
-        let with_query = reqwest::Url::parse_with_params("http://query/", &self.call.query)?;
-        Ok(format!("{url}?{}", with_query.query().unwrap_or_default()))
-    }
-
-    async fn pass_on(&self, method: Method, content_type: &str, mut body: Value) -> Result<Value> {
-        let kind = self.call.resource.kind;
-        if body["kind"] == kind {
-            body["apiVersion"] = json!(self.kinds.platform.resource(kind).api_version);
-        }
-
-        let bytes = if body.is_null() {
-            Vec::new()
-        } else {
-            serde_json::to_vec(&body)?
-        };
-        let request = Request::builder()
-            .method(method)
-            .uri(self.url(kind, self.call.name.as_deref())?)
-            .header(header::CONTENT_TYPE, content_type)
-            .body(bytes)?;
-
-        Ok(self.kinds.cluster.client.request(request).await?)
-    }
-
-    /// A CRD takes no strategic patch, so it is applied here, and the object is replaced.
-    async fn patch(&self, patch: &Value) -> Result<Value> {
-        let objects = self.kinds.api(self.call.resource.kind);
-        let mut tries = 0;
-
-        loop {
-            let mut object = serde_json::to_value(objects.get(self.name()).await?)?;
-            strategic::apply(&mut object, patch, "");
-
-            let outcome = self.pass_on(Method::PUT, "application/json", object).await;
-            tries += 1;
-
-            let is_conflict = outcome
-                .as_ref()
-                .is_err_and(|error| error.downcast_ref().and_then(refusal) == Some(409));
-            if !is_conflict || tries == CONFLICT_TRIES {
-                return outcome;
-            }
-        }
-    }
-
-    async fn watch(self) -> Result<Response> {
-        let request = Request::get(self.url(self.call.resource.kind, None)?).body(Vec::new())?;
-        let lines = self
-            .kinds
-            .cluster
-            .client
-            .request_stream(request)
-            .await?
-            .lines();
-
-        let form = self.form;
-        let resource = self.call.resource;
-        let events = lines.map_ok(move |line| {
-            let mut event: Value = serde_json::from_str(&line).unwrap_or_default();
-            event["object"] = form.show(resource, event["object"].take());
-
-            format!("{event}\n")
-        });
-
-        Ok((
-            [(header::CONTENT_TYPE, "application/json")],
-            Body::from_stream(events),
-        )
-            .into_response())
-    }
-
-    async fn tags(&self) -> Result<Value> {
-        let request = Request::get(self.url("ImageStream", None)?).body(Vec::new())?;
-        let list: Value = self.kinds.cluster.client.request(request).await?;
-
-        let streams = list["items"].as_array().into_iter().flatten();
-        let mut tags = streams.flat_map(present::tags);
-
-        let Some(name) = &self.call.name else {
-            return Ok(json!({"metadata": list["metadata"], "items": tags.collect::<Vec<_>>()}));
-        };
-
-        let unknown = || {
-            refused(
-                StatusCode::NOT_FOUND,
-                format!("imagestreamtags.image.openshift.io {name:?} not found"),
-            )
-        };
-        tags.find(|tag| tag["metadata"]["name"] == **name)
-            .ok_or_else(unknown)
-    }
-
-    async fn start_build(&self, body: Value) -> Result<Value> {
-        let malformed = |error: serde_json::Error| {
-            refused(
-                StatusCode::BAD_REQUEST,
-                format!("the BuildRequest: {error}"),
-            )
-        };
-        let mut request: BuildRequest = serde_json::from_value(body).map_err(malformed)?;
-        let mut config = self.name().to_owned();
-
-        if self.call.resource.name == "builds/clone" {
-            let earlier = self.kinds.build(self.name()).await?;
-
-            config = earlier
-                .annotation(build::CONFIG_NAME)
-                .unwrap_or_default()
-                .to_owned();
-            request.docker_strategy_options = earlier.spec.options();
-        }
-
-        let started = backend::for_client(&self.kinds)
-            .instantiate(&config, None, request)
-            .await?;
-        Ok(serde_json::to_value(
-            self.kinds.api("Build").get(started.name()).await?,
-        )?)
-    }
-
-    /// A follower is kept waiting until there is a log: on an error, oc would ask again without a
-    /// pause.
-    async fn log(self) -> Result<Response> {
-        let build = self.kinds.build(self.name()).await?;
-        if build.phase() == Phase::Cancelled
-            && build.status.output_docker_image_reference.is_empty()
-        {
-            let message = format!(
-                "build {} was cancelled before it started, and has no log",
-                build.name()
-            );
-            return Err(refused(StatusCode::BAD_REQUEST, message));
-        }
-
-        let query = &self.call.query;
-        let follow = query.get("follow").is_some_and(|follow| follow == "true");
-        let mut tail: Option<usize> = query.get("tailLines").and_then(|count| count.parse().ok());
-
-        // The first piece is all that there was so far.
-        let pieces = backend::for_client(&self.kinds).log(build.name(), follow);
-        let pieces = pieces.map_ok(move |piece| match tail.take() {
-            Some(count) => last_lines(&piece, count),
-            None => piece,
-        });
-
-        Ok((
-            [(header::CONTENT_TYPE, "text/plain")],
-            Body::from_stream(pieces),
-        )
-            .into_response())
-    }
-
-    fn name(&self) -> &str {
-        self.call.name.as_deref().unwrap_or_default()
-    }
-}
-
-fn last_lines(text: &[u8], count: usize) -> Vec<u8> {
-    let lines: Vec<&[u8]> = text.split_inclusive(|byte| *byte == b'\n').collect();
-
-    lines[lines.len().saturating_sub(count)..].concat()
 }

@@ -1,5 +1,5 @@
 //! Strategic merge patches, which `oc edit` and `oc patch` send and a CRD does not take, so that
-//! `serve` must apply them itself. They differ from JSON merge patches in that some lists are
+//! `relay` must apply them itself. They differ from JSON merge patches in that some lists are
 //! merged item by item, and in their directives: the fields that start with `$`.
 
 use serde_json::Value;
