@@ -3,6 +3,7 @@
 //! Only laminate's CRDs need this. Both ways are polled, and get their arguments from `work`.
 
 mod job;
+mod job_objects;
 mod local;
 mod verdict;
 mod work;

@@ -3,9 +3,10 @@
 //! The reason decides whether the same build is tried again; see `Build::may_pass`.
 
 use jiff::Timestamp;
-use k8s_openapi::api::batch::v1::Job;
+use k8s_openapi::api::batch::v1::{Job, JobCondition};
 use k8s_openapi::api::core::v1::{ContainerStatus, Pod, PodStatus};
 
+use super::job_objects::PUSH_CONTAINER;
 use crate::api::span::Span;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -59,13 +60,7 @@ pub fn of_job(
     pending_timeout: Span,
     now: Timestamp,
 ) -> Progress {
-    let mut conditions = job
-        .status
-        .iter()
-        .flat_map(|status| status.conditions.iter().flatten());
-    let failure = conditions.find(|condition| {
-        matches!(condition.type_.as_str(), "Failed" | "FailureTarget") && condition.status == "True"
-    });
+    let failure = failure_of(job);
     if failure.is_some_and(|failure| failure.reason.as_deref() == Some("DeadlineExceeded")) {
         return out_of_time();
     }
@@ -122,6 +117,15 @@ pub fn of_job(
         .unwrap_or_else(|| waiting("CannotCreateBuildPod", "the pod has not started".to_owned()))
 }
 
+/// The condition by which a Job has failed, or is about to.
+fn failure_of(job: &Job) -> Option<&JobCondition> {
+    let conditions = job.status.as_ref()?.conditions.as_ref()?;
+
+    conditions.iter().find(|condition| {
+        matches!(condition.type_.as_str(), "Failed" | "FailureTarget") && condition.status == "True"
+    })
+}
+
 /// Why the pod was evicted, if it was.
 fn eviction(status: &PodStatus) -> Option<&str> {
     let disruption = pod_condition(status, "DisruptionTarget", "True");
@@ -146,7 +150,7 @@ fn of_container(container: &ContainerStatus, log: &str) -> Option<Progress> {
     const PULL_FAILURES: [&str; 3] = ["ErrImagePull", "ImagePullBackOff", "InvalidImageName"];
 
     let state = container.state.as_ref()?;
-    let is_push = container.name == "push";
+    let is_push = container.name == PUSH_CONTAINER;
 
     if let Some(waiting) = &state.waiting {
         if PULL_FAILURES.contains(&waiting.reason.as_deref().unwrap_or_default()) {
