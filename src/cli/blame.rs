@@ -6,7 +6,7 @@
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::image_args::ImageArgs;
 use super::output::{self, OutputArgs};
@@ -38,6 +38,15 @@ pub struct Args {
     images: ImageArgs,
 }
 
+/// What the command has found out about a path.
+struct Blame<'a> {
+    path: &'a str,
+    /// Those that declare it, in merge order. NodeConfigs come after MachineConfigs.
+    machine_configs: &'a [String],
+    node_configs: &'a [String],
+    change: LastChange<'a>,
+}
+
 struct LastChange<'a> {
     revision: &'a PoolRevision,
     /// False if the revision that made the change may have been collected.
@@ -66,52 +75,74 @@ pub async fn run(args: Args, cluster: &ClusterArgs) -> Result<ExitCode> {
     };
 
     let by_path = appender.suppliers_of(&target.spec.product).await?;
-    let mut overridden = suppliers(&by_path, path, entry)
-        .cloned()
-        .unwrap_or_default();
-
-    let own = suppliers(&own_suppliers, path, entry);
-    let node_config = own.and_then(|names| names.last());
-    overridden.extend(
-        own.into_iter()
-            .flatten()
-            .map(|name| format!("NodeConfig {name}")),
-    );
-    let supplier = overridden.pop();
-
-    let change = last_change(&viewer, &history, target, &record, path).await?;
-    let number = change.revision.number();
-    let changed_at = change.revision.spec.created_at;
-    let cause = if change.is_exact {
-        change.revision.spec.cause.as_str()
-    } else {
-        "or earlier; older revisions were collected"
+    let blame = Blame {
+        path: &asked,
+        machine_configs: suppliers(&by_path, path, entry),
+        node_configs: suppliers(&own_suppliers, path, entry),
+        change: last_change(&viewer, &history, target, &record, path).await?,
     };
+    args.output
+        .report(&blame.to_json(), || blame.for_people())?;
+    Ok(ExitCode::SUCCESS)
+}
 
-    let report = json!({
-        "exact": change.is_exact,
-        "path": asked,
-        "machineConfig": supplier.as_ref().filter(|_| node_config.is_none()),
-        "nodeConfig": node_config,
-        "overrides": overridden,
-        "revision": number,
-        "changedAt": changed_at,
-        "cause": cause,
-    });
-    args.output.report(&report, || {
+impl Blame<'_> {
+    fn to_json(&self) -> Value {
+        let (supplier, overridden) = self.supplier_and_overridden();
+        let node_config = self.node_configs.last();
+        let revision = self.change.revision;
+
+        json!({
+            "exact": self.change.is_exact,
+            "path": self.path,
+            "machineConfig": supplier.filter(|_| node_config.is_none()),
+            "nodeConfig": node_config,
+            "overrides": overridden,
+            "revision": revision.number(),
+            "changedAt": revision.spec.created_at,
+            "cause": self.change.cause(),
+        })
+    }
+
+    fn for_people(&self) -> String {
+        let (supplier, overridden) = self.supplier_and_overridden();
         let supplier = supplier.as_deref().unwrap_or("another unit's Also=");
 
-        let mut lines = vec![asked.clone(), format!("supplied by   {supplier}")];
+        let mut lines = vec![self.path.to_owned(), format!("supplied by   {supplier}")];
         if !overridden.is_empty() {
             lines.push(format!("overrides     {}", overridden.join(", ")));
         }
+
+        let number = self.change.revision.number();
+        let changed_at = self.change.revision.spec.created_at;
+        let cause = self.change.cause();
         lines.push(format!(
             "last changed  revision {number}, {changed_at}: {cause}"
         ));
 
         output::lines(&lines)
-    })?;
-    Ok(ExitCode::SUCCESS)
+    }
+
+    /// The config that wins, and those before it.
+    fn supplier_and_overridden(&self) -> (Option<String>, Vec<String>) {
+        let mut configs = self.machine_configs.to_vec();
+        for name in self.node_configs {
+            configs.push(format!("NodeConfig {name}"));
+        }
+
+        let supplier = configs.pop();
+        (supplier, configs)
+    }
+}
+
+impl LastChange<'_> {
+    fn cause(&self) -> &str {
+        if self.is_exact {
+            &self.revision.spec.cause
+        } else {
+            "or earlier; older revisions were collected"
+        }
+    }
 }
 
 /// Also returns the NodeConfigs that supply the node's own paths.
@@ -156,7 +187,7 @@ async fn only_in_configs(
     };
 
     let by_path = appender.suppliers_of(&built.spec.product).await?;
-    let supplier = suppliers(&by_path, path, entry).and_then(|configs| configs.last());
+    let supplier = suppliers(&by_path, path, entry).last();
     let fate = match built.outcome() {
         Outcome::Failed => "failed",
         _ => "the pool is pinned away from",
@@ -187,23 +218,26 @@ async fn advice_for_unmanaged(
 }
 
 /// The MachineConfigs that declare an entry, in merge order. The last one wins.
-fn suppliers<'a>(by_path: &'a Suppliers, path: &str, entry: &Entry) -> Option<&'a Vec<String>> {
+fn suppliers<'a>(by_path: &'a Suppliers, path: &str, entry: &Entry) -> &'a [String] {
     let declared = entry.declared.as_deref().unwrap_or(path);
     if let Some(configs) = by_path.get(declared) {
-        return Some(configs);
+        return configs;
     }
 
     // An enablement link is the doing of whoever names its unit.
     if let Some(unit) = &entry.unit
         && let Some(configs) = by_path.get(&format!("{}/{unit}", paths::UNIT_DIRECTORY))
     {
-        return Some(configs);
+        return configs;
     }
 
-    if entry.ssh_keys {
-        return by_path.get(SSH_KEYS);
+    if entry.ssh_keys
+        && let Some(configs) = by_path.get(SSH_KEYS)
+    {
+        return configs;
     }
-    None
+
+    &[]
 }
 
 /// The oldest revision since which `path` has been as it is in `record`, the target's.
