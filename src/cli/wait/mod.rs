@@ -36,6 +36,13 @@ pub struct Timeout {
     pub timeout: Option<Span>,
 }
 
+impl Timeout {
+    /// A timeout of zero is none.
+    fn limit(self) -> Option<Span> {
+        self.timeout.filter(|limit| !limit.duration().is_zero())
+    }
+}
+
 impl WaitArgs {
     pub async fn follow(self, cluster: &Cluster, pool: &str) -> Result<()> {
         if !self.wait {
@@ -48,10 +55,9 @@ impl WaitArgs {
     /// Only with `--wait` is running out of time a failure.
     pub async fn watch(self, cluster: &Cluster, pools: &[String]) -> Result<()> {
         let showing = live::show(cluster, pools, self.wait);
-        let limit = self.timeout.timeout.unwrap_or_default();
-        if limit.duration().is_zero() {
+        let Some(limit) = self.timeout.limit() else {
             return showing.await;
-        }
+        };
 
         match tokio::time::timeout(limit.duration(), showing).await {
             Ok(outcome) => outcome,
@@ -67,12 +73,11 @@ impl WaitArgs {
 /// have every edit that the command made before it.
 pub async fn until_rest(cluster: &Cluster, pools: &[String], timeout: Timeout) -> Result<()> {
     let mut progress = Progress::default();
-    let limit = timeout.timeout.unwrap_or_default();
-    if limit.duration().is_zero() {
-        return follow(cluster, pools, &mut progress).await;
-    }
-
     let following = follow(cluster, pools, &mut progress);
+    let Some(limit) = timeout.limit() else {
+        return following.await;
+    };
+
     match tokio::time::timeout(limit.duration(), following).await {
         Ok(outcome) => outcome,
         Err(_) => bail!("timed out after {limit}; {}", progress.last_of(pools)),
