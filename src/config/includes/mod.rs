@@ -46,10 +46,9 @@ impl Includes {
         let place = Place::top_level("ignition").key("config");
         let (replacement, merged) = Fields::new(place, Some(&section), findings).read(|fields| {
             let replacement = fields.object("replace", |resource| self.read(resource));
-            (
-                replacement,
-                fields.list("merge", |item| Some(self.read(item))),
-            )
+            let merged = fields.list("merge", |item| Some(self.read(item)));
+
+            (replacement, merged)
         });
 
         if let Some(Included::Config(replacement)) = replacement {
@@ -76,13 +75,7 @@ impl Includes {
 
         set_remotes(config, remotes, replacement.map(|_| &section["replace"]));
         for child in children {
-            let newest = [&*config, &child]
-                .into_iter()
-                .max_by_key(|config| version_of(config));
-            let version = newest.map(|config| config["ignition"]["version"].clone());
-
-            overlay::merge(config, child);
-            config["ignition"]["version"] = json!(version);
+            merge_child(config, child);
         }
     }
 
@@ -146,6 +139,17 @@ impl Includes {
             ..Input::default()
         })
     }
+}
+
+/// The result has the newer of the two versions.
+fn merge_child(config: &mut Value, child: Value) {
+    let mut version = config["ignition"]["version"].clone();
+    if version_of(&child) >= version_of(config) {
+        version = child["ignition"]["version"].clone();
+    }
+
+    overlay::merge(config, child);
+    config["ignition"]["version"] = version;
 }
 
 fn version_of(config: &Value) -> Option<Version> {

@@ -81,10 +81,12 @@ pub fn merge_over(
         written,
         ..
     } = merge::merge(specs, &Fetched::new(), budget)?;
-    suppliers
-        .values_mut()
-        .for_each(|names| names.retain(|name| !name.is_empty()));
-    suppliers.values_mut().for_each(Vec::dedup);
+
+    // What is inherited from the pool has no name, and each NodeConfig is two specs.
+    for names in suppliers.values_mut() {
+        names.retain(|name| !name.is_empty());
+        names.dedup();
+    }
 
     let places = places(configs, &suppliers);
     let secrets = secrets::take(&mut own, &patterns, key);
