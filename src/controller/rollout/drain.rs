@@ -56,22 +56,27 @@ impl Drains {
             .retain(|node, running| running.force == force && nodes.contains(&node.as_str()));
 
         for node in nodes {
-            self.0.entry((*node).to_owned()).or_insert_with(|| {
-                let state = Arc::new(Mutex::new(Drain::Evicting(None)));
-                let drainer = Drainer {
-                    context: Arc::clone(context),
-                    pool: pool.to_owned(),
-                    node: (*node).to_owned(),
-                    force,
-                    state: Arc::clone(&state),
-                };
+            let start = || Running::start(context, pool, node, force);
+            self.0.entry((*node).to_owned()).or_insert_with(start);
+        }
+    }
+}
 
-                Running {
-                    state,
-                    force,
-                    _task: AbortOnDropHandle::new(tokio::spawn(drainer.run())),
-                }
-            });
+impl Running {
+    fn start(context: &Arc<Context>, pool: &str, node: &str, force: bool) -> Self {
+        let state = Arc::new(Mutex::new(Drain::Evicting(None)));
+        let drainer = Drainer {
+            context: Arc::clone(context),
+            pool: pool.to_owned(),
+            node: node.to_owned(),
+            force,
+            state: Arc::clone(&state),
+        };
+
+        Self {
+            state,
+            force,
+            _task: AbortOnDropHandle::new(tokio::spawn(drainer.run())),
         }
     }
 }
