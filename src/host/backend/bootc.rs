@@ -6,6 +6,7 @@
 use anyhow::{Context, Result, bail};
 use serde_json::Value;
 
+use super::ostree::Ostree;
 use super::{
     Backend, Deployment, Layering, Refused, Source, Stage, Status, image_source, pulled_by,
 };
@@ -16,8 +17,8 @@ const NAME: &str = "bootc";
 
 pub struct Bootc;
 
-/// Reads the output of `bootc status`.
-pub(super) fn parse(output: &Value) -> Result<Status> {
+/// Reads the output of `bootc status`. `stateroot` is that of the booted deployment.
+pub(super) fn parse(output: &Value, stateroot: &str) -> Result<Status> {
     let status = &output["status"];
     let booted = &status["booted"];
 
@@ -29,20 +30,23 @@ pub(super) fn parse(output: &Value) -> Result<Status> {
     };
 
     Ok(Status {
-        booted: deployment(booted).context("bootc reports no booted ostree deployment")?,
+        booted: deployment(booted, stateroot)
+            .context("bootc reports no booted ostree deployment")?,
         source: source(booted),
-        staged: deployment(&status["staged"]),
+        staged: deployment(&status["staged"], stateroot),
         is_displaced: status["rollbackQueued"] == true,
         layering,
         is_busy: false,
     })
 }
 
-fn deployment(entry: &Value) -> Option<Deployment> {
+/// Before 1.3, bootc names no stateroot, and stages only in the booted one.
+fn deployment(entry: &Value, booted_stateroot: &str) -> Option<Deployment> {
     let ostree = entry.get("ostree")?;
+    let stateroot = ostree["stateroot"].as_str().unwrap_or(booted_stateroot);
 
     Some(Deployment {
-        stateroot: ostree["stateroot"].as_str().unwrap_or("default").to_owned(),
+        stateroot: stateroot.to_owned(),
         checksum: ostree["checksum"].as_str()?.to_owned(),
         serial: u32::try_from(ostree["deploySerial"].as_u64()?).ok()?,
     })
@@ -63,8 +67,9 @@ impl Backend for Bootc {
     fn status(&self, host: &Host) -> Result<Status> {
         let json = host.run(NAME, &["status", "--format", "json"])?;
         let output = serde_json::from_str(&json).context("reading `bootc status`")?;
+        let booted = Ostree.status(host)?.booted;
 
-        parse(&output)
+        parse(&output, &booted.stateroot)
     }
 
     fn stage(&self, host: &Host, stage: &Stage<'_>) -> Result<()> {
@@ -97,11 +102,11 @@ impl Backend for Bootc {
 
     /// bootc has no command for this, so ostree stages the same commit and origin again.
     fn set_arguments(&self, host: &Host, edit: &Edit) -> Result<()> {
-        super::ostree::Ostree.set_arguments(host, edit)
+        Ostree.set_arguments(host, edit)
     }
 
     fn discard(&self, host: &Host) -> Result<()> {
-        super::ostree::Ostree.discard(host)
+        Ostree.discard(host)
     }
 
     fn roll_back(&self, host: &Host, _: &Deployment, _: &[String]) -> Result<()> {

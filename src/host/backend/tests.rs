@@ -56,7 +56,7 @@ fn image_of(status: &Status) -> &ImageRef {
 fn reads_upstreams_bootc_status() {
     let status = |name| {
         let output = serde_saphyr::from_str(&upstream(name)?).unwrap();
-        Some(bootc::parse(&output).unwrap())
+        Some(bootc::parse(&output, "default").unwrap())
     };
     let Some(staged) = status("bootc-staged-download-only.yaml") else {
         return;
@@ -109,10 +109,20 @@ fn reads_what_the_guests_rpm_ostree_and_ostree_said() {
 #[test]
 fn reads_what_the_guests_bootc_and_ostree_said_of_a_locked_image() {
     let output = serde_json::from_str(include_str!("recordings/bootc-staged.txt")).unwrap();
-    let staged = bootc::parse(&output).unwrap();
+    let staged = bootc::parse(&output, "lab").unwrap();
 
     assert_deployments(&staged, "cad16c.0", "bbc870.0");
     assert_eq!(image_of(&staged).short(), "5eba509eeaf4");
+    assert_ostree_agrees(include_str!("recordings/ostree-staged.txt"), &staged);
+}
+
+#[test]
+fn a_bootc_that_names_no_stateroot_has_the_booted_one() {
+    let older = include_str!("recordings/bootc-staged.txt").replace(r#","stateroot":"lab""#, "");
+    assert!(!older.contains("stateroot"));
+
+    let staged = bootc::parse(&serde_json::from_str(&older).unwrap(), "lab").unwrap();
+
     assert_ostree_agrees(include_str!("recordings/ostree-staged.txt"), &staged);
 }
 
