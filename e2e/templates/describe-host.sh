@@ -9,7 +9,13 @@ commit=$(basename "${deployment%.*}")
 if grep -q '^\[packages\]' "$deployment.origin"; then
     commit=$(ostree rev-parse "$commit^")
 fi
-echo "$commit"
+if grep -q '^container-image-reference=' "$deployment.origin"; then
+    # An image that is imported again has the same tree, but its commit may have other metadata.
+    ostree show --print-metadata-key=ostree.manifest-digest "$commit"
+    ostree ls --dironly --checksum "$commit" /
+else
+    echo "$commit"
+fi
 
 echo '# The origin'
 grep . "$deployment.origin" | sort
